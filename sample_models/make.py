@@ -3,9 +3,13 @@
 import sys
 from pathlib import Path
 
+import inference_samples
 import training_samples
 
 SAMPLES = {
+    "cnn": inference_samples.cnn,
+    "transformer": inference_samples.transformer,
+    "loop": inference_samples.loop,
     "ctr": training_samples.ctr,
     "cnn_train": training_samples.cnn_train,
 }

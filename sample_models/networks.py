@@ -54,8 +54,16 @@ class ClickModel(nn.Layer):
         return self.fc3(F.relu(self.fc2(hidden)))
 
 
-class ConvNet(nn.Layer):
-    """Three convolutions with batch norm, one of them residual; gives logits."""
+class Classifier(nn.Layer):
+    fc: nn.Linear
+
+    def classify(self, features: Tensor) -> Tensor:
+        """Logits while training, probabilities once exported."""
+        return self.fc(features) if self.training else F.softmax(self.fc(features))
+
+
+class ConvNet(Classifier):
+    """Three convolutions with batch norm, one of them residual."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -68,11 +76,11 @@ class ConvNet(nn.Layer):
         x = F.max_pool2d(F.relu(self.conv1(image)), 2)
         x = F.relu(x + self.conv2(x))
         x = F.adaptive_avg_pool2d(F.relu(self.conv3(x)), 1)
-        return self.fc(x.flatten(1))
+        return self.classify(x.flatten(1))
 
 
-class Encoder(nn.Layer):
-    """One transformer layer with masked attention, averaged over real tokens; gives logits."""
+class Encoder(Classifier):
+    """One transformer layer with masked attention, averaged over real tokens."""
 
     def __init__(self, dropout: float = 0.0, width: int = 32, heads: int = 4) -> None:
         super().__init__()
@@ -103,11 +111,11 @@ class Encoder(nn.Layer):
         x = self.embedding(tokens)
         x = self.norm1(x + self.dropout(self.attend(x, mask)))
         x = self.norm2(x + self.dropout(self.contract(F.gelu(self.expand(x)))))
-        return self.fc((x * mask.unsqueeze(2)).sum(1) / mask.sum(1, keepdim=True))
+        return self.classify((x * mask.unsqueeze(2)).sum(1) / mask.sum(1, keepdim=True))
 
 
-class Recurrent(nn.Layer):
-    """A recurrent cell that reads even and odd steps through different weights; gives logits."""
+class Recurrent(Classifier):
+    """A recurrent cell that reads even and odd steps through different weights."""
 
     def __init__(self, width: int = 32) -> None:
         super().__init__()
@@ -118,14 +126,13 @@ class Recurrent(nn.Layer):
         self.fc = linear("fc", width, synthetic.SERIES_WIDTH)
 
     def forward(self, series: Tensor) -> Tensor:
+        # Both conditions are tensors, so the export keeps the loop and the branch.
         shape = paddle.shape(series)
-        length = shape[1].astype("int64")
-
-        def advance(step: Tensor, state: Tensor) -> list[Tensor]:
-            x = paddle.gather(series, step, axis=1).squeeze(1)
-            read = paddle.static.nn.cond(step % 2 == 0, lambda: self.even(x), lambda: self.odd(x))
-            return [step + 1, paddle.tanh(read + self.cell(state))]
-
-        start = [paddle.zeros([1], "int64"), paddle.zeros([shape[0], self.width])]
-        _, state = paddle.static.nn.while_loop(lambda step, _: step < length, advance, start)
-        return self.fc(state)
+        state = paddle.zeros([shape[0], self.width])
+        step = paddle.zeros([1], "int32")
+        while step < shape[1]:
+            x = paddle.gather(series, step, axis=1).reshape([-1, synthetic.SERIES_WIDTH])
+            read = self.even(x) if step % 2 == 0 else self.odd(x)
+            state = paddle.tanh(read + self.cell(state))
+            step = step + 1
+        return self.classify(state)
