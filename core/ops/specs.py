@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from .signatures import row, table
+from .signatures import desc_signature, desc_type, pir_name, pir_signature, row, table
 
 Category = Literal[
     "white", "neutral", "black", "unbounded", "loss", "fp32", "quantize", "optimizer", "structure"
@@ -40,12 +40,12 @@ def hand_kept(name: str) -> dict[str, Any]:
 
 
 @cache
-def _groups(section: str) -> dict[str, frozenset[str]]:
-    return {name: frozenset(kinds.split()) for name, kinds in hand_kept("classes")[section].items()}
+def _groups(file: str, section: str) -> dict[str, frozenset[str]]:
+    return {name: frozenset(kinds.split()) for name, kinds in hand_kept(file)[section].items()}
 
 
-def _groups_of(kind: str, section: str) -> list[str]:
-    return [name for name, kinds in _groups(section).items() if kind in kinds]
+def _groups_of(kind: str, file: str, section: str) -> list[str]:
+    return [name for name, kinds in _groups(file, section).items() if kind in kinds]
 
 
 def _ports(kind: str, role: str) -> frozenset[str]:
@@ -54,17 +54,29 @@ def _ports(kind: str, role: str) -> frozenset[str]:
     return frozenset([*listed, *row("kinds", kind).get(role, ())])
 
 
+def _optimizer_state(kind: str) -> frozenset[str]:
+    """Learning rate, moments and master weights; nothing for an op that updates no parameter."""
+    ports: set[str] = set()
+    if pir := pir_signature(pir_name(kind) or ""):
+        ports.update(port.name for port in pir.inputs + pir.outputs)
+    if desc := desc_signature(desc_type(kind) or ""):
+        ports.update(desc.inputs.values(), desc.outputs.values())
+    if "param_out" not in ports:
+        return frozenset()
+    return frozenset(ports - {"param", "grad", "param_out", "skip_update"} - _ports(kind, "free"))
+
+
 def _forward_spec(kind: str, category: Any) -> OpSpec:
-    ports = hand_kept("ports")
+    state = _optimizer_state(kind) if category == "optimizer" else frozenset()
     return OpSpec(
         kind,
         category,
         forward=None,
-        fp32_ports=_ports(kind, "fp32"),
+        fp32_ports=_ports(kind, "fp32") | state,
         free_ports=_ports(kind, "free"),
-        dtype_attr=ports["dtype_attr"].get(kind),
-        constants=tuple(ports["constants"].get(kind, "").split()),
-        traits=frozenset(_groups_of(kind, "traits")),
+        dtype_attr=next(iter(_groups_of(kind, "ports", "dtype_attr")), None),
+        constants=tuple(hand_kept("ports")["constants"].get(kind, "").split()),
+        traits=frozenset(_groups_of(kind, "classes", "traits")),
     )
 
 
@@ -84,7 +96,7 @@ def _gradient_spec(kind: str, forward: OpSpec) -> OpSpec:
 @cache
 def spec(kind: str) -> OpSpec | None:
     """What is known of a kind, or None for an unknown op, which stays fp32."""
-    if categories := _groups_of(kind, "categories"):
+    if categories := _groups_of(kind, "classes", "categories"):
         return _forward_spec(kind, categories[0])
     forward_kind = hand_kept("classes")["gradients"].get(kind, kind.removesuffix("_grad"))
     forward = spec(forward_kind) if forward_kind != kind else None
@@ -96,5 +108,5 @@ def spec(kind: str) -> OpSpec | None:
 @cache
 def known_names() -> frozenset[str]:
     """Every kind, ProgramDesc type and PIR name."""
-    classed = _groups("categories").values()
+    classed = _groups("classes", "categories").values()
     return frozenset(table("kinds")).union(table("desc"), table("pir"), *classed)

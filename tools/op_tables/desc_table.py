@@ -23,12 +23,14 @@ def tensor_forms(op_type: str, legacy: Legacy) -> dict[str, str]:
     return forms
 
 
-def merged(wheels: list[Any]) -> dict[str, Any]:
+def merged(wheels: list[Any], first_only: list[str]) -> dict[str, Any]:
     """Each op with the ports and attributes of every wheel; the first decides a conflict."""
     ops: dict[str, Any] = {}
     for wheel in wheels:
         for op_type, op in wheel.items():
             known = ops.setdefault(op_type, op)
+            if op_type in first_only:
+                continue
             for side in ("inputs", "outputs"):
                 known[side] = list(dict.fromkeys(known[side] + op[side]))
             known["attrs"] = {**op.get("attrs", {}), **known.get("attrs", {})}
@@ -70,7 +72,8 @@ def gradient_row(op_type: str, op: Any, forward: Any, fixes: dict[str, Any]) -> 
 def desc_table(
     wheels: list[Any], legacy: Legacy, kernels: Kernels, fixes: dict[str, Any]
 ) -> dict[str, dict[str, Any]]:
-    ops = {op_type: op for op_type, op in merged(wheels).items() if not LEFT_OUT.search(op_type)}
+    every_op = merged(wheels, fixes["old_ports_only"])
+    ops = {op_type: op for op_type, op in every_op.items() if not LEFT_OUT.search(op_type)}
     paddles = {row[1]: row[2] for row in legacy if row[0] == "op"}
     rows = {t: forward_row(t, op, legacy, fixes) for t, op in ops.items() if "forward" not in op}
     for op_type, op in ops.items():

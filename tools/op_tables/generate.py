@@ -5,10 +5,10 @@ import json
 import os
 import subprocess
 import tempfile
-import tomllib
 from pathlib import Path
 from typing import Any
 
+import tomllib
 from desc_table import desc_table, tensor_forms
 from kernels import Kernels
 from pir_table import pir_table
@@ -25,7 +25,7 @@ def probe(python: str, script: str) -> Any:
         return json.loads(answer.read_text())
 
 
-def kinds_table(pir: Table, desc: Table, legacy: list[list[str]], fixes: Table) -> Table:
+def kinds_table(pir: Table, desc: Table, legacy: list[list[str]], fixes: Any) -> Table:
     """For each kind: the names to write, and the ports that carry attributes or only a shape."""
     kinds: Table = {op["kind"]: {"free": set()} for op in [*pir.values(), *desc.values()]}
     for name, op in sorted(pir.items(), key=lambda item: -len(item[0])):
@@ -39,7 +39,12 @@ def kinds_table(pir: Table, desc: Table, legacy: list[list[str]], fixes: Table) 
         entry["desc"] = fixes["desc_types"].get(op["kind"], op_type)
         free = {"XShape", *tensor_forms(op_type.removesuffix("_grad"), legacy)}
         ports = {**op["inputs"], **op["outputs"]}
-        entry["free"] |= {name for port, name in ports.items() if port in free}
+        # Paddle's list of tensor forms has gaps; their spelling gives the others away.
+        entry["free"] |= {
+            name
+            for port, name in ports.items()
+            if port in free or (name.endswith(("_tensor", "_tensor_list")) and "Tensor" in port)
+        }
     return {kind: {**entry, "free": sorted(entry["free"])} for kind, entry in kinds.items()}
 
 

@@ -23,7 +23,9 @@ class Kernels:
         self.stand_ins = stand_ins
 
     def _desc_keys(self, op_type: str) -> Keys:
-        name = self.kernel_names.get(op_type, op_type)
+        name = self.stand_ins.get(op_type, self.kernel_names.get(op_type, op_type))
+        if name not in self.phi and name != "deprecated":
+            name = op_type
         keys = self.phi.get(name, set())
         # The op's attributes choose between a kernel and its raw form, so both must exist.
         if raw := self.phi.get(f"{name}_raw"):

@@ -8,6 +8,7 @@ from kernels import Kernels
 
 # Sparse COO and CSR ops, other vendors' ops and higher-order gradients.
 LEFT_OUT = re.compile(r"_sp_?$|^sparse_(?!momentum|attention)|xpu|(double|triple|grad)_grad")
+SELECTED_ROWS = re.compile(r"_sr$|_(dense|sparse)_param_sparse_grad$")
 TAGS = {
     "BoolAttribute": "0.a_bool",
     "DataTypeAttribute": "1.a_dtype",
@@ -25,7 +26,7 @@ PORT_MARKS = {"VectorType": "variadic", "ScalarAttribute": "scalar", "IntArrayAt
 
 
 def kind_of(name: str, renamed: dict[str, str]) -> str:
-    name = name.removesuffix("_").replace("__grad", "_grad")
+    name = SELECTED_ROWS.sub("", name.removesuffix("_").replace("__grad", "_grad"))
     forward = name.removesuffix("_grad")
     return renamed.get(name, renamed.get(forward, forward) + name[len(forward) :])
 
@@ -56,12 +57,15 @@ def pir_row(name: str, op: Any, kernels: Kernels, fixes: dict[str, Any]) -> dict
     kind = kind_of(name, fixes["kinds"])
     renamed = fixes["pir_ports"].get(kind, {})
 
+    def canonical(port_name: str) -> str:
+        return str(renamed.get(port_name, port_name.lower()))
+
     def facts(label: str) -> list[list[str]]:
         return [fields[1:] for fields in op["facts"] if fields[0] == label]
 
     def port(port_name: str, cpp_type: str, optional: str) -> str:
         marks = [mark for text, mark in PORT_MARKS.items() if text in cpp_type]
-        return " ".join([renamed.get(port_name, port_name), *marks, *["optional"] * int(optional)])
+        return " ".join([canonical(port_name), *marks, *["optional"] * int(optional)])
 
     attrs = {attr: tag(cpp_type, data_type) for attr, cpp_type, data_type in facts("attr")}
     defaults = {a: default_value(text, attrs.get(a, "")) for a, text in op["defaults"].items()}
@@ -71,7 +75,7 @@ def pir_row(name: str, op: Any, kernels: Kernels, fixes: dict[str, Any]) -> dict
         "outputs": [port(*fields) for fields in facts("output")],
         "attrs": attrs,
         "defaults": {attr: value for attr, value in defaults.items() if value is not None},
-        "inplace": {renamed.get(o, o): renamed.get(i, i) for o, i in facts("inplace")},
+        "inplace": {canonical(o): canonical(i) for o, i in facts("inplace")},
         **kernels.of_pir(name, facts("kernel")[0][0]),
     }
 
