@@ -28,6 +28,8 @@ class OpSpec(NamedTuple):
     constants: tuple[str, ...]
     """Attributes and scalar operands whose value ends up in the compute dtype."""
     traits: frozenset[str]
+    shape_ports: frozenset[str] = frozenset()
+    """The free ports that take any dtype at no cost. The others keep their original dtype."""
 
 
 @cache
@@ -54,6 +56,10 @@ def _ports(kind: str, role: str) -> frozenset[str]:
     return frozenset([*listed, *row("kinds", kind).get(role, ())])
 
 
+def _shape_ports(kind: str) -> frozenset[str]:
+    return _ports(kind, "shape") | (_ports(kind, "free") & {"xshape"})
+
+
 def _optimizer_state(kind: str) -> frozenset[str]:
     """Learning rate, moments and master weights; nothing for an op that updates no parameter."""
     ports: set[str] = set()
@@ -73,7 +79,8 @@ def _forward_spec(kind: str, category: Any) -> OpSpec:
         category,
         forward=None,
         fp32_ports=_ports(kind, "fp32") | state,
-        free_ports=_ports(kind, "free"),
+        free_ports=_ports(kind, "free") | _shape_ports(kind),
+        shape_ports=_shape_ports(kind),
         dtype_attr=next(iter(_groups_of(kind, "ports", "dtype_attr")), None),
         constants=tuple(hand_kept("ports")["constants"].get(kind, "").split()),
         traits=frozenset(_groups_of(kind, "classes", "traits")),
@@ -89,6 +96,7 @@ def _gradient_spec(kind: str, forward: OpSpec) -> OpSpec:
         forward=forward.kind,
         fp32_ports=inherited(forward.fp32_ports, "fp32"),
         free_ports=inherited(forward.free_ports, "free"),
+        shape_ports=forward.shape_ports | _shape_ports(kind),
         dtype_attr=None,
     )
 

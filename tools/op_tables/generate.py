@@ -60,7 +60,7 @@ def write(path: Path, table: Table) -> None:
 def generate(pir_facts: Any, new_desc: Any, gpu_desc: Any, folder: Path) -> None:
     fixes = tomllib.loads((HERE / "fixes.toml").read_text())
     legacy = pir_facts["legacy"]
-    kernels = Kernels(gpu_desc, new_desc, legacy, fixes["kernels"])
+    kernels = Kernels(gpu_desc, new_desc, legacy, fixes)
     pir = pir_table(pir_facts["ops"], kernels, fixes)
     desc = desc_table([gpu_desc["ops"], new_desc["ops"]], legacy, kernels, fixes)
     write(folder / "pir.json", pir)

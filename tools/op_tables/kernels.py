@@ -15,12 +15,13 @@ def summary(keys: Keys) -> dict[str, list[str]]:
 
 
 class Kernels:
-    def __init__(self, gpu: Any, new: Any, legacy: list[list[str]], stand_ins: dict[str, str]):
+    def __init__(self, gpu: Any, new: Any, legacy: list[list[str]], fixes: dict[str, Any]):
         self.phi = {name: {(b, d) for b, d in keys} for name, keys in gpu["kernels"].items()}
+        self.phi |= {name: {("GPU", dtype) for dtype in DTYPES} for name in fixes["newer_kernels"]}
         self.fluid = gpu["fluid_kernels"]
         self.kernel_names = {t: op["kernel"] for t, op in {**new["ops"], **gpu["ops"]}.items()}
         self.desc_types = {fields[2]: fields[1] for fields in legacy if fields[0] == "op"}
-        self.stand_ins = stand_ins
+        self.stand_ins = fixes["kernels"]
 
     def _desc_keys(self, op_type: str) -> Keys:
         name = self.stand_ins.get(op_type, self.kernel_names.get(op_type, op_type))

@@ -1,5 +1,6 @@
 """Run by any Paddle wheel: write its ProgramDesc ops and its GPU kernels to a JSON file."""
 
+import contextlib
 import json
 import sys
 from pathlib import Path
@@ -34,10 +35,9 @@ def gradient_ops(op_type: str, op: dict[str, Any]) -> dict[str, Any]:
     for name, attr_type in op["attrs"].items():
         if name not in defaults:
             desc._set_attr(name, PLACEHOLDERS.get(attr_type, [0]))
-    try:
+    # This fills in the defaults. A placeholder may be out of range, but few makers read one.
+    with contextlib.suppress(Exception):
         desc.check_attrs()
-    except Exception:  # A placeholder was out of range; most makers read no attribute.
-        pass
     try:
         gradients, _ = core.get_grad_op_desc(desc, set(), [])
     except Exception:
