@@ -72,7 +72,7 @@ def gradient_row(op_type: str, op: Any, forward: Any, fixes: dict[str, Any]) -> 
 def desc_table(
     wheels: list[Any], legacy: Legacy, kernels: Kernels, fixes: dict[str, Any]
 ) -> dict[str, dict[str, Any]]:
-    every_op = merged(wheels, fixes["old_ports_only"])
+    every_op = merged([*wheels, fixes["block_gradients"]], fixes["old_ports_only"])
     ops = {op_type: op for op_type, op in every_op.items() if not LEFT_OUT.search(op_type)}
     paddles = {row[1]: row[2] for row in legacy if row[0] == "op"}
     rows = {t: forward_row(t, op, legacy, fixes) for t, op in ops.items() if "forward" not in op}

@@ -10,7 +10,14 @@ from paddle.base import core
 from paddle.base.proto import framework_pb2
 
 GPU_BACKENDS = ("GPU", "GPUDNN", "KPS")
+EXTRA_TYPES = {float: 1, str: 2, bool: 6}
 PLACEHOLDERS = {0: 0, 1: 0.0, 2: "", 6: False, 9: 0}  # by AttrType; lists get [0]
+
+
+def extra_attrs(op_type: str) -> dict[str, int]:
+    """Attributes outside the proto, such as use_cudnn, where the default's type tells theirs."""
+    defaults = core.get_op_extra_attrs(op_type).items()
+    return {name: EXTRA_TYPES[type(v)] for name, v in defaults if type(v) in EXTRA_TYPES}
 
 
 def forward_op(proto: Any) -> dict[str, Any]:
@@ -61,6 +68,9 @@ def desc_ops() -> dict[str, Any]:
             for name, gradient in gradient_ops(op_type, op).items():
                 if name not in ops or name == f"{op_type}_grad":
                     ops[name] = gradient
+    for proto in protos:
+        if "attrs" in ops[proto.type]:
+            ops[proto.type]["attrs"] |= extra_attrs(proto.type)
     for op_type, op in ops.items():
         op["kernel"] = core._get_phi_kernel_name(op_type)
     return ops
