@@ -1,0 +1,1 @@
+"""Programs in memory, the same for both of Paddle's formats."""

@@ -1,0 +1,43 @@
+"""A plan: each op's precision, and the reason for it."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from ..ir.model import Op, Value
+
+
+@dataclass(frozen=True)
+class Reason:
+    """`code` names the kind of reason for scripts; `text` says it of one op, for people."""
+
+    code: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the planner cannot see in the program."""
+
+    # The largest finite magnitude in each weight whose values are known.
+    peaks: Mapping[str, float] = field(default_factory=dict)
+    # Whether a weight that only low-precision ops read may itself be stored low.
+    stores_low: bool = False
+    # Ops that must stay fp32.
+    kept: Mapping[Op, Reason] = field(default_factory=dict)
+    # Values that must keep their name and dtype, as fetched ones do.
+    pinned: Collection[Value] = ()
+    # In training: the ops of the backward pass, and each gradient op's forward op.
+    backward: Collection[Op] = ()
+    forward_of: Mapping[Op, Op] = field(default_factory=dict)
+
+
+@dataclass
+class Plan:
+    dtype: str
+    # The ops that change to `dtype`, and the values that are then stored in it.
+    low_ops: set[Op] = field(default_factory=set)
+    low_values: set[Value] = field(default_factory=set)
+    pinned: set[Value] = field(default_factory=set)
+    # For every op that computes in floats.
+    reasons: dict[Op, Reason] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)

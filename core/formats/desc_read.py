@@ -1,0 +1,251 @@
+"""ProgramDesc bytes to the IR."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from .. import ops as op_tables
+from ..ir.model import Block, Cell, Op, Ports, Program, Value
+from . import desc_attrs
+from .desc_schema import DTYPES, EMPTY_NAME, FEED_LIST, FETCH_LIST, FORMS, ProgramDesc, tensor_of
+from .limits import RANK, Budget, MalformedError
+
+# For each control-flow op: its kind, and its ports for the condition and for what the block reads.
+CONTROL_FLOW = {
+    "while": ("while", "Condition", "X"),
+    "conditional_block": ("if", "Cond", "Input"),
+    "conditional_block_infer": ("if", "Cond", "Input"),
+}
+
+
+@dataclass(slots=True)
+class OpSource:
+    message: Any
+    attrs: dict[str, Any]
+    # The names of outer variables that the op's blocks read, and those that they write.
+    captured: tuple[set[str], set[str]] | None = None
+
+
+@dataclass(slots=True)
+class VarSource:
+    message: Any
+    block: int
+    used: bool = False
+
+
+@dataclass(slots=True)
+class ProgramSource:
+    message: Any
+    # For each block, the cells of its declarations in order.
+    declared: list[list[Cell]]
+    reached: set[int]
+
+
+def read_desc(data: bytes) -> Program:
+    try:
+        message = ProgramDesc.FromString(data)
+        if not message.blocks:
+            raise MalformedError("it has no blocks")
+        return _Reader(message).read()
+    except (DecodeError, UnicodeDecodeError) as error:
+        raise MalformedError("its protobuf does not parse") from error
+
+
+class _Reader:
+    def __init__(self, message: Any) -> None:
+        self.message = message
+        self.budget = Budget()
+        self.budget.spend(ops=sum(len(block.ops) + 1 for block in message.blocks))
+        self.types: dict[Cell, Value] = {}
+        self.persistent: dict[str, Cell] = {}
+        self.declared = [self._declare(index, block) for index, block in enumerate(message.blocks)]
+        self.scopes = [{cell.name: cell for cell in cells} for cells in self.declared]
+        self.current: dict[Cell, Value] = {}
+        self.inputs: list[Value] = []
+        self.reached: set[int] = set()
+
+    def read(self) -> Program:
+        body = self._block(0, 0)
+        for cell in self.persistent.values():
+            if not cell.source.used and self.types[cell].form != "other":
+                self.inputs.append(self.types[cell].again())
+        source = ProgramSource(self.message, self.declared, self.reached)
+        return Program("desc", body, self.inputs, source)
+
+    def _declare(self, index: int, block: Any) -> list[Cell]:
+        if not block.HasField("idx") or block.idx != index:
+            raise MalformedError(f"block {index} is not numbered {index}")
+        if index and not 0 <= block.parent_idx < index:
+            raise MalformedError(f"block {index} does not lie inside an earlier block")
+        self.budget.spend(values=len(block.vars))
+        return [self._cell(index, var) for var in block.vars]
+
+    def _cell(self, index: int, var: Any) -> Cell:
+        name, persistable = _text(var.name), var.persistable
+        # Sub-blocks declare the weights that they use once more.
+        if persistable and name in self.persistent:
+            return self.persistent[name]
+        cell = Cell(name, persistable, var.is_parameter, VarSource(var, index))
+        if persistable:
+            self.persistent[name] = cell
+        self.types[cell] = declared_type(cell, var.type)
+        return cell
+
+    def _enclosing(self, index: int) -> Iterator[int]:
+        """The blocks whose variables block `index` sees, innermost first."""
+        while index >= 0:
+            yield index
+            block = self.message.blocks[index]
+            if block.HasField("forward_block_idx") and 0 < block.forward_block_idx < index:
+                yield block.forward_block_idx
+            index = block.parent_idx if index else -1
+
+    def _block(self, index: int, depth: int) -> Block:
+        if not 0 <= index < len(self.declared):
+            raise MalformedError(f"an op runs block {index}, which does not exist")
+        if index in self.reached:
+            raise MalformedError(f"block {index} contains itself, or belongs to two ops")
+        self.budget.spend(depth=depth)
+        self.reached.add(index)
+        scopes = []
+        for outer in self._enclosing(index):
+            scopes.append(self.scopes[outer])
+            self.budget.spend(depth=len(scopes) // 2)
+        ops = [self._op(op, scopes, depth) for op in self.message.blocks[index].ops]
+        return Block(ops, source=index)
+
+    def _find(self, name: str, scopes: list[dict[str, Cell]]) -> Cell:
+        for scope in scopes:
+            if name in scope:
+                scope[name].source.used = True
+                return scope[name]
+        if name != EMPTY_NAME:
+            raise MalformedError(f"an op uses {name!r}, which the program does not declare")
+        cell = Cell(name, source=VarSource(None, -1))
+        self.types[cell] = Value(cell, None, form="none")
+        return cell
+
+    def _read(self, cell: Cell) -> Value:
+        if cell not in self.current:
+            self.current[cell] = self.types[cell].again()
+            if cell.name != EMPTY_NAME:
+                self.inputs.append(self.current[cell])
+        return self.current[cell]
+
+    def _write(self, cell: Cell) -> Value:
+        self.current[cell] = self.types[cell].again()
+        return self.current[cell]
+
+    def _cells(
+        self, ports: Any, renames: Mapping[str, str], scopes: list[dict[str, Cell]]
+    ) -> dict[str, list[Cell]]:
+        found = {}
+        for port in ports:
+            names = port.arguments
+            if names:
+                self.budget.spend(values=len(names))
+                cells = [self._find(name, scopes) for name in names]
+                if not _is_holder(cells[0]):
+                    parameter = _text(port.parameter)
+                    found[renames.get(parameter, parameter)] = cells
+        return found
+
+    def _op(self, message: Any, scopes: list[dict[str, Cell]], depth: int) -> Op:
+        op_type = _text(message.type)
+        if not op_type:
+            raise MalformedError("an op has no type")
+        known = None if op_type in CONTROL_FLOW else op_tables.desc_signature(op_type)
+        attrs, references = desc_attrs.decode(message, known.attrs if known else {})
+        scope = str(attrs.pop("op_namescope", ""))
+        source = OpSource(message, dict(attrs))
+        indices = referenced_blocks(references)
+        if op_type in CONTROL_FLOW:
+            op = self._control_flow(message, indices, scopes, depth, source)
+            op.attrs, op.scope = attrs, scope
+            return op
+        read = self._cells(message.inputs, known.inputs if known else {}, scopes)
+        for attr in references:
+            names = [attr.var_name] if attr.type == desc_attrs.VAR else attr.vars_name
+            if names:
+                read[f"@{attr.name}"] = [self._find(name, scopes) for name in names]
+        inputs: Ports = {port: [self._read(c) for c in cells] for port, cells in read.items()}
+        blocks = [self._block(index, depth + 1) for index in indices]
+        written = self._cells(message.outputs, known.outputs if known else {}, scopes)
+        outputs: Ports = {port: [self._write(c) for c in cells] for port, cells in written.items()}
+        kind = known.kind if known else unknown_kind(op_type)
+        return Op(kind, op_type, inputs, outputs, attrs, scope, blocks, source)
+
+    def _control_flow(
+        self,
+        message: Any,
+        indices: list[int],
+        scopes: list[dict[str, Cell]],
+        depth: int,
+        source: OpSource,
+    ) -> Op:
+        kind, cond_port, _ = CONTROL_FLOW[message.type]
+        names = [
+            n for port in message.inputs if port.parameter == cond_port for n in port.arguments
+        ]
+        if len(indices) != 1 or not names:
+            raise MalformedError(f"a {message.type} op lacks its block or its condition")
+        inputs = {"cond": [self._read(self._find(name, scopes)) for name in names]}
+        block = self._block(indices[0], depth + 1)
+
+        def is_outer(cell: Cell) -> bool:
+            return any(scope.get(cell.name) is cell for scope in scopes)
+
+        ops = list(block.walk())
+        written = {v.cell: None for op in ops for v in op.results() if is_outer(v.cell)}
+        read = {v: None for op in ops for v in op.operands() if is_outer(v.cell)}
+        source.captured = ({value.name for value in read}, {cell.name for cell in written})
+        if kind == "while":
+            inside = {v for op in ops for v in op.results()}
+            inside.update(arg for op in ops for inner in op.blocks for arg in inner.args)
+            # What the block reads of a cell that it also writes differs from turn to turn.
+            entering = {v: v.again() for v in read if v.cell in written and v not in inside}
+            inputs["x"], block.args = list(entering), list(entering.values())
+            for op in ops:
+                op.replace_operands(lambda value: entering.get(value, value))
+        outputs = {"out": [self._write(cell) for cell in written]}
+        return Op(kind, message.type, inputs, outputs, blocks=[block], source=source)
+
+
+def declared_type(cell: Cell, var_type: Any) -> Value:
+    form = FORMS.get(var_type.type)
+    if form is None:
+        return Value(cell, None, form="other")
+    tensor = tensor_of(var_type)
+    if len(tensor.dims) > RANK:
+        raise MalformedError(f"{cell.name!r} has more than {RANK} dimensions")
+    dtype = DTYPES.get(tensor.data_type) if tensor.HasField("data_type") else None
+    return Value(cell, dtype, tuple(tensor.dims), form, var_type.lod_tensor.lod_level)
+
+
+def referenced_blocks(attrs: Any) -> list[int]:
+    indices = []
+    for attr in attrs:
+        if attr.type == desc_attrs.BLOCK:
+            indices.append(attr.block_idx)
+        elif attr.type == desc_attrs.BLOCKS:
+            indices.extend(attr.blocks_idx)
+    return indices
+
+
+def unknown_kind(op_type: str) -> str:
+    """An unknown op's kind, which must not be taken for a known op of the other format."""
+    return f"desc.{op_type}" if op_tables.spec(op_type) else op_type
+
+
+def _is_holder(cell: Cell) -> bool:
+    """Whether this is the list that feed ops read, or the one that fetch ops fill."""
+    var = cell.source.message
+    return cell.persistable and var.type.type in (FEED_LIST, FETCH_LIST)
+
+
+def _text(value: str | bytes) -> str:
+    if isinstance(value, bytes):
+        raise MalformedError("a name in it is not UTF-8")
+    return value

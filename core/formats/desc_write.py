@@ -1,0 +1,238 @@
+"""The IR to ProgramDesc bytes. Whatever is unchanged is copied from the message that was read."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .. import ops as op_tables
+from ..ir.model import Block, Cell, Op, Ports, Program, Value
+from . import desc_attrs
+from .desc_read import CONTROL_FLOW, OpSource, ProgramSource, declared_type, referenced_blocks
+from .desc_schema import (
+    DENSE,
+    DTYPE_CODES,
+    FEED_LIST,
+    FETCH_LIST,
+    FORM_CODES,
+    RAW,
+    STEP_SCOPES,
+    ProgramDesc,
+    tensor_of,
+)
+
+
+def write_desc(program: Program) -> bytes:
+    data: bytes = _Writer(program).write().SerializeToString()
+    return data
+
+
+class _Writer:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.source: ProgramSource | None = program.source
+        self.message = ProgramDesc()
+        self.index: dict[Block, int] = {}
+        self.homes: dict[Cell, int] = {}
+        self.types: dict[Cell, Value] = {}
+        self.feeds = {value.cell for value in program.feeds()}
+        # Variables that only ProgramDesc needs, which the IR leaves out: name and VarType.
+        self.plumbing: dict[str, int] = {}
+        declared = self.source.declared if self.source else []
+        self.originals = {id(cell.source) for cells in declared for cell in cells}
+
+    def write(self) -> Any:
+        if self.source:
+            self.message.CopyFrom(self.source.message)
+            for index in self.source.reached:
+                del self.message.blocks[index].ops[:]
+        else:
+            self.message.blocks.add(idx=0, parent_idx=-1)
+            self.message.version.version = 0
+        self.index[self.program.body] = 0
+        for value in self.program.inputs:
+            self._note(value, 0)
+        self._survey(self.program.body)
+        for block, index in self.index.items():
+            ops = self.message.blocks[index].ops
+            for op in block.ops:
+                self._op(op, ops.add())
+        self._declare()
+        return self.message
+
+    def _survey(self, block: Block) -> None:
+        """Numbers the blocks, and finds the one that must declare each cell."""
+        index = self.index[block]
+        for op in block.ops:
+            for value in (*op.operands(), *op.results()):
+                self._note(value, index)
+            for inner in op.blocks:
+                if self.source and inner.source in self.source.reached:
+                    self.index[inner] = inner.source
+                else:
+                    self.index[inner] = len(self.message.blocks)
+                    self.message.blocks.add(idx=self.index[inner], parent_idx=index)
+                self._survey(inner)
+
+    def _note(self, value: Value, index: int) -> None:
+        cell = value.cell
+        if value.form == "none":
+            return
+        self.types.setdefault(cell, value)
+        if id(cell.source) in self.originals:
+            self.homes[cell] = cell.source.block
+            return
+        home = 0 if cell.persistable else self.homes.get(cell, index)
+        while home != index:  # a block's parent has a smaller index
+            home, index = min(home, index), self.message.blocks[max(home, index)].parent_idx
+        self.homes[cell] = home
+
+    def _op(self, op: Op, message: Any) -> None:
+        source: OpSource | None = op.source
+        if source:
+            message.CopyFrom(source.message)
+        message.type = op.type
+        known = None if op.type in CONTROL_FLOW else op_tables.desc_signature(op.type)
+        if op.type in CONTROL_FLOW:
+            self._control_flow(op, message)
+        elif op.kind == "feed":
+            _set_port(message.outputs, "Out", [value.name for value in op.results()])
+            self._plumb(op, message.inputs, "X", "feed", FEED_LIST)
+        elif op.kind == "fetch":
+            _set_port(message.inputs, "X", [value.name for value in op.operands()])
+            self._plumb(op, message.outputs, "Out", "fetch", FETCH_LIST)
+        else:
+            _set_ports(message.inputs, op.inputs, known.inputs if known else {})
+            _set_ports(message.outputs, op.outputs, known.outputs if known else {})
+        if source is None or op.attrs != source.attrs:
+            _set_attrs(message, op, source.attrs if source else {}, known)
+        if source is None:
+            desc_attrs.encode(message, "op_namescope", op.scope or "/")
+        indices = [self.index[block] for block in op.blocks]
+        if indices and indices != referenced_blocks(message.attrs):
+            if op.type == "listen_and_serv":
+                desc_attrs.encode(message, "optimize_blocks", indices, desc_attrs.BLOCKS)
+            else:
+                desc_attrs.encode(message, "sub_block", indices[0], desc_attrs.BLOCK)
+
+    def _plumb(self, op: Op, ports: Any, port: str, name: str, var_type: int) -> None:
+        if op.source is None or self.source is None:
+            _set_port(ports, port, [name])
+            self.plumbing[name] = var_type
+
+    def _control_flow(self, op: Op, message: Any) -> None:
+        _, cond_port, read_port = CONTROL_FLOW[op.type]
+        block = op.blocks[0]
+        inside = {self.index[b] for inner in block.walk() for b in inner.blocks}
+        inside.add(self.index[block])
+
+        def outer(values: list[Value]) -> list[str]:
+            return [v.name for v in values if v.form != "none" and self.homes[v.cell] not in inside]
+
+        read = outer([value for inner in block.walk() for value in inner.operands()])
+        written = outer([value for inner in block.walk() for value in inner.results()])
+        was_read, was_written = op.source.captured if op.source else (set(), set())
+        _set_port(message.inputs, cond_port, [value.name for value in op.inputs["cond"]])
+        _amend_port(message.inputs, read_port, was_read, read)
+        _amend_port(message.outputs, "Out", was_written, written)
+        scopes = f"ampify.scopes.{self.index[block]}"
+        scope_port = "StepScopes" if op.kind == "while" else "Scope"
+        self._plumb(op, message.outputs, scope_port, scopes, STEP_SCOPES)
+        if op.source is None and op.kind == "if":
+            desc_attrs.encode(message, "is_scalar_condition", True)
+
+    def _declare(self) -> None:
+        live = {id(cell.source): cell for cell in self.types if id(cell.source) in self.originals}
+        in_use = {(cell.name, home) for cell, home in self.homes.items()}
+        for index, cells in enumerate(self.source.declared if self.source else []):
+            variables = self.message.blocks[index].vars
+            dropped = []
+            for position, original in enumerate(cells):
+                if cell := live.get(id(original.source)):
+                    self._set_var(variables[position], cell)
+                elif _is_gone(original) or (original.name, index) in in_use:
+                    dropped.append(position)
+            for position in reversed(dropped):
+                del variables[position]
+        for cell, home in self.homes.items():
+            if live.get(id(cell.source)) is not cell:
+                self._set_var(self.message.blocks[home].vars.add(), cell)
+        top = self.message.blocks[0].vars
+        if self.plumbing:
+            present = {var.name for var in top}
+            for name, var_type in self.plumbing.items():
+                if name not in present:
+                    top.add(name=name, persistable=var_type != STEP_SCOPES).type.type = var_type
+
+    def _set_var(self, var: Any, cell: Cell) -> None:
+        value = self.types[cell]
+        is_new = not var.HasField("name")
+        var.name = cell.name
+        if cell.persistable != (cell.source.message if not is_new else var).persistable:
+            var.persistable = cell.persistable
+        if is_new and cell.is_parameter:
+            var.is_parameter = True
+        if is_new and cell in self.feeds:
+            var.need_check_feed = True
+        if value.form == "other":
+            if is_new:
+                var.type.type = cell.source.message.type.type if cell.source else RAW
+            return
+        if not is_new:
+            old = declared_type(cell, cell.source.message.type)
+            if (old.dtype, old.shape, old.form) == (value.dtype, value.shape, value.form):
+                return
+        var.type.Clear()
+        var.type.type = FORM_CODES[value.form]
+        tensor = tensor_of(var.type)
+        tensor.data_type = DTYPE_CODES[value.dtype or "float32"]
+        tensor.dims.extend(value.shape or ())
+        if var.type.type == DENSE:
+            var.type.lod_tensor.lod_level = value.lod_level
+
+
+def _is_gone(cell: Cell) -> bool:
+    """Whether a declared tensor that the IR no longer has was ever in it."""
+    is_tensor = cell.source.message.type.type in FORM_CODES.values()
+    return is_tensor and (cell.source.used or cell.source.message.persistable)
+
+
+def _set_ports(ports: Any, values: Ports, renames: Mapping[str, str]) -> None:
+    pending = {port: given for port, given in values.items() if not port.startswith("@")}
+    for port in ports:
+        parameter = port.parameter
+        names = [value.name for value in pending.pop(renames.get(parameter, parameter), ())]
+        if port.arguments != names:
+            port.arguments[:] = names
+    if pending:
+        native = {ours: theirs for theirs, ours in renames.items()}
+        for name, given in pending.items():
+            ports.add(parameter=native.get(name, name), arguments=[value.name for value in given])
+
+
+def _set_port(ports: Any, parameter: str, names: list[str]) -> None:
+    port = next((p for p in ports if p.parameter == parameter), None)
+    (port or ports.add(parameter=parameter)).arguments[:] = names
+
+
+def _amend_port(ports: Any, parameter: str, before: set[str], after: list[str]) -> None:
+    """Follows a change in what a block touches. Paddle's own lists hold more, which stays."""
+    listed = [name for port in ports if port.parameter == parameter for name in port.arguments]
+    now = dict.fromkeys(after)
+    if now.keys() != before or not any(port.parameter == parameter for port in ports):
+        kept = [name for name in listed if name in now or name not in before]
+        new = [name for name in now if name not in before]
+        _set_port(ports, parameter, list(dict.fromkeys(kept + new)))
+
+
+def _set_attrs(
+    message: Any, op: Op, before: dict[str, Any], known: op_tables.DescSignature | None
+) -> None:
+    native = {ours: theirs for theirs, ours in known.attrs.items()} if known else {}
+    types = {"op_role_var": desc_attrs.STRINGS, **(known.attr_types if known else {})}
+    for name, value in op.attrs.items():
+        if name not in before or (before[name] is not value and before[name] != value):
+            name = native.get(name, name)
+            desc_attrs.encode(message, name, value, types.get(name))
+    removed = {native.get(name, name) for name in before if name not in op.attrs}
+    for position in reversed(range(len(message.attrs) if removed else 0)):
+        if message.attrs[position].name in removed:
+            del message.attrs[position]

@@ -1,0 +1,63 @@
+"""Finding a model's files in the folder that a user names."""
+
+import os
+from pathlib import Path
+
+from ..errors import InputError
+from ..ir.check import undefined_values
+from ..ir.model import Program
+from .programs import looks_like_program, read_program, unreadable
+
+_SIDE_SUFFIXES = (".yml", ".yaml", ".prototxt", ".info")
+_GENERIC_STEMS = ("inference", "__model__")
+
+
+def find_program(model: Path) -> Path:
+    """`model` itself, or the one main program in that folder."""
+    if not os.path.isdir(model):  # noqa: PTH112 - Path.is_dir raises on a name that is too long
+        return model
+    try:
+        files = sorted(path for path in model.iterdir() if path.is_file())
+    except OSError as error:
+        raise unreadable(model, error) from error
+    found = [path for path in files if looks_like_program(path)]
+    # Reading a file that is only named like a program tells the user what it is instead.
+    found = found or [p for p in files if p.suffix == ".pdmodel" or p.stem in _GENERIC_STEMS][:1]
+    found = [path for path in found if "startup" not in path.name] or found
+    if not found:
+        raise InputError(
+            f"{model} holds no Paddle program.",
+            "Give the folder that holds the .pdmodel, __model__ or .json file, or that file.",
+        )
+    if len(found) > 1:
+        names = ", ".join(path.name for path in found)
+        raise InputError(f"{model} holds several programs: {names}.", "Name the one that you mean.")
+    return found[0]
+
+
+def load_program(model: Path) -> tuple[Path, Program]:
+    """The program that `model` names, with its file."""
+    path = find_program(model)
+    program = read_program(path)
+    if undefined := undefined_values(program):
+        raise InputError(
+            f"{path} reads {undefined[0].name}, which nothing feeds, stores or computes.",
+            "The program is incomplete; export the model again.",
+        )
+    return path, program
+
+
+def model_name(path: Path) -> str:
+    if path.stem in _GENERIC_STEMS:
+        return path.absolute().parent.resolve().name or path.stem
+    return path.stem
+
+
+def side_files(path: Path) -> list[Path]:
+    """The files that must travel with a program, such as inference.yml."""
+    try:
+        return sorted(
+            p for p in path.parent.iterdir() if p.suffix in _SIDE_SUFFIXES and p.is_file()
+        )
+    except OSError as error:
+        raise unreadable(path.parent, error) from error

@@ -1,0 +1,38 @@
+"""How large a program may be. Real ones stay far below each limit."""
+
+from ..errors import InputError
+
+PROGRAM_BYTES = 256 * 2**20
+OPS = 200_000
+VALUES = 2_000_000
+NESTING = 64
+RANK = 64
+
+
+class MalformedError(Exception):
+    """What is wrong inside a file. Whoever knows the file's name turns it into an InputError."""
+
+
+def too_large(what: str, limit: int) -> InputError:
+    return InputError(
+        f"it has more than {limit:,} {what}, which is ampify's limit.",
+        "Check that this is the right file, or export the model in parts.",
+    )
+
+
+class Budget:
+    """Counts what a reader builds, and stops it at the limits."""
+
+    def __init__(self) -> None:
+        self._ops = 0
+        self._values = 0
+
+    def spend(self, ops: int = 0, values: int = 0, depth: int = 0) -> None:
+        self._ops += ops
+        self._values += values
+        if self._ops > OPS:
+            raise too_large("ops", OPS)
+        if self._values > VALUES:
+            raise too_large("tensors and operands", VALUES)
+        if depth > NESTING:
+            raise too_large("levels of nested blocks", NESTING)

@@ -1,0 +1,102 @@
+"""Reading and writing a program in whichever format its bytes are in."""
+
+import re
+from pathlib import Path
+
+from ..errors import InputError
+from ..ir.model import Op, Program
+from . import limits
+
+_RESAVE = "Give the program file that Paddle saved (.pdmodel, __model__ or .json), or its folder."
+_RECOPY = "If it is a Paddle program, it is cut short or damaged; copy or download it again."
+_FOREIGN = (
+    (rb"version https://git-lfs", "a Git LFS pointer", "Fetch the real file with `git lfs pull`."),
+    (rb"PK\x03\x04|\x1f\x8b|.{257}ustar", "an archive", "Unpack it, and give the model's folder."),
+    (rb"\x80[\x02-\x05]", "a pickle, such as a .pdparams checkpoint", _RESAVE),
+    (rb"\x08[\x01-\x0f][\x12\x1a\x22\x28\x3a]", "an ONNX model", _RESAVE),
+    (rb"\s*<", "an HTML or XML page", "Download the model again."),
+    (rb"\x00{12}", "a weight file", _RESAVE),
+)
+
+
+# Its first block, with that block's length, number and parent.
+_DESC_START = re.compile(rb"\n[\x80-\xff]{0,4}[\x00-\x7f]\x08\x00\x10")
+_JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s*\{")
+
+
+def looks_like_program(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            start = file.read(256)
+    except OSError:
+        return False
+    return bool(_DESC_START.match(start) or (_JSON_START.match(start) and b'"base_code"' in start))
+
+
+def parse_program(data: bytes) -> Program:
+    if _JSON_START.match(data) and not _DESC_START.match(data):
+        from .pir_read import read_pir
+
+        return read_pir(data)
+    from .desc_read import read_desc
+
+    return read_desc(data)
+
+
+def serialise_program(program: Program) -> bytes:
+    if program.format == "pir":
+        from .pir_write import write_pir
+
+        return write_pir(program)
+    from .desc_write import write_desc
+
+    return write_desc(program)
+
+
+def read_program(path: Path) -> Program:
+    data = read_bounded(path, limits.PROGRAM_BYTES)
+    if not data:
+        raise InputError(f"{path} is empty.", "Copy or download it again.")
+    for pattern, what, remedy in _FOREIGN:
+        if not _DESC_START.match(data) and re.match(pattern, data, re.DOTALL):
+            raise InputError(f"{path} is {what}, not a Paddle program.", remedy)
+    try:
+        return parse_program(data)
+    except limits.MalformedError as error:
+        raise InputError(f"{path} is not a valid Paddle program: {error}.", _RECOPY) from error
+    except InputError as error:
+        raise InputError(f"{path} is too large: {error.cause}", error.remedy) from error
+
+
+def read_bounded(path: Path, limit: int) -> bytes:
+    """A regular file's bytes, if there are at most `limit`."""
+    try:
+        if not path.is_file():
+            what = "is not a regular file" if path.exists() else "does not exist"
+            raise InputError(f"{path} {what}.", "Check the path.")
+        if path.stat().st_size > limit:
+            cause = f"{path} is larger than {limit // 2**20:,} MiB, which is ampify's limit for it."
+            raise InputError(cause, "Check that this is the right file.")
+        return path.read_bytes()
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def unreadable(path: Path, error: OSError) -> InputError:
+    cause = f"{path} cannot be read: {error.strerror or error}."
+    return InputError(cause, "Check the path and its permissions.")
+
+
+def source_line(op: Op) -> str | None:
+    """The line of the user's code that made the op, where the program recorded its stack."""
+    message = getattr(op.source, "message", None)
+    stack = op.attrs.get("op_callstack", ())
+    if message is not None:
+        stack = next((a.strings for a in message.attrs if a.name == "op_callstack"), ())
+    frames = re.findall(
+        r'File "(.*)", line (\d+), in .*\n? *(?!File ")(.*)', "\n".join(map(str, stack))
+    )
+    for file, line, code in reversed(frames):
+        if not re.search(r"[/\\]paddle[/\\]|<decorator|decorator\.py|contextlib", file):
+            return f"{file}:{line}: {code.strip()}".removesuffix(": ")
+    return None

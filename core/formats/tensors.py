@@ -1,0 +1,118 @@
+"""Paddle's record of one saved tensor: a header, then the raw elements."""
+
+import math
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+
+from ..errors import InputError
+from ..ir.dtypes import BF16, ITEM_SIZE
+from .desc_schema import DTYPE_CODES, DTYPES, TensorDesc
+from .limits import RANK
+
+Array = NDArray[Any]
+
+_LOD_LEVELS = 16
+_LOD_BYTES = 2**24
+_DESC_BYTES = 4096
+
+
+def numpy_dtype(dtype: str) -> np.dtype[Any]:
+    if dtype == BF16 or dtype.startswith("float8"):
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, dtype))
+    return np.dtype(dtype)
+
+
+@dataclass(frozen=True)
+class Record:
+    name: str
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    # The bytes before the tensor's description: versions and LoD.
+    prefix: bytes
+    start: int
+    data_start: int
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * ITEM_SIZE[self.dtype]
+
+    def read(self) -> Array:
+        flat = np.fromfile(self.path, numpy_dtype(self.dtype), self.size, offset=self.data_start)
+        return flat.reshape(self.shape)
+
+
+def header(dtype: str, shape: tuple[int, ...], prefix: bytes = bytes(16)) -> bytes:
+    desc: bytes = TensorDesc(data_type=DTYPE_CODES[dtype], dims=shape).SerializeToString()
+    return prefix + struct.pack("<i", len(desc)) + desc
+
+
+def encode_tensor(array: Array) -> bytes:
+    return header(array.dtype.name, array.shape) + array.tobytes()
+
+
+def read_record(file: BinaryIO, path: Path, file_size: int, name: str) -> Record:
+    """Reads the header at the file's position, and moves past the tensor."""
+    start = file.tell()
+
+    def need(count: int) -> None:
+        left = file_size - file.tell()
+        if count > left:
+            raise InputError(
+                f"{path} ends inside {name} (needs {count:,} bytes, has {left:,}).",
+                "The file is cut short, or belongs to another model; copy or download it again.",
+            )
+
+    def take(layout: str) -> tuple[Any, ...]:
+        need(struct.calcsize(layout))
+        return struct.unpack(layout, file.read(struct.calcsize(layout)))
+
+    foreign = InputError(
+        f"{path} holds no Paddle tensor where {name} should be.",
+        "Give the weight file that was saved with this program, with --params.",
+    )
+    if file.read(11) == b"version htt":
+        raise InputError(
+            f"{path} is a Git LFS pointer.", "Fetch the real file with `git lfs pull`."
+        )
+    file.seek(start)
+    version, levels = take("<IQ")
+    if version != 0 or levels > _LOD_LEVELS:
+        raise foreign
+    for _ in range(levels):
+        (length,) = take("<Q")
+        if length > _LOD_BYTES:
+            raise foreign
+        take(f"{length}x")
+    version, length = take("<Ii")
+    if version != 0 or not 0 < length <= _DESC_BYTES:
+        raise foreign
+    prefix_size = file.tell() - 4 - start
+    try:
+        desc = TensorDesc.FromString(take(f"{length}s")[0])
+    except DecodeError:
+        raise foreign from None
+    shape = tuple(desc.dims)
+    if desc.data_type not in DTYPES or len(shape) > RANK or min(shape, default=0) < 0:
+        raise foreign
+    data_start = file.tell()
+    file.seek(start)
+    record = Record(
+        name, path, DTYPES[desc.data_type], shape, file.read(prefix_size), start, data_start
+    )
+    file.seek(data_start)
+    need(record.nbytes)
+    file.seek(data_start + record.nbytes)
+    return record

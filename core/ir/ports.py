@@ -1,0 +1,80 @@
+"""How an op's ports depend on the precision in which it runs."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Literal
+
+from ..ops import spec
+from .dtypes import LOW
+from .model import Op, Ports, Value
+
+# compute: has the op's precision.  fp32: stays fp32 when the op runs low.
+# own: keeps the dtype that it has.  any: takes whatever dtype it is given.
+Role = Literal["compute", "fp32", "own", "any"]
+
+# Ops that hand tensors on without touching them, so that their dtypes must agree.
+CARRIERS = frozenset(
+    """array_pop array_read array_to_tensor array_write assign_array create_array
+    create_array_like select_input select_output slice_array slice_array_dense""".split()  # noqa: SIM905
+)
+CONTROL_FLOW = frozenset({"while", "if", "yield"})
+
+
+@cache
+def role(kind: str, port: str) -> Role:
+    known = spec(kind)
+    if known is None or port.startswith("@") or port == "out_index":
+        return "own"
+    if kind in CONTROL_FLOW or kind == "array_length" or port in known.shape_ports:
+        return "any"
+    if port in known.free_ports:
+        return "own"
+    return "fp32" if port in known.fp32_ports else "compute"
+
+
+def _computed(op: Op, ports: Ports) -> Iterator[Value]:
+    for port, values in ports.items():
+        if role(op.kind, port) == "compute":
+            for value in values:
+                if value.is_float:
+                    yield value
+
+
+def compute_inputs(op: Op) -> list[Value]:
+    return list(_computed(op, op.inputs))
+
+
+def compute_outputs(op: Op) -> list[Value]:
+    return list(_computed(op, op.outputs))
+
+
+def precision(op: Op) -> str | None:
+    """The float dtype in which the op runs, or None for one that handles no floats."""
+    if op.kind in CONTROL_FLOW:
+        return None
+    if op.kind == "cast" or spec(op.kind) is None:
+        floats = [v for v in (*op.results(), *op.operands()) if v.is_float]
+    else:
+        floats = compute_inputs(op) or compute_outputs(op)
+    return floats[0].dtype if floats else None
+
+
+def has_trait(op: Op, trait: str) -> bool:
+    known = spec(op.kind)
+    return known is not None and trait in known.traits
+
+
+def category(op: Op) -> str | None:
+    known = spec(op.kind)
+    return known.category if known else None
+
+
+def is_gradient(op: Op) -> bool:
+    known = spec(op.kind)
+    return known.forward is not None if known else op.type.rstrip("_2").endswith("_grad")
+
+
+def contractions(ops: Iterator[Op]) -> tuple[int, int]:
+    """How many forward convolutions and matmuls run in low precision, and how many there are."""
+    dtypes = [precision(op) for op in ops if has_trait(op, "contraction") and not is_gradient(op)]
+    return sum(dtype in LOW for dtype in dtypes), len(dtypes)
