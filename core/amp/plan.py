@@ -37,7 +37,7 @@ class Plan:
     # The ops that change to `dtype`, and the values that are then stored in it.
     low_ops: set[Op] = field(default_factory=set)
     low_values: set[Value] = field(default_factory=set)
-    pinned: set[Value] = field(default_factory=set)
+    keeps_io: bool = True
     # For every op that computes in floats.
     reasons: dict[Op, Reason] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)

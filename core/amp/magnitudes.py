@@ -1,0 +1,166 @@
+"""How large each tensor may be, as far as the program's constants and weights show.
+
+Data is taken to be of order 1. The estimate errs towards 1: it is there to follow the few
+constants that cannot survive, and calibration finds what only data shows.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+
+from ..ir.dataflow import Groups
+from ..ir.model import Op, Value
+from ..ir.ports import has_trait, role
+from ..ops import spec
+
+_FILLS = frozenset({"full", "full_like", "full_batch_size_like", "full_with_tensor"})
+_SEQUENCES = frozenset({"arange", "range_v2", "linspace"})
+_NORMALISES = frozenset(
+    {"batch_norm", "sync_batch_norm", "exp", "log", "log2", "log10", "log1p", "shape", "shape64"}
+)
+_HUGE = 1e150
+# What Paddle's exporter fills a variable with while no branch has set it. Nothing computes with it.
+_UNSET = 1.77113e27
+
+
+def exact(value: Value) -> float | None:
+    """The one number that fills the tensor, where the program says so."""
+    op = value.producer
+    while op is not None and (op.kind in ("cast", "assign", "reshape")) and (x := op.input("x")):
+        op = x.producer
+    if op is None or op.kind not in _FILLS:
+        return None
+    given = op.input("value")
+    source = given.producer if given else op
+    number = source.attrs.get("value") if source and source.kind in _FILLS else None
+    return float(number) if isinstance(number, int | float) else None
+
+
+def scalar(op: Op, name: str) -> float | None:
+    """An attribute, or the constant operand that stands for it."""
+    if operand := op.input(name):
+        return exact(operand)
+    number = op.attrs.get(name)
+    return float(number) if isinstance(number, int | float) else None
+
+
+def _peak(numbers: Iterable[object]) -> float:
+    sizes = (abs(number) for number in numbers if isinstance(number, int | float))
+    return max(
+        (size for size in sizes if size < math.inf and abs(size / _UNSET - 1) > 1e-5), default=0.0
+    )
+
+
+class Magnitudes:
+    """Trained weights within `ordinary` count as 1, since their products say nothing.
+
+    Beyond `extreme`, a magnitude survives a convolution or matmul. Integers that the program
+    does not fix count as `integers`.
+    """
+
+    def __init__(
+        self,
+        ops: list[Op],
+        groups: Groups,
+        peaks: Mapping[str, float],
+        ordinary: tuple[float, float],
+        extreme: tuple[float, float],
+        integers: float = 1.0,
+    ) -> None:
+        self._leader = groups.leader
+        self._peaks, self._ordinary, self._extreme = peaks, ordinary, extreme
+        self._integers = integers
+        self._sizes: dict[Value, float] = {}
+        has_loops = any(op.kind == "while" for op in ops)
+        # A second turn carries what a loop writes late to what it reads early.
+        for op in ops * 2 if has_loops else ops:
+            if not op.blocks:
+                self._visit(op, groups)
+
+    def __getitem__(self, value: Value) -> float:
+        node = self._leader(value)
+        return self._sizes[node] if node in self._sizes else self._unwritten(value)
+
+    def _unwritten(self, value: Value) -> float:
+        if not value.is_float:
+            return 1.0 if value.dtype == "bool" else self._integers
+        peak = self._peaks.get(value.name, 1.0) if value.cell.persistable else 1.0
+        return 1.0 if self._ordinary[0] <= peak <= self._ordinary[1] else peak
+
+    def _visit(self, op: Op, groups: Groups) -> None:
+        for port, values in op.outputs.items():
+            if op.kind == "cast" or spec(op.kind) is None or role(op.kind, port) == "compute":
+                for value in values:
+                    size = min(self._estimate(op, value), _HUGE)
+                    node = self._leader(value)
+                    if groups.is_shared(value):
+                        earlier = self._unwritten(node) if node.cell.persistable else 0.0
+                        size = max(size, self._sizes.get(node, earlier))
+                    self._sizes[node] = size
+
+    def constant(self, op: Op, name: str) -> float | None:
+        """The magnitude of one of the op's constants, if it has that one."""
+        if operand := op.input(name):
+            return self[operand]
+        given = op.attrs.get(name)
+        return None if given is None else _peak(given if isinstance(given, tuple) else [given])
+
+    def _estimate(self, op: Op, result: Value) -> float:
+        known, kind = spec(op.kind), op.kind
+        if result.dtype == "bool" or has_trait(op, "saturates") or kind in _NORMALISES:
+            return 1.0 if result.is_float or result.dtype == "bool" else self._integers
+        if kind == "cast" or kind in _SEQUENCES:
+            return max((self[value] for value in op.operands()), default=1.0)
+        operands = [
+            value
+            for port, values in op.inputs.items()
+            if known is None or role(kind, port) == "compute"
+            for value in values
+            if value.is_float == result.is_float and value.dtype != "bool"
+        ]
+        sizes = [self[value] for value in operands]
+        if kind == "scale" and sizes:
+            factor, bias = self.constant(op, "scale"), self.constant(op, "bias") or 0.0
+            factor = 1.0 if factor is None else factor
+            return max(
+                sizes[0] * factor, bias * (1 if op.attrs.get("bias_after_scale", 1) else factor)
+            )
+        if kind == "multiply":
+            return math.prod(sizes)
+        if kind == "divide" and len(sizes) == 2:
+            is_known = (
+                exact(operands[1]) is not None
+                or (operands[1].size == 1
+                and operands[1].cell.persistable)
+            )
+            return sizes[0] / sizes[1] if sizes[1] and (is_known or sizes[1] > 1) else sizes[0]
+        if has_trait(op, "contraction"):
+            return self._contraction(op, operands)
+        if kind in ("sqrt", "square", "pow") and sizes:
+            power = {"sqrt": 0.5, "square": 2.0}.get(kind) or scalar(op, "y") or 1.0
+            return float(sizes[0] ** min(power, 2.0)) if power > 0 else 1.0
+        if kind == "clip" and sizes:
+            return _clipped(sizes[0], scalar(op, "min"), scalar(op, "max"))
+        if kind in ("maximum", "minimum"):
+            # A floor far below zero, or a ceiling far above it, never becomes the result.
+            sign = 1 if kind == "minimum" else -1
+            sizes = [self[v] for v in operands if (exact(v) or 0.0) * sign <= 0] or sizes
+        names = known.constants if known else ()
+        constants = [size for name in names if (size := self.constant(op, name)) is not None]
+        if sizes and not has_trait(op, "moves"):
+            constants = [size for size in constants if size > 1]
+        return max(sizes + constants, default=1.0 if result.is_float else self._integers)
+
+    def _contraction(self, op: Op, operands: list[Value]) -> float:
+        biases = [*op.inputs.get("bias", ()), *op.inputs.get("residual_param", ())]
+        size = self.constant(op, "alpha") or 1.0
+        for value in operands:
+            is_extreme = not self._extreme[0] <= self[value] <= self._extreme[1]
+            if value not in biases and (value.cell.persistable or is_extreme):
+                size *= self[value]
+        return max([size, *(self[bias] for bias in biases)])
+
+
+def _clipped(size: float, low: float | None, high: float | None) -> float:
+    if low is None or high is None:
+        return size
+    return _peak([max(low, min(high, -size)), max(low, min(high, size))])

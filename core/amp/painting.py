@@ -1,0 +1,150 @@
+"""Chooses low or fp32 for the ops that no rule has kept, from their neighbours."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from ..ir.model import Op, Value
+from ..ir.ports import CARRIERS, category, has_trait
+from .flow import Flow
+from .plan import Reason
+from .policy import Setting
+
+# Loops and branches settle in a few turns. The result is well typed even where they do not.
+_MOST_TURNS = 8
+
+
+class Shade(IntEnum):
+    """Weights and constants are free: they take the precision that their readers want."""
+
+    FREE = 0
+    LOW = 1
+    HIGH = 2
+
+
+@dataclass
+class Canvas:
+    flow: Flow
+    dtype: str
+    settings: Mapping[Op, Setting]
+    # Why each fp32 op is one. An op that is not here, once painted, is low.
+    kept: dict[Op, Reason]
+    # Nodes that must be stored as they are.
+    fixed: set[Value]
+    low: dict[Op, Reason] = field(default_factory=dict)
+    free: set[Op] = field(default_factory=set)
+
+    def is_white(self, op: Op) -> bool:
+        return self.settings[op].listed == "white" or category(op) == "white"
+
+    def keep(self, op: Op, reason: Reason) -> None:
+        self.low.pop(op, None)
+        self.kept.setdefault(op, reason)
+
+    def can_change(self, node: Value) -> bool:
+        return node not in self.fixed and node not in self.flow.written_as_is
+
+    def is_wanted_as_is(self, node: Value) -> bool:
+        return node in self.flow.wanted_as_is or node in self.flow.cast_from
+
+    def is_stored_low(self, node: Value) -> bool:
+        if not self.can_change(node):
+            return False
+        if writers := self.flow.writers.get(node):
+            return all(op in self.low for op in writers)
+        readers = self.flow.readers.get(node, ())
+        return (
+            bool(readers)
+            and all(op in self.low for op in readers)
+            and not self.is_wanted_as_is(node)
+        )
+
+
+def paint(canvas: Canvas, high_inputs: set[Value]) -> None:
+    flow = canvas.flow
+    shades = dict.fromkeys(high_inputs | flow.written_as_is, Shade.HIGH)
+    shades.update((n, Shade.HIGH) for n in canvas.fixed if flow.groups.is_shared(n))
+    chosen: dict[Op, tuple[Shade, Reason | None]] = {}
+    for _ in range(_MOST_TURNS if flow.has_cycles else 1):
+        before = dict(shades)
+        for op in flow.ops:
+            chosen[op] = _choose(op, canvas, shades)
+            for node in flow.outputs[op]:
+                earlier = (
+                    shades.get(node, Shade.FREE) if flow.groups.is_shared(node) else Shade.FREE
+                )
+                shades[node] = max(chosen[op][0], earlier)
+        if shades == before:
+            break
+    for op, (shade, reason) in chosen.items():
+        if reason is not None:
+            (canvas.low if shade is Shade.LOW else canvas.kept)[op] = reason
+    for op in reversed(flow.ops):
+        if chosen[op][0] is Shade.FREE:
+            follow_readers(op, canvas, shades)
+    bind(canvas)
+
+
+def _choose(op: Op, canvas: Canvas, shades: dict[Value, Shade]) -> tuple[Shade, Reason | None]:
+    flow, setting = canvas.flow, canvas.settings[op]
+    if op in canvas.kept:
+        return Shade.HIGH, canvas.kept[op]
+    if any(shades.get(node) is Shade.HIGH for node in flow.bound_to(op)):
+        return Shade.HIGH, _SHARED
+    if canvas.is_white(op):
+        whose = "your" if setting.listed else "the"
+        return Shade.LOW, Reason("white-list", f"{op.type} is on {whose} white list")
+    sources = flow.sources(op)
+    high = [node for node in sources if shades.get(node) is Shade.HIGH]
+    has_low = any(shades.get(node) is Shade.LOW for node in sources)
+    if not high and not has_low:
+        return Shade.FREE, None
+    if has_low and not (high and setting.promote):
+        return Shade.LOW, Reason("follows", f"it reads a {canvas.dtype} tensor")
+    # Rearranging in fp32 is exact, and leaves the cast to an op that gains from it.
+    merely_moves = op.kind in CARRIERS or op.kind == "cast" or has_trait(op, "moves")
+    if setting.level == "O2" and not setting.promote:
+        if not merely_moves or len(flow.outputs[op]) > len(high):
+            return Shade.LOW, Reason("level", "O2 lowers every op that has a kernel")
+    return Shade.HIGH, Reason("fp32-input", f"it reads {high[0].name}, which is float32")
+
+
+def follow_readers(op: Op, canvas: Canvas, shades: Mapping[Value, Shade]) -> None:
+    """Lowers an op on weights and constants if all that reads its results is low."""
+    flow, wishes = canvas.flow, []
+    for node in flow.outputs[op]:
+        readers = [reader for reader in flow.readers.get(node, ()) if reader is not op]
+        if not canvas.can_change(node):
+            wishes.append(False)
+        elif flow.groups.is_shared(node) and shades.get(node, Shade.FREE) is not Shade.FREE:
+            wishes.append(shades[node] is Shade.LOW)
+        elif readers or canvas.is_wanted_as_is(node):
+            wishes.append(
+                not canvas.is_wanted_as_is(node) and all(r in canvas.low for r in readers)
+            )
+    if wishes and all(wishes):
+        canvas.free.add(op)
+        canvas.low[op] = Reason("follows", f"only {canvas.dtype} ops read its result")
+    elif not flow.inputs[op] and not any(flow.readers.get(node) for node in flow.outputs[op]):
+        canvas.keep(op, Reason("operand", "it is a constant that its readers take as it is"))
+    else:
+        canvas.keep(op, Reason("fp32-reader", "its result is wanted in float32"))
+
+
+_SHARED = Reason("shared-storage", "it updates or hands on a tensor that is stored in float32")
+
+
+def bind(canvas: Canvas) -> None:
+    """An op that works on a tensor in place cannot be given a cast copy of it."""
+    flow = canvas.flow
+    bound: dict[Value, list[Op]] = {}
+    for op in flow.ops:
+        for node in flow.bound_to(op):
+            bound.setdefault(node, []).append(op)
+    pending = list(bound)
+    while pending:
+        node = pending.pop()
+        if node in bound and not canvas.is_stored_low(node):
+            for op in bound.pop(node):
+                canvas.keep(op, _SHARED)
+                pending.extend(flow.outputs[op])

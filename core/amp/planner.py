@@ -1,0 +1,190 @@
+"""Makes the plan: rules keep ops in fp32, painting spreads low precision, trimming saves casts."""
+
+from collections.abc import Iterator, Mapping
+
+from ..ir.dataflow import Groups
+from ..ir.dtypes import FP32, LOW
+from ..ir.model import Op, Program, Value
+from ..ir.ports import CARRIERS, category, compute_outputs, is_gradient
+from ..options import ConvertOptions
+from . import hazards, rules
+from .flow import Flow, is_retargetable
+from .painting import Canvas, Shade, bind, follow_readers, paint
+from .plan import Context, Plan, Reason
+from .policy import Setting, settings
+from .trimming import trim
+
+_CONVERTED = Reason("converted", "an earlier conversion left it in float32")
+_OWN_CAST = Reason("own-cast", "it is one of the model's own casts")
+
+
+def make_plan(program: Program, options: ConvertOptions, context: Context) -> Plan:
+    """`options` must be resolved."""
+    op_settings, warnings = settings(program, options)
+    groups = Groups(program)
+    backward = set(context.backward)
+    ops = list(program.walk())
+    forward_ops = [op for op in ops if op not in backward]
+    forward = Flow(forward_ops, groups)
+    whole = Flow(ops, groups) if backward else forward
+
+    outputs = _outputs(program, context)
+    pinned = {*context.pinned, *_opaque_values(program)}
+    pinned.update(v for v in program.values() if v.cell.persistable and v.producer is not None)
+    if options.keep_io_types:
+        # PIR names an output in its fetch op, so that the tensor itself is free to change.
+        is_named = program.format == "desc"
+        pinned.update(v for v in outputs if is_named or not groups.is_shared(v))
+        whole.wanted_as_is.update(map(groups.leader, outputs))
+    feeds = {groups.leader(value) for value in program.feeds()} if options.keep_io_types else set()
+    fixed = {groups.leader(v) for v in (*pinned, *_unchangeable(program, context))} | feeds
+
+    target = rules.Target(options.dtype, program.format, trains=bool(backward))
+    kept = _ruled(program, whole, op_settings, target, context)
+    survey = hazards.Survey(
+        forward_ops, forward, options.dtype, context.peaks, set(map(groups.leader, outputs))
+    )
+    for op, reason in _hazards(survey, op_settings):
+        kept.setdefault(op, reason)
+    ruled = set(kept)
+
+    canvas = Canvas(forward, options.dtype, op_settings, kept, fixed)
+    paint(canvas, feeds)
+    trim(canvas, ruled)
+    if backward:
+        canvas.flow = whole
+        _paint_backward(canvas, backward, context.forward_of)
+
+    plan = Plan(options.dtype, set(canvas.low), keeps_io=options.keep_io_types, warnings=warnings)
+    plan.reasons = {op: canvas.low.get(op) or canvas.kept[op] for op in whole.ops}
+    for node in {*whole.readers, *whole.writers}:
+        if node.dtype == FP32 and canvas.is_stored_low(node):
+            plan.low_values.update(groups.members(node))
+    plan.warnings.extend(_warnings(plan, op_settings, options))
+    return plan
+
+
+def is_converted(program: Program) -> bool:
+    """Whether ampify has put casts to or from low precision into this program."""
+    casts = (op for op in program.walk() if op.added and op.kind == "cast")
+    return any(value.dtype in LOW for op in casts for value in (*op.operands(), *op.results()))
+
+
+def _outputs(program: Program, context: Context) -> list[Value]:
+    """The fetched values or, in a program saved without fetch ops, the results left unread."""
+    fetched = [value for _, value in program.fetches()]
+    if fetched or context.backward:
+        return fetched
+    read = {value for op in program.walk() for value in op.operands()}
+    results = (op.results() if op.blocks else compute_outputs(op) for op in program.body.ops)
+    return [value for values in results for value in values if value not in read]
+
+
+def _opaque_ops(program: Program) -> Iterator[tuple[Op, Op]]:
+    """Each op inside a block that is no plain loop or branch, with that block's owner."""
+    owners = [op for op in program.walk() if op.blocks and op.kind not in ("while", "if")]
+    for owner in owners:
+        yield from ((op, owner) for block in owner.blocks for op in block.walk())
+
+
+def _opaque_values(program: Program) -> Iterator[Value]:
+    for op, _ in _opaque_ops(program):
+        yield from (*op.operands(), *op.results())
+    for op in program.walk():
+        if op.blocks and op.kind not in ("while", "if"):
+            yield from (*op.operands(), *op.results())
+
+
+def _unchangeable(program: Program, context: Context) -> Iterator[Value]:
+    feeds = set(program.feeds())
+    for value in program.inputs:
+        is_weight = value.cell.persistable and context.stores_low
+        if not (is_weight or value in feeds or value.form == "array"):
+            yield value
+
+
+def _ruled(
+    program: Program,
+    flow: Flow,
+    op_settings: Mapping[Op, Setting],
+    target: rules.Target,
+    context: Context,
+) -> dict[Op, Reason]:
+    kept = dict(context.kept)
+    for op, owner in _opaque_ops(program):
+        kept.setdefault(op, Reason("unknown-op", f"it runs inside {owner.type}"))
+    converted = is_converted(program)
+    for op in flow.ops:
+        if op in kept:
+            continue
+        partner = context.forward_of.get(op)
+        if op.kind == "cast" and not is_retargetable(op):
+            kept[op] = _OWN_CAST
+        elif partner is not None:
+            # A pair runs in one precision, so what the gradient op lacks holds back its partner.
+            for rule in (rules.other_dtype, rules.unknown_op, rules.missing_kernel):
+                if reason := rule(op, op_settings[op], target):
+                    kept[op] = reason
+                    kept.setdefault(partner, reason)
+                    break
+        elif reason := rules.reason_to_keep(op, op_settings[op], target):
+            kept[op] = reason
+        elif converted:
+            kept[op] = _CONVERTED
+        elif is_gradient(op):
+            kept[op] = Reason("unpaired", f"the forward op of this {op.type} was not found")
+        elif category(op) == "structure" and op.kind not in CARRIERS and op.kind != "cast":
+            kept[op] = Reason("fp32-only", f"{op.type} shows or hands on a tensor as it is")
+    return kept
+
+
+def _hazards(survey: hazards.Survey, op_settings: Mapping[Op, Setting]) -> hazards.Findings:
+    for hazard in hazards.HAZARDS:
+        yield from hazard(survey)
+    for caution in hazards.CAUTIONS:
+        for op, reason in caution(survey):
+            if op_settings[op].listed != "white" and op_settings[op].level == "O2":
+                yield op, reason
+
+
+def _paint_backward(canvas: Canvas, backward: set[Op], forward_of: Mapping[Op, Op]) -> None:
+    flow, constants = canvas.flow, dict[Op | None, None]()
+    for op in (op for op in flow.ops if op in backward and op not in canvas.kept):
+        sources = flow.sources(op)
+        if partner := forward_of.get(op):
+            if partner in canvas.low:
+                canvas.low[op] = Reason("gradient", f"its forward op runs in {canvas.dtype}")
+            else:
+                canvas.keep(op, Reason("gradient", "its forward op runs in float32"))
+        elif not sources:
+            constants[op] = None
+        elif high := [
+            n for n in sources if n.producer not in canvas.low and n.producer not in constants
+        ]:
+            canvas.keep(op, Reason("fp32-input", f"it reads {high[0].name}, which is float32"))
+        elif not all(map(canvas.can_change, flow.outputs[op])):
+            canvas.keep(op, Reason("fp32-reader", "its result is wanted in float32"))
+        else:
+            canvas.low[op] = Reason("follows", f"it reads only {canvas.dtype} tensors")
+    shades: dict[Value, Shade] = {}
+    for op in filter(None, constants):
+        follow_readers(op, canvas, shades)
+    bind(canvas)
+
+
+def _warnings(plan: Plan, op_settings: Mapping[Op, Setting], options: ConvertOptions) -> list[str]:
+    if _CONVERTED in plan.reasons.values():
+        return [
+            "this program was converted before and is left as it is; convert the original to change its precision"
+        ]
+    refused = {
+        op.type: reason.text
+        for op, reason in plan.reasons.items()
+        if op_settings[op].listed == "white" and op not in plan.low_ops and reason.code != "level"
+    }
+    warnings = [
+        f"{name} is on your white list, but stays float32: {why}" for name, why in refused.items()
+    ]
+    if not plan.low_ops and options.level != "O0":
+        warnings.append(f"nothing was lowered to {plan.dtype}; the report gives each op's reason")
+    return warnings

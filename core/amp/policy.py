@@ -1,0 +1,111 @@
+"""What the options ask of each op, once regions and the user's lists are taken into account."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from fnmatch import translate
+
+from ..errors import InputError, did_you_mean
+from ..ir.model import Op, Program
+from ..ops import desc_signature, known_names, pir_signature
+from ..options import ConvertOptions, Region, op_ranges
+
+# The name scope that paddle.static.amp.fp16_guard opens.
+_GUARD_SCOPE = "__use_fp16__"
+
+
+@dataclass(frozen=True)
+class Setting:
+    level: str
+    promote: bool
+    # "white" or "black", where the user lists the op.
+    listed: str | None = None
+    # The region that set the level.
+    region: Region | None = None
+    black_var: str | None = None
+    unguarded: bool = False
+
+
+def settings(program: Program, options: ConvertOptions) -> tuple[dict[Op, Setting], list[str]]:
+    """Each op's setting, and warnings about overrides that match nothing."""
+    ops = list(program.walk())
+    _check_names(options, {op.type for op in ops})
+    base = Setting(str(options.level), bool(options.promote))
+    found = dict.fromkeys(ops, base)
+    warnings = []
+    _apply_lists(found, ops, options)
+    numbered = list(program.numbered())
+    for position, region in enumerate(options.region, 1):
+        members = _members(region, numbered)
+        if not members:
+            warnings.append(f"region {position} matches no op")
+        for op in members:
+            found[op] = _within(found[op], region)
+        _apply_lists(found, members, region)
+    for glob in options.black_vars:
+        touched = _variable_matcher([glob])
+        matches = [(op, name) for op in ops if (name := touched(op))]
+        found.update((op, replace(found[op], black_var=name)) for op, name in matches)
+        if not matches:
+            warnings.append(f"--black-vars {glob} matches no variable")
+    if options.fp16_guard:
+        outside = [op for op in ops if _GUARD_SCOPE not in op.scope]
+        found.update((op, replace(found[op], unguarded=True)) for op in outside)
+        if len(outside) == len(ops):
+            warnings.append("--fp16-guard was given, but no op was built inside an fp16_guard")
+    return found, warnings
+
+
+def _check_names(options: ConvertOptions, present: set[str]) -> None:
+    lists: list[ConvertOptions | Region] = [options, *options.region]
+    for name in (name for source in lists for name in source.white_list + source.black_list):
+        if name not in present and name not in known_names():
+            suggestion = did_you_mean(name, present) or did_you_mean(name, known_names())
+            raise InputError(
+                f"{name!r}, in a white or black list, is not a Paddle op.",
+                f"{suggestion}`ampify inspect --ops` lists this program's ops.",
+            )
+
+
+def _apply_lists(found: dict[Op, Setting], ops: list[Op], source: ConvertOptions | Region) -> None:
+    for colour, names in (("white", source.white_list), ("black", source.black_list)):
+        kinds = {_kind_named(name) for name in names}
+        for op in ops if names else ():
+            if op.type in names or op.kind in kinds:
+                found[op] = replace(found[op], listed=colour)
+
+
+def _kind_named(name: str) -> str:
+    """Either format's name for an op serves for both."""
+    signature = pir_signature(name) or desc_signature(name)
+    return signature.kind if signature else name
+
+
+def _within(setting: Setting, region: Region) -> Setting:
+    if region.level is not None:
+        promote = setting.promote if region.level == setting.level else region.level != "O2"
+        setting = replace(setting, level=region.level, promote=promote, region=region)
+    return setting if region.promote is None else replace(setting, promote=region.promote)
+
+
+def _members(region: Region, numbered: list[Op]) -> list[Op]:
+    ops = numbered
+    if region.ops:
+        ops = [op for r in op_ranges(region.ops) for op in numbered[r.start : r.stop]]
+    if region.scope:
+        in_scope = re.compile(translate(f"*/{region.scope.strip('/')}/*")).match
+        ops = [op for op in ops if in_scope(f"/{op.scope}/")]
+    if region.vars:
+        ops = list(filter(_variable_matcher(region.vars), ops))
+    return ops
+
+
+def _variable_matcher(globs: Iterable[str]) -> Callable[[Op], str | None]:
+    """Finds a matching variable that an op reads or writes."""
+    matches = re.compile("|".join(map(translate, globs))).match
+
+    def touched(op: Op) -> str | None:
+        values = () if op.blocks else (*op.operands(), *op.results())
+        return next((value.name for value in values if matches(value.name)), None)
+
+    return touched
