@@ -1,0 +1,29 @@
+"""ampify's Python API. These names are all that is public; the modules below are not."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import AmpifyError, CheckError, InputError, RunError
+
+if TYPE_CHECKING:
+    from .commands.convert import ConvertResult, convert
+    from .commands.inspect import InspectResult, inspect
+
+__all__ = [
+    "AmpifyError",
+    "CheckError",
+    "ConvertResult",
+    "InputError",
+    "InspectResult",
+    "RunError",
+    "convert",
+    "inspect",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Loads each command on first use, so that none pays for the others' imports."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    command = name.removesuffix("Result").lower()
+    return getattr(import_module(f".commands.{command}", __name__), name)

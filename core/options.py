@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -140,9 +140,9 @@ def _parse_fields(options: Any) -> None:
         raise InputError(cause, "Take it off one of them.")
 
 
-def known_keys(kind: type, table: dict[str, Any]) -> dict[str, Any]:
+def known_keys(kind: type, table: dict[str, Any], also: Iterable[str] = ()) -> dict[str, Any]:
     """A table's entries under the names of `kind`'s fields; hyphens stand for underscores."""
-    names = [option.name for option in fields(kind)]
+    names = [*also, *(option.name for option in fields(kind))]
     found: dict[str, Any] = {}
     for key, value in table.items():
         name = key.strip().lower().replace("-", "_")

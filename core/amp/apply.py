@@ -168,9 +168,9 @@ class _Rewriter:
             return
         if is_low and enables_cudnn(op, self.program, self.plan.dtype):
             op.attrs["use_cudnn"] = True
-        if x and x.dtype and isinstance(op.attrs.get("in_dtype"), str):
-            if not (out and out.cell is x.cell) and (op.kind == "cast" or is_low):
-                op.attrs["in_dtype"] = x.dtype
+        states_input = isinstance(op.attrs.get("in_dtype"), str) and (op.kind == "cast" or is_low)
+        if states_input and x and x.dtype and not (out and out.cell is x.cell):
+            op.attrs["in_dtype"] = x.dtype
         if known.dtype_attr is None:
             return
         declared = op.attrs.get(known.dtype_attr)

@@ -71,7 +71,8 @@ def quantised(survey: Survey) -> Findings:
     """Rounding before a quantiser moves values across its bins."""
     quantisers = [op for op in survey.flow.ops if category(op) == "quantize"]
     reason = Reason("quantised", "it feeds a quantiser, whose bins rounding would flip")
-    for op in survey.back_from([node for op in quantisers for node in survey.flow.sources(op)]):
+    sources = [node for op in quantisers for node in survey.flow.sources(op)]
+    for op in survey.back_from(sources):
         yield op, reason
 
 
@@ -157,7 +158,7 @@ def epsilons(survey: Survey) -> Findings:
     chain = set(floors)
     for guard in guarded:
         nodes = [node for node in survey.flow.sources(guard) if node in floors] or [*floors][:1]
-        text = f"an epsilon of {floors[nodes[0]]:.3g} guards {guard.type}, and is lost in {survey.dtype}"
+        text = f"{survey.dtype} would lose the {floors[nodes[0]]:.3g} that guards {guard.type}"
         ops = [guard, *survey.back_from(nodes, chain)]
         chain.difference_update(node for op in ops[1:] for node in survey.flow.results(op))
         for op in ops:

@@ -127,10 +127,8 @@ class Magnitudes:
         if kind == "multiply":
             return math.prod(sizes)
         if kind == "divide" and len(sizes) == 2:
-            is_known = (
-                exact(operands[1]) is not None
-                or (operands[1].size == 1
-                and operands[1].cell.persistable)
+            is_known = exact(operands[1]) is not None or (
+                operands[1].size == 1 and operands[1].cell.persistable
             )
             return sizes[0] / sizes[1] if sizes[1] and (is_known or sizes[1] > 1) else sizes[0]
         if has_trait(op, "contraction"):

@@ -103,9 +103,9 @@ def _choose(op: Op, canvas: Canvas, shades: dict[Value, Shade]) -> tuple[Shade, 
         return Shade.LOW, Reason("follows", f"it reads a {canvas.dtype} tensor")
     # Rearranging in fp32 is exact, and leaves the cast to an op that gains from it.
     merely_moves = op.kind in CARRIERS or op.kind == "cast" or has_trait(op, "moves")
-    if setting.level == "O2" and not setting.promote:
-        if not merely_moves or len(flow.outputs[op]) > len(high):
-            return Shade.LOW, Reason("level", "O2 lowers every op that has a kernel")
+    gains = not merely_moves or len(flow.outputs[op]) > len(high)
+    if setting.level == "O2" and not setting.promote and gains:
+        return Shade.LOW, Reason("level", "O2 lowers every op that has a kernel")
     return Shade.HIGH, Reason("fp32-input", f"it reads {high[0].name}, which is float32")
 
 

@@ -40,4 +40,5 @@ class Plan:
     keeps_io: bool = True
     # For every op that computes in floats.
     reasons: dict[Op, Reason] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

@@ -8,6 +8,7 @@ from ..ir.model import Op, Program, Value
 from ..ir.ports import CARRIERS, category, compute_outputs, is_gradient
 from ..options import ConvertOptions
 from . import hazards, rules
+from .apply import enables_cudnn
 from .flow import Flow, is_retargetable
 from .painting import Canvas, Shade, bind, follow_readers, paint
 from .plan import Context, Plan, Reason
@@ -60,6 +61,7 @@ def make_plan(program: Program, options: ConvertOptions, context: Context) -> Pl
     for node in {*whole.readers, *whole.writers}:
         if node.dtype == FP32 and canvas.is_stored_low(node):
             plan.low_values.update(groups.members(node))
+    _note_cudnn(plan, program)
     plan.warnings.extend(_warnings(plan, op_settings, options))
     return plan
 
@@ -172,10 +174,23 @@ def _paint_backward(canvas: Canvas, backward: set[Op], forward_of: Mapping[Op, O
     bind(canvas)
 
 
+def _note_cudnn(plan: Plan, program: Program) -> None:
+    switched = [op for op in plan.low_ops if enables_cudnn(op, program, plan.dtype)]
+    why = f"only cuDNN has its {plan.dtype} kernel"
+    for op in switched:
+        reason = plan.reasons[op]
+        plan.reasons[op] = Reason(reason.code, f"{reason.text}; use_cudnn was set, since {why}")
+    if switched:
+        plan.notes.append(
+            f"use_cudnn was set on {len(switched)} ops: {why.replace('its', 'their')}"
+        )
+
+
 def _warnings(plan: Plan, op_settings: Mapping[Op, Setting], options: ConvertOptions) -> list[str]:
     if _CONVERTED in plan.reasons.values():
         return [
-            "this program was converted before and is left as it is; convert the original to change its precision"
+            "this program was converted before, and is left as it is; "
+            "to change its precision, convert the original"
         ]
     refused = {
         op.type: reason.text

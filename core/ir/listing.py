@@ -4,7 +4,9 @@ from collections.abc import Iterator
 
 from .dtypes import SHORT
 from .model import Block, Op, Program, Value
+from .ports import role
 
+_FIRST = ("cond", "x", "input", "param")
 # The attributes that a conversion changes in the model's own ops.
 _SHOWN = ("dtype", "use_cudnn", "multi_precision")
 _HIDDEN = ("op_role", "op_role_var", "in_dtype", "bias_after_scale")
@@ -38,13 +40,24 @@ def _block_lines(block: Block, types: bool, indent: str) -> Iterator[tuple[Op | 
 
 
 def _op_line(op: Op, types: bool) -> str:
-    arguments = [value.name for value in op.operands()]
+    ports = sorted(op.inputs, key=lambda port: port not in _FIRST)
+    arguments = [value.name for port in ports for value in op.inputs[port]]
     if types:
         names = [name for name in op.attrs if name not in _HIDDEN] if op.added else _SHOWN
-        arguments += [f"{n}={op.attrs[n]}" for n in names if op.attrs.get(n) is not None]
+        arguments += [f"{n}={op.attrs[n]}" for n in names if _is_set(op, n)]
     call = f"{op.type if types else op.kind}({', '.join(arguments)}){':' if op.blocks else ''}"
-    results = ", ".join(_typed(value) if types else value.name for value in op.results())
+    shown = [v for port, values in op.outputs.items() if _matters(op, port) for v in values]
+    results = ", ".join(_typed(value) if types else value.name for value in shown or op.results())
     return f"{results} = {call}" if results else call
+
+
+def _is_set(op: Op, name: str) -> bool:
+    return op.attrs.get(name) is not None and (op.added or op.attrs[name] is not False)
+
+
+def _matters(op: Op, port: str) -> bool:
+    """Statistics and shapes that an op saves for its gradient would bury its result."""
+    return port != "xshape" and role(op.kind, port) != "fp32"
 
 
 def _typed(value: Value) -> str:

@@ -1,0 +1,1 @@
+"""One result, rendered as JSON, as a diff and as a page."""

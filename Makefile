@@ -1,0 +1,51 @@
+# Each target sets up what it needs, in environments of its own beside this file.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test test-fleet test-fleet-3.0 lint clean
+
+demo: $(VENV)/.paddle
+	$(BIN)/ampify convert sample_models/cnn/desc -o build/demo --force
+	$(BIN)/ampify verify sample_models/cnn/desc build/demo --inputs sample_models/cnn/inputs.npz
+
+test: $(VENV)/.all
+	$(BIN)/pytest -n 2 --dist worksteal --ignore tests/fleet
+
+test-fleet: .venv-paddle-2.6.2/.all
+	.venv-paddle-2.6.2/bin/pytest tests/fleet
+
+test-fleet-3.0: .venv-paddle-3.0.0/.all
+	.venv-paddle-3.0.0/bin/pytest tests/fleet
+
+lint: $(VENV)/.all build/tree/ampify
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	cd build/tree && PYTHONPATH=. $(abspath $(BIN))/lint-imports --config ../../pyproject.toml
+
+clean:
+	rm -rf .venv .venv-paddle-* build dist *.egg-info
+
+$(VENV)/.paddle: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python $(PIP_INSTALL) -e '.[paddle]'
+	touch $@
+
+$(VENV)/.all: $(VENV)/.paddle
+	$(BIN)/python $(PIP_INSTALL) -e '.[paddle,ray,test,lint]'
+	touch $@
+
+# Paddle's own servers exist up to 3.0, and on 2.6.2 they need protobuf 4.25.
+.venv-paddle-2.6.2/.all: PINS := 'protobuf==4.25.*' 'numpy<2'
+.venv-paddle-%/.all: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP_INSTALL) -e . paddlepaddle==$* $(PINS) setuptools pytest
+	touch $@
+
+# mypy and import-linter look for the packages under the names that they are installed as.
+build/tree/ampify:
+	mkdir -p $@
+	touch $@/__init__.py
+	ln -s ../../../cli ../../../core $@

@@ -1,0 +1,102 @@
+"""`ampify convert`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ampify import core
+from ampify.core.options import DTYPES, LEVELS, LOSS_SCALINGS, MODES, RUNTIMES
+
+from .console import common_options, console, finish, print_json, terminal_progress, warn
+from .flags import PATH, GroupedCommand, Word, flag, gates, group
+
+_FLAGS = [
+    *group(
+        "Files",
+        flag("-o", "--output", type=PATH, metavar="DIR", help="Where to write. [./NAME_amp]"),
+        flag("--force", is_flag=True, help="Replace what an earlier convert wrote there."),
+        flag("--dry-run", is_flag=True, help="Decide and report, but write nothing."),
+        flag("--params", type=PATH, help="The weight file or folder, if not beside the program."),
+        flag("--no-params", is_flag=True, help="Rewrite the program alone, for its fp32 weights."),
+        flag("--startup", type=PATH, help="A training program's startup program."),
+        flag("--config", type=PATH, help="A TOML file of these options. Flags win over it."),
+    ),
+    *group(
+        "Precision",
+        flag("--level", type=Word(LEVELS), help="How much to lower. [O1]"),
+        flag("--dtype", type=Word(DTYPES), help="The low precision. [float16]"),
+        flag("--promote/--no-promote", help="Run ops with mixed inputs in fp32. [on; off at O2]"),
+        flag("--keep-io-types/--no-keep-io-types", help="Keep feeds and fetches fp32. [on]"),
+    ),
+    *group(
+        "Overrides",
+        flag("--white-list", multiple=True, metavar="OPS", help="Ops to lower, with commas."),
+        flag("--black-list", multiple=True, metavar="OPS", help="Ops to keep in fp32."),
+        flag("--black-vars", multiple=True, metavar="GLOBS", help="Keep their ops in fp32."),
+        flag("--fp16-guard", is_flag=True, help="Lower only ops built inside an fp16_guard."),
+    ),
+    *gates(),
+    *group(
+        "Data (needs Paddle)",
+        flag("--inputs", type=PATH, help="An .npz of feeds, or a folder of them, to calibrate on."),
+        flag("--tolerance", type=float, metavar="T", help="Keep ops in fp32 until error <= T."),
+    ),
+    *group(
+        "Training",
+        flag("--loss-scaling", type=Word(LOSS_SCALINGS), help="[dynamic for float16, else none]"),
+        flag("--init-loss-scaling", metavar="F", help="The first loss scale. [65536]"),
+        flag("--incr-every-n-steps", metavar="N", help="Good steps before it rises. [2000]"),
+        flag("--decr-every-n-nan-or-inf", metavar="N", help="Overflows before it falls. [1]"),
+        flag("--incr-ratio", metavar="F", help="The factor by which it rises. [2]"),
+        flag("--decr-ratio", metavar="F", help="The factor by which it falls. [0.5]"),
+        flag("--master-grad", is_flag=True, help="At O2, unscale and apply gradients in fp32."),
+        flag("--learning-rate", metavar="F", help="Replace the saved learning rate."),
+        flag(
+            "--lr-schedule",
+            metavar="SPEC",
+            help="exponential:gamma=G,decay_steps=D; natural-exp or inverse-time likewise; "
+            "or noam:d_model=M,warmup_steps=W.",
+        ),
+    ),
+    *group(
+        "Split",
+        flag("--servers", metavar="N", help="Split between trainers and N parameter servers."),
+        flag("--trainers", metavar="N", help="The number of trainers. [1]"),
+        flag("--mode", type=Word(MODES), help="How updates are applied. [sync]"),
+        flag("--k-steps", metavar="N", help="Local steps between merges in geo mode. [800]"),
+        flag("--trainer-memory", metavar="SIZE", help="What auto mode may count on. [8GiB]"),
+        flag("--min-block-size", metavar="N", help="The fewest elements in a slice. [81920]"),
+        flag("--runtime", type=Word(RUNTIMES), help="Ray, or Paddle's own servers. [ray]"),
+        flag("--endpoints", metavar="HOST:PORT,...", help="Fleet's servers. [loopback]"),
+    ),
+]
+
+
+@click.command("convert", cls=GroupedCommand, params=_FLAGS)
+@click.argument("models", metavar="MODEL...", nargs=-1, required=True, type=PATH)
+@common_options
+def command(models: tuple[Path, ...], **flags: Any) -> None:
+    """Rewrite a program, and write it with its weights and reports.
+
+    MODEL is a program file, or a folder that holds one.
+
+    \b
+    Examples:
+      ampify convert det/inference.pdmodel
+      ampify convert det --level O2 --inputs pages.npz --tolerance 2e-3
+      ampify convert main.pdmodel --startup startup.pdmodel
+      ampify convert main.pdmodel --startup startup.pdmodel --servers 2 --trainers 2
+    """
+    from .summary import show_conversion
+
+    given = {name: value for name, value in flags.items() if value not in (None, ())}
+    result = core.convert(models, progress=terminal_progress(), **given)
+    for warning in result.report["warnings"]:
+        warn(warning)
+    if console.json:
+        output = result.output and str(result.output)
+        outcome = {"passed": result.passed, "failures": result.failures, "output": output}
+        print_json(outcome | result.report)
+    show_conversion(result)
+    finish(result.failures)

@@ -1,0 +1,73 @@
+"""Flags that several commands share, and help in titled groups."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+from click.shell_completion import CompletionItem
+
+# Whether a path exists or can be read is for core to say, in its own words.
+PATH = click.Path(path_type=Path, readable=False)
+
+
+class Word(click.ParamType):
+    """Offers choices in help and completion, and leaves the checking of spellings to core."""
+
+    name = "word"
+
+    def __init__(self, choices: Sequence[str]) -> None:
+        self.choices = choices
+
+    def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
+        return "|".join(self.choices)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        return str(value)
+
+    def shell_complete(
+        self, ctx: click.Context, param: click.Parameter, incomplete: str
+    ) -> list[CompletionItem]:
+        return [CompletionItem(word) for word in self.choices if word.startswith(incomplete)]
+
+
+class Flag(click.Option):
+    """An option that belongs to a group, and is None unless it is given."""
+
+    group = "Options"
+
+
+class GroupedCommand(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        groups: dict[str, list[tuple[str, str]]] = {}
+        for param in self.get_params(ctx):
+            if isinstance(param, click.Option) and (record := param.get_help_record(ctx)):
+                groups.setdefault(getattr(param, "group", "Output"), []).append(record)
+        for title, records in groups.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
+
+
+def flag(*names: str, help: str, **settings: Any) -> Flag:
+    if not settings.get("multiple"):
+        settings["default"] = None
+    return Flag(names, help=help, **settings)
+
+
+def group(title: str, *flags: Flag) -> list[click.Parameter]:
+    for member in flags:
+        member.group = title
+    return list(flags)
+
+
+def gates() -> list[click.Parameter]:
+    return group(
+        "Gates",
+        flag("--max-casts", type=int, metavar="N", help="Exit 1 if there are more casts."),
+        flag(
+            "--min-coverage",
+            type=float,
+            metavar="F",
+            help="Exit 1 if a smaller share of convolutions and matmuls runs in low precision.",
+        ),
+    )

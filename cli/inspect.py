@@ -1,0 +1,160 @@
+"""`ampify inspect`."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ampify import core
+from ampify.core.ir.dtypes import SHORT
+
+from .console import common_options, console, finish, print_json, warn
+from .flags import PATH, GroupedCommand, gates
+from .summary import Json, coverage, section_rows
+
+_TENSORS_SHOWN = 8
+_READERS_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class _Table:
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[object]]
+
+
+@click.command("inspect", cls=GroupedCommand, params=gates())
+@click.argument("model", type=PATH)
+@click.option("--ops", "with_ops", is_flag=True, help="List every op with its precision.")
+@click.option(
+    "--format",
+    "layout",
+    type=click.Choice(["text", "markdown"], case_sensitive=False),
+    default="text",
+    help="markdown suits a pull-request comment.",
+)
+@common_options
+def command(model: Path, with_ops: bool, layout: str, **gates: Any) -> None:
+    """List a program's casts and precisions, and check its types.
+
+    MODEL is a program file, or a folder that holds one. Nothing is written.
+
+    \b
+    Examples:
+      ampify inspect det_amp --ops
+      ampify inspect det_amp --max-casts 6 --min-coverage 0.9 --json
+    """
+    result = core.inspect(model, **gates)
+    report = result.report
+    for warning in report["warnings"]:
+        warn(warning)
+    if console.json:
+        print_json({"passed": result.passed, "failures": result.failures} | report)
+    else:
+        tables = [_casts(report), *([_ops(report)] if with_ops else [])]
+        tables = [table for table in tables if table.rows]
+        if layout == "markdown":
+            _show_markdown(report["program"], _facts(report), tables, result.failures)
+        else:
+            _show_text(report["program"], _facts(report), tables)
+    finish(result.failures)
+
+
+def _facts(report: Json) -> list[tuple[str, str]]:
+    faults = len(report["type_faults"])
+    return [
+        ("format", "PIR" if report["format"] == "pir" else "ProgramDesc"),
+        ("ops", f"{len(report['ops']):,}"),
+        *_tensors("feeds", report["feeds"]),
+        *_tensors("fetches", report["fetches"]),
+        ("casts", str(len(report["casts"]))),
+        ("coverage", coverage(report)),
+        ("types", f"{faults} fault{'s' * (faults > 1)}" if faults else "sound"),
+        *section_rows(report),
+    ]
+
+
+def _tensors(label: str, tensors: list[Json]) -> list[tuple[str, str]]:
+    lines = [f"{t['name']} {t['dtype']} {t['shape']}" for t in tensors[:_TENSORS_SHOWN]]
+    if more := len(tensors[_TENSORS_SHOWN:]):
+        lines.append(f"and {more} more; --json lists them all")
+    return [("" if position else label, line) for position, line in enumerate(lines)]
+
+
+def _mention(op: Json | None) -> str:
+    if op is None:
+        return "-"
+    return str(op["type"]) if op["number"] is None else f"{op['number']} {op['type']}"
+
+
+def _with_reasons(table: _Table, entries: list[Json]) -> _Table:
+    if not any(entry["reason"] for entry in entries):
+        return table
+    reasons = (entry["reason"]["text"] if entry["reason"] else "" for entry in entries)
+    rows = [(*row, reason) for row, reason in zip(table.rows, reasons, strict=True)]
+    return _Table(table.title, (*table.header, "reason"), rows)
+
+
+def _casts(report: Json) -> _Table:
+    rows = []
+    for cast in report["casts"]:
+        block, after = cast["place"]["block"], cast["place"]["after_op"]
+        place = ("start" if after is None else f"after op {after}") + f", block {block}" * (
+            block > 0
+        )
+        dtypes = " -> ".join(SHORT.get(cast[key], str(cast[key])) for key in ("from", "to"))
+        readers = [_mention(op) for op in cast["readers"][:_READERS_SHOWN]]
+        if more := len(cast["readers"][_READERS_SHOWN:]):
+            readers.append(f"{more} more")
+        rows.append((place, dtypes, cast["tensor"], _mention(cast["producer"]), ", ".join(readers)))
+    table = _Table("Casts", ("place", "dtypes", "tensor", "producer", "readers"), rows)
+    return _with_reasons(table, report["casts"])
+
+
+def _ops(report: Json) -> _Table:
+    rows = [
+        (op["number"], op["block"], op["type"], op["precision"] or "-", "".join(op["outputs"][:1]))
+        for op in report["ops"]
+    ]
+    table = _Table("Ops", ("op", "block", "type", "precision", "result"), rows)
+    return _with_reasons(table, report["ops"])
+
+
+def _show_text(title: str, facts: list[tuple[str, str]], tables: list[_Table]) -> None:
+    console.line(title, bold=True)
+    console.fields(facts)
+    for table in tables:
+        console.line(table.title, bold=True)
+        console.table(table.rows, table.header)
+
+
+def _escaped(cell: object) -> str:
+    """Text that Markdown will not take for markup, a mention, an issue or a link."""
+    text = re.sub(r"[\\`*\[\]|~$!]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", str(cell))
+    text = text.replace("&", "&amp;").replace("<", "&lt;")
+    return re.sub(r"[@#]|:(?=//)|(?<=www)\.", r"\g<0>&#8203;", text)
+
+
+def _show_markdown(
+    title: str, facts: list[tuple[str, str]], tables: list[_Table], failures: Sequence[str]
+) -> None:
+    def grid(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+        for row in (header, ["---"] * len(header), *rows):
+            console.line(f"| {' | '.join(map(_escaped, row))} |")
+
+    console.line(f"### {_escaped(title)}: {'failed' if failures else 'passed'}")
+    console.line()
+    for failure in failures:
+        console.line(f"- **{_escaped(failure)}**")
+    if failures:
+        console.line()
+    grid(("", ""), facts)
+    for table in tables:
+        for line in ("", f"<details><summary>{table.title} ({len(table.rows)})</summary>", ""):
+            console.line(line)
+        grid(table.header, table.rows)
+        console.line()
+        console.line("</details>")

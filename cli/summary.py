@@ -1,0 +1,53 @@
+"""A report in a few lines, for people."""
+
+from typing import Any
+
+from ampify.core import ConvertResult
+from ampify.core.report.grouping import kept_groups
+
+from .console import console, size
+
+Json = dict[str, Any]
+
+_TYPES_SHOWN = 4
+
+
+def show_conversion(result: ConvertResult) -> None:
+    report = result.report
+    options, totals = report["options"], report["totals"]
+    how = "with no change of precision" if options["level"] == "O0" else f"to {options['dtype']}"
+    console.line(f"Converted {report['model']} {how} at {options['level']}", bold=True)
+    rows = [("casts", f"{totals['casts_before']} -> {totals['casts_after']}")]
+    if totals["weight_bytes_before"]:
+        before, after = size(totals["weight_bytes_before"]), size(totals["weight_bytes_after"])
+        rows.insert(0, ("weights", f"{before} -> {after}"))
+    console.fields([*rows, ("coverage", coverage(report)), *section_rows(report)])
+    if options["level"] != "O0" and (kept := kept_rows(report)):
+        console.line("Stayed in float32", bold=True)
+        console.table(kept)
+    for note in report["notes"]:
+        console.line(f"Note: {note}")
+    console.line(f"Wrote {result.output}" if result.output else "Nothing was written", bold=True)
+
+
+def coverage(report: Json) -> str:
+    low, total = report["contractions"]["low"], report["contractions"]["total"]
+    if not total:
+        return "the program has no convolutions or matmuls"
+    return f"{report['coverage']:.1%} ({low} of {total} convolutions and matmuls)"
+
+
+def section_rows(report: Json) -> list[tuple[str, str]]:
+    """A labelled line for each fact of the sections that only some reports have."""
+    return []
+
+
+def kept_rows(report: Json) -> list[tuple[str, str, str]]:
+    rows = []
+    for kept in kept_groups(report):
+        common = kept.types.most_common(_TYPES_SHOWN)
+        types = [name if count == 1 else f"{name} x{count}" for name, count in common]
+        more = ", ..." if len(kept.types) > _TYPES_SHOWN else ""
+        casts = f" (cost: {kept.casts} cast{'s' * (kept.casts > 1)})" if kept.casts else ""
+        rows.append((f"{kept.types.total():>4}", kept.title, ", ".join(types) + more + casts))
+    return rows

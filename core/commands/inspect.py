@@ -1,0 +1,44 @@
+"""`inspect`: a program's casts and precisions, whoever converted it."""
+
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+from ..formats.folders import load_program
+from ..ir.check import type_faults
+from ..options import ConvertOptions
+from ..report.document import REPORT_NAME, read_report, reported_reasons
+from ..report.gates import gate_failures
+from ..report.survey import Json, describe
+
+
+@dataclass(frozen=True)
+class InspectResult:
+    """`report` has the keys that report.json has for a program; `failures`, gates and types."""
+
+    report: Json
+    failures: tuple[str, ...]
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures
+
+
+def inspect(
+    model: str | PathLike[str], *, max_casts: int | None = None, min_coverage: float | None = None
+) -> InspectResult:
+    """Lists and type-checks a saved program. Writes nothing."""
+    gates = ConvertOptions(max_casts=max_casts, min_coverage=min_coverage)
+    path, program = load_program(Path(model))
+    reasons, warnings = None, []
+    earlier = read_report(path.parent)
+    if earlier is not None and earlier.get("program") == path.name:
+        reasons = reported_reasons(earlier, program)
+        if reasons is None:
+            warnings.append(f"{REPORT_NAME} is about another program, so its reasons are not shown")
+    numbers = program.numbered()
+    faults = [fault.describe(numbers) for fault in type_faults(program)]
+    report = {"program": path.name, "warnings": warnings, "type_faults": faults}
+    survey = describe(program, reasons or {})
+    failures = [f"ill-typed: {fault}" for fault in faults] + gate_failures(survey, gates)
+    return InspectResult(report | survey, tuple(failures))

@@ -1,0 +1,57 @@
+"""What every kind of conversion is given, and what it hands back to be checked and written."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..amp.plan import Reason
+from ..formats.output import Stage
+from ..ir.model import Op, Program
+from ..options import ConvertOptions
+from ..progress import Progress
+
+
+@dataclass(frozen=True)
+class Job:
+    """The programs are the conversion's own, to rewrite in place. `options` are resolved."""
+
+    mains: dict[Path, Program]
+    startup: tuple[Path, Program] | None
+    params: Path | None
+    inputs: Path | None
+    tolerance: float | None
+    options: ConvertOptions
+    progress: Progress
+
+    @property
+    def path(self) -> Path:
+        return next(iter(self.mains))
+
+    @property
+    def main(self) -> Program:
+        return self.mains[self.path]
+
+
+@dataclass
+class Rewrite:
+    # By file name within the output. The report describes the first.
+    programs: dict[str, Program]
+    reasons: dict[Op, Reason]
+    # The options that repeat this conversion, with whatever was chosen on the way.
+    options: ConvertOptions
+    trains: bool = False
+    # The input that each program was made from, where that has another name. For the diff.
+    origins: dict[str, Path] = field(default_factory=dict)
+    # Further files: small ones by their bytes, large ones by their names and a writer.
+    files: dict[str, bytes] = field(default_factory=dict)
+    streamed: list[str] = field(default_factory=list)
+    stream: Callable[[Stage], None] | None = None
+    # Further inputs, which must not be overwritten.
+    read: list[Path] = field(default_factory=list)
+    # The bytes of weights before and after.
+    weight_bytes: tuple[int, int] | None = None
+    # Further sections of report.json.
+    sections: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)

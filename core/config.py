@@ -1,0 +1,86 @@
+"""ampify.toml, in and out."""
+
+import codecs
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from .errors import InputError
+from .formats.programs import read_bounded
+from .options import SPLIT_OPTIONS, TRAINING_OPTIONS, ConvertOptions, known_keys
+
+CONFIG_NAME = "ampify.toml"
+SCHEMA_VERSION = 1
+
+# The options that say where files are, and not what is written into them, with their types.
+FILE_KEYS: dict[str, type | tuple[type, ...]] = {
+    "output": str,
+    "params": str,
+    "startup": str,
+    "inputs": str,
+    "tolerance": (int, float),
+    "force": bool,
+    "dry_run": bool,
+}
+_MOST_BYTES = 2**24
+_HEADER = "# Repeat this conversion with: ampify convert MODEL --config ampify.toml\n"
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """The options in the file, by their names with underscores."""
+    table = _parse(path)
+    version = table.pop("schema_version", SCHEMA_VERSION)
+    try:
+        if version != SCHEMA_VERSION:
+            raise InputError(f"its schema_version is {version!r}.", "Upgrade ampify to read it.")
+        table = known_keys(ConvertOptions, table, also=FILE_KEYS)
+        for key, kind in FILE_KEYS.items():
+            if key in table and not isinstance(table[key], kind):
+                raise InputError(
+                    f"{table[key]!r} is not a valid {key}.", "See `ampify convert -h`."
+                )
+        ConvertOptions(**{key: value for key, value in table.items() if key not in FILE_KEYS})
+    except InputError as error:
+        raise InputError(f"{path}: {error.cause}", error.remedy) from None
+    return table
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    data = read_bounded(path, _MOST_BYTES)
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text.", "Save it again as UTF-8.") from None
+    try:
+        return dict(tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n")))
+    except (ValueError, RecursionError) as error:
+        remedy = 'Write one option a line, such as: level = "O2"'
+        raise InputError(f"{path} is not valid TOML: {error}.", remedy) from None
+
+
+def options_table(options: ConvertOptions, trains: bool) -> dict[str, Any]:
+    """The options that bear on this kind of conversion, as plain data."""
+    unused = (*(() if trains else TRAINING_OPTIONS), *(() if options.servers else SPLIT_OPTIONS))
+    table = {k: v for k, v in asdict(options).items() if v is not None and k not in unused}
+    table["region"] = [
+        {key: value for key, value in region.items() if value not in (None, ())}
+        for region in table["region"]
+    ]
+    return table
+
+
+def config_text(table: dict[str, Any]) -> str:
+    import tomli_w
+
+    options = {key: value for key, value in table.items() if key != "region"}
+    parts = [_HEADER + tomli_w.dumps({"schema_version": SCHEMA_VERSION, **options})]
+    # tomli-w would fold short regions into one inline array, which is harder to edit.
+    parts += [f"[[region]]\n{tomli_w.dumps(region)}" for region in table["region"]]
+    return "\n".join(parts)

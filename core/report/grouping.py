@@ -1,0 +1,56 @@
+"""What stayed in fp32, grouped by reason for a summary."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from ..ir.dtypes import FP32
+from .survey import Json
+
+TITLES = {
+    "black-list": "on the black list at O1",
+    "black-var": "touch a black variable",
+    "converted": "left by an earlier conversion",
+    "epsilon": "rely on an epsilon",
+    "fp16-guard": "outside every fp16_guard",
+    "fp32-input": "read a float32 tensor",
+    "fp32-only": "need float32",
+    "fp32-reader": "are read in float32",
+    "gradient": "gradients of float32 ops",
+    "index-arithmetic": "compute positions or sizes",
+    "large-angle": "compute large angles",
+    "large-value": "handle values that are too large",
+    "level": "not lowered at this level",
+    "loss": "compute the loss",
+    "no-kernel": "no GPU kernel",
+    "quantised": "feed a quantiser",
+    "region": "kept by a region",
+    "saves-casts": "would only add casts",
+    "shared-storage": "work on a float32 tensor in place",
+    "tiny-value": "handle values that are too small",
+    "unbounded": "handle results without a bound",
+    "unknown-op": "unknown to ampify",
+    "unpaired": "gradients without a forward op",
+    "user-black-list": "on your black list",
+}
+# These were never candidates.
+_UNREMARKABLE = ("operand", "own-cast")
+
+
+@dataclass(frozen=True)
+class KeptGroup:
+    title: str
+    types: Counter[str]
+    # How many of the program's casts these ops force.
+    casts: int
+
+
+def kept_groups(report: Json) -> list[KeptGroup]:
+    """The largest group first."""
+    types: dict[str, Counter[str]] = defaultdict(Counter)
+    for op in report["ops"]:
+        reason = op["reason"]
+        if op["precision"] == FP32 and reason and reason["code"] not in _UNREMARKABLE:
+            types[reason["code"]][op["type"]] += 1
+    casts = Counter(cast["reason"]["code"] for cast in report["casts"] if cast["reason"])
+    groups = [KeptGroup(TITLES.get(code, code), kept, casts[code]) for code, kept in types.items()]
+    return sorted(groups, key=lambda group: -group.types.total())

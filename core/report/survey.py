@@ -1,0 +1,109 @@
+"""A program's casts and precisions as plain data: what `inspect` shows and the report stores."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..amp.plan import Reason
+from ..ir.dataflow import readers
+from ..ir.dtypes import LOW
+from ..ir.model import Op, Program, Value
+from ..ir.ports import contractions, precision
+
+Json = dict[str, Any]
+
+
+def describe(program: Program, reasons: Mapping[Op, Reason]) -> Json:
+    """`reasons` explains the ops; the reason for each cast follows from its neighbours'."""
+    numbers = program.numbered()
+    blocks = {op: index for index, block in enumerate(program.blocks()) for op in block.ops}
+    low, total = contractions(program.walk())
+    return {
+        "format": program.format,
+        "coverage": low / total if total else 1.0,
+        "contractions": {"low": low, "total": total},
+        "feeds": [_tensor(value.name, value) for value in program.feeds()],
+        "fetches": [_tensor(name, value) for name, value in program.fetches()],
+        "casts": _casts(program, numbers, blocks, reasons),
+        "ops": [_op(op, number, blocks[op], reasons.get(op)) for op, number in numbers.items()],
+    }
+
+
+def count_casts(program: Program) -> int:
+    return sum(op.kind == "cast" for op in program.walk())
+
+
+def _tensor(name: str, value: Value) -> Json:
+    return {"name": name, "dtype": value.dtype, "shape": list(value.shape or ())}
+
+
+def _reason(reason: Reason | None) -> Json | None:
+    return None if reason is None else {"code": reason.code, "text": reason.text}
+
+
+def _op(op: Op, number: int, block: int, reason: Reason | None) -> Json:
+    return {
+        "number": number,
+        "type": op.type,
+        "block": block,
+        "scope": op.scope,
+        "precision": precision(op),
+        "inputs": [value.name for value in op.operands()],
+        "outputs": [value.name for value in op.results()],
+        "reason": _reason(reason),
+    }
+
+
+def _casts(
+    program: Program,
+    numbers: Mapping[Op, int],
+    blocks: Mapping[Op, int],
+    reasons: Mapping[Op, Reason],
+) -> list[Json]:
+    def mention(op: Op) -> Json:
+        return {"number": numbers.get(op), "type": op.type}
+
+    read_by, casts, previous = readers(program), [], None
+    for op in program.walk():
+        x, out = op.input("x"), op.output("out")
+        if op.kind == "cast":
+            consumers = read_by[out] if out else []
+            casts.append(
+                {
+                    "place": {"block": blocks[op], "after_op": previous},
+                    "from": x and x.dtype,
+                    "to": out and out.dtype,
+                    "tensor": x and x.name,
+                    "result": out and out.name,
+                    "producer": mention(x.producer) if x and x.producer else None,
+                    "readers": [mention(reader) for reader in consumers],
+                    "added": op.added,
+                    "reason": _reason(_cast_reason(op, consumers, numbers, reasons)),
+                }
+            )
+        previous = numbers.get(op, previous)
+    return casts
+
+
+def _cast_reason(
+    cast: Op, consumers: list[Op], numbers: Mapping[Op, int], reasons: Mapping[Op, Reason]
+) -> Reason | None:
+    """Names the fp32 side of a cast, which is what forces it."""
+    x, out = cast.input("x"), cast.output("out")
+    if not reasons or x is None or out is None:
+        return None
+    if not cast.added:
+        return Reason("own-cast", "the model had this cast already")
+    neighbours = [x.producer] if out.dtype in LOW else consumers
+    for op in neighbours:
+        if op in reasons and op and op in numbers and precision(op) not in LOW:
+            text = f"op {numbers[op]} ({op.type}) stays float32: {reasons[op].text}"
+            return Reason(reasons[op].code, text)
+    if out.dtype in LOW and x.cell.persistable:
+        return Reason("weight", f"{x.name} is stored in float32")
+    if out.dtype in LOW and (x.producer is None or x.producer.kind == "feed") and x.form == "dense":
+        return Reason("interface", f"{x.name} comes in as float32")
+    if any(op.kind == "fetch" for op in consumers) or not (consumers or out.dtype in LOW):
+        return Reason("interface", "the result goes out as float32")
+    side = "it comes from {} in float32" if out.dtype in LOW else "{} takes it in float32"
+    neighbour = neighbours[0]
+    return Reason("fp32-port", side.format(neighbour.type if neighbour else "a loop"))
