@@ -1,0 +1,204 @@
+"""What a saved training program is made of: loss, passes, parameters and optimizers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ..ir.dataflow import upstream
+from ..ir.model import Cell, Op, Program, Value
+from ..ir.ports import is_gradient
+from .pairing import Pairing
+from .stages import SCALING_KINDS, Seed, find_seeds, is_optimizer, sort_ops, touched, written
+
+_NOT_STATE = ("param", "grad", "learning_rate", "master_param", "skip_update")
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter:
+    """A trained tensor. One that two optimizers update is listed twice."""
+
+    value: Value
+    # As the backward pass leaves it: accumulated, and neither clipped nor decayed.
+    gradient: Value | None
+    # A merged optimizer serves several parameters; `position` is this one's place on its ports.
+    optimizer: Op | None = None
+    position: int = 0
+    # The optimizer's stored operands, by port.
+    state: dict[str, Value] = field(default_factory=dict)
+    # What the optimizer reads: a stored rate, or one that is computed from it.
+    learning_rate: Value | None = None
+
+    @property
+    def name(self) -> str:
+        return self.value.name
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether the gradient holds only some rows. PIR saves even a sparse table's as dense."""
+        return self.gradient is not None and self.gradient.form == "rows"
+
+
+@dataclass(frozen=True)
+class LossScaling:
+    """The loss scaling that a program already has."""
+
+    scale: Value | None
+    checks: list[Op]
+    update: Op | None
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """Lists of ops are in program order, and hold ops of the outermost block only."""
+
+    seeds: list[Seed]
+    forward: list[Op]
+    backward: list[Op]
+    # All that follows from the gradients or serves the optimizers. Three of its parts come next.
+    update: list[Op]
+    clipping: list[Op]
+    decay: list[Op]
+    rate_ops: list[Op]
+    forward_of: dict[Op, Op]
+    parameters: list[Parameter]
+    # All that the backward pass hands on: to the update, or as a feed's or parameter's gradient.
+    gradients: list[Value]
+    # The stored tensors that the learning rates come from.
+    rates: list[Value]
+    scaling: LossScaling | None
+
+    @property
+    def loss(self) -> Value | None:
+        """The first loss. A program with several backward passes has a seed for each."""
+        return self.seeds[0].loss if self.seeds else None
+
+    @property
+    def optimizers(self) -> list[Op]:
+        return list({p.optimizer: None for p in self.parameters if p.optimizer})
+
+
+def is_training(program: Program) -> bool:
+    return any(is_optimizer(op) or is_gradient(op) for op in program.walk())
+
+
+def analyse(program: Program) -> Anatomy | None:
+    """None for an inference program."""
+    if not is_training(program):
+        return None
+    seeds = find_seeds(program)
+    stages = sort_ops(program, seeds)
+    forward, backward, update = (
+        [op for op in program.body.ops if stages[op] == stage]
+        for stage in ("forward", "backward", "update")
+    )
+    pairing = Pairing(forward, backward, seeds)
+    inside = list(_with_blocks(update))
+    made = {value: None for op in backward for value in op.results() if value.form != "none"}
+    of_inputs = _gradients_of_inputs(backward, pairing)
+    handed_on = {value for op in update for value in touched(op)} | set(of_inputs)
+    parameters = [p for op in inside if is_optimizer(op) for p in _updated_by(op, made)]
+    updated = {p.value.cell for p in parameters} | {v.cell for op in update for v in written(op)}
+    parameters += [
+        Parameter(value, gradient)
+        for gradient, value in of_inputs.items()
+        if value.cell.persistable and value.cell not in updated
+    ]
+    clipping, decay = _clipping_and_decay(inside, parameters)
+    rates = [p.learning_rate for p in parameters if p.learning_rate]
+    rate_ops = upstream(rates, lambda op: stages.get(op, "update") == "update")
+    sources = [*rates, *(value for op in inside if op in rate_ops for value in op.operands())]
+    return Anatomy(
+        seeds,
+        forward,
+        backward,
+        update,
+        clipping=[op for op in update if op in clipping],
+        decay=[op for op in update if op in decay],
+        rate_ops=[op for op in update if op in rate_ops],
+        forward_of=pairing.forward_of,
+        parameters=parameters,
+        gradients=[value for value in made if value in handed_on and value.is_float],
+        rates=list({v.cell: v for v in sources if _is_stored_rate(v)}.values()),
+        scaling=_loss_scaling(inside),
+    )
+
+
+def _with_blocks(ops: list[Op]) -> Iterator[Op]:
+    for op in ops:
+        yield op
+        for block in op.blocks:
+            yield from block.walk()
+
+
+def _is_stored_rate(value: Value) -> bool:
+    return value.cell.persistable and value.is_float and value.producer is None
+
+
+def _gradients_of_inputs(backward: list[Op], pairing: Pairing) -> dict[Value, Value]:
+    """The finished gradients of feeds and stored tensors, each with its feed or tensor."""
+    read = {value for op in backward for value in touched(op)}
+    return {
+        gradient: value
+        for gradient, value in pairing.primal.items()
+        if gradient.form != "none" and gradient not in read
+        if value.producer is None or value.producer.kind == "feed"
+    }
+
+
+def _updated_by(op: Op, made: dict[Value, None]) -> Iterator[Parameter]:
+    count = len(op.inputs["param"])
+    for position, (value, read) in enumerate(
+        zip(op.inputs["param"], op.inputs["grad"], strict=False)
+    ):
+        own = {
+            port: values[position if len(values) == count else 0]
+            for port, values in op.inputs.items()
+            if values
+        }
+        state = {p: v for p, v in own.items() if p not in _NOT_STATE and v.cell.persistable}
+        yield Parameter(value, _raw(read, made), op, position, state, own.get("learning_rate"))
+
+
+def _raw(gradient: Value, made: dict[Value, None]) -> Value | None:
+    """Follows what an optimizer reads back through clipping and decay, to the backward pass."""
+    pending, seen = [gradient], {gradient}
+    while pending:
+        value = pending.pop()
+        if value in made:
+            return value
+        op = value.producer
+        if op is None or is_optimizer(op):
+            continue
+        if op.kind in SCALING_KINDS:
+            sources = [v for v in op.inputs.get("x", ()) if v.cell is value.cell]
+        else:
+            # The clipping factor comes from every gradient, so look at operands of this size first.
+            sources = sorted(reversed(op.operands()), key=lambda v: v.shape == value.shape)
+        pending.extend(v for v in sources if v not in seen)
+        seen.update(sources)
+    return None
+
+
+def _clipping_and_decay(update: list[Op], parameters: list[Parameter]) -> tuple[set[Op], set[Op]]:
+    members = {op for op in update if not (op.added or op.kind in SCALING_KINDS)}
+    read = [p.optimizer.inputs["grad"][p.position] for p in parameters if p.optimizer]
+    between = upstream(read, lambda op: op in members and not is_optimizer(op))
+    weights: set[Cell] = {p.value.cell for p in parameters}
+    weights.update(v.cell for op in update for v in op.inputs.get("master_param", ()))
+    decay: set[Op] = set()
+    penalties: set[Value] = set()
+    for op in (op for op in update if op in between):
+        if any(value.cell in weights or value in penalties for value in op.operands()):
+            decay.add(op)
+            if op.kind not in ("add_n", "add"):
+                penalties.update(op.results())
+    fills = [v.producer for op in decay for v in op.operands()]
+    decay.update(op for op in fills if op and op in between and not op.operands())
+    return between - decay, decay
+
+
+def _loss_scaling(update: list[Op]) -> LossScaling | None:
+    checks, updates = ([op for op in update if op.kind == kind] for kind in SCALING_KINDS)
+    scales = [op.input("scale") for op in checks] + [
+        op.input("prev_loss_scaling") for op in updates
+    ]
+    return LossScaling(scales[0], checks, updates[0] if updates else None) if scales else None

@@ -1,0 +1,176 @@
+"""Sorts a training program's ops into the forward pass, the backward pass and the update.
+
+The backward pass is what is linear in the gradient seed, so that scaling the seed scales exactly
+what it hands on. ProgramDesc's roles add to what the dataflow shows; PIR has none.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from ..ir.build import BACKWARD, LOSS, LR_SCHEDULE, OPTIMIZE
+from ..ir.dataflow import readers, upstream
+from ..ir.model import Op, Program, Value
+from ..ir.ports import category, is_gradient
+
+Stage = Literal["forward", "backward", "update"]
+
+SCALING_KINDS = ("check_finite_and_unscale", "update_loss_scaling")
+# Paddle writes the gradients of some ops, and their sums, with ordinary ops.
+_LINEAR = frozenset({"add_n", "assign", "cast", "concat", "grad_add", "scale", "share_data"})
+_FILLS = frozenset({"full", "full_like", "full_with_tensor", "full_batch_size_like"})
+
+
+@dataclass(frozen=True)
+class Seed:
+    """The ones from which the gradient of `loss` starts."""
+
+    op: Op
+    value: Value
+    loss: Value
+
+
+def op_role(op: Op) -> int:
+    role = op.attrs.get("op_role")
+    # Paddle's kNotSpecified is 0x1000, so that it has none of the other bits.
+    return role if isinstance(role, int) else 0
+
+
+def is_optimizer(op: Op) -> bool:
+    return category(op) == "optimizer" and bool(op.inputs.get("param") and op.inputs.get("grad"))
+
+
+def touched(op: Op) -> list[Value]:
+    """What the op reads, in its blocks too."""
+    inner = (v for block in op.blocks for o in block.walk() for v in o.operands())
+    return [*op.operands(), *inner]
+
+
+def written(op: Op) -> list[Value]:
+    inner = (v for block in op.blocks for o in block.walk() for v in o.results())
+    return [*op.results(), *inner]
+
+
+def constant(op: Op, name: str) -> float | None:
+    """A number that the op holds as an attribute, or reads from a fill."""
+    if (operand := op.input(name)) is not None:
+        fill = operand.producer
+        return constant(fill, "value") if fill and fill.kind == "full" else None
+    given = (op.attrs.get("str_value") if name == "value" else None) or op.attrs.get(name)
+    try:
+        return float(given)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        return None
+
+
+def find_seeds(program: Program) -> list[Seed]:
+    """The seeds of the losses. That of a gradient which a loss is computed from is not one."""
+    ops = program.body.ops
+    entering = [
+        value
+        for op in ops
+        if is_gradient(op)
+        for port, values in op.inputs.items()
+        if port.endswith(("_grad", "@GRAD"))
+        for value in values
+    ]
+    roots = upstream(entering, lambda op: op.kind in _LINEAR or op.kind in _FILLS)
+    latest: dict[str, Value] = {}
+    seeds = []
+    for op in ops:
+        out = op.output("out")
+        is_marked = op_role(op) == BACKWARD | LOSS
+        if out and op.kind in _FILLS and (is_marked or op in roots):
+            name, mark, _ = out.name.partition("@GRAD")
+            loss = latest.get(name) if mark else op.input("x")
+            if loss and loss.is_float and (is_marked or constant(op, "value") == 1):
+                seeds.append(Seed(op, out, loss))
+        latest.update((value.name, value) for value in op.results())
+    if len(seeds) > 1:
+        inner = upstream((seed.loss for seed in seeds), lambda op: not is_optimizer(op))
+        seeds = [seed for seed in seeds if seed.op not in inner]
+    return seeds
+
+
+def sort_ops(program: Program, seeds: list[Seed]) -> dict[Op, Stage]:
+    """The stage of each op of the outermost block."""
+    ops = program.body.ops
+    stages: dict[Op, Stage] = dict.fromkeys(ops, "forward")
+    stages.update(_from_seeds(ops, seeds))
+    start = next((n for n, op in enumerate(ops) if stages[op] == "backward"), len(ops))
+    _sort_helpers(program, ops[start:], stages, seeds)
+    return stages
+
+
+def _updates(op: Op) -> bool:
+    inner = (o for block in op.blocks for o in block.walk())
+    if op_role(op) & (OPTIMIZE | LR_SCHEDULE) or op.kind in SCALING_KINDS:
+        return True
+    return is_optimizer(op) or any(map(is_optimizer, inner))
+
+
+def _from_seeds(ops: list[Op], seeds: list[Seed]) -> Iterator[tuple[Op, Stage]]:
+    starts = {seed.op for seed in seeds}
+    of_losses = upstream((seed.loss for seed in seeds), lambda op: not _updates(op))
+    gradient_ops = [op for op in ops if is_gradient(op) and op not in of_losses]
+    of_gradients = upstream(
+        (v for op in gradient_ops for v in op.operands()), lambda op: not _updates(op)
+    )
+    linear: set[Value] = set()
+    derived: set[Value] = set()
+    for op in ops:
+        read = touched(op)
+        reads_gradient = not linear.isdisjoint(read)
+        if op in of_losses:
+            continue
+        if _updates(op):
+            stage: Stage = "update"
+        elif op in starts or is_gradient(op) or op_role(op) & BACKWARD:
+            stage = "backward"
+        elif reads_gradient and (op in of_gradients or _is_linear(op, linear)):
+            stage = "backward"
+        elif reads_gradient or not derived.isdisjoint(read):
+            stage = "update"
+        else:
+            continue
+        # What reads a parameter after its update is no part of that update.
+        results = (value for value in written(op) if not value.cell.persistable)
+        (linear if stage == "backward" else derived).update(results)
+        yield op, stage
+
+
+def _is_linear(op: Op, linear: set[Value]) -> bool:
+    if op.kind not in _LINEAR or op.attrs.get("bias") or "op_role" in op.attrs:
+        return False
+    if any(value.cell.persistable for value in op.results()):
+        return False
+    terms = op.inputs.get("inputs") or op.inputs.get("x", [])
+    return all(value in linear or _is_zero(value) for value in terms)
+
+
+def _is_zero(value: Value) -> bool:
+    fill = value.producer
+    return fill is not None and fill.kind in _FILLS and constant(fill, "value") == 0
+
+
+def _sort_helpers(
+    program: Program, late: list[Op], stages: dict[Op, Stage], seeds: list[Seed]
+) -> None:
+    """Places the constants, rates and averages among the ops that follow the first seed."""
+    fed = set(program.feeds())
+    for op in program.body.ops:
+        if stages[op] == "forward" and not fed.isdisjoint(touched(op)):
+            fed.update(written(op))
+    owner = {inner: op for op in program.body.ops for b in op.blocks for inner in b.walk()}
+    read_by = readers(program)
+    losses = {seed.loss for seed in seeds}
+    for op in reversed(late):
+        if stages[op] != "forward" or op.kind == "fetch" or not losses.isdisjoint(op.results()):
+            continue
+        wanted = {stages[owner.get(r, r)] for value in op.results() for r in read_by[value]}
+        if "forward" in wanted:
+            continue
+        if "backward" in wanted:
+            stages[op] = "backward"
+        elif fed.isdisjoint(touched(op)):
+            stages[op] = "update"
