@@ -11,7 +11,7 @@ from click.shell_completion import CompletionItem
 PATH = click.Path(path_type=Path, readable=False)
 
 
-class Word(click.ParamType):
+class Word(click.types.StringParamType):
     """Offers choices in help and completion, and leaves the checking of spellings to core."""
 
     name = "word"
@@ -21,9 +21,6 @@ class Word(click.ParamType):
 
     def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
         return "|".join(self.choices)
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
-        return str(value)
 
     def shell_complete(
         self, ctx: click.Context, param: click.Parameter, incomplete: str

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..ir.model import Cell, Program, Value
+from ..ir.model import Cell, Op, Program, Value
 from .pir_read import DECLARATIONS, STORES, Folded, ProgramSource, unpacked
 from .pir_schema import (
     ANY_PLACE,
@@ -29,6 +29,11 @@ def absent() -> Value:
 def plain_op(name: str, attrs: list[Json], operands: list[int], results: list[Json]) -> Json:
     flags = [named("stop_gradient", "0.a_array", (True,) * len(results))] if results else []
     return {"#": name, "A": attrs, "I": [{"%": n} for n in operands], "O": results, "OA": flags}
+
+
+def scope_of(owner: Op) -> list[Json]:
+    """The name scope for an op that spells out part of `owner`, so that both count as added."""
+    return [named("struct_name", "0.a_str", owner.scope)] if owner.added else []
 
 
 def with_attrs(attrs: list[Json], changes: dict[str, Any]) -> list[Json]:
@@ -106,7 +111,7 @@ class Values:
             return self.use(self._input_of[cell])
         return self.first.get(cell)
 
-    def constant(self, number: Any, kind: str) -> int:
+    def constant(self, number: Any, kind: str, owner: Op) -> int:
         """The operand for an attribute that PIR takes as a tensor."""
         place = named("place", "1.a_place", CPU_PLACE)
         if kind == "intarray":
@@ -116,7 +121,7 @@ class Values:
             dtype = "float32" if isinstance(number, float) else "int64"
             name, value = "1.full", Value(Cell(""), dtype, (1,))
             attrs = [named("shape", "1.a_intarray", (1,)), named("value", "0.a_f64", number)]
-        attrs += [named("dtype", "1.a_dtype", value.dtype), place]
+        attrs += [named("dtype", "1.a_dtype", value.dtype), place, *scope_of(owner)]
         self.ops.append(plain_op(name, attrs, [], [self.define(value)]))
         return self.use(value)
 

@@ -7,7 +7,7 @@ from .. import ops as op_tables
 from ..ir.model import Block, Cell, Op, Ports, Program, Value
 from .pir_read import STORES, BlockSource, Folded, OpSource, ProgramSource
 from .pir_schema import ANY_PLACE, NULL, Json, named, tag_of
-from .pir_values import Meaning, Values, absent, plain_op, with_attrs
+from .pir_values import Meaning, Values, absent, plain_op, scope_of, with_attrs
 
 _NEW_DOCUMENT = {"base_code": {"magic": "pir", "trainable": True, "version": 4}, "program": {}}
 _STRUCTURAL = ("while", "if", "yield", *(name[2:] for name in STORES))
@@ -41,10 +41,11 @@ class _Writer:
                 args = self._contents(block)
                 if not source and not (block.ops and block.ops[-1].kind == "yield"):
                     cond = owner.inputs["cond"] if owner.kind == "while" else []
-                    ops.append(plain_op("2.yield", [], [self.values.use(v) for v in cond], []))
+                    operands = [self.values.use(value) for value in cond]
+                    ops.append(plain_op("2.yield", scope_of(owner), operands, []))
         ops = [op for op in ops if not self.values.is_orphan(op)]
         contents = {"#": f"block_{label}", **(source.json if source else {})}
-        contents |= {"args": args, "ops": ops}  # type: ignore[dict-item]
+        contents |= {"args": args, "ops": ops}
         return {"#": f"region_{label}", **(source.region if source else {}), "blocks": [contents]}
 
     def _contents(self, block: Block) -> list[Json]:
@@ -87,7 +88,8 @@ class _Writer:
         for temporary, value, storage in overwrites:
             operand_numbers = [self.values.use(temporary), storage]
             stored = self.values.define(value)
-            self.values.ops.append(plain_op("1.assign_out_", [], operand_numbers, [stored]))
+            copy = plain_op("1.assign_out_", scope_of(op), operand_numbers, [stored])
+            self.values.ops.append(copy)
 
     def _operands(
         self, op: Op, known: op_tables.PirSignature | None, old: list[Json]
@@ -100,7 +102,7 @@ class _Writer:
                 number = self.values.use(meaning, old[position]["%"] if position < len(old) else 0)
             elif known and (kind := attributes.get(port)) and not _was_absent(op, port):
                 given = op.attrs.get(port, known.defaults.get(port))
-                number = 0 if given is None else self.values.constant(given, kind)
+                number = 0 if given is None else self.values.constant(given, kind, op)
             else:
                 number = 0
             operands.append({"%": number})

@@ -26,7 +26,8 @@ def numpy_dtype(dtype: str) -> np.dtype[Any]:
     if dtype == BF16 or dtype.startswith("float8"):
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, dtype))
+        extended: np.dtype[Any] = np.dtype(getattr(ml_dtypes, dtype))
+        return extended
     return np.dtype(dtype)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 # In a process of its own, since paddle2onnx exits on what it cannot convert.
-_EXPORT = "import sys, paddle2onnx; paddle2onnx.export(*sys.argv[1:], opset_version=14)"
+_EXPORT = "import sys, paddle2onnx; paddle2onnx.export(*sys.argv[1:], opset_version=16)"
 
 
 def onnx_outputs(program_path, feeds):
