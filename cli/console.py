@@ -86,14 +86,6 @@ def finish(failures: Sequence[str]) -> None:
         raise click.exceptions.Exit(1)
 
 
-def size(nbytes: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if nbytes < 999.5 or unit == "GB":
-            break
-        nbytes /= 1000
-    return f"{nbytes:.3g} {unit}"
-
-
 def common_options(command: Command) -> Command:
     """Adds --json and --quiet, which set `console` and are not passed to the command."""
 

@@ -4,8 +4,9 @@ from typing import Any
 
 from ampify.core import ConvertResult
 from ampify.core.report.grouping import kept_groups
+from ampify.core.report.units import size
 
-from .console import console, size
+from .console import console
 
 Json = dict[str, Any]
 

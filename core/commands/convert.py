@@ -20,6 +20,7 @@ from ..progress import Progress
 from ..report.diff import Listing, keyed_listing, unified_diff
 from ..report.document import REPORT_NAME, SCHEMA_VERSION, json_text, written_files
 from ..report.gates import gate_failures
+from ..report.page import PAGE_NAME, render_page
 from ..report.survey import Json, count_casts, describe
 from .convert_inference import convert_inference
 from .rewrite import Job, Rewrite
@@ -214,7 +215,7 @@ def _write(
     target: Path, job: Job, rewrite: Rewrite, report: Json, diff: str, programs: list[Path]
 ) -> None:
     ours = [*rewrite.programs, *rewrite.streamed, *rewrite.files]
-    ours += [REPORT_NAME, _DIFF_NAME, CONFIG_NAME]
+    ours += [REPORT_NAME, PAGE_NAME, _DIFF_NAME, CONFIG_NAME]
     if clashes := [name for name, count in Counter(ours).items() if count > 1]:
         cause = f"the output would hold two files named {clashes[0]}."
         raise InputError(cause, "Rename that one of the input's files.")
@@ -228,6 +229,7 @@ def _write(
     files[_DIFF_NAME] = _encoded(diff)
     files[CONFIG_NAME] = _config(job, report)
     files[REPORT_NAME] = _encoded(json_text(report))
+    files[PAGE_NAME] = _encoded(render_page(report, diff))
     with folders.staged(target, earlier) as stage:
         if rewrite.stream:
             rewrite.stream(stage)

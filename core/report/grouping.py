@@ -38,6 +38,7 @@ _UNREMARKABLE = ("operand", "own-cast")
 
 @dataclass(frozen=True)
 class KeptGroup:
+    code: str
     title: str
     types: Counter[str]
     # How many of the program's casts these ops force.
@@ -52,5 +53,5 @@ def kept_groups(report: Json) -> list[KeptGroup]:
         if op["precision"] == FP32 and reason and reason["code"] not in _UNREMARKABLE:
             types[reason["code"]][op["type"]] += 1
     casts = Counter(cast["reason"]["code"] for cast in report["casts"] if cast["reason"])
-    groups = [KeptGroup(TITLES.get(code, code), kept, casts[code]) for code, kept in types.items()]
+    groups = [KeptGroup(c, TITLES.get(c, c), kept, casts[c]) for c, kept in types.items()]
     return sorted(groups, key=lambda group: -group.types.total())

@@ -23,6 +23,7 @@ def describe(program: Program, reasons: Mapping[Op, Reason]) -> Json:
         "contractions": {"low": low, "total": total},
         "feeds": [_tensor(value.name, value) for value in program.feeds()],
         "fetches": [_tensor(name, value) for name, value in program.fetches()],
+        "blocks": _blocks(program, numbers, blocks),
         "casts": _casts(program, numbers, blocks, reasons),
         "ops": [_op(op, number, blocks[op], reasons.get(op)) for op, number in numbers.items()],
     }
@@ -53,15 +54,23 @@ def _op(op: Op, number: int, block: int, reason: Reason | None) -> Json:
     }
 
 
+def _mention(op: Op, numbers: Mapping[Op, int]) -> Json:
+    return {"number": numbers.get(op), "type": op.type}
+
+
+def _blocks(program: Program, numbers: Mapping[Op, int], blocks: Mapping[Op, int]) -> list[Json]:
+    """For each block, the op that runs it and that op's block."""
+    owners = (op for op in program.walk() for _ in op.blocks)
+    inner = ({"parent": blocks[op], "op": _mention(op, numbers)} for op in owners)
+    return [{"parent": None, "op": None}, *inner]
+
+
 def _casts(
     program: Program,
     numbers: Mapping[Op, int],
     blocks: Mapping[Op, int],
     reasons: Mapping[Op, Reason],
 ) -> list[Json]:
-    def mention(op: Op) -> Json:
-        return {"number": numbers.get(op), "type": op.type}
-
     read_by, casts, previous = readers(program), [], None
     for op in program.walk():
         x, out = op.input("x"), op.output("out")
@@ -74,8 +83,8 @@ def _casts(
                     "to": out and out.dtype,
                     "tensor": x and x.name,
                     "result": out and out.name,
-                    "producer": mention(x.producer) if x and x.producer else None,
-                    "readers": [mention(reader) for reader in consumers],
+                    "producer": _mention(x.producer, numbers) if x and x.producer else None,
+                    "readers": [_mention(reader, numbers) for reader in consumers],
                     "added": op.added,
                     "reason": _reason(_cast_reason(op, consumers, numbers, reasons)),
                 }

@@ -1,0 +1,42 @@
+"""report.html: one file, which loads nothing."""
+
+import json
+from pathlib import Path
+from string import Template
+
+from ..ir.dtypes import LARGEST, SMALLEST, SMALLEST_NORMAL
+from .document import json_text
+from .markup import Html, joined
+from .page_summary import heading, summary
+from .survey import Json
+
+PAGE_NAME = "report.html"
+
+_SCRIPTS = ("page_base.js", "page_lists.js", "page_picture.js", "page_charts.js")
+
+
+def render_page(report: Json, diff: str) -> str:
+    """The summary is plain HTML. Scripts draw all that grows with the program, from its JSON."""
+    dtype = report["options"]["dtype"]
+    limits = {"largest": LARGEST, "normal": SMALLEST_NORMAL, "smallest": SMALLEST}
+    extras = {"diff": diff, "limits": {k: v[dtype] for k, v in limits.items()}}
+    # Not Jinja2: importing it takes longer than converting a small model.
+    return Template(_asset("page.html")).substitute(
+        model=joined([report["model"]]),
+        dtype=joined([dtype]),
+        heading=heading(report),
+        summary=summary(report),
+        report=_embedded(json_text(report)),
+        extras=_embedded(json.dumps(extras)),
+        style=_asset("page.css"),
+        script="\n".join(map(_asset, _SCRIPTS)),
+    )
+
+
+def _asset(name: str) -> str:
+    return Path(__file__).with_name(name).read_text(encoding="utf-8")
+
+
+def _embedded(text: str) -> Html:
+    """Only `<` can end a script element early, or keep it from ending."""
+    return Html(text.replace("<", "\\u003c"))

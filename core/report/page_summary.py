@@ -1,0 +1,97 @@
+"""The part of the page that reads without scripts."""
+
+import json
+
+from ..ir.dtypes import LOW
+from .grouping import KeptGroup, kept_groups
+from .markup import Html, facts, joined, meter, section, table, tag
+from .survey import Json
+from .units import size
+
+_TYPES_SHOWN = 8
+_TENSORS_SHOWN = 12
+
+
+def heading(report: Json) -> Html:
+    options = report["options"]
+    how = "with no change of precision" if options["level"] == "O0" else f"to {options['dtype']}"
+    lead = joined([tag("code", report["program"]), f" converted {how} at {options['level']}"])
+    return joined([tag("h1", report["model"]), tag("p", lead, class_="muted")])
+
+
+def summary(report: Json) -> Html:
+    messages = [("Warning", text) for text in report["warnings"]]
+    messages += [("Note", text) for text in report["notes"]]
+    return joined(
+        [
+            tag("div", *_figures(report), class_="figures"),
+            *(tag("p", tag("b", kind), " ", text, class_=kind.lower()) for kind, text in messages),
+            _settings(report),
+            _kept(report),
+        ]
+    )
+
+
+def _figure(label: str, value: str, detail: str, share: float | None = None) -> Html:
+    parts = [tag("span", label, class_="label"), tag("strong", value), tag("small", detail)]
+    return tag("div", *parts, "" if share is None else meter(share))
+
+
+def _figures(report: Json) -> list[Html]:
+    totals, dtype = report["totals"], report["options"]["dtype"]
+    figures = []
+    if before := totals["weight_bytes_before"]:
+        after = totals["weight_bytes_after"]
+        detail = f"{size(before)} before"
+        figures.append(_figure("Weights", size(after), detail, min(after / before, 1)))
+    low, total = report["contractions"]["low"], report["contractions"]["total"]
+    if total:
+        detail = f"{low:,} of {total:,} convolutions and matmuls"
+        figures.append(_figure("Coverage", f"{low / total:.1%}", detail, low / total))
+    else:
+        figures.append(_figure("Coverage", "n/a", "no convolutions or matmuls"))
+    counts = totals["ops_by_precision"]
+    low, total = sum(counts.get(name, 0) for name in LOW), sum(counts.values())
+    detail = f"of {total:,} that handle floats"
+    figures.append(_figure(f"Ops in {dtype}", f"{low:,}", detail, low / total if total else None))
+    detail = f"{totals['casts_before']:,} before"
+    return [*figures, _figure("Casts", f"{totals['casts_after']:,}", detail)]
+
+
+def _kept(report: Json) -> Html:
+    groups = kept_groups(report)
+    if report["options"]["level"] == "O0" or not groups:
+        return Html()
+    rows = table(["#Ops", "Reason", "Types", "#Cost in casts"], map(_kept_row, groups))
+    return section("kept", "What stayed in float32", rows)
+
+
+def _kept_row(group: KeptGroup) -> list[str]:
+    common = group.types.most_common(_TYPES_SHOWN)
+    types = [name if count == 1 else f"{name} ({count:,})" for name, count in common]
+    return [
+        f"{group.types.total():,}",
+        tag("a", group.title, href="#ops", data_reason=group.code),
+        _listed(types, len(group.types)),
+        f"{group.casts:,}",
+    ]
+
+
+def _listed(shown: list[str], total: int) -> str:
+    more = f" and {total - len(shown):,} more" if total > len(shown) else ""
+    return ", ".join(shown) + more or "none"
+
+
+def _tensors(tensors: list[Json]) -> str:
+    def typed(tensor: Json) -> str:
+        dims = ",".join("?" if dim < 0 else str(dim) for dim in tensor["shape"])
+        return f"{tensor['name']}: {tensor['dtype']}[{dims}]"
+
+    return _listed([typed(tensor) for tensor in tensors[:_TENSORS_SHOWN]], len(tensors))
+
+
+def _settings(report: Json) -> Html:
+    rows = [(key, _tensors(report[key])) for key in ("feeds", "fetches")]
+    rows += [(key, json.dumps(v, ensure_ascii=False)) for key, v in report["options"].items()]
+    listed = facts((label, tag("code", text)) for label, text in rows)
+    return tag("details", tag("summary", "Feeds, fetches and options"), listed)
