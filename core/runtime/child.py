@@ -1,0 +1,192 @@
+"""Runs a function in a fresh process, so that Paddle's crashes and noise stay there."""
+
+import os
+import pickle
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
+from typing import IO, Any, TypeVar
+
+from ..errors import AmpifyError, RunError
+from ..progress import Advance, Progress
+
+Result = TypeVar("Result")
+
+# The parent's search path replaces the child's, which would start with the working directory.
+_BOOTSTRAP = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+# How long an interrupted child may spend in its `finally` clauses.
+_GRACE_SECONDS = 10
+_LOG_TAIL_BYTES = 2**14
+_CAUSE_LENGTH = 400
+_EXTRAS = {"paddle": "paddle", "setuptools": "paddle", "ray": "ray"}
+_SEE_LOG = "Set AMPIFY_DEBUG=1 to see Paddle's own output."
+
+
+def run_in_child(
+    function: Callable[..., Result], /, *args: Any, progress: Progress | None = None, **kwargs: Any
+) -> Result:
+    """Returns `function(*args, **kwargs)`, given `progress=` too where that is not None.
+
+    The function must be importable, and its arguments and result picklable: pass paths or
+    bytes, not programs. Whatever it raises arrives as an AmpifyError.
+    """
+    request = pickle.dumps((function, args, kwargs, progress is not None))
+    with tempfile.TemporaryFile() as log:
+        child = subprocess.Popen(
+            [sys.executable, "-c", _BOOTSTRAP, *map(str, sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=None if os.environ.get("AMPIFY_DEBUG") else log,
+            start_new_session=True,
+        )
+        assert child.stdin and child.stdout
+        try:
+            with suppress(BrokenPipeError):
+                child.stdin.write(request)
+                child.stdin.flush()
+            word, content = _listen(child.stdout, progress or Progress())
+        finally:
+            _stop(child)
+        if word == "lost":
+            raise _crash(child.returncode, log)
+    if word == "raised":
+        raise content
+    result: Result = content
+    return result
+
+
+def _listen(channel: IO[bytes], progress: Progress) -> tuple[str, Any]:
+    """Relays progress until the child's last word."""
+    tasks: dict[int, tuple[ExitStack, Advance]] = {}
+    try:
+        while True:
+            try:
+                word, content = pickle.load(channel)
+            except (EOFError, pickle.UnpicklingError):
+                return "lost", None
+            if word == "begin":
+                stack = ExitStack()
+                tasks[content[0]] = (stack, stack.enter_context(progress.task(*content[1:])))
+            elif word == "advance":
+                tasks[content[0]][1](content[1], status=content[2])
+            elif word == "end":
+                tasks.pop(content)[0].close()
+            else:
+                return word, content
+    finally:
+        for stack, _ in reversed(tasks.values()):
+            stack.close()
+
+
+def _stop(child: "subprocess.Popen[bytes]") -> None:
+    """Closing its input tells the child to stop, just as the parent's death would."""
+    try:
+        for pipe in filter(None, (child.stdin, child.stdout)):
+            with suppress(OSError):
+                pipe.close()
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(_GRACE_SECONDS)
+    finally:
+        _kill_group(child.pid)
+        child.wait()
+
+
+def _kill_group(leader: int) -> None:
+    with suppress(OSError):
+        if sys.platform == "win32":
+            os.kill(leader, signal.SIGTERM)
+        else:
+            os.killpg(leader, signal.SIGKILL)
+
+
+def _crash(code: int, log: IO[bytes]) -> RunError:
+    log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
+    last_words = paddle_cause(log.read().decode(errors="replace"))
+    how = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
+    cause = f"the process that runs Paddle died ({how}){': ' if last_words else '.'}{last_words}"
+    if code == -9:
+        return RunError(cause, "It may have run out of memory; try smaller inputs.")
+    return RunError(cause, f"Check that this Paddle release runs the original model. {_SEE_LOG}")
+
+
+def paddle_cause(text: str) -> str:
+    """The sentence that matters in Paddle's pages of stack frames, else the last line."""
+    found = re.findall(r"^\s*(?:\w+: )?((?:\w+Error: |\([A-Z]\w+\) ).*)", text, re.MULTILINE)
+    lines = found or text.strip().splitlines() or [""]
+    cause = re.sub(r"\s*\(at [^()]*:\d+\)", "", lines[-1]).strip()[:_CAUSE_LENGTH]
+    operator = re.search(r"\[operator < (\S+) > error\]", text)
+    return f"{cause} (in a {operator[1]} op)" if operator else cause
+
+
+def as_ampify_error(error: Exception) -> AmpifyError:
+    """What to tell the user of an exception that was raised while Paddle or Ray ran."""
+    if isinstance(error, AmpifyError):
+        return error
+    if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
+        return RunError(
+            f"this command needs {error.name}, which is not installed.",
+            f"Install it with `pip install 'ampify[{_EXTRAS[error.name]}]'`.",
+        )
+    if isinstance(error, MemoryError):
+        return RunError("Paddle ran out of memory.", "Give it more, or try smaller inputs.")
+    cause = paddle_cause(f"{type(error).__name__}: {error}")
+    return RunError(f"the run failed: {cause}", _SEE_LOG)
+
+
+class _Relay(Progress):
+    def __init__(self, channel: IO[bytes]) -> None:
+        self._channel = channel
+        self._lock = threading.Lock()
+        self._keys = count()
+
+    def send(self, word: str, content: Any) -> None:
+        data = pickle.dumps((word, content))
+        with self._lock, suppress(BrokenPipeError):
+            self._channel.write(data)
+            self._channel.flush()
+
+    @contextmanager
+    def task(self, title: str, total: int | None = None) -> Iterator[Advance]:
+        key = next(self._keys)
+        self.send("begin", (key, title, total))
+        try:
+            yield lambda amount=1, /, status="": self.send("advance", (key, amount, status))
+        finally:
+            self.send("end", key)
+
+
+def serve() -> None:
+    """The child's side."""
+    lifeline, relay = os.fdopen(os.dup(0), "rb"), _Relay(os.fdopen(os.dup(1), "wb"))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        function, args, kwargs, has_progress = pickle.load(lifeline)
+        threading.Thread(target=_watch, args=(lifeline.fileno(),), daemon=True).start()
+        if has_progress:
+            kwargs["progress"] = relay
+        relay.send("returned", function(*args, **kwargs))
+    except Exception as error:
+        traceback.print_exc()
+        relay.send("raised", as_ampify_error(error))
+    except KeyboardInterrupt:
+        _kill_group(os.getpid())
+    finally:
+        # Paddle's destructors are slow, and some of them crash.
+        os._exit(0)
+
+
+def _watch(lifeline: int) -> None:
+    os.read(lifeline, 1)
+    os.kill(os.getpid(), signal.SIGINT)
+    time.sleep(_GRACE_SECONDS)
+    _kill_group(os.getpid())

@@ -1,0 +1,252 @@
+"""Runs programs of either format in Paddle. Use it only in a child process or an actor."""
+
+import os
+import tempfile
+import warnings
+import weakref
+import zlib  # noqa: F401 - loaded after Paddle 2.6, it binds to Paddle's copy and crashes
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import RunError
+from ..formats.arrays import Lod
+from ..formats.programs import serialise_program
+from ..formats.tensors import Array, numpy_dtype
+from ..ir.build import Builder
+from ..ir.dtypes import BF16
+from ..ir.edit import Copier
+from ..ir.model import Format, Op, Program, Value
+
+DEVICES = ("cpu", "gpu")
+
+_FLAGS = {
+    "GLOG_minloglevel": "2",
+    # One op at a time, in the calling thread's order: a pool costs more than small ops take.
+    "FLAGS_new_executor_serial_run": "1",
+    "FLAGS_enable_pir_in_executor_trace_run": "1",
+}
+_FORMAT_FLAGS = ("FLAGS_enable_pir_api", "FLAGS_enable_pir_in_executor")
+
+
+class Rows(NamedTuple):
+    """Paddle's SelectedRows: `values[n]` belongs to row `rows[n]` of `height`. Rows may repeat."""
+
+    rows: Array
+    values: Array
+    height: int
+
+
+Tensor = Array | Lod | Rows
+
+
+@cache
+def load_paddle() -> Any:
+    for name, setting in _FLAGS.items():
+        os.environ.setdefault(name, setting)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        import paddle
+
+    paddle.disable_signal_handler()
+    return paddle
+
+
+@contextmanager
+def _executing(format: Format) -> Iterator[None]:
+    """Paddle's executors read the format from global flags."""
+    flags = load_paddle().base.core.globals()
+    before = {name: flags[name] for name in _FORMAT_FLAGS}
+    for name in before:
+        flags[name] = format == "pir"
+    try:
+        yield
+    finally:
+        for name, setting in before.items():
+            flags[name] = setting
+
+
+@dataclass
+class _Compiled:
+    executor: Any
+    # For each fetch, the variable that holds it, or its place among the executor's results.
+    sources: list[str | int]
+    # Paddle refers to the program without owning it.
+    native: Any
+
+
+class Session:
+    """A scope of stored tensors, and the programs that have run in it.
+
+    A program is compiled when first run with given feeds and fetches: do not edit it afterwards.
+    """
+
+    def __init__(self, device: str = "cpu") -> None:
+        self._paddle = load_paddle()
+        self._core = core = self._paddle.base.core
+        if device == "gpu" and not (core.is_compiled_with_cuda() and core.get_cuda_device_count()):
+            raise RunError(
+                "--device gpu needs a GPU and paddlepaddle-gpu, and Paddle finds no GPU.",
+                "Leave the option out to emulate low precision on the CPU.",
+            )
+        self._place = core.CUDAPlace(0) if device == "gpu" else core.CPUPlace()
+        self._scope = core.Scope()
+        self._compiled: dict[tuple[Any, ...], _Compiled] = {}
+        self._rows: set[str] = set()
+        weakref.finalize(self, _release, self._compiled, self._scope).atexit = False
+
+    def seed(self, seed: int) -> None:
+        """Seeds the random ops of every session in this process."""
+        self._paddle.seed(seed)
+
+    def has(self, name: str) -> bool:
+        variable = self._scope.find_var(name)
+        return variable is not None and (
+            name in self._rows or bool(variable.get_tensor()._is_initialized())
+        )
+
+    def set(self, name: str, given: Tensor) -> None:
+        """Stores a copy."""
+        variable = self._scope.var(name)
+        if isinstance(given, Rows):
+            self._rows.add(name)
+            sparse = variable.get_selected_rows()
+            sparse.set_height(given.height)
+            sparse.set_rows(np.asarray(given.rows).tolist())
+            sparse.get_tensor().set(_for_paddle(given.values), self._place)
+            return
+        tensor = variable.get_tensor()
+        tensor.set(_for_paddle(given.values if isinstance(given, Lod) else given), self._place)
+        tensor.set_lod([list(level) for level in given.offsets] if isinstance(given, Lod) else [])
+
+    def update(self, tensors: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]) -> None:
+        for name, given in tensors.items() if isinstance(tensors, Mapping) else tensors:
+            self.set(name, given)
+
+    def get(self, name: str) -> Any:
+        """A copy of a stored tensor: an array, or Rows."""
+        if not self.has(name):
+            raise RunError(f"{name} has no value.", "Check that the startup program creates it.")
+        return self._read(name)
+
+    def run(
+        self,
+        program: Program,
+        feeds: Mapping[str, Tensor] | None = None,
+        fetch: Sequence[Value] | None = None,
+    ) -> list[Any]:
+        """Returns an array, or Rows, for each of `fetch`: by default, the program's outputs.
+
+        Any value of the program's top block can be fetched, even if its cell is overwritten later.
+        """
+        feeds = feeds or {}
+        self.update(feeds)
+        key = (program, tuple(feeds), None if fetch is None else tuple(fetch))
+        with _executing(program.format):
+            if key not in self._compiled:
+                wanted = [value for _, value in program.fetches()] if fetch is None else fetch
+                self._compiled[key] = self._compile(program, feeds, wanted)
+            compiled = self._compiled[key]
+            fetched = compiled.executor.run([], False)._move_to_list()
+        return [
+            self._read(source) if isinstance(source, str) else _from_paddle(fetched[source])
+            for source in compiled.sources
+        ]
+
+    def forget(self, program: Program) -> None:
+        """Frees what was compiled for a program that will not run again."""
+        for key in [key for key in self._compiled if key[0] is program]:
+            del self._compiled[key]
+
+    def _read(self, name: str) -> Any:
+        variable = self._scope.find_var(name)
+        if name not in self._rows:
+            return _from_paddle(variable.get_tensor())
+        sparse = variable.get_selected_rows()
+        rows = np.array(sparse.rows(), np.int64)
+        return Rows(rows, _from_paddle(sparse.get_tensor()), sparse.height())
+
+    def _compile(self, program: Program, feeds: Iterable[str], fetch: Sequence[Value]) -> _Compiled:
+        runnable, sources = _with_fetches(program, fetch)
+        if program.format == "desc":
+            # Only persistable variables are looked up in the session's scope.
+            fed = set(feeds)
+            for value in runnable.inputs:
+                value.cell.persistable |= value.name in fed
+        stored = runnable.persistables()
+        self._rows.update(name for name, value in stored.items() if value.form == "rows")
+        if program.format == "pir" and stored.keys() - {value.name for value in runnable.inputs}:
+            # Storing a result replaces its variable, to which earlier executors still point.
+            self._compiled.clear()
+        native = self._native(runnable)
+        core, place = self._core, self._core.Place()
+        place.set_place(self._place)
+        plan = core.Plan([core.Job("default")], {"default": native})
+        return _Compiled(core.StandaloneExecutor(place, plan, self._scope), sources, native)
+
+    def _native(self, program: Program) -> Any:
+        data = serialise_program(program)
+        if program.format == "desc":
+            return self._core.ProgramDesc(data)
+        if not hasattr(self._core, "deserialize_pir_program"):
+            raise RunError(
+                f"Paddle {self._paddle.__version__} cannot run a PIR program.",
+                "Install Paddle 3.3 or later.",
+            )
+        native = self._paddle.pir.Program()
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "program.json")
+            path.write_bytes(data)
+            self._core.deserialize_pir_program(str(path), native)
+        return native
+
+
+def _release(compiled: dict[Any, _Compiled], scope: Any) -> None:
+    compiled.clear()
+    scope._remove_from_pool()
+
+
+def _with_fetches(program: Program, fetch: Sequence[Value]) -> tuple[Program, list[str | int]]:
+    """A copy that takes its feeds from the scope, and keeps each fetch as soon as it is made."""
+    copier = Copier()
+    copy = copier.program(program)
+    builder, is_desc = Builder(copy), program.format == "desc"
+    dropped = [op for op in copy.body.ops if op.kind == "fetch" or (is_desc and op.kind == "feed")]
+    for value in (value for op in dropped if op.kind == "feed" for value in op.results()):
+        value.producer = None
+        copy.inputs.append(value)
+    after: dict[Op | None, list[Op]] = defaultdict(list)
+    top = {None, *copy.body.ops}
+    sources: dict[Value, str | int] = {}
+    for original in dict.fromkeys(fetch):
+        value = copier.values[original]
+        name = f"ampify.fetch.{value.form}.{len(sources)}"
+        with builder.into(after[value.producer if value.producer in top else copy.body.ops[-1]]):
+            if is_desc or value.form == "rows":
+                kept = value.like(builder.cell(name, persistable=True))
+                sources[original] = builder.call("assign", kept, x=value).name
+            else:
+                sources[original] = column = sum(isinstance(s, int) for s in sources.values())
+                builder.op("fetch", {}, x=value, col=column, name=name)
+    unwanted = set(dropped)
+    ops = [new for op in copy.body.ops for new in (op, *after.get(op, ())) if new not in unwanted]
+    copy.body.ops[:] = after[None] + ops
+    return copy, [sources[value] for value in fetch]
+
+
+def _for_paddle(array: Array) -> Array:
+    array = np.asarray(array, order="C")
+    return array.view(np.uint16) if array.dtype.name == BF16 else array
+
+
+def _from_paddle(tensor: Any) -> Array:
+    if not tensor._is_initialized():
+        return np.zeros(tensor.shape() if 0 in tensor.shape() else 0, np.float32)
+    array = np.array(tensor)
+    return array.view(numpy_dtype(BF16)) if array.dtype == np.uint16 else array
