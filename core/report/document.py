@@ -16,21 +16,24 @@ from .survey import Json
 REPORT_NAME = "report.json"
 SCHEMA_VERSION = 1
 _MOST_BYTES = 2**29
+_ENCODER = json.JSONEncoder(allow_nan=False, check_circular=False)
+
+
+def json_line(value: Any) -> str:
+    """A number that is not finite becomes null."""
+    try:
+        return _ENCODER.encode(value)
+    except ValueError:
+        return _ENCODER.encode(_finite(value))
 
 
 def json_text(document: Json) -> str:
     """One key a line, and one line for each item of a list, so that grep and diff work on it."""
 
-    def dump(value: Any) -> str:
-        try:
-            return json.dumps(value, allow_nan=False)
-        except ValueError:
-            return json.dumps(_finite(value))
-
     def entry(value: Any) -> str:
         if isinstance(value, list) and value and isinstance(value[0], dict):
-            return "[\n    " + ",\n    ".join(map(dump, value)) + "\n  ]"
-        return dump(value)
+            return "[\n    " + ",\n    ".join(map(json_line, value)) + "\n  ]"
+        return json_line(value)
 
     lines = (f"  {json.dumps(key)}: {entry(value)}" for key, value in document.items())
     return "{\n" + ",\n".join(lines) + "\n}\n"

@@ -1,9 +1,11 @@
 """HTML in which every string is text unless it was built here."""
 
 from collections.abc import Iterable, Sequence
-from html import escape
 
 from ..ir.listing import printable
+
+# html.escape would load its table of 2,000 entities at every start.
+_ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", '"': "&quot;"})
 
 
 class Html(str):
@@ -11,7 +13,8 @@ class Html(str):
 
 
 def joined(children: Iterable[str]) -> Html:
-    return Html("".join(c if isinstance(c, Html) else escape(printable(c)) for c in children))
+    parts = (c if isinstance(c, Html) else printable(c).translate(_ESCAPES) for c in children)
+    return Html("".join(parts))
 
 
 def tag(name: str, *children: str, **attributes: str) -> Html:

@@ -1,11 +1,10 @@
 """report.html: one file, which loads nothing."""
 
-import json
 from pathlib import Path
 from string import Template
 
 from ..ir.dtypes import LARGEST, SMALLEST, SMALLEST_NORMAL
-from .document import json_text
+from .document import json_line
 from .markup import Html, joined
 from .page_summary import heading, summary
 from .survey import Json
@@ -26,8 +25,8 @@ def render_page(report: Json, diff: str) -> str:
         dtype=joined([dtype]),
         heading=heading(report),
         summary=summary(report),
-        report=_embedded(json_text(report)),
-        extras=_embedded(json.dumps(extras)),
+        report=_embedded(report),
+        extras=_embedded(extras),
         style=_asset("page.css"),
         script="\n".join(map(_asset, _SCRIPTS)),
     )
@@ -37,6 +36,6 @@ def _asset(name: str) -> str:
     return Path(__file__).with_name(name).read_text(encoding="utf-8")
 
 
-def _embedded(text: str) -> Html:
+def _embedded(document: Json) -> Html:
     """Only `<` can end a script element early, or keep it from ending."""
-    return Html(text.replace("<", "\\u003c"))
+    return Html(json_line(document).replace("<", "\\u003c"))

@@ -32,13 +32,15 @@ const shade = (dtype) => (isLow(dtype) ? "low" : dtype === "float32" ? "high" : 
 const swatch = (dtype) => [element("i", { className: shade(dtype) }), dtype ?? "no floats"];
 const castWay = (cast) => (isLow(cast.to) ? "down" : "up");
 
-// The report writes null for a number that is not finite.
 function figure(number) {
-  if (number === null) return "not finite";
-  if (number === undefined) return "";
   const isPlain = number === 0 || (number >= 0.01 && number < 1e5);
-  return isPlain ? String(+number.toPrecision(3)) : number.toExponential(1).replace("+", "");
+  if (!isPlain) return number.toExponential(1).replace("+", "");
+  return counted(number >= 100 ? Math.round(number) : +number.toPrecision(2));
 }
+
+// The report writes null for a number that is not finite.
+const largestOf = ({ largest }) => (largest === null ? "not finite" : figure(largest));
+const errorOf = ({ error }) => (error === null ? "" : figure(error));
 
 // The tensors that pass between ops, as opposed to weights and saved statistics.
 const passedOn = new Set(casts.flatMap((cast) => [cast.tensor, cast.result]));
@@ -60,8 +62,8 @@ function opTip(op) {
     element("b", {}, `${op.number} ${op.type}`),
     element("div", {}, swatch(op.precision), op.reason && `: ${op.reason.text}`),
     small(tensors(op.outputs)),
-    measure?.largest === undefined ? null : small(`largest magnitude ${figure(measure.largest)}`),
-    measure?.error === undefined ? null : small(`error ${figure(measure.error)}`),
+    measure && small(`magnitudes from ${figure(measure.smallest ?? 0)} to ${largestOf(measure)}`),
+    measure && errorOf(measure) ? small(`error ${errorOf(measure)}`) : null,
   ];
 }
 
@@ -133,7 +135,9 @@ function mountDrawing(host, drawing) {
   host.onpointermove = (event) => point(under(event), event.clientX, event.clientY);
   host.onpointerleave = host.onblur = () => point(undefined);
   host.onclick = (event) => under(event) && drawing.open(under(event));
-  new ResizeObserver(() => host.clientWidth !== width && requestAnimationFrame(redraw)).observe(host);
+  new ResizeObserver(() => host.clientWidth !== width && requestAnimationFrame(redraw)).observe(
+    host,
+  );
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", redraw);
   redraw();
   return point;

@@ -1,0 +1,123 @@
+// What was measured on data, along the program, on a log axis.
+
+const CHART = { height: 250, left: 44, top: 8, bottom: 226 };
+
+// Splits the measures into at most `count` runs. A run is shown by its worst op.
+function binned(count, height) {
+  const all = [...measures.values()].filter((measure) => height(measure) > 0);
+  const size = Math.ceil(all.length / count);
+  const bins = [];
+  for (let start = 0; start < all.length; start += size) {
+    const run = all.slice(start, start + size);
+    const worst = run.reduce((a, b) => (height(b) > height(a) ? b : a));
+    bins.push({ run, op: ops[worst.number], top: height(worst) });
+  }
+  return bins;
+}
+
+// A bin is a bar from `foot(bin)` to its top. `lines` are [value, label] pairs.
+function logChart({ height, foot, lowest, highest, lines }) {
+  const [low, high] = [Math.floor(Math.log10(lowest)), Math.ceil(Math.log10(highest))];
+  let bins, right, pitch;
+
+  function y(value) {
+    const share = Math.min(1, Math.max(0, (Math.log10(value) - low) / (high - low)));
+    return CHART.bottom - share * (CHART.bottom - CHART.top);
+  }
+
+  function layOut(width) {
+    right = width;
+    bins = binned(Math.max(1, Math.floor((right - CHART.left) / 3)), height);
+    pitch = (right - CHART.left) / bins.length;
+    bins.forEach((bin, index) => (bin.x = CHART.left + index * pitch));
+    return CHART.height;
+  }
+
+  function paintAxes(pen, colours) {
+    const step = Math.ceil((high - low) / 7);
+    pen.textAlign = "right";
+    for (let power = Math.ceil(low / step) * step; power <= high; power += step) {
+      pen.fillStyle = colours.line;
+      pen.fillRect(CHART.left, Math.round(y(10 ** power)), right, 1);
+      pen.fillStyle = colours.muted;
+      pen.fillText(power ? `1e${power}` : "1", CHART.left - 6, y(10 ** power));
+    }
+    pen.textAlign = "left";
+    const every = Math.ceil(90 / pitch);
+    for (const [index, bin] of bins.entries()) {
+      if (index % every || bin.x > right - 60) continue;
+      pen.fillText(`op ${bin.run[0].number}`, bin.x, CHART.bottom + 15);
+    }
+  }
+
+  function paintLine(pen, colours, [value, label]) {
+    const level = Math.round(y(value));
+    pen.fillStyle = colours.ink;
+    for (let x = CHART.left; x < right; x += 7) pen.fillRect(x, level, 4, 1);
+    Object.assign(pen, { strokeStyle: colours.panel, lineWidth: 4, lineJoin: "round" });
+    pen.strokeText(label, CHART.left + 4, level - 9);
+    pen.fillText(label, CHART.left + 4, level - 9);
+  }
+
+  function paint(pen, colours) {
+    paintAxes(pen, colours);
+    const width = Math.min(pitch - (pitch > 5 ? 1.5 : 0.5), 24);
+    for (const bin of bins) {
+      const [x, top] = [bin.x + (pitch - width) / 2, y(bin.top)];
+      pen.fillStyle = colours[`${shade(bin.op.precision)}-tint`];
+      pen.fillRect(x, top, width, y(foot(bin)) - top);
+      pen.fillStyle = colours[shade(bin.op.precision)];
+      pen.fillRect(x, top - 1.5, width, 3);
+    }
+    for (const line of lines) paintLine(pen, colours, line);
+  }
+
+  function mark(pen, colours, bin) {
+    pen.strokeStyle = colours.ink;
+    pen.strokeRect(bin.x, CHART.top, pitch, CHART.bottom - CHART.top);
+  }
+
+  const at = (x) => bins[Math.floor((x - CHART.left) / pitch)];
+  const among = (run) => (run.length > 1 ? small(`the highest of ${run.length} ops here`) : null);
+  const tip = (bin) => [...opTip(bin.op), among(bin.run)];
+  return { layOut, paint, mark, at, tip, open: (bin) => opList.reveal(bin.op) };
+}
+
+// The finite values above 0 that the measures have under `key`, and `others`, in order.
+function spread(key, ...others) {
+  const values = [...measures.values()].map((measure) => measure[key]);
+  return [...values, ...others].filter((value) => value > 0).sort((a, b) => a - b);
+}
+
+function rangeChart() {
+  return logChart({
+    height: ({ largest }) => largest ?? Infinity,
+    foot: ({ run }) =>
+      Math.min(...run.map(({ smallest }) => smallest ?? Infinity), Number.MAX_VALUE),
+    lowest: limits.smallest / 10,
+    highest: spread("largest", limits.largest * 100).at(-1),
+    lines: [
+      [limits.largest, `overflows above ${figure(limits.largest)}`],
+      [limits.normal, `loses digits below ${figure(limits.normal)}`],
+      [limits.smallest, `vanishes below ${figure(limits.smallest)}`],
+    ],
+  });
+}
+
+function errorChart() {
+  const { tolerance } = report.data;
+  const errors = spread("error", tolerance, 1e-4, 1e-3);
+  return logChart({
+    height: ({ error }) => error,
+    foot: () => 0,
+    lowest: Math.max(errors[0], 1e-8),
+    highest: errors.at(-1) * 2,
+    lines: tolerance ? [[tolerance, `the outputs' tolerance, ${figure(tolerance)}`]] : [],
+  });
+}
+
+if (measures.size) {
+  byId("errors").hidden = !spread("error").length;
+  mountDrawing(byId("range-chart"), rangeChart());
+  if (!byId("errors").hidden) mountDrawing(byId("error-chart"), errorChart());
+}

@@ -2,9 +2,13 @@
 
 // `words(item)` is the text that the search box looks in; `accepts(item)` is any further filter.
 function pagedList(section, { items, pageSize, row, words, accepts = () => true, headings }) {
-  const [controls, search, body] = [".controls", "input", "tbody"].map((s) => section.querySelector(s));
+  const [controls, search, body] = [".controls", "input", "tbody"].map((s) =>
+    section.querySelector(s),
+  );
   const status = element("output", { className: "muted" });
-  let matches = items, page = 0, haystacks;
+  let matches = items,
+    page = 0,
+    haystacks;
 
   const lastPage = () => Math.max(0, Math.ceil(matches.length / pageSize) - 1);
   const buttons = [
@@ -12,7 +16,9 @@ function pagedList(section, { items, pageSize, row, words, accepts = () => true,
     ["‹", "Previous page", () => page - 1],
     ["›", "Next page", () => page + 1],
     ["»", "Last page", lastPage],
-  ].map(([sign, title, to]) => element("button", { title, ariaLabel: title, onclick: () => turn(to()) }, sign));
+  ].map(([sign, title, to]) =>
+    element("button", { title, ariaLabel: title, onclick: () => turn(to()) }, sign),
+  );
 
   function turn(to) {
     page = to;
@@ -32,12 +38,15 @@ function pagedList(section, { items, pageSize, row, words, accepts = () => true,
   function filter() {
     const terms = search.value.toLowerCase().split(/\s+/).filter(Boolean);
     if (terms.length) haystacks ??= items.map((item) => printable(words(item)).toLowerCase());
-    matches = items.filter((item, i) => accepts(item) && terms.every((t) => haystacks[i].includes(t)));
+    matches = items.filter(
+      (item, i) => accepts(item) && terms.every((t) => haystacks[i].includes(t)),
+    );
     turn(0);
   }
 
   function filterBy(values) {
-    for (const field of controls.querySelectorAll("input, select")) field.value = values[field.id] ?? "";
+    for (const field of controls.querySelectorAll("input, select"))
+      field.value = values[field.id] ?? "";
     filter();
   }
 
@@ -76,7 +85,7 @@ function opRow(op) {
     cell("precision", swatch(op.precision)),
     cell("text", op.reason?.text),
     cell("text", tensors(op.outputs), reads),
-    measures.size ? [measure?.largest, measure?.error].map((n) => cell("number", figure(n))) : [],
+    measures.size ? [largestOf, errorOf].map((of) => cell("number", measure && of(measure))) : [],
   );
 }
 
@@ -97,7 +106,11 @@ function castRow(cast) {
     cell("text", code(cast.tensor), small(cast.place.block ? `block ${cast.place.block}` : "")),
     cell("precision", element("i", { className: castWay(cast) }), `${cast.from} to ${cast.to}`),
     cell("precision", cast.producer && opLink(cast.producer)),
-    cell("precision", cast.readers.slice(0, 3).map(opLink), more > 0 ? small(`and ${more} more`) : null),
+    cell(
+      "precision",
+      cast.readers.slice(0, 3).map(opLink),
+      more > 0 ? small(`and ${more} more`) : null,
+    ),
     cell("text", cast.reason?.text),
   );
 }
@@ -121,7 +134,11 @@ function opMenu(id, key, label) {
 
 const opFilters = [
   opMenu("precision", (op) => op.precision ?? "no floats", String),
-  opMenu("reason", (op) => op.reason?.code, (reason) => reason.replaceAll("-", " ")),
+  opMenu(
+    "reason",
+    (op) => op.reason?.code,
+    (reason) => reason.replaceAll("-", " "),
+  ),
 ];
 
 const opList = pagedList(byId("ops"), {

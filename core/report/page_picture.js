@@ -10,7 +10,9 @@ function programTiles() {
   for (const cast of casts.filter((cast) => cast.added)) {
     const after = cast.place.after_op;
     if (!added.has(after)) added.set(after, []);
-    added.get(after).push({ cast, block: cast.place.block, reads: [cast.tensor], writes: [cast.result] });
+    added
+      .get(after)
+      .push({ cast, block: cast.place.block, reads: [cast.tensor], writes: [cast.result] });
   }
   const opTile = (op) => ({ op, block: op.block, reads: op.inputs, writes: op.outputs });
   const rest = ops.flatMap((op) => [opTile(op), ...(added.get(op.number) ?? [])]);
@@ -28,7 +30,8 @@ function linkNeighbours(tiles) {
 
 function programPicture(tiles) {
   const depths = [];
-  for (const block of report.blocks) depths.push(block.parent === null ? 0 : depths[block.parent] + 1);
+  for (const block of report.blocks)
+    depths.push(block.parent === null ? 0 : depths[block.parent] + 1);
   const isIndented = depths.length <= MOST_INDENTED_BLOCKS;
   let rows, side, gap, isNamed;
 
@@ -47,7 +50,9 @@ function programPicture(tiles) {
     gap = isNamed ? 3 : pitch > 9 ? 2 : 1;
     side = pitch - gap;
     rows = [];
-    let row, x, bottom = 2;
+    let row,
+      x,
+      bottom = 2;
     for (const tile of tiles) {
       tile.width = tileWidth(tile, pen);
       const entersBlock = isIndented && row && tile.block !== row.block;
@@ -78,9 +83,12 @@ function programPicture(tiles) {
 
   function paintOp(pen, colours, { x, y, width, op, name }) {
     pen.fillStyle = colours[shade(op.precision) + (isNamed ? "-tint" : "")];
-    pen.beginPath();
-    pen.roundRect(x, y, width, side, side / 6);
-    pen.fill();
+    if (side < 8) pen.fillRect(x, y, width, side);
+    else {
+      pen.beginPath();
+      pen.roundRect(x, y, width, side, side / 6);
+      pen.fill();
+    }
     pen.fillStyle = colours.ink;
     if (isNamed) pen.fillText(name, x + 6, y + side / 2 + 1);
     if (!isIndented && op.block) pen.fillRect(x, y + side - 1, width + gap, 1);

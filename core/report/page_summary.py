@@ -55,7 +55,17 @@ def _figures(report: Json) -> list[Html]:
     detail = f"of {total:,} that handle floats"
     figures.append(_figure(f"Ops in {dtype}", f"{low:,}", detail, low / total if total else None))
     detail = f"{totals['casts_before']:,} before"
-    return [*figures, _figure("Casts", f"{totals['casts_after']:,}", detail)]
+    figures.append(_figure("Casts", f"{totals['casts_after']:,}", detail))
+    return [*figures, _error(report["data"])] if "data" in report else figures
+
+
+def _error(data: Json) -> Html:
+    detail = f"on {data['files']:,} input file{'s' * (data['files'] != 1)}"
+    if data["tolerance"]:
+        detail += f", with a tolerance of {data['tolerance']:g}"
+    return _figure(
+        "Error", "not finite" if data["error"] is None else f"{data['error']:.2g}", detail
+    )
 
 
 def _kept(report: Json) -> Html:

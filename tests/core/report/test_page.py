@@ -1,0 +1,180 @@
+import json
+import os
+import re
+import shutil
+import subprocess
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+
+from ampify.core import convert
+from ampify.core.formats.programs import serialise_program
+from ampify.core.ir.listing import printable
+from ampify.core.report.page import render_page
+
+from support.command import installed_ampify
+from support.paths import SAMPLES
+from support.text_programs import program_of
+
+CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
+CHROMIUM_FLAGS = [
+    "--headless",
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-sync",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--window-size=1200,900",
+]
+
+ODD_NAMES = [
+    "<blink>x</blink>",
+    "</script><blink>",
+    "<!--<script>",
+    "\"'&amp; $style",
+    "line\u2028break",
+    "\x1b[31mred\x00",
+    "卷积层",
+]
+
+
+class Page(HTMLParser):
+    """A page as a browser without scripts sees it."""
+
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text, self.scripts = [], "", {}
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        if self.cdata_elem == "script":
+            self.scripts[self.tags[-1][1].get("id")] = data
+        elif self.cdata_elem != "style":
+            self.text += f"{data} "
+
+
+def page_of(result):
+    return (result.output / "report.html").read_text(encoding="utf-8")
+
+
+def converted_with_name(name, folder):
+    """A conversion in which a feed and an unknown op bear `name`."""
+    program = program_of("""
+        x = feed([-1, 4])
+        go = feed([1], "bool")
+        w = weight([4, 4])
+        h = matmul(x, w)
+        if go:
+            h = matmul(h, w)
+        p = softmax(h)
+        q = ODD(p)
+        fetch(q)
+    """)
+    for op in program.walk():
+        op.type = op.type.replace("ODD", name)
+    program.feeds()[0].cell.name = name
+    folder.mkdir()
+    (folder / "model.pdmodel").write_bytes(serialise_program(program))
+    return convert(folder / "model.pdmodel", folder / "out", no_params=True)
+
+
+@pytest.fixture(scope="module")
+def transformer(tmp_path_factory):
+    return convert(SAMPLES / "transformer" / "desc", tmp_path_factory.mktemp("page") / "out")
+
+
+def test_the_page_is_among_the_written_files(transformer):
+    assert "report.html" in transformer.report["files"]
+    scripts = Page(page_of(transformer)).scripts
+    assert json.loads(scripts["report"]) == json.loads(
+        (transformer.output / "report.json").read_text()
+    )
+    assert json.loads(scripts["extras"])["diff"] == (transformer.output / "report.diff").read_text()
+
+
+def test_the_summary_reads_without_scripts(transformer):
+    report = transformer.report | {"notes": ["mind this"], "warnings": ["and that"]}
+    text = Page(render_page(report, "")).text
+    assert "converted to float16 at O1" in text
+    assert "Coverage 100.0%" in text
+    assert f"Casts {len(report['casts'])} " in text
+    assert re.search(r"on the black list at O1 .*softmax", text)
+    assert re.search(r"Warning +and that Note +mind this", text)
+
+
+def test_the_page_refers_to_nothing_outside_itself(transformer):
+    html = page_of(transformer)
+    attributes = [attributes for _, attributes in Page(html).tags]
+    (policy,) = (a["content"] for a in attributes if "http-equiv" in a)
+    assert policy.startswith("default-src 'none';")
+    assert all(a.get("href", "#").startswith("#") and "src" not in a for a in attributes)
+    assert not re.search(r"https?:|url\(|@import", html)
+
+
+def test_another_process_writes_the_same_bytes(transformer, tmp_path):
+    model, environment = SAMPLES / "transformer" / "desc", os.environ | {"PYTHONHASHSEED": "7"}
+    installed_ampify("convert", model, "-o", tmp_path / "again", env=environment)
+    assert (tmp_path / "again" / "report.html").read_text("utf-8") == page_of(transformer)
+
+
+@pytest.mark.parametrize("name", ODD_NAMES)
+def test_names_from_a_model_stay_text(name, tmp_path):
+    def rendered(name, folder):
+        report = converted_with_name(name, folder).report
+        report |= {"model": name, "program": name, "warnings": [name]}
+        return render_page(report, f"+{name}\n")
+
+    html = rendered(name, tmp_path / "odd")
+    page, plain = Page(html), Page(rendered("plain", tmp_path / "plain"))
+    assert page.tags == plain.tags
+    assert page.text.count(printable(name)) == plain.text.count("plain") > 4
+    assert json.loads(page.scripts["report"])["feeds"][0]["name"] == name
+    assert "<!--" not in html
+    assert html.replace("\n", "").isprintable()
+
+
+def test_a_number_that_is_not_finite_is_embedded_as_null(transformer):
+    html = render_page(transformer.report | {"coverage": float("nan")}, "")
+    assert json.loads(Page(html).scripts["report"])["coverage"] is None
+
+
+def visited(html, folder):
+    """What visit_page.js sees as it uses the page in Chromium."""
+    visitor = Path(__file__).with_name("visit_page.js").read_text()
+    page = folder / "visited.html"
+    page.write_text(html.replace("<body>", f"<body><script>{visitor}</script>"), encoding="utf-8")
+    is_root = hasattr(os, "geteuid") and os.geteuid() == 0
+    flags = [*CHROMIUM_FLAGS, f"--user-data-dir={folder / 'profile'}", *["--no-sandbox"] * is_root]
+    command = [CHROMIUM, *flags, "--dump-dom", page.as_uri()]
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120, check=True)
+    return json.loads(dict(Page(done.stdout).tags)["body"]["data-seen"])
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="no Chromium on PATH")
+def test_pointing_clicking_and_filtering_work_in_a_browser(tmp_path):
+    name = "".join(ODD_NAMES[:4]) + "卷积层"
+    result = converted_with_name(name, tmp_path / "model")
+    measures = [
+        {"number": 0, "largest": 0.0, "smallest": None, "error": 0.0},
+        {"number": 2, "largest": 7e4, "smallest": 1e-9, "error": 0.25},
+        {"number": 4, "largest": float("inf"), "smallest": 1.0, "error": None},
+    ]
+    data = {"files": 1, "tolerance": 1e-2, "error": 4e-3, "ops": measures}
+    diff = (result.output / "report.diff").read_text("utf-8")
+    seen = visited(render_page(result.report | {"data": data}, diff), tmp_path)
+    assert seen["errors"] == []
+    assert seen["foreignElements"] == 0
+    assert any("softmax is on the black list at O1" in tip for tip in seen["tips"])
+    assert any(f"{name} comes in as float32" in tip for tip in seen["tips"])
+    assert ["from 1.0e-9 to 70,000" in tip for tip in seen["rangeTips"]] == [True, False]
+    assert ["error 0.25" in tip for tip in seen["errorTips"]] == [True]
+    assert seen["clicked"] == ["softmax"]
+    assert seen["searched"] == ["matmul_v2", "matmul_v2"]
+    assert seen["lowered"] == ["matmul_v2", "matmul_v2"]
+    assert seen["unknown"] == [name]
+    assert any(line.startswith("+") and name in line for line in seen["diff"])
