@@ -1,0 +1,89 @@
+"""Startup programs that make only a role's own tensors, or only its rows of them."""
+
+from collections.abc import Mapping
+
+from ..errors import InputError
+from ..ir.dataflow import upstream
+from ..ir.edit import Copier, empty_like
+from ..ir.model import Op, Program, Value
+from ..training.stages import written
+from .elementwise import is_elementwise
+from .placement import Shard
+
+# Each element of their result is drawn or set on its own.
+_FILLS = frozenset({"full", "gaussian", "randint", "truncated_gaussian_random", "uniform"})
+_VALUE_LISTS = ("values", "fp32_values", "fp64_values", "int32_values", "int64_values")
+_SHAPE_PORTS = ("shape", "ShapeTensor", "ShapeTensorList")
+_SEED_STRIDE = 1_000_003
+_SEEDS = 2**31 - 1
+
+
+class Startup:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.made = {
+            v.name: v for op in program.body.ops for v in written(op) if v.cell.persistable
+        }
+
+    def require(self, value: Value) -> None:
+        made = self.made.get(value.name)
+        if made is None or (made.size, made.dtype) != (value.size, value.dtype):
+            how = "does not create" if made is None else "gives another shape or dtype to"
+            raise InputError(
+                f"the startup program {how} {value.name}.",
+                "Give --startup the startup program that was saved with the main one.",
+            )
+
+    def can_slice(self, name: str) -> bool:
+        """Whether some rows of the tensor can be made without making the others."""
+        shape = self.made[name].shape
+        makers = (op for op in upstream([self.made[name]]) if _makes(op, shape))
+        return all(
+            op.kind == "assign_value"
+            or (op.kind in _FILLS and not op.attrs.get("diag_num"))
+            or is_elementwise(op, shape)
+            for op in makers
+        )
+
+    def part(self, wanted: Mapping[str, Shard | None]) -> Program:
+        """Makes the `wanted` tensors: a shard of each, or for None the whole."""
+        shards: dict[Op, Shard] = {}
+        for name, shard in wanted.items():
+            value = self.made[name]
+            if shard and value.shape and shard.height != value.shape[0]:
+                shards.update({op: shard for op in upstream([value]) if _makes(op, value.shape)})
+        needed = upstream(self.made[name] for name in wanted)
+        copier, part = Copier(), empty_like(self.program)
+        for op in (op for op in self.program.body.ops if op in needed):
+            part.body.ops.append(copy := copier.op(op))
+            if op in shards:
+                _narrow(copy, shards[op])
+        for value in part.values():
+            value.cell.persistable &= value.name in wanted
+        needed = upstream(copier.values[self.made[name]] for name in wanted)
+        part.body.ops[:] = [op for op in part.body.ops if op in needed]
+        return part
+
+
+def _makes(op: Op, shape: tuple[int, ...] | None) -> bool:
+    return op.kind != "full_int_array" and any(value.shape == shape for value in op.results())
+
+
+def _narrow(op: Op, shard: Shard) -> None:
+    out = op.results()[0]
+    whole = out.shape or ()
+    out.shape = shard.shape(whole)
+    if op.kind in _FILLS or op.kind == "assign_value":
+        for port in _SHAPE_PORTS:
+            op.inputs.pop(port, None)
+        op.attrs["shape"] = out.shape
+    if seed := op.attrs.get("seed"):
+        # With one fixed seed, every shard would be a copy of the first.
+        op.attrs["seed"] = (seed - 1 + shard.start * _SEED_STRIDE) % _SEEDS + 1
+    for name in _VALUE_LISTS if op.kind == "assign_value" else ():
+        if values := op.attrs.get(name):
+            width = len(values) // whole[0]
+            rows = range(whole[0])[shard.rows]
+            op.attrs[name] = tuple(
+                v for row in rows for v in values[row * width : (row + 1) * width]
+            )

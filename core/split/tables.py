@@ -1,0 +1,73 @@
+"""Finds the embedding tables of which a trainer needs only its batch's rows."""
+
+from dataclasses import dataclass
+
+from ..ir.dataflow import readers, upstream
+from ..ir.model import Op, Program, Value
+from ..ir.ports import category, has_trait
+from ..training.anatomy import Anatomy
+
+LOOKUP_GRADIENTS = ("embedding_grad", "embedding_sparse_grad")
+SUMS = ("add_n", "grad_add")
+
+
+@dataclass(frozen=True)
+class Table:
+    value: Value
+    lookups: list[Op]
+    # The lookups' gradient ops, and the sums that join their results into `gradient`.
+    gradient_ops: list[Op]
+    gradient: Value | None
+
+
+def find_tables(program: Program, anatomy: Anatomy) -> tuple[dict[str, Table], dict[str, str]]:
+    """The sparse tables that can be pulled by row, and why each other one cannot."""
+    read_by, update = readers(program), set(anatomy.update)
+    passes = {*anatomy.forward, *anatomy.backward}
+    gradients = {p.name: p.gradient for p in anatomy.parameters}
+    weights = [op.input("weight") for op in program.walk() if _is_sparse_lookup(op)]
+    tables, refused = {}, {}
+    for value in dict.fromkeys(v for v in weights if v and v.cell.persistable):
+        uses = [op for op in read_by[value] if op not in update]
+        gradient = gradients.get(value.name)
+        makers = gradient_makers(gradient) if gradient else set()
+        table = Table(
+            value,
+            [op for op in uses if op.kind == "embedding"],
+            [op for op in anatomy.backward if op in makers],
+            gradient,
+        )
+        if reason := _obstacle(table, uses, passes):
+            refused[value.name] = reason
+        else:
+            tables[value.name] = table
+    return tables, refused
+
+
+def gradient_makers(gradient: Value) -> set[Op]:
+    """The lookups' gradient ops and the sums from which `gradient` comes."""
+    sums = upstream([gradient], lambda op: op.kind in SUMS)
+    terms = [gradient, *(value for op in sums for value in op.operands())]
+    return sums | {v.producer for v in terms if v.producer and v.producer.kind in LOOKUP_GRADIENTS}
+
+
+def _is_sparse_lookup(op: Op) -> bool:
+    return op.kind == "embedding" and bool(op.attrs.get("sparse") or op.attrs.get("is_distributed"))
+
+
+def _obstacle(table: Table, uses: list[Op], passes: set[Op]) -> str | None:
+    if table.value.size is None or len(table.value.shape or ()) != 2:
+        return "it is not a matrix of known size"
+    for op in uses:
+        if op not in passes:
+            return "it is read inside a loop or a branch"
+        if op.kind != "embedding" and op not in table.gradient_ops:
+            return f"{op.type} reads all of it"
+    terms = [v for op in table.gradient_ops if op.kind in SUMS for v in op.operands()]
+    if any(v and v.producer not in table.gradient_ops for v in (table.gradient, *terms)):
+        return "its gradient does not come from its lookups alone"
+    for op in upstream(op.inputs["x"][0] for op in table.lookups):
+        reads_stored = any(value.cell.persistable for value in op.operands())
+        if reads_stored or op.blocks or has_trait(op, "random") or category(op) is None:
+            return "its ids do not follow from the batch alone"
+    return None
