@@ -35,6 +35,10 @@ class Builder:
         self._taken = {value.name for value in program.values()}
         self._repeats: dict[str, int] = {}
 
+    def reserve_names(self) -> None:
+        """Takes note of the names that other builders have added to the program since."""
+        self._taken.update(value.name for value in self.program.values())
+
     def cell(self, stem: str, persistable: bool = False) -> Cell:
         """A cell under `stem`, or under `stem.N` where that name is taken."""
         name = stem

@@ -12,7 +12,7 @@ from .ports import category, compute_inputs, compute_outputs, has_trait, role
 # These kernels take their scale and bias in fp32 or in the input's own dtype.
 _EITHER_DTYPE = {"layer_norm": ("scale", "bias", "scale_grad", "bias_grad")}
 # These read an fp32 gradient for a low-precision parameter.
-_MASTER_GRAD = frozenset({"adam", "adamw", "momentum", "merged_momentum"})
+MASTER_GRAD = frozenset({"adam", "adamw", "momentum", "merged_momentum"})
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def _problems(op: Op, program: Program) -> Iterator[str]:
         yield from _cast_problems(op)
         return
     inputs, outputs = compute_inputs(op), compute_outputs(op)
-    if op.kind in _MASTER_GRAD:
+    if op.kind in MASTER_GRAD:
         inputs = [v for v in inputs if v not in op.inputs.get("grad", ()) or v.dtype != FP32]
     declared = op.attrs.get(known.dtype_attr) if known.dtype_attr else None
     if isinstance(declared, str):
@@ -133,5 +133,7 @@ def _differ(declared: str, values: list[Value]) -> bool:
 
 
 def _describe(values: list[Value]) -> str:
-    examples = {value.dtype: value for value in reversed(values)}
-    return " and ".join(f"{value.name} ({value.dtype})" for value in reversed(examples.values()))
+    examples: dict[str | None, Value] = {}
+    for value in values:
+        examples.setdefault(value.dtype, value)
+    return " and ".join(f"{value.name} ({value.dtype})" for value in examples.values())

@@ -7,7 +7,16 @@ from ..ir.dataflow import upstream
 from ..ir.model import Cell, Op, Program, Value
 from ..ir.ports import is_gradient
 from .pairing import Pairing
-from .stages import SCALING_KINDS, Seed, find_seeds, is_optimizer, sort_ops, touched, written
+from .stages import (
+    SCALING_KINDS,
+    Seed,
+    find_seeds,
+    is_optimizer,
+    sort_ops,
+    touched,
+    with_blocks,
+    written,
+)
 
 _NOT_STATE = ("param", "grad", "learning_rate", "master_param", "skip_update")
 
@@ -91,7 +100,7 @@ def analyse(program: Program) -> Anatomy | None:
         for stage in ("forward", "backward", "update")
     )
     pairing = Pairing(forward, backward, seeds)
-    inside = list(_with_blocks(update))
+    inside = list(with_blocks(update))
     made = {value: None for op in backward for value in op.results() if value.form != "none"}
     of_inputs = _gradients_of_inputs(backward, pairing)
     handed_on = {value for op in update for value in touched(op)} | set(of_inputs)
@@ -120,13 +129,6 @@ def analyse(program: Program) -> Anatomy | None:
         rates=list({v.cell: v for v in sources if _is_stored_rate(v)}.values()),
         scaling=_loss_scaling(inside),
     )
-
-
-def _with_blocks(ops: list[Op]) -> Iterator[Op]:
-    for op in ops:
-        yield op
-        for block in op.blocks:
-            yield from block.walk()
 
 
 def _is_stored_rate(value: Value) -> bool:

@@ -4,7 +4,7 @@ The backward pass is what is linear in the gradient seed, so that scaling the se
 what it hands on. ProgramDesc's roles add to what the dataflow shows; PIR has none.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -17,7 +17,7 @@ Stage = Literal["forward", "backward", "update"]
 
 SCALING_KINDS = ("check_finite_and_unscale", "update_loss_scaling")
 # Paddle writes the gradients of some ops, and their sums, with ordinary ops.
-_LINEAR = frozenset({"add_n", "assign", "cast", "concat", "grad_add", "scale", "share_data"})
+LINEAR_KINDS = frozenset({"add_n", "assign", "cast", "concat", "grad_add", "scale", "share_data"})
 _FILLS = frozenset({"full", "full_like", "full_with_tensor", "full_batch_size_like"})
 
 
@@ -40,15 +40,20 @@ def is_optimizer(op: Op) -> bool:
     return category(op) == "optimizer" and bool(op.inputs.get("param") and op.inputs.get("grad"))
 
 
+def with_blocks(ops: Iterable[Op]) -> Iterator[Op]:
+    for op in ops:
+        yield op
+        for block in op.blocks:
+            yield from block.walk()
+
+
 def touched(op: Op) -> list[Value]:
     """What the op reads, in its blocks too."""
-    inner = (v for block in op.blocks for o in block.walk() for v in o.operands())
-    return [*op.operands(), *inner]
+    return [value for inner in with_blocks([op]) for value in inner.operands()]
 
 
 def written(op: Op) -> list[Value]:
-    inner = (v for block in op.blocks for o in block.walk() for v in o.results())
-    return [*op.results(), *inner]
+    return [value for inner in with_blocks([op]) for value in inner.results()]
 
 
 def constant(op: Op, name: str) -> float | None:
@@ -74,7 +79,7 @@ def find_seeds(program: Program) -> list[Seed]:
         if port.endswith(("_grad", "@GRAD"))
         for value in values
     ]
-    roots = upstream(entering, lambda op: op.kind in _LINEAR or op.kind in _FILLS)
+    roots = upstream(entering, lambda op: op.kind in LINEAR_KINDS or op.kind in _FILLS)
     latest: dict[str, Value] = {}
     seeds = []
     for op in ops:
@@ -103,10 +108,9 @@ def sort_ops(program: Program, seeds: list[Seed]) -> dict[Op, Stage]:
 
 
 def _updates(op: Op) -> bool:
-    inner = (o for block in op.blocks for o in block.walk())
     if op_role(op) & (OPTIMIZE | LR_SCHEDULE) or op.kind in SCALING_KINDS:
         return True
-    return is_optimizer(op) or any(map(is_optimizer, inner))
+    return any(map(is_optimizer, with_blocks([op])))
 
 
 def _from_seeds(ops: list[Op], seeds: list[Seed]) -> Iterator[tuple[Op, Stage]]:
@@ -140,7 +144,7 @@ def _from_seeds(ops: list[Op], seeds: list[Seed]) -> Iterator[tuple[Op, Stage]]:
 
 
 def _is_linear(op: Op, linear: set[Value]) -> bool:
-    if op.kind not in _LINEAR or op.attrs.get("bias") or "op_role" in op.attrs:
+    if op.kind not in LINEAR_KINDS or op.attrs.get("bias") or "op_role" in op.attrs:
         return False
     if any(value.cell.persistable for value in op.results()):
         return False

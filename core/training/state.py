@@ -1,0 +1,31 @@
+"""New stored tensors: declared in a main program, and filled by its startup program."""
+
+from ..ir.build import Builder
+from ..ir.model import Cell, Program, Value
+
+
+class State:
+    """`initial` holds each new tensor with the number that fills it."""
+
+    def __init__(self, main: Builder, startup: Program) -> None:
+        self.main = main
+        self.startup = Builder(startup)
+        self.initial: dict[Value, float] = {}
+
+    def declare(self, stem: str, dtype: str, shape: tuple[int, ...]) -> tuple[Value, Value]:
+        """The tensor in the main program, and a value for the startup program to produce."""
+        while True:
+            name = self.main.cell(stem).name
+            started = self.startup.value(name, dtype, shape, persistable=True)
+            if started.name == name:
+                break
+        value = started.like(Cell(name, persistable=True))
+        self.main.program.inputs.append(value)
+        return value, started
+
+    def create(self, stem: str, dtype: str, number: float) -> Value:
+        """A stored tensor of one element."""
+        value, started = self.declare(stem, dtype, (1,))
+        self.startup.full(number, out=started)
+        self.initial[value] = number
+        return value
