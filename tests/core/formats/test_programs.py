@@ -1,0 +1,150 @@
+import json
+
+import pytest
+
+from ampify.core import InputError
+from ampify.core.formats import limits
+from ampify.core.formats.desc_schema import ProgramDesc
+from ampify.core.formats.programs import parse_program, read_program, serialise_program, source_line
+from ampify.core.ir.edit import copy_program
+
+from support.paths import MANIFEST, ROOT, SAMPLES, TRAINING_FIXTURES, corpus_program
+from support.text_programs import program_of
+
+OURS = [
+    path
+    for folder in (SAMPLES, TRAINING_FIXTURES)
+    for path in sorted(folder.rglob("*"))
+    if path.suffix in (".pdmodel", ".json")
+]
+SMALL = "x = feed([4])\ngo = less_than(x, x)\nif go:\n    x = relu(x)\nfetch(x)"
+
+
+def assert_saves_unchanged(path):
+    program = read_program(path)
+    assert (
+        serialise_program(program) == serialise_program(copy_program(program)) == path.read_bytes()
+    )
+
+
+@pytest.mark.parametrize("name", MANIFEST)
+def test_a_corpus_program_saves_byte_for_byte(name):
+    assert_saves_unchanged(corpus_program(name))
+
+
+def test_our_own_programs_save_byte_for_byte():
+    assert len(OURS) > 20
+    for path in OURS:
+        assert_saves_unchanged(path)
+
+
+def test_no_committed_program_holds_a_call_stack():
+    assert not [p.relative_to(ROOT) for p in OURS if b'File "' in p.read_bytes()]
+
+
+def test_unknown_fields_pass_through_an_edit():
+    message = ProgramDesc.FromString(serialise_program(program_of(SMALL)))
+    unknown = b"\xfa\x07\x03new"
+    message.blocks[0].ops[1].MergeFromString(unknown)
+    program = parse_program(message.SerializeToString())
+    program.body.ops[1].attrs["axis"] = 1
+    assert unknown in serialise_program(program)
+
+
+def test_the_format_is_told_by_content(tmp_path):
+    path = tmp_path / "model.pdmodel"
+    path.write_bytes(b"\xef\xbb\xbf" + serialise_program(program_of(SMALL, "pir")))
+    assert read_program(path).format == "pir"
+
+
+def test_the_users_line_is_the_innermost_outside_paddle():
+    stack = (
+        '  File "train.py", line 9, in <module>',
+        "    main()",
+        '  File "net.py", line 4, in forward',
+        "    y = relu(x)",
+        '  File "site-packages/paddle/nn/functional.py", line 1, in relu',
+        "    helper.append_op()",
+    )
+    program = program_of(f"x = feed([4])\ny = relu(x, op_callstack={list(stack)})")
+    assert source_line(program.body.ops[1]) == "net.py:4: y = relu(x)"
+    assert source_line(program.body.ops[0]) is None
+
+
+def refusal(data, tmp_path):
+    (tmp_path / "model").write_bytes(data)
+    with pytest.raises(InputError) as caught:
+        read_program(tmp_path / "model")
+    assert str(tmp_path / "model") in caught.value.cause
+    assert caught.value.remedy
+    return caught.value.cause
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"", "is empty"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (b"\x08\x07\x12\x07pytorch", "ONNX"),
+        (b"\x80\x04\x95", "pickle"),
+        (b"PK\x03\x04", "archive"),
+        (b"<!DOCTYPE html>", "HTML"),
+        (b'{"name": "package"}', "not laid out as a PIR program"),
+        (b'{"a":' * 100_000, "does not parse"),
+        (b"some notes", "does not parse"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_foreign_file_is_called_what_it_is(data, cause, tmp_path):
+    assert cause in refusal(data, tmp_path)
+
+
+def test_a_cut_program_is_refused(format, tmp_path):
+    data = serialise_program(program_of(SMALL, format))
+    assert "not a valid Paddle program" in refusal(data[: len(data) // 2], tmp_path)
+
+
+def _own_parent(message):
+    message.blocks[1].parent_idx = 1
+
+
+def _runs_itself(message):
+    message.blocks[1].ops.append(message.blocks[0].ops[2])
+
+
+def _undeclared(message):
+    message.blocks[1].ops[0].inputs[0].arguments[0] = "nowhere"
+
+
+def _missing_block(message):
+    del message.blocks[1]
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (_own_parent, "does not lie inside"),
+        (_runs_itself, "contains itself"),
+        (_undeclared, "does not declare"),
+        (_missing_block, "does not exist"),
+    ],
+)
+def test_a_malformed_program_desc_is_refused(damage, cause, tmp_path):
+    message = ProgramDesc.FromString(serialise_program(program_of(SMALL)))
+    damage(message)
+    assert cause in refusal(message.SerializeToString(), tmp_path)
+
+
+def test_an_undefined_pir_value_is_refused(tmp_path):
+    document = json.loads(serialise_program(program_of(SMALL, "pir")))
+    document["program"]["regions"][0]["blocks"][0]["ops"][1]["I"][0]["%"] = 999
+    assert "not defined" in refusal(json.dumps(document).encode(), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("limit", "cause"), [("OPS", "ops"), ("NESTING", "nested"), ("VALUES", "tensors")]
+)
+def test_a_program_past_a_limit_is_refused(limit, cause, format, tmp_path, monkeypatch):
+    data = serialise_program(program_of(SMALL, format))
+    monkeypatch.setattr(limits, limit, 0)
+    assert cause in refusal(data, tmp_path)
