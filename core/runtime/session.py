@@ -101,6 +101,11 @@ class Session:
         self._rows: set[str] = set()
         weakref.finalize(self, _release, self._compiled, self._scope).atexit = False
 
+    @property
+    def scope(self) -> Any:
+        """Paddle's own, for its parameter-server client."""
+        return self._scope
+
     def seed(self, seed: int) -> None:
         """Seeds the random ops of every session in this process."""
         self._paddle.seed(seed)
