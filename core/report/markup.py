@@ -48,3 +48,8 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Html:
 
 def meter(share: float, kind: str = "low") -> Html:
     return tag("span", tag("span", class_=kind, style=f"width:{share:.1%}"), class_="meter")
+
+
+def listed(texts: Sequence[str], most: int = 8) -> str:
+    more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + more or "none"

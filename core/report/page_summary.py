@@ -4,12 +4,10 @@ import json
 
 from ..ir.dtypes import LOW
 from .grouping import KeptGroup, kept_groups
-from .markup import Html, facts, joined, meter, section, table, tag
+from .markup import Html, facts, joined, listed, meter, section, table, tag
+from .page_training import split_section, training_section
 from .survey import Json
-from .units import size
-
-_TYPES_SHOWN = 8
-_TENSORS_SHOWN = 12
+from .units import counted, size
 
 
 def heading(report: Json) -> Html:
@@ -28,6 +26,8 @@ def summary(report: Json) -> Html:
             *(tag("p", tag("b", kind), " ", text, class_=kind.lower()) for kind, text in messages),
             _settings(report),
             _kept(report),
+            training_section(report["training"]) if "training" in report else "",
+            split_section(report["split"]) if "split" in report else "",
         ]
     )
 
@@ -60,7 +60,7 @@ def _figures(report: Json) -> list[Html]:
 
 
 def _error(data: Json) -> Html:
-    detail = f"on {data['files']:,} input file{'s' * (data['files'] != 1)}"
+    detail = f"on {counted(data['files'], 'input file')}"
     if data["tolerance"]:
         detail += f", with a tolerance of {data['tolerance']:g}"
     return _figure(
@@ -77,19 +77,14 @@ def _kept(report: Json) -> Html:
 
 
 def _kept_row(group: KeptGroup) -> list[str]:
-    common = group.types.most_common(_TYPES_SHOWN)
+    common = group.types.most_common()
     types = [name if count == 1 else f"{name} ({count:,})" for name, count in common]
     return [
         f"{group.types.total():,}",
         tag("a", group.title, href="#ops", data_reason=group.code),
-        _listed(types, len(group.types)),
+        listed(types),
         f"{group.casts:,}",
     ]
-
-
-def _listed(shown: list[str], total: int) -> str:
-    more = f" and {total - len(shown):,} more" if total > len(shown) else ""
-    return ", ".join(shown) + more or "none"
 
 
 def _tensors(tensors: list[Json]) -> str:
@@ -97,11 +92,11 @@ def _tensors(tensors: list[Json]) -> str:
         dims = ",".join("?" if dim < 0 else str(dim) for dim in tensor["shape"])
         return f"{tensor['name']}: {tensor['dtype']}[{dims}]"
 
-    return _listed([typed(tensor) for tensor in tensors[:_TENSORS_SHOWN]], len(tensors))
+    return listed([typed(tensor) for tensor in tensors])
 
 
 def _settings(report: Json) -> Html:
     rows = [(key, _tensors(report[key])) for key in ("feeds", "fetches")]
     rows += [(key, json.dumps(v, ensure_ascii=False)) for key, v in report["options"].items()]
-    listed = facts((label, tag("code", text)) for label, text in rows)
-    return tag("details", tag("summary", "Feeds, fetches and options"), listed)
+    settings = facts((label, tag("code", text)) for label, text in rows)
+    return tag("details", tag("summary", "Feeds, fetches and options"), settings)

@@ -7,3 +7,7 @@ def size(nbytes: float) -> str:
             break
         nbytes /= 1000
     return f"{nbytes:.3g} {unit}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

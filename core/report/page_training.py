@@ -1,0 +1,125 @@
+"""The page's sections on a training program, and on its split between servers."""
+
+from .markup import Html, facts, joined, listed, meter, section, table, tag
+from .survey import Json
+from .units import counted, size
+
+_PARAMETERS_SHOWN = 200
+_SHARDS_SHOWN = 8
+_SCALING_STATE = {
+    "scale": "Loss scale",
+    "found_inf": "Overflow flag",
+    "good_steps": "Good steps",
+    "bad_steps": "Bad steps",
+    "stop_update": "Freezes the scale",
+}
+
+
+def training_section(training: Json) -> Html:
+    scaling = training["loss_scaling"] or {}
+    optimizers = [f"{name} ({count:,})" for name, count in training["optimizers"].items()]
+    rows = [
+        ("Loss", _names([training["loss"]])),
+        ("Ops", ", ".join(f"{n:,} {stage}" for stage, n in training["ops"].items() if n)),
+        ("Parameters", f"{training['parameters']:,}"),
+        ("Sparse gradients", _names(training["sparse_parameters"])),
+        ("Master weights", _names([*training["master_weights"].values()])),
+        ("Optimizers", listed(optimizers)),
+        ("Learning rates", _names(training["learning_rates"])),
+        ("Step counter", _names([training["step_counter"]])),
+        ("Loss scaling", scaling.get("mode", "none")),
+        *((label, _names([scaling.get(key)])) for key, label in _SCALING_STATE.items()),
+        ("Startup program", _startup(training.get("startup"))),
+        ("Checkpoints", _names(training.get("checkpoints", []))),
+    ]
+    return section("training", "Training", facts(row for row in rows if row[1]))
+
+
+def _names(names: list[str | None]) -> str:
+    known = [name for name in names if name]
+    return tag("code", listed(known)) if known else ""
+
+
+def _startup(startup: Json | None) -> str:
+    if not startup:
+        return ""
+    caveat = "" if startup["complete"] else " holds only the new state: run it after your own"
+    return joined([tag("code", startup["file"]), caveat])
+
+
+def split_section(split: Json) -> Html:
+    mode = split["mode"]
+    if split["k_steps"]:
+        mode += f", merging every {counted(split['k_steps'], 'step')}"
+    roles = (
+        f"{counted(split['trainers'], 'trainer')} and {counted(len(split['servers']), 'server')}"
+    )
+    rows = [
+        ("Roles", f"{roles}, on {split['runtime']}"),
+        ("Mode", mode),
+        ("Traffic", _traffic(split["traffic"])),
+        ("Trainer's memory", _estimate(split["estimate"])),
+        ("Kept on trainers", _names(split["on_trainers"])),
+    ]
+    return section(
+        "split",
+        "Parameter servers",
+        facts(row for row in rows if row[1]),
+        _servers(split["servers"]),
+        _placement(split["parameters"]),
+    )
+
+
+def _traffic(traffic: Json) -> Html:
+    when = "step" if traffic["every"] == 1 else counted(traffic["every"], "step")
+    moved = f"pulls {size(traffic['pull_bytes'])} and pushes {size(traffic['push_bytes'])}"
+    basis = f"At most, at batch {traffic['batch']:,}; it pushes {traffic['gradient_dtype']}."
+    return joined([f"a trainer {moved} every {when}", tag("small", basis)])
+
+
+def _estimate(estimate: Json) -> Html:
+    need = (
+        f"geo would need {size(estimate['needed_bytes'])} of {size(estimate['trainer_memory'])}, "
+        f"for {size(estimate['parameter_bytes'])} of parameters "
+        f"and {size(estimate['activation_bytes'])} of activations"
+    )
+    choice = f"Mode auto chooses {estimate['mode']}: {estimate['reason']}."
+    return joined([need, tag("small", choice)])
+
+
+def _servers(servers: list[Json]) -> Html:
+    total = sum(server["bytes"] for server in servers) or 1
+    rows = (
+        [str(s["server"]), meter(s["bytes"] / total), f"{s['shards']:,}", size(s["bytes"])]
+        for s in servers
+    )
+    return table(["#Server", "Share of all bytes", "#Shards", "#Size"], rows)
+
+
+def _placement(parameters: list[Json]) -> Html:
+    def held(parameter: Json) -> int:
+        return sum(shard["bytes"] for shard in parameter["shards"])
+
+    shown = sorted(parameters, key=held, reverse=True)[:_PARAMETERS_SHOWN]
+    rows = ([tag("code", p["name"]), str(p["shape"]), _shards(p), size(held(p))] for p in shown)
+    caption = "Sizes include the optimizer's state."
+    if len(shown) < len(parameters):
+        caption += f" These are the largest of {len(parameters):,} parameters; report.json has all."
+    placed = table(["Parameter", "Shape", "Placement", "#Size"], rows)
+    return joined([placed, tag("p", caption, class_="muted")])
+
+
+def _shards(parameter: Json) -> Html:
+    def place(shard: Json) -> str:
+        start, stop, step = shard["start"], shard["stop"], shard["step"]
+        rows = f"{start:,} to {stop - 1:,}" if step == 1 else f"{start}, {start + step}, …"
+        return f"rows {rows} on server {shard['server']}"
+
+    shards = parameter["shards"]
+    places = [place(shard) for shard in shards[:_SHARDS_SHOWN]]
+    if len(shards) == 1:
+        places = [f"whole, on server {shards[0]['server']}"]
+    elif len(shards) > len(places):
+        places.append(f"and {counted(len(shards) - len(places), 'more shard')}")
+    remark = "sparse: only a batch's rows travel" if parameter["sparse"] else parameter["whole"]
+    return joined([*(tag("div", text) for text in places), tag("small", remark or "")])
