@@ -161,11 +161,11 @@ class _Reader:
 
     def _declare(self, op: Json) -> Folded:
         if op["#"] == "p":
-            result, name, persistable = op["O"], op["A"][3], True
+            result, name, persistable = op["O"], op["A"][3], bool(op["OA"][0])
         else:
             (result,) = op["O"]
             name = attributes(op)["name" if op["#"] == "1.data" else "parameter_name"]
-            persistable = op["#"] != "1.data" or any(result_flags(op, "persistable"))
+            persistable = any(result_flags(op, "persistable") or [op["#"] != "1.data"])
         if not isinstance(name, str):
             raise MalformedError("a parameter or a feed has no name")
         value = self._single(self._define(result["%"], result["TT"]))
@@ -175,7 +175,7 @@ class _Reader:
             value.cell = Cell(name, persistable, op["#"] != "1.data")
             self.declared[name] = value
         self.inputs.append(value)
-        self.has_feeds |= not persistable
+        self.has_feeds |= not (persistable or value.cell.is_parameter)
         return Folded(op, value.source)
 
     def _store(self, op: Json) -> Folded | None:

@@ -23,7 +23,10 @@ ADDED_SCOPE = "/ampify/"
 
 @dataclass(eq=False, slots=True)
 class Cell:
-    """A place that holds a tensor: a ProgramDesc variable, or what PIR updates in place."""
+    """A place that holds a tensor: a ProgramDesc variable, or what PIR updates in place.
+
+    A parameter that is not persistable, such as an RNN's dropout state, is in no weight file.
+    """
 
     name: str
     persistable: bool = False
@@ -175,7 +178,8 @@ class Program:
         ops = _in_column_order(self.body, "feed")
         if ops:
             return [value for op in ops for value in op.results()]
-        return [v for v in self.inputs if not v.cell.persistable and v.form == "dense"]
+        unstored = (v for v in self.inputs if not (v.cell.persistable or v.cell.is_parameter))
+        return [value for value in unstored if value.form == "dense"]
 
     def fetches(self) -> list[tuple[str, Value]]:
         """Each output with the name by which callers ask for it."""
