@@ -8,6 +8,7 @@ from .errors import AmpifyError, CheckError, InputError, RunError
 if TYPE_CHECKING:
     from .commands.convert import ConvertResult, convert
     from .commands.inspect import InspectResult, inspect
+    from .commands.train import TrainResult, train
 
 __all__ = [
     "AmpifyError",
@@ -16,8 +17,10 @@ __all__ = [
     "InputError",
     "InspectResult",
     "RunError",
+    "TrainResult",
     "convert",
     "inspect",
+    "train",
 ]
 
 

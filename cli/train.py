@@ -1,0 +1,76 @@
+"""`ampify train`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ampify import core
+
+from .console import common_options, console, finish, print_json, terminal_progress, warn
+from .flags import PATH, GroupedCommand, flag, group
+
+_FLAGS = [
+    *group(
+        "Data",
+        flag("--data", required=True, metavar="DATA", help="An .npz, or module:function."),
+        flag("--batch-size", type=int, metavar="N", help="Rows for each trainer and step. [64]"),
+        flag("--steps", type=int, metavar="N", help="The step to stop at. [one pass]"),
+    ),
+    *group(
+        "Parameters",
+        flag("--init", type=PATH, help="An .npz or .pdparams of parameters to start from."),
+        flag("--save", type=PATH, help="An .npz or .pdparams to write fp32 parameters to."),
+        flag("--seed", type=int, metavar="N", help="For initialisers and dropout. [0]"),
+    ),
+    *group(
+        "Checkpoints",
+        flag("--checkpoint", type=PATH, metavar="DIR", help="Keep the whole state there."),
+        flag("--checkpoint-every", type=int, metavar="N", help="Steps between them. [100]"),
+        flag("--resume", is_flag=True, help="Go on from the checkpoint."),
+    ),
+    *group(
+        "Where it runs",
+        flag("--device", metavar="cpu|gpu", help="A CPU emulates low precision. [cpu]"),
+        flag("--address", metavar="HOST:PORT", help="The Ray cluster for a split. [a local one]"),
+        flag("--max-restarts", type=int, metavar="N", help="Restarts after a lost role. [0]"),
+        flag("--launch-barrier/--no-launch-barrier", help="Fleet's roles wait at start. [on]"),
+    ),
+]
+
+
+@click.command("train", cls=GroupedCommand, params=_FLAGS)
+@click.argument("folder", metavar="DIR", type=PATH)
+@common_options
+def command(folder: Path, **flags: Any) -> None:
+    """Train what convert wrote, split or not.
+
+    \b
+    Examples:
+      ampify train main_amp --data data.npz --steps 200 --save trained.pdparams
+      ampify train main_amp --data clicks:batches --checkpoint run --resume
+    """
+    result = core.train(folder, progress=terminal_progress(), **flags)
+    for warning in result.warnings:
+        warn(warning)
+    if console.json:
+        print_json(result.report)
+    console.line(f"Trained {len(result.losses):,} steps in {result.seconds:.3g} s", bold=True)
+    console.fields(_rows(result))
+    if result.emulated:
+        console.line("Note: low precision was emulated on the CPU, which says nothing of its speed")
+    for note in result.notes:
+        console.line(f"Note: {note}")
+    if flags["save"] and result.passed:
+        console.line(f"Wrote {flags['save']}", bold=True)
+    finish(result.failures)
+
+
+def _rows(result: core.TrainResult) -> list[tuple[str, str]]:
+    rows = [("resumed at", f"step {result.first_step:,}")] if result.first_step else []
+    if result.losses:
+        rows.append(("loss", f"{result.losses[0]:.4g} -> {result.losses[-1]:.4g}"))
+    if result.loss_scale is not None:
+        rows.append(("loss scale", f"{result.loss_scale:g}"))
+        rows.append(("skipped steps", f"{result.skipped_steps:,}"))
+    return rows

@@ -1,0 +1,81 @@
+"""What `train` is asked to do, and what every runtime answers."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+
+_LEAST = {"batch_size": 1, "steps": 0, "checkpoint_every": 1, "max_restarts": 0, "seed": 0}
+_MOST = 2**31 - 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions:
+    """Each field is the flag of the same name."""
+
+    data: str
+    batch_size: int = 64
+    # Counted from the start of training, also on resuming. None is one pass over the data.
+    steps: int | None = None
+    init: Path | None = None
+    save: Path | None = None
+    seed: int = 0
+    device: str = "cpu"
+
+    checkpoint: Path | None = None
+    checkpoint_every: int = 100
+    resume: bool = False
+
+    address: str | None = None
+    max_restarts: int = 0
+    launch_barrier: bool = True
+
+    def __post_init__(self) -> None:
+        for name, least in _LEAST.items():
+            given = getattr(self, name)
+            if given is not None and not (type(given) is int and least <= given <= _MOST):
+                cause = f"{given!r} is not a valid {name.replace('_', '-')}."
+                raise InputError(cause, f"Give a whole number from {least} to {_MOST:,}.")
+        if self.device not in ("cpu", "gpu"):
+            raise InputError(f"{self.device!r} is not a valid device.", "Use cpu or gpu.")
+        if self.checkpoint is None and (self.resume or self.max_restarts):
+            flag = "--resume" if self.resume else "--max-restarts"
+            raise InputError(f"{flag} needs --checkpoint.", "Name the checkpoint's folder.")
+        if self.save and (self.save.suffix not in (".npz", ".pdparams") or self.save.is_dir()):
+            raise InputError(f"--save cannot write {self.save}.", "Name an .npz or .pdparams file.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainResult:
+    # One for each step of this run, averaged over the trainers.
+    losses: list[float]
+    # The step at which this run began: 0 unless it resumed.
+    first_step: int = 0
+    # The scale at the end, and the number of steps that overflowed in this run.
+    loss_scale: float | None = None
+    skipped_steps: int = 0
+    # Whether low precision ran on fp32 kernels with rounding.
+    emulated: bool = False
+    # The time in the steps, without start-up.
+    seconds: float = 0.0
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    failures: tuple[str, ...] = ()
+    # Further keys of the report, from a split's runtime.
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        own = {name: held for name, held in vars(self).items() if name != "details"}
+        return {"passed": self.passed, "steps": len(self.losses), **own, **self.details}
+
+
+def status(loss: float, scale: float | None, skipped: int) -> str:
+    """The words beside the progress bar."""
+    return f"loss {loss:.4g}" + ("" if scale is None else f"  scale {scale:g}  skipped {skipped}")
