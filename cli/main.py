@@ -1,5 +1,6 @@
 """The `ampify` command, and the exit code of each kind of failure."""
 
+import os
 import sys
 from importlib import import_module
 
@@ -68,6 +69,16 @@ def run(arguments: list[str]) -> int:
     except click.Abort:
         error("interrupted.")
         return _INTERRUPTED
+    except Exception as failure:
+        if os.environ.get("AMPIFY_DEBUG"):
+            raise
+        return _failed(
+            InputError(
+                f"ampify could not make sense of its input ({type(failure).__name__}: {failure}).",
+                "If the files are sound, this is a bug: report it with the traceback that "
+                "AMPIFY_DEBUG=1 shows.",
+            )
+        )
 
 
 def _failed(failure: AmpifyError) -> int:

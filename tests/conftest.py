@@ -13,6 +13,6 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=FORMATS)
+@pytest.fixture(params=FORMATS, scope="session")
 def format(request):
     return request.param

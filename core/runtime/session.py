@@ -184,6 +184,9 @@ class Session:
             fed = set(feeds)
             for value in runnable.inputs:
                 value.cell.persistable |= value.name in fed
+        for value in runnable.inputs:
+            if value.cell.is_parameter and not value.cell.persistable and not self.has(value.name):
+                self.set(value.name, np.zeros(value.shape or (), numpy_dtype(str(value.dtype))))
         stored = runnable.persistables()
         self._rows.update(name for name, value in stored.items() if value.form == "rows")
         if program.format == "pir" and stored.keys() - {value.name for value in runnable.inputs}:

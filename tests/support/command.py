@@ -19,6 +19,9 @@ class Outcome:
     out: str
     err: str
 
+    def __post_init__(self):
+        assert "could not make sense" not in self.err, self.err
+
     @property
     def json(self):
         return json.loads(self.out)

@@ -223,7 +223,12 @@ def test_norm_parameters_stay_fp32_in_a_low_op(format, tmp_path):
 
 @pytest.mark.parametrize("kind", ["conv2d", "conv2d_transpose"])
 def test_a_convolution_is_switched_to_cudnn_and_the_report_says_so(kind, tmp_path):
-    text = f"x = feed([1, 1, 4, 4])\nw = weight([1, 1, 1, 1])\ny = {kind}(x, w, use_cudnn=False)\nfetch(y)"
+    text = f"""
+        x = feed([1, 1, 4, 4])
+        w = weight([1, 1, 1, 1])
+        y = {kind}(x, w, use_cudnn=False)
+        fetch(y)
+    """
     result = convert_text(text, "desc", tmp_path)
     assert result.ops(kind)[0].attrs["use_cudnn"] is True
     assert "use_cudnn" in result.report["notes"][0]

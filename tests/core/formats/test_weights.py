@@ -1,3 +1,5 @@
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -9,9 +11,17 @@ from ampify.core.formats.streaming import peaks, write_weights
 from ampify.core.formats.tensors import encode_tensor, header
 from ampify.core.formats.weights import find_weights
 
+from support.running import run_model
 from support.text_programs import save_model
 
-MODEL = "x = feed([-1, 4])\nw = weight([4, 4])\nb = weight([4])\na = matmul(x, w)\ny = add(a, b)\nfetch(y)"
+MODEL = """
+    x = feed([-1, 4])
+    w = weight([4, 4])
+    b = weight([4])
+    a = matmul(x, w)
+    y = add(a, b)
+    fetch(y)
+"""
 
 
 def weights_of(path):
@@ -47,6 +57,15 @@ def test_weights_are_rounded_bit_for_bit_as_numpy_does(dtype, tmp_path):
 def test_a_peak_ignores_what_is_not_finite(tmp_path):
     path = save_model("w = weight([3], [-inf, -7.0, 2.0])\nfetch(w)", "desc", tmp_path)
     assert peaks(weights_of(path)) == {"w": 7}
+
+
+def test_a_pir_parameter_that_is_not_persistable_is_neither_stored_nor_fed(tmp_path):
+    path = save_model(MODEL, "pir", tmp_path)
+    w = weights_of(path).records["w"].read()
+    path.write_text(re.sub(r'("b"\].*?"OA":\[)1', r"\g<1>0", path.read_text(), count=1))
+    path.with_suffix(".pdiparams").write_bytes(encode_tensor(w))
+    assert [value.name for value in read_program(path).feeds()] == ["x"]
+    assert np.allclose(run_model(path, {"x": np.eye(4, dtype="float32")})[0], w)
 
 
 def test_one_file_a_weight_stays_that_way(tmp_path):
