@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from .. import ops as op_tables
 from ..ir.model import Block, Cell, Op, Ports, Program, Value
 from . import desc_attrs
-from .desc_schema import DTYPES, EMPTY_NAME, FEED_LIST, FETCH_LIST, FORMS, ProgramDesc, tensor_of
+from .desc_schema import DTYPES, EMPTY_NAME, FORMS, ProgramDesc, tensor_of
 from .limits import RANK, Budget, MalformedError
 
 # For each control-flow op: its kind, and its ports for the condition and for what the block reads.
@@ -147,9 +147,8 @@ class _Reader:
             if names:
                 self.budget.spend(values=len(names))
                 cells = [self._find(name, scopes) for name in names]
-                if not _is_holder(cells[0]):
-                    parameter = _text(port.parameter)
-                    found[renames.get(parameter, parameter)] = cells
+                parameter = _text(port.parameter)
+                found[renames.get(parameter, parameter)] = cells
         return found
 
     def _op(self, message: Any, scopes: list[dict[str, Cell]], depth: int) -> Op:
@@ -170,9 +169,11 @@ class _Reader:
             names = [attr.var_name] if attr.type == desc_attrs.VAR else attr.vars_name
             if names:
                 read[f"@{attr.name}"] = [self._find(name, scopes) for name in names]
+        written = self._cells(message.outputs, known.outputs if known else {}, scopes)
+        if op_type in ("feed", "fetch"):
+            _drop_holder(op_type, *((read, written) if op_type == "feed" else (written, read)))
         inputs: Ports = {port: [self._read(c) for c in cells] for port, cells in read.items()}
         blocks = [self._block(index, depth + 1) for index in indices]
-        written = self._cells(message.outputs, known.outputs if known else {}, scopes)
         outputs: Ports = {port: [self._write(c) for c in cells] for port, cells in written.items()}
         kind = known.kind if known else unknown_kind(op_type)
         return Op(kind, op_type, inputs, outputs, attrs, scope, blocks, source)
@@ -239,10 +240,15 @@ def unknown_kind(op_type: str) -> str:
     return f"desc.{op_type}" if op_tables.spec(op_type) else op_type
 
 
-def _is_holder(cell: Cell) -> bool:
-    """Whether this is the list that feed ops read, or the one that fetch ops fill."""
-    var = cell.source.message
-    return cell.persistable and var.type.type in (FEED_LIST, FETCH_LIST)
+def _drop_holder(
+    op_type: str, holder: dict[str, list[Cell]], tensor: dict[str, list[Cell]]
+) -> None:
+    """Leaves out the list that feed ops read and fetch ops fill, which PIR does not have."""
+    lists = [cell.source.message for cells in holder.values() for cell in cells]
+    is_list = [var is not None and var.type.type not in FORMS for var in lists]
+    if is_list != [True] or [len(cells) for cells in tensor.values()] != [1]:
+        raise MalformedError(f"a {op_type} op does not join one tensor to the {op_type} list")
+    holder.clear()
 
 
 def _text(value: str | bytes) -> str:

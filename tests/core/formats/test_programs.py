@@ -116,6 +116,10 @@ def _undeclared(message):
     message.blocks[1].ops[0].inputs[0].arguments[0] = "nowhere"
 
 
+def _fetches_into_a_tensor(message):
+    message.blocks[0].ops[-1].outputs[0].arguments[0] = "x"
+
+
 def _missing_block(message):
     del message.blocks[1]
 
@@ -126,6 +130,7 @@ def _missing_block(message):
         (_own_parent, "does not lie inside"),
         (_runs_itself, "contains itself"),
         (_undeclared, "does not declare"),
+        (_fetches_into_a_tensor, "does not join one tensor"),
         (_missing_block, "does not exist"),
     ],
 )
