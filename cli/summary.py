@@ -7,6 +7,7 @@ from ampify.core.report.grouping import kept_groups
 from ampify.core.report.units import size
 
 from .console import console
+from .training_summary import training_rows
 
 Json = dict[str, Any]
 
@@ -40,7 +41,8 @@ def coverage(report: Json) -> str:
 
 def section_rows(report: Json) -> list[tuple[str, str]]:
     """A labelled line for each fact of the sections that only some reports have."""
-    return []
+    rows = training_rows(report["training"]) if report.get("training") else []
+    return rows
 
 
 def kept_rows(report: Json) -> list[tuple[str, str, str]]:

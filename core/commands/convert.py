@@ -14,7 +14,6 @@ from ..formats.folders import load_program, model_name, side_files
 from ..formats.programs import read_bounded, read_program, serialise_program
 from ..ir.check import type_faults
 from ..ir.model import Program
-from ..ir.ports import category, is_gradient
 from ..options import SPLIT_OPTIONS, TRAINING_OPTIONS, ConvertOptions, known_keys
 from ..progress import Progress
 from ..report.diff import Listing, keyed_listing, unified_diff
@@ -22,6 +21,7 @@ from ..report.document import REPORT_NAME, SCHEMA_VERSION, json_text, written_fi
 from ..report.gates import gate_failures
 from ..report.page import PAGE_NAME, render_page
 from ..report.survey import Json, count_casts, describe
+from ..training.anatomy import is_training
 from .convert_inference import convert_inference
 from .rewrite import Job, Rewrite
 
@@ -133,13 +133,15 @@ def _check_usage(options: ConvertOptions, settings: dict[str, Any], named: int, 
             raise InputError(cause, "Give a number above 0, such as 1e-2.")
 
 
-def _trains(program: Program) -> bool:
-    return any(is_gradient(op) or category(op) == "optimizer" for op in program.walk())
-
-
 def _rewritten(job: Job) -> Rewrite:
-    if _trains(job.main):
-        raise InputError(f"{job.path} is a training program.", "Give an inference program.")
+    if job.options.runtime == "fleet" and _trains(job.main):
+        from .convert_fleet import convert_fleet
+
+        return convert_fleet(job)
+    if is_training(job.main):
+        from .convert_training import convert_training
+
+        return convert_training(job)
     if job.options.servers or job.startup:
         flag = "--servers" if job.options.servers else "--startup"
         raise InputError(

@@ -6,10 +6,12 @@ from pathlib import Path
 
 from ..formats.folders import load_program
 from ..ir.check import type_faults
+from ..ir.model import Program
 from ..options import ConvertOptions
 from ..report.document import REPORT_NAME, read_report, reported_reasons
 from ..report.gates import gate_failures
 from ..report.survey import Json, describe
+from ..training.anatomy import is_training
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,17 @@ def inspect(
             warnings.append(f"{REPORT_NAME} is about another program, so its reasons are not shown")
     numbers = program.numbered()
     faults = [fault.describe(numbers) for fault in type_faults(program)]
-    report = {"program": path.name, "warnings": warnings, "type_faults": faults}
+    report: Json = {"program": path.name, "warnings": warnings, "type_faults": faults}
+    if training := _training(program):
+        report["training"] = training
     survey = describe(program, reasons or {})
     failures = [f"ill-typed: {fault}" for fault in faults] + gate_failures(survey, gates)
     return InspectResult(report | survey, tuple(failures))
+
+
+def _training(program: Program) -> Json | None:
+    if not is_training(program):
+        return None
+    from ..report.training import training_section
+
+    return training_section(program)

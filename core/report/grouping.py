@@ -7,6 +7,7 @@ from ..ir.dtypes import FP32
 from .survey import Json
 
 TITLES = {
+    "backward-control-flow": "in a loop or branch with a gradient",
     "black-list": "on the black list at O1",
     "black-var": "touch a black variable",
     "converted": "left by an earlier conversion",
@@ -26,6 +27,7 @@ TITLES = {
     "region": "kept by a region",
     "saves-casts": "would only add casts",
     "shared-storage": "work on a float32 tensor in place",
+    "sparse": "look up a table with a sparse gradient",
     "tiny-value": "handle values that are too small",
     "unbounded": "handle results without a bound",
     "unknown-op": "unknown to ampify",
@@ -33,7 +35,7 @@ TITLES = {
     "user-black-list": "on your black list",
 }
 # These were never candidates.
-_UNREMARKABLE = ("operand", "own-cast")
+_UNREMARKABLE = ("operand", "own-cast", "update", "master-weight")
 
 
 @dataclass(frozen=True)

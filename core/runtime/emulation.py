@@ -18,7 +18,10 @@ from ..ir.dtypes import FP16, FP32, LOW, ROUNDING_ERROR
 from ..ir.edit import Copier
 from ..ir.model import Block, Op, Program, Value
 from ..ir.ports import CARRIERS, CONTROL_FLOW
+from .master_emulation import rewire_onto_masters
 from .session import Rows, Session, Tensor, load_paddle
+
+MAIN_PORTS = ("out", "output", "y")
 
 # Their results are elements of their operands, which are rounded already.
 _EXACT = (CARRIERS | CONTROL_FLOW).union(
@@ -62,6 +65,7 @@ def emulate(program: Program, rounds: Callable[[Op], bool] = lambda op: True) ->
     """A copy of `program` that a CPU can run. Only the results of ops that `rounds` are rounded."""
     copier = Copier()
     copy = copier.program(program)
+    rewire_onto_masters(copy)
     low = {value: str(value.dtype) for value in copy.values() if value.dtype in LOW}
     for dtype in set(low.values()):
         require_rounding_casts(dtype)
@@ -100,7 +104,7 @@ def _needs_rounding(op: Op, port: str, value: Value, read: set[Value]) -> bool:
         return False
     if value.form == "rows" and op.kind == "embedding_grad":
         return False  # its rows are those of the rounded gradient that it reads
-    is_main = port in ("out", "output", "y") or port.endswith("_grad") or len(op.outputs) == 1
+    is_main = port in MAIN_PORTS or port.endswith("_grad") or len(op.outputs) == 1
     return is_main or value in read or value.cell.persistable
 
 

@@ -78,7 +78,14 @@ class Anatomy:
     @property
     def loss(self) -> Value | None:
         """The first loss. A program with several backward passes has a seed for each."""
-        return self.seeds[0].loss if self.seeds else None
+        if not self.seeds:
+            return None
+        loss = self.seeds[0].loss
+        # Paddle's own AMP scales the loss itself.
+        scale, op = self.scaling and self.scaling.scale, loss.producer
+        if scale and op and op.kind == "multiply" and op.inputs["y"][0].cell is scale.cell:
+            return op.input("x")
+        return loss
 
     @property
     def optimizers(self) -> list[Op]:

@@ -29,3 +29,9 @@ class State:
         self.startup.full(number, out=started)
         self.initial[value] = number
         return value
+
+
+def stored_inputs(program: Program) -> list[Value]:
+    """The stored tensors that must have a value before the program runs."""
+    read = {value for op in program.walk() for value in op.operands()}
+    return [value for value in program.inputs if value.cell.persistable and value in read]
