@@ -35,6 +35,7 @@ _FLAGS = [
         flag("--address", metavar="HOST:PORT", help="The Ray cluster for a split. [a local one]"),
         flag("--max-restarts", type=int, metavar="N", help="Restarts after a lost role. [0]"),
         flag("--launch-barrier/--no-launch-barrier", help="Fleet's roles wait at start. [on]"),
+        flag("--timeout", type=int, metavar="SECONDS", help="How long fleet's roles wait. [60]"),
     ),
 ]
 

@@ -134,7 +134,7 @@ def _check_usage(options: ConvertOptions, settings: dict[str, Any], named: int, 
 
 
 def _rewritten(job: Job) -> Rewrite:
-    if job.options.runtime == "fleet" and _trains(job.main):
+    if job.options.runtime == "fleet" and is_training(job.main):
         from .convert_fleet import convert_fleet
 
         return convert_fleet(job)

@@ -15,7 +15,7 @@ from ..runtime.training_job import TrainOptions, TrainResult
 __all__ = ["TrainResult", "train"]
 
 _PATHS = ("init", "save", "checkpoint")
-_OF_A_SPLIT = ("address", "max_restarts", "launch_barrier")
+_OF_A_SPLIT = ("address", "max_restarts", "launch_barrier", "timeout")
 
 
 def train(
@@ -34,6 +34,13 @@ def train(
 
 
 def _dispatch(folder: Path, options: TrainOptions, progress: Progress) -> TrainResult:
+    from ..split.fleet.folder import is_fleet
+
+    if is_fleet(folder):
+        from ..runtime.fleet.launcher import train_on_fleet
+
+        return run_in_child(train_on_fleet, folder, options, progress=progress)
+
     from ..runtime.one_process import train_in_one_process
 
     for option in fields(options):

@@ -7,6 +7,7 @@ from typing import Any
 from ..errors import InputError
 
 _LEAST = {"batch_size": 1, "steps": 0, "checkpoint_every": 1, "max_restarts": 0, "seed": 0}
+_LEAST |= {"timeout": 1}
 _MOST = 2**31 - 1
 
 
@@ -30,6 +31,8 @@ class TrainOptions:
     address: str | None = None
     max_restarts: int = 0
     launch_barrier: bool = True
+    # The seconds for which one of fleet's roles waits for another.
+    timeout: int = 60
 
     def __post_init__(self) -> None:
         for name, least in _LEAST.items():

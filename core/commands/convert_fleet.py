@@ -1,0 +1,52 @@
+"""`convert --runtime fleet`: a split for Paddle's own parameter servers."""
+
+from dataclasses import replace
+
+from ..errors import InputError
+from ..options import ConvertOptions
+from ..report.document import json_text
+from ..split.cluster import CLUSTER_NAME, TRAINER
+from ..split.fleet.folder import main_file, startup_file
+from ..split.fleet.layout import layout_document
+from ..split.fleet.section import split_section
+from ..split.fleet.split import split_for_fleet
+from ..split.fleet.table_config import CONFIG_NAME, table_config
+from ..split.fleet.updates import refusal
+from ..training.anatomy import analyse
+from .rewrite import Job, Rewrite
+
+
+def convert_fleet(job: Job) -> Rewrite:
+    if len(job.mains) > 1:
+        raise refusal("serve several main programs", "each push must cover a whole dense table")
+    if job.startup is None:
+        remedy = "Give it with --startup: each role's starting values are made by it."
+        raise InputError("a split needs the startup program.", remedy)
+    anatomy = analyse(job.main)
+    assert anatomy is not None
+    split = split_for_fleet(job.main, job.startup[1], anatomy, job.options)
+    programs, origins = {}, {main_file(TRAINER): job.path}
+    for role, (main, startup) in split.roles.items():
+        programs |= {main_file(role): main, startup_file(role): startup}
+        origins[startup_file(role)] = job.startup[0]
+    files = {
+        CLUSTER_NAME: json_text(layout_document(split.layout)),
+        CONFIG_NAME: table_config(split.layout),
+    }
+    warnings = split.warnings
+    if job.options.min_block_size != ConvertOptions().min_block_size:
+        warnings.append(
+            "--min-block-size: ignored, since Paddle cuts dense tables into equal parts"
+        )
+    if job.params:
+        warnings.append("--params: ignored; give the checkpoint to `ampify train --init`")
+    return Rewrite(
+        programs,
+        reasons={},
+        options=replace(job.options, mode=split.layout.mode),
+        trains=True,
+        origins=origins,
+        files={name: text.encode() for name, text in files.items()},
+        sections={"split": split_section(split)},
+        warnings=warnings,
+    )

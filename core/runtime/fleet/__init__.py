@@ -1,0 +1,1 @@
+"""Runs a split on Paddle's own brpc parameter servers."""

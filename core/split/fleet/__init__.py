@@ -1,0 +1,1 @@
+"""The split in the terms of Paddle's own brpc parameter servers."""

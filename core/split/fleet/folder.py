@@ -1,0 +1,113 @@
+"""Reads a fleet folder, and checks that its files belong together."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...errors import InputError
+from ...formats.programs import read_bounded, read_program
+from ...ir.model import Op, Program, Value
+from ...training.rates import last_values
+from ..cluster import CLUSTER_NAME, CONVERT_AGAIN, TRAINER, is_split, read_document, server_role
+from .layout import RUNTIME, Layout, parse_layout
+from .remote_ops import DISTRIBUTED_MODES, LISTEN, LOOKUP, PUSH, SEND
+from .table_config import CONFIG_NAME, table_config
+
+_MOST_CONFIG_BYTES = 2**26
+
+
+@dataclass(frozen=True)
+class FleetFolder:
+    layout: Layout
+    # By file name.
+    programs: dict[str, Program]
+
+    @property
+    def main(self) -> Program:
+        return self.programs[main_file(TRAINER)]
+
+    @property
+    def loss(self) -> Value:
+        return next(value for value in self.main.values() if value.name == self.layout.loss)
+
+    def startup(self, role: str) -> Program:
+        return self.programs[startup_file(role)]
+
+
+def main_file(role: str) -> str:
+    return f"{role}/main.pdmodel"
+
+
+def startup_file(role: str) -> str:
+    return f"{role}/startup.pdmodel"
+
+
+def is_fleet(folder: Path) -> bool:
+    return is_split(folder) and read_document(folder)["runtime"] == RUNTIME
+
+
+def read_folder(folder: Path) -> FleetFolder:
+    path = folder / CLUSTER_NAME
+    try:
+        layout = parse_layout(read_document(folder))
+    except ValueError as error:
+        raise InputError(f"{path} is not valid: {error}.", CONVERT_AGAIN) from None
+    roles = [TRAINER, *map(server_role, range(layout.servers))]
+    names = [file(role) for role in roles for file in (main_file, startup_file)]
+    found = FleetFolder(layout, {name: read_program(folder / name) for name in names})
+    if mismatch := next(_mismatches(found), None):
+        raise InputError(f"{path} does not match its programs: {mismatch}.", CONVERT_AGAIN)
+    # Paddle runs the commands that a table config may name, so only a generated one is used.
+    config = read_bounded(folder / CONFIG_NAME, _MOST_CONFIG_BYTES)
+    if config.split() != table_config(layout).encode().split():
+        raise InputError(f"{folder / CONFIG_NAME} does not match {CLUSTER_NAME}.", CONVERT_AGAIN)
+    return found
+
+
+def _mismatches(folder: FleetFolder) -> Iterator[str]:
+    layout, main = folder.layout, folder.main
+    yield from (f"{n} is not ProgramDesc" for n, p in folder.programs.items() if p.format != "desc")
+    if not any(value.name == layout.loss for value in main.values()):
+        yield f"the trainer computes no {layout.loss}"
+    remote = [op for op in main.walk() if op.kind in (LOOKUP, PUSH, SEND)]
+    for op in (op for op in remote if not _fits(op, layout)):
+        yield f"the trainer's {op.type} op does not fit table {op.attrs.get('table_id')}"
+    reached = {op.attrs["table_id"] for op in remote}
+    yield from (f"no op uses table {t.id}" for t in layout.tables if t.id not in reached)
+    sparse = {table.name for table in layout.sparse}
+    own = {name: shape for name, shape in layout.parameters.items() if name not in sparse}
+    own |= {name: shape for table in layout.dense for name, shape in table.tensors.items()}
+    yield from _unmade(folder, TRAINER, own)
+    for name, size in layout.statistics.items():
+        if name not in own or last_values(folder.startup(TRAINER))[name].size != size:
+            yield f"the trainer keeps no {name} of {size:,} values"
+    for index in range(layout.servers):
+        yield from _server_mismatches(folder, index)
+
+
+def _fits(op: Op, layout: Layout) -> bool:
+    table = next((table for table in layout.tables if table.id == op.attrs.get("table_id")), None)
+    if table is None or table.sparse == (op.kind == SEND):
+        return False
+    if op.kind == SEND:
+        return len(op.inputs.get("x", ())) == len(table.tensors)
+    rows = op.input("w" if op.kind == LOOKUP else "outputs")
+    return rows is not None and (rows.shape or ())[-1:] == (table.width,)
+
+
+def _server_mismatches(folder: FleetFolder, index: int) -> Iterator[str]:
+    layout, role = folder.layout, server_role(index)
+    listens = [op.attrs for op in folder.programs[main_file(role)].walk() if op.kind == LISTEN]
+    found = [(a.get("pserver_id"), a.get("Fanin"), a.get("distributed_mode")) for a in listens]
+    if found != [(index, layout.trainers, DISTRIBUTED_MODES[layout.mode])]:
+        yield f"{role} is not server {index} of {layout.trainers} trainers in {layout.mode} mode"
+    shards = layout.shards_on(index)
+    yield from _unmade(folder, role, {t.name: (s.height, t.width) for t, s in shards})
+
+
+def _unmade(folder: FleetFolder, role: str, shapes: dict[str, tuple[int, ...]]) -> Iterator[str]:
+    made = last_values(folder.startup(role))
+    for name, shape in shapes.items():
+        if name not in made or made[name].size != math.prod(shape):
+            yield f"{startup_file(role)} makes no {name} of shape {list(shape)}"
