@@ -82,6 +82,8 @@ class _Writer:
         written = {**original, "A": _attrs(op, known), "I": operands, "O": results}
         if len(results) != len(original["O"]) or is_known_anew:
             written["OA"] = plain_op("", [], [], results)["OA"]
+            if not overwrites and (flags := _stored_flags(op, results)):
+                written["OA"].insert(0, named("persistable", "0.a_array", flags))
         if regions:
             written["regions"] = regions
         self.values.ops.append(written)
@@ -137,6 +139,12 @@ class _Writer:
             else:
                 results.append(self.values.define(landing(port, meaning), original))
         return results, overwrites
+
+
+def _stored_flags(op: Op, results: list[Json]) -> tuple[bool, ...]:
+    """Without this flag, Paddle frees what a startup program stores as soon as it ends."""
+    is_stored = len(results) == 1 and any(value.cell.persistable for value in op.results())
+    return (True,) if is_stored else ()
 
 
 def _dialect_name(op: Op) -> str:
