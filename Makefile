@@ -41,7 +41,7 @@ $(VENV)/.all: $(VENV)/.paddle
 .venv-paddle-2.6.2/.all: PINS := 'protobuf==4.25.*' 'numpy<2'
 .venv-paddle-%/.all: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(PIP_INSTALL) -e . paddlepaddle==$* $(PINS) setuptools pytest
+	$(@D)/bin/python $(PIP_INSTALL) -e . paddlepaddle==$* $(PINS) setuptools pytest hypothesis
 	touch $@
 
 # mypy and import-linter look for the packages under the names that they are installed as.
