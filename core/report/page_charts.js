@@ -4,7 +4,7 @@ const CHART = { height: 250, left: 44, top: 8, bottom: 226 };
 
 // Splits the measures into at most `count` runs. A run is shown by its worst op.
 function binned(count, height) {
-  const all = [...measures.values()].filter((measure) => height(measure) > 0);
+  const all = [...measures.values()];
   const size = Math.ceil(all.length / count);
   const bins = [];
   for (let start = 0; start < all.length; start += size) {
@@ -62,7 +62,7 @@ function logChart({ height, foot, lowest, highest, lines }) {
   function paint(pen, colours) {
     paintAxes(pen, colours);
     const width = Math.min(pitch - (pitch > 5 ? 1.5 : 0.5), 24);
-    for (const bin of bins) {
+    for (const bin of bins.filter((bin) => bin.top > 0)) {
       const [x, top] = [bin.x + (pitch - width) / 2, y(bin.top)];
       pen.fillStyle = colours[`${shade(bin.op.precision)}-tint`];
       pen.fillRect(x, top, width, y(foot(bin)) - top);
@@ -90,6 +90,8 @@ function spread(key, ...others) {
 }
 
 function rangeChart() {
+  // On bfloat16's axis the two lower limits lie too close for both to be named.
+  const subnormal = [limits.normal, `loses digits below ${figure(limits.normal)}`];
   return logChart({
     height: ({ largest }) => largest ?? Infinity,
     foot: ({ run }) =>
@@ -98,7 +100,7 @@ function rangeChart() {
     highest: spread("largest", limits.largest * 100).at(-1),
     lines: [
       [limits.largest, `overflows above ${figure(limits.largest)}`],
-      [limits.normal, `loses digits below ${figure(limits.normal)}`],
+      ...(report.options.dtype === "float16" ? [subnormal] : []),
       [limits.smallest, `vanishes below ${figure(limits.smallest)}`],
     ],
   });
@@ -108,7 +110,7 @@ function errorChart() {
   const { tolerance } = report.data;
   const errors = spread("error", tolerance, 1e-4, 1e-3);
   return logChart({
-    height: ({ error }) => error,
+    height: ({ error }) => error ?? 0,
     foot: () => 0,
     lowest: Math.max(errors[0], 1e-8),
     highest: errors.at(-1) * 2,

@@ -14,7 +14,7 @@ from ampify.core.ir.listing import printable
 from ampify.core.report.page import render_page
 
 from support.command import installed_ampify
-from support.paths import SAMPLES
+from support.paths import SAMPLES, training_programs
 from support.text_programs import program_of
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
@@ -107,6 +107,14 @@ def test_the_summary_reads_without_scripts(transformer):
     assert re.search(r"Warning +and that Note +mind this", text)
 
 
+def test_a_training_page_names_the_scaling_state(tmp_path):
+    main, startup = training_programs("ctr", "pir")
+    result = convert(main, tmp_path / "out", startup=startup, level="O2")
+    text, training = Page(page_of(result)).text, result.report["training"]
+    assert f"Freezes the scale {training['loss_scaling']['stop_update']}" in text
+    assert all(master in text for master in training["master_weights"].values())
+
+
 def test_the_page_refers_to_nothing_outside_itself(transformer):
     html = page_of(transformer)
     attributes = [attributes for _, attributes in Page(html).tags]
@@ -171,8 +179,9 @@ def test_pointing_clicking_and_filtering_work_in_a_browser(tmp_path):
     assert seen["foreignElements"] == 0
     assert any("softmax is on the black list at O1" in tip for tip in seen["tips"])
     assert any(f"{name} comes in as float32" in tip for tip in seen["tips"])
-    assert ["from 1.0e-9 to 70,000" in tip for tip in seen["rangeTips"]] == [True, False]
-    assert ["error 0.25" in tip for tip in seen["errorTips"]] == [True]
+    assert "from 1.0e-9 to 70,000" in seen["rangeTips"][1]
+    assert "from 1 to not finite" in seen["rangeTips"][2]
+    assert ["error 0.25" in tip for tip in seen["errorTips"]] == [False, True, False]
     assert seen["clicked"] == ["softmax"]
     assert seen["searched"] == ["matmul_v2", "matmul_v2"]
     assert seen["lowered"] == ["matmul_v2", "matmul_v2"]
