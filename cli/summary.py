@@ -1,10 +1,11 @@
 """A report in a few lines, for people."""
 
+import math
 from typing import Any
 
 from ampify.core import ConvertResult
 from ampify.core.report.grouping import kept_groups
-from ampify.core.report.units import size
+from ampify.core.report.units import counted, size
 
 from .console import console
 from .training_summary import training_rows
@@ -42,7 +43,16 @@ def coverage(report: Json) -> str:
 def section_rows(report: Json) -> list[tuple[str, str]]:
     """A labelled line for each fact of the sections that only some reports have."""
     rows = training_rows(report["training"]) if report.get("training") else []
-    return rows
+    return rows + (_data_rows(report["data"]) if report.get("data") else [])
+
+
+def _data_rows(data: Json) -> list[tuple[str, str]]:
+    limit = f" (tolerance {data['tolerance']:g})" if data["tolerance"] else ""
+    return [("error", f"{error_figure(data['error'])} on {counted(data['files'], 'file')}{limit}")]
+
+
+def error_figure(error: float | None) -> str:
+    return f"{error:.2e}" if error is not None and math.isfinite(error) else "unbounded"
 
 
 def kept_rows(report: Json) -> list[tuple[str, str, str]]:

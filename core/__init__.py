@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from .commands.convert import ConvertResult, convert
     from .commands.inspect import InspectResult, inspect
     from .commands.train import TrainResult, train
+    from .commands.verify import VerifyResult, verify
 
 __all__ = [
     "AmpifyError",
@@ -18,9 +19,11 @@ __all__ = [
     "InspectResult",
     "RunError",
     "TrainResult",
+    "VerifyResult",
     "convert",
     "inspect",
     "train",
+    "verify",
 ]
 
 

@@ -1,5 +1,8 @@
 """Converting an inference program and its weights."""
 
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
 from ..amp.apply import apply_plan
 from ..amp.plan import Context
 from ..amp.planner import make_plan
@@ -10,6 +13,9 @@ from ..formats.weights import Weights, find_weights, require_weights
 from ..ir.dtypes import FP32, ITEM_SIZE
 from .rewrite import Job, Rewrite
 
+if TYPE_CHECKING:
+    from ..runtime.calibration import Calibration
+
 
 def convert_inference(job: Job) -> Rewrite:
     program, options = job.main, job.options
@@ -19,12 +25,18 @@ def convert_inference(job: Job) -> Rewrite:
         with job.progress.task("Checking weights", weights.nbytes) as advance:
             found = peaks(weights, advance)
     context = Context(found, stores_low=not options.no_params)
+    calibration = _calibration(job, weights, context) if job.inputs and weights else None
+    if calibration:
+        options = replace(options, region=(*options.region, *calibration.regions))
 
     plan = make_plan(program, options, context)
     apply_plan(program, plan)
     rewrite = Rewrite({job.path.name: program}, plan.reasons, options)
     rewrite.notes += plan.notes
     rewrite.warnings += plan.warnings
+    if calibration:
+        rewrite.warnings += calibration.warnings
+        rewrite.sections["data"] = calibration.section
     if weights is None:
         rewrite.warnings.append("no weights were read, so none was checked for overflow")
     else:
@@ -32,6 +44,19 @@ def convert_inference(job: Job) -> Rewrite:
         if not options.no_params:
             _add_weights(rewrite, weights, job)
     return rewrite
+
+
+def _calibration(job: Job, weights: Weights, context: Context) -> "Calibration":
+    from ..runtime.calibration import calibrate
+    from ..runtime.child import run_in_child
+    from ..runtime.comparison import SavedModel
+    from ..runtime.feeds import checked_files
+
+    files = checked_files(job.inputs, job.main.feeds())
+    model = SavedModel(job.path, weights)
+    return run_in_child(
+        calibrate, model, job.options, context, files, job.tolerance, progress=job.progress
+    )
 
 
 def _weights(job: Job) -> Weights | None:

@@ -7,7 +7,7 @@ object belongs to the format that read it, which uses it to keep what the IR doe
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -138,6 +138,11 @@ class Block:
             yield op
             for block in op.blocks:
                 yield from block.walk()
+
+    def insert_after(self, added: Mapping[Op | None, list[Op]]) -> None:
+        """Puts each list behind the op that is its key, or first where that is None."""
+        behind = (new for op in self.ops for new in (op, *added.get(op, ())))
+        self.ops[:] = [*added.get(None, ()), *behind]
 
 
 @dataclass(eq=False, slots=True)

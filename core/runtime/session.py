@@ -21,7 +21,7 @@ from ..formats.programs import serialise_program
 from ..formats.tensors import Array, numpy_dtype
 from ..ir.build import Builder
 from ..ir.dtypes import BF16
-from ..ir.edit import Copier
+from ..ir.edit import Copier, remove_ops
 from ..ir.model import Format, Op, Program, Value
 
 DEVICES = ("cpu", "gpu")
@@ -242,9 +242,8 @@ def _with_fetches(program: Program, fetch: Sequence[Value]) -> tuple[Program, li
             else:
                 sources[original] = column = sum(isinstance(s, int) for s in sources.values())
                 builder.op("fetch", {}, x=value, col=column, name=name)
-    unwanted = set(dropped)
-    ops = [new for op in copy.body.ops for new in (op, *after.get(op, ())) if new not in unwanted]
-    copy.body.ops[:] = after[None] + ops
+    copy.body.insert_after(after)
+    remove_ops(copy, dropped)
     return copy, [sources[value] for value in fetch]
 
 

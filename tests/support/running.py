@@ -9,7 +9,7 @@ from ampify.core.runtime.session import Session
 
 
 def run_program(program, feeds=(), weights=(), fetch=None, session=None):
-    """The program's outputs, or the values in `fetch`. A `session` keeps what the program stores."""
+    """The program's outputs, or the values in `fetch`. A `session` keeps what it stores."""
     session, emulation = session or Session(), emulate(program)
     session.update(emulation.tensors(dict(weights).items()))
     fetch = fetch and [emulation.values[value] for value in fetch]

@@ -1,4 +1,3 @@
-import os
 import signal
 import subprocess
 import sys
@@ -12,33 +11,7 @@ from ampify.core.errors import InputError, RunError
 from ampify.core.progress import Progress
 from ampify.core.runtime.child import paddle_cause, run_in_child
 
-
-def noisy_sum(a, b, progress):
-    os.write(1, b"noise")
-    os.write(2, b"noise")
-    with progress.task("Adding", 2) as advance:
-        advance(2, status="done")
-    return a + b
-
-
-def refuse():
-    raise InputError("it is bad.", "Mend it.")
-
-
-def crash():
-    os.kill(os.getpid(), signal.SIGSEGV)
-
-
-def without_paddle():
-    sys.modules["paddle"] = None
-    from ampify.core.runtime.session import Session
-
-    Session()
-
-
-def linger(pid_file):
-    Path(pid_file).write_text(f"{os.getpid()}\n")
-    time.sleep(120)
+from support.children import crash, linger, noisy_sum, refuse, without_paddle
 
 
 class Recorder(Progress):
@@ -80,7 +53,7 @@ def test_paddles_stack_frames_are_cut_down_to_the_cause():
 
 
 def _eventually(holds):
-    for _ in range(600):
+    for _ in range(300):
         if holds():
             return True
         time.sleep(0.1)
@@ -101,7 +74,8 @@ def test_the_child_ends_with_a_parent_that_has_no_main_guard(tmp_path, ending):
     script.write_text(
         f"import signal, sys; sys.path[:] = {sys.path!r}\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        f"from {__name__} import linger, run_in_child\n"
+        "from ampify.core.runtime.child import run_in_child\n"
+        "from support.children import linger\n"
         f"run_in_child(linger, {str(pid_file)!r})"
     )
     with subprocess.Popen([sys.executable, script], stderr=subprocess.DEVNULL) as parent:

@@ -1,0 +1,81 @@
+"""`ampify verify`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ampify import core
+from ampify.core.report.units import counted
+
+from .console import common_options, console, finish, print_json, terminal_progress, warn
+from .flags import PATH, GroupedCommand, Word, flag, group
+from .summary import error_figure
+
+_SHOWN = 8
+
+_FLAGS = [
+    *group(
+        "Comparison",
+        flag("--inputs", type=PATH, help="An .npz of feeds, or a folder of them. [seeded feeds]"),
+        flag("--tolerance", type=float, metavar="T", help="[1e-2; 1e-1 for bfloat16]"),
+        flag("--shape", multiple=True, metavar="NAME=1,3,..", help="A seeded feed's shape."),
+        flag("--params", type=PATH, help="The original's weights, if not beside its program."),
+        flag("--device", type=Word(("cpu", "gpu")), help="cpu emulates low precision. [cpu]"),
+    ),
+    *group(
+        "Training programs (the tolerance is then 0.05; 0.25 for bfloat16)",
+        flag("--steps", type=int, metavar="N", help="Steps to train both for. [20]"),
+        flag("--batch-size", type=int, metavar="N", help="Rows of --inputs in a step. [64]"),
+        flag("--init", type=PATH, help="An .npz or .pdparams of parameters to start from."),
+    ),
+]
+
+
+@click.command("verify", cls=GroupedCommand, params=_FLAGS)
+@click.argument("original", type=PATH)
+@click.argument("converted", type=PATH)
+@common_options
+def command(original: Path, converted: Path, **flags: Any) -> None:
+    """Type-check a conversion, run it beside the original, and compare.
+
+    ORIGINAL and CONVERTED are program files, or folders that hold one. Needs Paddle.
+
+    \b
+    Examples:
+      ampify verify det det_amp --inputs pages.npz
+      ampify verify det det_amp --shape x=1,3,640,640 --tolerance 5e-3
+    """
+    given = {name: value for name, value in flags.items() if value not in (None, ())}
+    result = core.verify(original, converted, progress=terminal_progress(), **given)
+    for warning in result.report["warnings"]:
+        warn(warning)
+    if console.json:
+        print_json(result.report)
+    verdict = "Passed" if result.passed else "Failed"
+    console.line(f"{verdict}: {converted}", bold=True, fg="green" if result.passed else "red")
+    if result.error is not None:
+        console.fields(_facts(result.report))
+    finish(result.failures)
+
+
+def _facts(report: dict[str, Any]) -> list[tuple[str, str]]:
+    how = "low precision emulated on the CPU" if report["emulated"] else f"on {report['device']}"
+    rows = [
+        ("error", f"{error_figure(report['error'])} (tolerance {report['tolerance']:g})"),
+        ("run", how),
+        ("inputs", _inputs(report["inputs"])),
+    ]
+    if "steps" in report:
+        rows.append(("steps", f"{report['steps']} applied, {report['skipped_steps']} skipped"))
+        rows.append(("loss error", _figure(report["loss_error"])))
+    worst = sorted(report["outputs"], key=lambda output: -output["error"])[:_SHOWN]
+    lines = [f"{output['name']} {error_figure(output['error'])}" for output in worst]
+    return rows + [("" if position else "outputs", line) for position, line in enumerate(lines)]
+
+
+def _inputs(inputs: dict[str, Any]) -> str:
+    if inputs["seeded"] is None:
+        return counted(inputs["files"], "file")
+    shapes = [f"{name} {shape}" for name, shape in inputs["seeded"].items()]
+    return ", ".join(["seeded", *shapes[:_SHOWN], *["..."] * (len(shapes) > _SHOWN)])

@@ -1,0 +1,121 @@
+"""A user's arrays, checked against the feeds of a program."""
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import InputError, did_you_mean
+from ..formats.arrays import LOD_SUFFIX, Lod, array_files, read_arrays
+from ..formats.tensors import Array, numpy_dtype
+from ..ir.model import Value
+
+Feeds = dict[str, Array | Lod]
+
+_FEEDS_SHOWN = 8
+
+
+def expected_feeds(feeds: Sequence[Value]) -> str:
+    """A sentence that lists the feeds."""
+
+    def describe(feed: Value) -> str:
+        lod = f" with offsets in {_lod_names(feed)}" if feed.lod_level else ""
+        return f"{feed.name}: {feed.dtype} {list(feed.shape or ())}{lod}"
+
+    more = f"; and {len(feeds) - _FEEDS_SHOWN} more" if feeds[_FEEDS_SHOWN:] else ""
+    return f"The model expects {'; '.join(map(describe, feeds[:_FEEDS_SHOWN])) or 'no feed'}{more}."
+
+
+def read_feeds(path: Path, feeds: Sequence[Value]) -> Feeds:
+    """The arrays of an .npz, in the dtypes of `feeds`."""
+    arrays = read_arrays(path)
+    known = {feed.name: feed for feed in feeds}
+    offsets = {key for feed in feeds for key in _lod_keys(feed, arrays)}
+    remedy = expected_feeds(feeds)
+    if strangers := sorted(arrays.keys() - known.keys() - offsets):
+        cause = f"{path} holds {strangers[0]!r}, which is not a feed."
+        raise InputError(cause, did_you_mean(strangers[0], known) + remedy)
+    try:
+        return {name: _feed(feed, arrays) for name, feed in known.items()}
+    except ValueError as problem:
+        raise InputError(f"{path} {problem}.", remedy) from None
+
+
+def checked_files(inputs: Path | None, feeds: Sequence[Value]) -> list[Path]:
+    """The files that `--inputs` names. A bad one is told at once, and without Paddle."""
+    files = array_files(inputs) if inputs else []
+    for file in files:
+        read_feeds(file, feeds)
+    return files
+
+
+def fits(shape: Sequence[int], feed: Value) -> bool:
+    declared = feed.shape or ()
+    pairs = zip(declared, shape, strict=False)
+    return len(shape) == len(declared) and all(want in (-1, have) for want, have in pairs)
+
+
+def _feed(feed: Value, arrays: Mapping[str, Array]) -> Array | Lod:
+    if feed.name not in arrays:
+        raise ValueError(f"lacks the feed {feed.name}")
+    array = arrays[feed.name]
+    # Programs from before Paddle 2.5 declare a scalar as [1], and some leave the shape out.
+    if feed.shape == (1,) and array.shape == ():
+        array = array.reshape(1)
+    if not fits(array.shape, feed) and (feed.shape or array.size != 1):
+        raise ValueError(f"holds {feed.name} with the shape {list(array.shape)}")
+    if not array.size:
+        raise ValueError(f"holds no values for {feed.name}")
+    array = _in_dtype(array, feed)
+    keys = _lod_keys(feed, arrays)
+    if len(keys) < feed.lod_level:
+        raise ValueError(f"lacks the offsets {_lod_names(feed)}")
+    return Lod(array, _offsets(keys, arrays, len(array))) if keys else array
+
+
+def _in_dtype(array: Array, feed: Value) -> Array:
+    dtype = numpy_dtype(str(feed.dtype))
+    is_integer = array.dtype.kind in "iu" and dtype.kind in "iu"
+    if not (array.dtype == dtype or is_integer or (feed.is_float and array.dtype.kind == "f")):
+        raise ValueError(f"holds {feed.name} as {array.dtype}")
+    with np.errstate(over="ignore"):
+        converted = array.astype(dtype, copy=False)
+    if is_integer and not np.array_equal(converted, array):
+        raise ValueError(f"holds numbers in {feed.name} that {dtype} cannot")
+    return converted
+
+
+def _lod_keys(feed: Value, arrays: Mapping[str, Array]) -> list[str]:
+    """Nested sequences have their inner levels under NAME.lod.1 and so on."""
+    keys: list[str] = []
+    while (key := _lod_key(feed, len(keys))) in arrays and feed.shape:
+        keys.append(key)
+    return keys
+
+
+def _lod_key(feed: Value, level: int) -> str:
+    return f"{feed.name}{LOD_SUFFIX}" + (f".{level}" if level else "")
+
+
+def _lod_names(feed: Value) -> str:
+    return " and ".join(_lod_key(feed, level) for level in range(feed.lod_level))
+
+
+def _offsets(
+    keys: list[str], arrays: Mapping[str, Array], rows: int
+) -> tuple[tuple[int, ...], ...]:
+    levels: list[tuple[int, ...]] = []
+    for key in reversed(keys):
+        given = arrays[key]
+        level = tuple(given.ravel().tolist())
+        is_row = given.dtype.kind in "iu" and given.size > 1 and given.shape[-1] == given.size
+        if (
+            not is_row
+            or (level[0], level[-1]) != (0, rows)
+            or any(a > b for a, b in pairwise(level))
+        ):
+            raise ValueError(f"must hold in {key} whole numbers that rise from 0 to {rows}")
+        levels.insert(0, level)
+        rows = len(level) - 1
+    return tuple(levels)
