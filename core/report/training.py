@@ -20,7 +20,7 @@ def training_section(program: Program) -> Json | None:
     stages = ("forward", "backward", "update", "clipping", "decay")
     return {
         "loss": anatomy.loss and anatomy.loss.name,
-        "ops": {stage: len(getattr(anatomy, stage)) for stage in stages},
+        "ops": {stage: sum(not op.added for op in getattr(anatomy, stage)) for stage in stages},
         "parameters": len({p.value.cell for p in anatomy.parameters}),
         "sparse_parameters": sorted({p.name for p in anatomy.parameters if p.is_sparse}),
         "optimizers": dict(sorted(Counter(op.kind for op in anatomy.optimizers).items())),

@@ -11,7 +11,6 @@ from ..errors import InputError
 from ..formats.checkpoints import read_checkpoint
 from ..formats.tensors import Array
 from ..progress import Progress
-from ..training.stages import written
 from ..training.state import stored_inputs
 from .parameter_files import matching, read_init, write_save
 from .trainer import Trainer, load_model
@@ -25,8 +24,7 @@ _STEPS_DONE = "ampify.steps_done"
 def train_in_one_process(folder: Path, options: TrainOptions, progress: Progress) -> TrainResult:
     model = load_model(folder)
     main = model.main
-    updated = {value.cell for op in model.anatomy.update for value in written(op)}
-    if not (model.anatomy.optimizers or any(cell.is_parameter for cell in updated)):
+    if not model.anatomy.trains:
         raise InputError(
             f"{model.path} computes gradients, but has no optimizer to apply them.",
             "Convert the main program that was saved after the optimizer's minimize().",

@@ -18,12 +18,12 @@ from ..formats.weights import inside_folder
 from ..ir.dtypes import FP32, LOW
 from ..ir.model import Op, Program, Value
 from ..report.document import read_report
-from ..training.anatomy import Anatomy, Parameter, analyse
+from ..training.anatomy import Anatomy, Parameter, analyse, unapplied_gradients
 from ..training.stages import constant, touched
 from ..training.state import stored_inputs
 from .emulation import emulate, rounded, uses_low_precision
 from .parameter_files import matching
-from .session import Session, Tensor
+from .session import Rows, Session, Tensor
 
 _STARTS_AT_ZERO = frozenset(
     """adadelta adagrad adam adamax adamw lamb lars_momentum merged_adam merged_momentum momentum
@@ -72,6 +72,8 @@ def _named_by_report(model: Path) -> tuple[Path, Path | None]:
 class Step(NamedTuple):
     loss: float
     skipped: bool
+    # Only from a program that applies none of them.
+    gradients: dict[str, Array | Rows]
 
 
 class Trainer:
@@ -91,7 +93,8 @@ class Trainer:
                 f"the loss of {model.path} was not found.", "Save it after minimize()."
             )
         flags = [op.outputs["found_infinite"][0] for op in _checks(anatomy, self.stored)]
-        self._program, self._fetch = model.main, [anatomy.loss, *flags]
+        self._unapplied = {} if anatomy.trains else unapplied_gradients(anatomy)
+        self._program, self._fetch = model.main, [anatomy.loss, *self._unapplied.values(), *flags]
         if self.emulated:
             self._emulation = emulate(model.main)
             self._program = self._emulation.program
@@ -129,10 +132,14 @@ class Trainer:
 
     def step(self, batch: Mapping[str, Tensor]) -> Step:
         feeds = dict(self._emulation.tensors(batch.items())) if self.emulated else batch
-        loss, *flags = self.session.run(self._program, feeds, self._fetch)
+        loss, *rest = self.session.run(self._program, feeds, self._fetch)
+        gradients, flags = (
+            dict(zip(self._unapplied, rest, strict=False)),
+            rest[len(self._unapplied) :],
+        )
         if VARIABLES["found_inf"] in self.stored:
             flags = [self.session.get(VARIABLES["found_inf"])]
-        return Step(float(np.mean(loss, dtype=np.float64)), any(map(np.any, flags)))
+        return Step(float(np.mean(loss, dtype=np.float64)), any(map(np.any, flags)), gradients)
 
     def loss_scale(self) -> float | None:
         scaling = self.model.anatomy.scaling

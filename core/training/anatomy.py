@@ -91,6 +91,21 @@ class Anatomy:
     def optimizers(self) -> list[Op]:
         return list({p.optimizer: None for p in self.parameters if p.optimizer})
 
+    @property
+    def trains(self) -> bool:
+        """Whether anything, be it an op that ampify does not know, applies the gradients."""
+        results = (value for op in self.update for value in written(op))
+        return bool(self.optimizers) or any(value.cell.is_parameter for value in results)
+
+
+def unapplied_gradients(anatomy: Anatomy) -> dict[str, Value]:
+    """Each parameter's gradient as a program without an optimizer leaves it: unscaled."""
+    unscaled: dict[Value, Value] = {}
+    for op in (op for op in anatomy.update if op.added):
+        if op.kind in ("scale", "check_finite_and_unscale"):
+            unscaled.update(zip(op.inputs["x"], op.outputs["out"], strict=False))
+    return {p.name: unscaled.get(p.gradient, p.gradient) for p in anatomy.parameters if p.gradient}
+
 
 def is_training(program: Program) -> bool:
     return any(is_optimizer(op) or is_gradient(op) for op in program.walk())

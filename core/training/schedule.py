@@ -36,6 +36,19 @@ class Schedule:
     d_model: float = 1
     warmup_steps: float = 1
 
+    def at(self, updates: int) -> float:
+        """What multiplies the rate after that many updates."""
+        step, decays = updates + 1, updates // self.decay_steps
+        if self.kind == "noam":
+            return float(self.d_model**-0.5 * min(step**-0.5, step * self.warmup_steps**-1.5))
+        if self.kind == "inverse-time":
+            return 1 / (1 + self.gamma * decays)
+        return math.exp(self._exponent * decays)
+
+    @property
+    def _exponent(self) -> float:
+        return math.log(self.gamma) if self.kind == "exponential" else -self.gamma
+
     def factor(self, builder: Builder, counter: Value) -> Value:
         """Appends the ops for what multiplies the rate, after `counter` updates."""
         if self.kind == "noam":
@@ -47,8 +60,7 @@ class Schedule:
         decays = builder.cast(builder.call("floor_divide", x=counter, y=period), FP32)
         if self.kind == "inverse-time":
             return builder.call("reciprocal", x=builder.scale(decays, self.gamma, bias=1.0))
-        exponent = math.log(self.gamma) if self.kind == "exponential" else -self.gamma
-        return builder.call("exp", x=builder.scale(decays, exponent))
+        return builder.call("exp", x=builder.scale(decays, self._exponent))
 
 
 def parse_schedule(text: str) -> Schedule:

@@ -1,0 +1,96 @@
+"""`verify` for training programs: the same steps from the same state, in both."""
+
+import math
+from pathlib import Path
+
+from ..errors import InputError
+from ..formats.arrays import array_files
+from ..ir.dtypes import BF16
+from ..report.document import read_report
+from ..report.survey import Json
+from ..runtime.child import run_in_child
+from ..runtime.training_comparison import TrainingComparison, TrainingTrial, compare_training
+from ..training.anatomy import is_training
+from ..training.schedule import COUNTER, Schedule, parse_schedule
+from .verify import Trial, type_failures
+
+STEPS = 20
+_TOLERANCE, _BFLOAT_TOLERANCE = 0.05, 0.25
+
+
+def verify_training(trial: Trial) -> Json:
+    (old_path, old), (new_path, new) = trial.original, trial.converted
+    if not (is_training(old) and is_training(new)):
+        cause = f"only one of {old_path} and {new_path} is a training program."
+        raise InputError(cause, "Give a program and its own conversion.")
+    if trial.shape or trial.params:
+        raise InputError(
+            "--shape and --params are for inference programs.",
+            "Give the data with --inputs, and the parameters with --init.",
+        )
+    is_bfloat = any(value.dtype == BF16 for value in new.values())
+    tolerance = _BFLOAT_TOLERANCE if is_bfloat else _TOLERANCE
+    tolerance = tolerance if trial.tolerance is None else trial.tolerance
+    report: Json = {"tolerance": tolerance, "outputs": [], "culprit": None}
+    if failures := type_failures(new_path, new):
+        return report | {"failures": failures}
+    if lost := sorted(old.persistables().keys() - new.persistables().keys()):
+        return report | {"failures": [f"{new_path} lacks {lost[0]}, which the original has"]}
+
+    files = array_files(trial.inputs) if trial.inputs else []
+    schedule = _schedule(new_path) if COUNTER in new.persistables() else None
+    steps = trial.steps or STEPS
+    run = TrainingTrial(
+        old_path, new_path, files, trial.init, steps, trial.batch_size, schedule, trial.device
+    )
+    found = run_in_child(compare_training, run, progress=trial.progress)
+    seeded = "the data was seeded noise; give --inputs to judge the training on real data"
+    return report | {
+        "error": found.error if found.losses else math.inf,
+        "loss_error": _loss_error(found),
+        "failures": _failures(found, tolerance),
+        "warnings": [] if files else [seeded],
+        "emulated": found.emulated,
+        "inputs": {"files": len(files), "seeded": None if files else {}},
+        "outputs": [{"name": name, "error": error} for name, error in found.parameters.items()],
+        "steps": len(found.losses),
+        "skipped_steps": found.skipped,
+        "losses": {
+            "original": [original for original, _ in found.losses],
+            "converted": [converted for _, converted in found.losses],
+        },
+    }
+
+
+def _schedule(path: Path) -> Schedule | None:
+    """What the conversion was asked to add. The original's rate then follows its formula."""
+    match read_report(path.parent):
+        case {"options": {"lr_schedule": str(text)}}:
+            return parse_schedule(text)
+    return None
+
+
+def _loss_error(found: TrainingComparison) -> float:
+    apart = math.hypot(*(old - new for old, new in found.losses))
+    size = math.hypot(*(old for old, _ in found.losses))
+    return apart / size if size else apart
+
+
+def _failures(found: TrainingComparison, tolerance: float) -> list[str]:
+    if not found.losses:
+        return [
+            f"all {found.skipped} steps overflowed and were skipped; "
+            "give more --steps, or convert with a lower --init-loss-scaling"
+        ]
+    failures = []
+    if found.error > tolerance:
+        worst = max(found.parameters, key=found.parameters.__getitem__)
+        failures.append(
+            f"after {len(found.losses)} steps the {found.compared} have an error of "
+            f"{found.error:.3g}, above {tolerance:g}; the furthest is {worst}"
+        )
+    if not _loss_error(found) <= tolerance:
+        failures.append(
+            f"the losses have an error of {_loss_error(found):.3g}, above {tolerance:g}"
+        )
+    return failures
