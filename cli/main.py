@@ -1,5 +1,6 @@
 """The `ampify` command, and the exit code of each kind of failure."""
 
+import gc
 import os
 import sys
 from importlib import import_module
@@ -89,4 +90,12 @@ def _failed(failure: AmpifyError) -> int:
 
 
 def main() -> None:
-    sys.exit(run(sys.argv[1:]))
+    arguments = sys.argv[1:]
+    if arguments[:1] in (["convert"], ["inspect"]):
+        # These build one graph and exit, so collecting garbage would only walk it again and again.
+        gc.disable()
+        # NumPy's BLAS threads spin for a while after import, on the cores that round the weights.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    code = run(arguments)
+    gc.freeze()
+    sys.exit(code)
