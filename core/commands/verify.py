@@ -22,6 +22,7 @@ from ..runtime.feeds import checked_files
 from ..runtime.measures import TOLERANCES
 from ..runtime.seeding import Shapes, parse_shapes
 from ..runtime.session import DEVICES
+from ..split.cluster import is_split, main_program
 from ..training.anatomy import is_training
 
 StrPath = str | PathLike[str]
@@ -64,6 +65,8 @@ class Trial:
     steps: int | None = None
     batch_size: int | None = None
     init: Path | None = None
+    # The folder of a split, whose trainer's program is then `converted`.
+    split: Path | None = None
 
 
 def verify(
@@ -87,7 +90,7 @@ def verify(
             raise InputError(f"{count!r} is not a valid {name}.", "Give a whole number above 0.")
     trial = Trial(
         load_program(Path(original)),
-        load_program(Path(converted)),
+        load_program(main_program(Path(converted))),
         Path(params) if params else None,
         Path(inputs) if inputs else None,
         shape,
@@ -97,6 +100,7 @@ def verify(
         steps,
         batch_size,
         Path(init) if init else None,
+        Path(converted) if is_split(Path(converted)) else None,
     )
     report = {"error": None, "failures": [], "warnings": [], "device": trial.device}
     report |= _verify_either(trial)
@@ -104,6 +108,10 @@ def verify(
 
 
 def _verify_either(trial: Trial) -> Json:
+    if trial.split:
+        from .verify_split import verify_split
+
+        return verify_split(trial, trial.split)
     if is_training(trial.original[1]) or is_training(trial.converted[1]):
         from .verify_training import verify_training
 

@@ -20,32 +20,58 @@ _TOLERANCE, _BFLOAT_TOLERANCE = 0.05, 0.25
 
 def verify_training(trial: Trial) -> Json:
     (old_path, old), (new_path, new) = trial.original, trial.converted
-    if not (is_training(old) and is_training(new)):
-        cause = f"only one of {old_path} and {new_path} is a training program."
-        raise InputError(cause, "Give a program and its own conversion.")
+    check_training_trial(trial)
+    is_bfloat = any(value.dtype == BF16 for value in trial.converted[1].values())
+    return _BFLOAT_TOLERANCE if is_bfloat else _TOLERANCE
+
+
+def training_trial(trial: Trial, converted: Path, counts_steps: bool) -> TrainingTrial:
     if trial.shape or trial.params:
         raise InputError(
             "--shape and --params are for inference programs.",
             "Give the data with --inputs, and the parameters with --init.",
         )
-    is_bfloat = any(value.dtype == BF16 for value in new.values())
-    tolerance = _BFLOAT_TOLERANCE if is_bfloat else _TOLERANCE
-    tolerance = tolerance if trial.tolerance is None else trial.tolerance
+    return TrainingTrial(
+        trial.original[0],
+        converted,
+        array_files(trial.inputs) if trial.inputs else [],
+        trial.init,
+        trial.steps or STEPS,
+        trial.batch_size,
+        _schedule(trial.split or converted.parent) if counts_steps else None,
+        trial.device,
+    )
+
+
+def judged(found: TrainingComparison, run: TrainingTrial, tolerance: float) -> Json:
+    files = run.files
+    return report | comparison_report(found, tolerance, files)
+
+
+def check_training_trial(trial: Trial) -> None:
+    (old_path, old), (new_path, new) = trial.original, trial.converted
+    if not (is_training(old) and is_training(new)):
+        cause = f"only one of {old_path} and {new_path} is a training program."
+        raise InputError(cause, "Give a program and its own conversion.")
+    tolerance = tolerance_of(trial)
     report: Json = {"tolerance": tolerance, "outputs": [], "culprit": None}
+    run = training_trial(trial, new_path, COUNTER in new.persistables())
     if failures := type_failures(new_path, new):
         return report | {"failures": failures}
     if lost := sorted(old.persistables().keys() - new.persistables().keys()):
         return report | {"failures": [f"{new_path} lacks {lost[0]}, which the original has"]}
-
-    files = array_files(trial.inputs) if trial.inputs else []
-    schedule = _schedule(new_path) if COUNTER in new.persistables() else None
-    steps = trial.steps or STEPS
-    run = TrainingTrial(
-        old_path, new_path, files, trial.init, steps, trial.batch_size, schedule, trial.device
-    )
     found = run_in_child(compare_training, run, progress=trial.progress)
+    return report | judged(found, run, tolerance)
+
+
+def tolerance_of(trial: Trial) -> float:
+    if trial.tolerance is not None:
+        return trial.tolerance
+
+
+def comparison_report(found: TrainingComparison, tolerance: float, files: list[Path]) -> Json:
     seeded = "the data was seeded noise; give --inputs to judge the training on real data"
-    return report | {
+    return {
         "error": found.error if found.losses else math.inf,
         "loss_error": _loss_error(found),
         "failures": _failures(found, tolerance),
@@ -62,9 +88,9 @@ def verify_training(trial: Trial) -> Json:
     }
 
 
-def _schedule(path: Path) -> Schedule | None:
+def _schedule(folder: Path) -> Schedule | None:
     """What the conversion was asked to add. The original's rate then follows its formula."""
-    match read_report(path.parent):
+    match read_report(folder):
         case {"options": {"lr_schedule": str(text)}}:
             return parse_schedule(text)
     return None

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..formats.tensors import Array
-from ..ir.model import Program, Value
+from ..ir.model import Value
 from ..progress import Progress
 from ..training.rates import last_values
 from ..training.schedule import COUNTER, Schedule
@@ -55,9 +55,10 @@ def compare_training(trial: TrainingTrial, progress: Progress) -> TrainingCompar
     start = dict(old.parameters())
     rates = {rate.name: old.get(rate.name) for rate in old.model.anatomy.rates}
     found = TrainingComparison(emulated=new.emulated)
+    batches = trial_batches(trial, needed_feeds(old.model.main), id_limits(old.model.main))
     sums: tuple[dict[str, Array], ...] = ({}, {})
     with progress.task("Training both", trial.steps) as advance:
-        for number, batch in enumerate(islice(_batches(trial, old.model.main), trial.steps)):
+        for number, batch in enumerate(islice(batches, trial.steps)):
             advance()
             # The same seed gives both the same dropout.
             new.session.seed(number + 1)
@@ -75,10 +76,10 @@ def compare_training(trial: TrainingTrial, progress: Progress) -> TrainingCompar
             _add(sums[1], step.gradients)
     if sums[0]:
         found.compared = "gradients"
-        return _measured(found, dict.fromkeys(sums[0], np.zeros(())), *sums)
+        return measured(found, dict.fromkeys(sums[0], np.zeros(())), *sums)
     trained = {p.name for p in old.model.anatomy.parameters}
     ends = [{n: a for n, a in trainer.parameters() if n in trained} for trainer in (old, new)]
-    return _measured(found, start, *ends)
+    return measured(found, start, *ends)
 
 
 def _trainers(trial: TrainingTrial) -> tuple[Trainer, Trainer]:
@@ -106,8 +107,9 @@ def _starts_itself(model: Model) -> bool:
     return _started(model).issuperset(value.name for value in stored_inputs(model.main))
 
 
-def _batches(trial: TrainingTrial, program: Program) -> Iterator[Batch]:
-    feeds, limits = needed_feeds(program), id_limits(program)
+def trial_batches(
+    trial: TrainingTrial, feeds: list[Value], limits: Mapping[str, int]
+) -> Iterator[Batch]:
     fixed = (feed.shape[0] for feed in feeds if feed.shape and feed.shape[0] > 1)
     size = trial.batch_size or next(fixed, TrainOptions.batch_size)
     if not trial.files:
@@ -148,7 +150,7 @@ def _add(sums: dict[str, Array], gradients: Mapping[str, Array | Rows]) -> None:
             sums[name] = sums.get(name, 0) + gradient
 
 
-def _measured(
+def measured(
     found: TrainingComparison,
     start: Mapping[str, Array],
     expected: Mapping[str, Array],

@@ -12,12 +12,9 @@ from statistics import fmean
 
 from ...errors import RunError
 from ...formats.tensors import Array
-from ...ir.dtypes import FP32
-from ...ir.model import Cell, Value
 from ...progress import Progress
 from ...split.fleet.folder import FleetFolder, read_folder
 from ...split.fleet.updates import refusal
-from ..parameter_files import read_init
 from ..session import load_paddle
 from ..training_data import Batch, needed_feeds, open_data
 from ..training_job import TrainOptions, TrainResult, status
@@ -25,6 +22,7 @@ from . import network
 from .environment import assignment
 from .processes import Group, Role, process_group
 from .server import serve
+from .starting_values import read_starting_values
 from .trainer import Assets, train
 
 _LACKING = {
@@ -38,7 +36,7 @@ def train_on_fleet(path: Path, options: TrainOptions, progress: Progress) -> Tra
     _check_options(options)
     folder = read_folder(path)
     layout, role = folder.layout, assignment(os.environ, folder.layout)
-    init = _starting_values(folder, options.init)
+    init = read_starting_values(folder, options.init)
     if role and role.is_server:
         _require_servers()
         _serve_alone(folder, role.index, role.endpoints, init, options)
@@ -96,13 +94,6 @@ def _require_servers() -> None:
             "its parameter servers work in 2.6.2 and 3.0.0, and were removed in 3.1.",
             remedy,
         )
-
-
-def _starting_values(folder: FleetFolder, path: Path | None) -> dict[str, Array]:
-    own = folder.main.persistables()
-    shapes = folder.layout.parameters.items()
-    stored = {name: own.get(name) or Value(Cell(name), FP32, shape) for name, shape in shapes}
-    return read_init(path, stored) if path else {}
 
 
 def _server(

@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from ...formats.tensors import Array
-from ...split.cluster import server_role
 from ...split.fleet.folder import FleetFolder
 from ...split.fleet.layout import Table, host_and_port
 from ...split.fleet.table_config import table_config
 from ...split.placement import Shard
-from ..session import Rows, Session, load_paddle
+from ..session import load_paddle
 from .client import paddle_hosts
 from .network import check_can_listen
+from .starting_values import starting_rows
 
 _ROWS_AT_ONCE = 2**12
 # Slot, days unseen, delta score, shows and clicks.
@@ -39,23 +39,6 @@ def serve(
             fleet.load_sparse("tables", "0", table.id)
         os.chdir(os.sep)
     fleet.run_server(*host_and_port(endpoints[index]))
-
-
-def starting_rows(
-    folder: FleetFolder, index: int, init: Mapping[str, Array], seed: int
-) -> list[tuple[Table, Shard, Array]]:
-    """The servers' own initialiser knows only a uniform range, so the user's is run instead."""
-    shards = folder.layout.shards_on(index)
-    session = Session()
-    if any(table.name not in init for table, _ in shards):
-        session.seed(seed + 1 + index)
-        session.run(folder.startup(server_role(index)), fetch=[])
-
-    def rows(table: Table, shard: Shard) -> Array:
-        made = init[table.name][shard.rows] if table.name in init else session.get(table.name)
-        return made.values if isinstance(made, Rows) else made
-
-    return [(table, shard, rows(table, shard)) for table, shard in shards]
 
 
 def _write_rows(folder: Path, table: Table, shard: Shard, rows: Array, servers: int) -> None:

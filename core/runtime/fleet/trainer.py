@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...formats.tensors import Array
-from ...split.cluster import TRAINER
 from ...split.fleet.folder import FleetFolder
 from ...split.fleet.layout import SHARE, Table
 from ...split.fleet.remote_ops import LOOKUP
@@ -20,6 +19,7 @@ from .local_steps import Intercepted, LocalCopy, check_ids
 from .meetings import Meetings
 from .network import ServerWatch
 from .processes import Tell
+from .starting_values import started_session
 
 _VALUES_AT_ONCE = 2**20
 
@@ -33,16 +33,6 @@ class Assets:
     endpoints: Sequence[str]
     init: Mapping[str, Array]
     batches: Callable[[int], Iterator[Batch]]
-
-
-def started_session(folder: FleetFolder, init: Mapping[str, Array], seed: int) -> Session:
-    """With one seed, all trainers also agree on the tensors that no server holds."""
-    session = Session()
-    session.seed(seed)
-    session.run(folder.startup(TRAINER), fetch=[])
-    sparse = {table.name for table in folder.layout.sparse}
-    session.update((name, array) for name, array in init.items() if name not in sparse)
-    return session
 
 
 def train(assets: Assets, rank: int, tell: Tell) -> float:

@@ -1,0 +1,75 @@
+"""`verify` for a fleet folder. It starts no server, so it runs on any Paddle."""
+
+from pathlib import Path
+
+from ..formats.arrays import array_files
+from ..report.document import read_report
+from ..report.survey import Json
+from ..runtime.child import run_in_child
+from ..runtime.fleet.comparison import compare_with_fleet
+from ..runtime.training_comparison import TrainingTrial
+from ..split.fleet.folder import read_folder
+from ..split.fleet.layout import Layout
+from ..training.anatomy import Anatomy, analyse
+from ..training.stages import touched
+from .verify import Trial, type_failures
+from .verify_training import STEPS, check_training_trial, comparison_report, reported_schedule
+
+_TOLERANCE = 1e-4
+
+_NOT_THE_SERVERS = (
+    "Paddle's servers were not started: one trainer's program ran against arrays that SGD updates. "
+    "To try the servers, compare `ampify train --init --save` of this folder and of the original"
+)
+_NOT_RUN = (
+    "nothing was run, since the Adam of Paddle's servers is not the program's: "
+    "only the files' types, and that they fit each other and the original, were checked"
+)
+
+
+def verify_fleet(trial: Trial, path: Path) -> Json:
+    """`trial.converted` is the trainer's main program, and `path` the folder."""
+    check_training_trial(trial)
+    folder, (original_path, original) = read_folder(path), trial.original
+    tolerance = _TOLERANCE if trial.tolerance is None else trial.tolerance
+    report: Json = {"tolerance": tolerance, "outputs": [], "culprit": None}
+    anatomy = analyse(original)
+    assert anatomy is not None
+    failures = [f for name, p in folder.programs.items() for f in type_failures(path / name, p)]
+    if failures := failures or _strangers(folder.layout, anatomy):
+        return report | {"failures": failures}
+    if any(table.rule.optimizer != "sgd" for table in folder.layout.tables):
+        return report | {"warnings": [_NOT_RUN]}
+
+    files = array_files(trial.inputs) if trial.inputs else []
+    steps, schedule = trial.steps or STEPS, reported_schedule(path)
+    run = TrainingTrial(
+        original_path, path, files, trial.init, steps, trial.batch_size, schedule, "cpu"
+    )
+    found = run_in_child(compare_with_fleet, run, _learning_rate(path), progress=trial.progress)
+    report |= comparison_report(found, tolerance, files)
+    return report | {"device": "cpu", "warnings": [*report["warnings"], _NOT_THE_SERVERS]}
+
+
+def _strangers(layout: Layout, anatomy: Anatomy) -> list[str]:
+    """Where the folder is not a split of this program."""
+    held = {name: (shape, t.rule) for t in layout.tables for name, shape in t.tensors.items()}
+    failures = []
+    for parameter in anatomy.parameters:
+        shape, rule = held.get(parameter.name, (None, None))
+        if parameter.optimizer is None:
+            continue
+        if rule is None or shape != parameter.value.shape:
+            failures.append(f"no server holds the original's {parameter.name}")
+        elif rule.optimizer != parameter.optimizer.kind.removeprefix("merged_"):
+            failures.append(f"the servers update {parameter.name} with {rule.optimizer}")
+    stored = {value.name for op in anatomy.forward + anatomy.update for value in touched(op)}
+    lacking = [f"the original has no {name}" for name in layout.parameters if name not in stored]
+    return failures + lacking + ["the original has no loss"] * (anatomy.loss is None)
+
+
+def _learning_rate(path: Path) -> float | None:
+    match read_report(path):
+        case {"options": {"learning_rate": float(rate) | int(rate)}}:
+            return rate
+    return None
