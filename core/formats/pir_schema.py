@@ -81,7 +81,7 @@ def encode_attr(tag: str, value: Any) -> Json:
     if tag == "0.a_array":
         return {"#": tag, "D": [encode_attr(item_tag or tag_of(item), item) for item in value]}
     if tag == "1.a_dtype":
-        return {"#": tag, "D": value or UNSET_DTYPE}
+        return {"#": tag, "D": UNSET_DTYPE if value in (None, "", "undefined") else value}
     if tag == "1.a_scalar":
         return encode_attr("0.a_f64" if isinstance(value, float) else tag_of(value), value)
     if isinstance(value, float) and not math.isfinite(value):

@@ -128,8 +128,8 @@ def _danger(value: Value, found: Range, dtype: str, poles: list[Op]) -> str | No
     seen = f"on the inputs, {value.name}"
     if found.largest * _HEADROOM > LARGEST[dtype]:
         return f"{seen} reaches {found.largest:.3g}, and {dtype} ends at {LARGEST[dtype]:.5g}"
-    if 0 < found.largest < SMALLEST_NORMAL[dtype]:
-        return f"{seen} stays below {found.largest:.3g}, where {dtype} loses its digits"
+    if found.lowest_peak < SMALLEST_NORMAL[dtype]:
+        return f"{seen} stays below {found.lowest_peak:.3g}, where {dtype} loses its digits"
     if poles and found.smallest < SMALLEST_NORMAL[dtype] / _HEADROOM:
         kind = min(op.type for op in poles)
         return f"{seen} falls to {found.smallest:.3g}, which {dtype} may lose before a {kind}"

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from .blame import Contrast, Culprit
 from .child import paddle_cause
 from .feeds import Feeds, expected_feeds, read_feeds
 from .measures import error, flaw
-from .probes import Observer
+from .probes import Observer, Tripwire
 from .runner import Runner
 from .seeding import Shapes, seeded_feeds
 
@@ -105,10 +106,14 @@ class _Judge:
         self.tolerance = tolerance
         self.outputs = [value for _, value in self.converted.program.fetches()]
         self.found = Comparison([0.0] * len(self.outputs), [None] * len(self.outputs))
-        self.observers = (Observer(self.original), Observer(self.converted))
+        self.tripwire = Tripwire(self.converted)
         old, new = ([v.name for v in r.program.feeds()] for r in (self.original, self.converted))
         self.feed_names = dict(zip(old, old if set(old) == set(new) else new, strict=True))
         self.has_warned_of_overflow = False
+
+    @cached_property
+    def observers(self) -> tuple[Observer, Observer]:
+        return Observer(self.original), Observer(self.converted)
 
     def judge(self, file: Path | None, feeds: Feeds, expected: list[Array]) -> None:
         found = self.found
@@ -131,12 +136,12 @@ class _Judge:
     def _look_inside(
         self, file: Path | None, feeds: Feeds, renamed: Feeds, errors: list[float]
     ) -> None:
-        got = self.observers[1].observe(renamed)
         failed = {v: e for v, e in zip(self.outputs, errors, strict=True) if e > self.tolerance}
-        if not (failed or any((s.has_nan | s.has_infinity).any() for s in got.values())):
+        if not (failed or self.tripwire.trips(renamed)):
             return
         programs = (self.original.program, self.converted.program)
-        contrast = Contrast(*programs, self.observers[0].observe(feeds), got)
+        old, new = self.observers
+        contrast = Contrast(*programs, old.observe(feeds), new.observe(renamed))
         if failed:
             broken = [value for value, found in failed.items() if math.isinf(found)]
             overflow = contrast.first_overflow(broken) if broken else None

@@ -18,7 +18,7 @@ def flaw(got: Array, expected: Array) -> str | None:
     """What makes `got` wrong at any tolerance."""
     if got.shape != expected.shape:
         return f"has the shape {list(got.shape)}, not {list(expected.shape)}"
-    if count := np.count_nonzero(np.isfinite(expected) & ~np.isfinite(got)):
+    if count := int(np.count_nonzero(np.isfinite(expected) & ~np.isfinite(got))):
         return f"has {count:,} new NaN or infinite value{'s' * (count > 1)}"
     return None
 
@@ -40,7 +40,7 @@ def error(got: Array, expected: Array) -> float:
     if flaw(got, expected):
         return math.inf
     if is_integer(expected):
-        return np.count_nonzero(got != expected) / max(expected.size, 1)
+        return int(np.count_nonzero(got != expected)) / max(expected.size, 1)
     return float(np.linalg.norm(deviation(got, expected)))
 
 

@@ -29,13 +29,19 @@ _HANDS_ON = frozenset({"assign", "fetch", "select_input", "select_output", "shar
 
 @dataclass(frozen=True)
 class Range:
-    """The largest finite magnitude, and the smallest above zero: infinity if there is none."""
+    """Finite magnitudes above zero, over one run or several."""
 
     largest: float = 0.0
     smallest: float = math.inf
+    # The largest in the run where that was least.
+    lowest_peak: float = math.inf
 
     def __or__(self, other: "Range") -> "Range":
-        return Range(max(self.largest, other.largest), min(self.smallest, other.smallest))
+        return Range(
+            max(self.largest, other.largest),
+            min(self.smallest, other.smallest),
+            min(self.lowest_peak, other.lowest_peak),
+        )
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,35 @@ def watched_values(program: Program) -> list[Value]:
     ]
     values = dict.fromkeys((*program.feeds(), *made))
     return [value for value in values if value.is_float and value.form == "dense"]
+
+
+class Tripwire:
+    """Tells whether any tensor holds a NaN or an infinity, for one added sum each."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner, copier = runner, Copier()
+        self._probed = copier.program(runner.runnable)
+        builder = Builder(self._probed)
+        self._total = builder.input("ampify.total", FP32, [1], persistable=True)
+        watched = {copier.values[runner.value(v)] for v in watched_values(runner.program)}
+        for block in self._probed.blocks():
+            after: dict[Op | None, list[Op]] = {}
+            sums: list[Value] = []
+            for value in (v for op in block.ops for v in op.results() if v in watched):
+                with builder.into(after.setdefault(value.producer, [])):
+                    total = builder.value("ampify.sum", FP32, [])
+                    whole = {"axis": [], "keepdim": False, "dtype": FP32}
+                    sums.append(builder.call("sum", total, x=value, **whole))
+            if sums:
+                with builder.into(next(reversed(after.values()))):
+                    total = builder.call("add", x=self._total, y=builder.call("add_n", inputs=sums))
+                    builder.call("assign", self._total.again(), x=total)
+            block.insert_after(after)
+
+    def trips(self, feeds: Feeds) -> bool:
+        self._runner.session.set(self._total.name, np.zeros(1, np.float32))
+        self._runner.run(feeds, self._probed, [])
+        return not np.isfinite(self._runner.session.get(self._total.name)).all()
 
 
 class Observer:
@@ -136,16 +171,15 @@ def _sight(array: Array) -> Sight:
     # Magnitudes sort as their bits do, and one less than zero's bits is the largest of all.
     bits = sizes.view(f"u{sizes.itemsize}")
     smallest = float(sizes[np.argmin(bits - 1)]) if largest else math.inf
-    found = Range(largest, smallest)
+    found = Range(largest, smallest, largest or math.inf)
     return Sight(found, np.array([has_nan]), np.array([has_infinity]), sample(array, _SAMPLE)[None])
 
 
 def _traced_sight(turns: Array) -> Sight:
     totals, largest, smallest = turns[:, :3].T
-    found = Range(
-        float(largest[np.isfinite(largest)].max(initial=0)),
-        float(smallest[smallest < _FP32_MAX].min(initial=math.inf)),
-    )
+    peak = float(largest[np.isfinite(largest)].max(initial=0))
+    least = float(smallest[smallest < _FP32_MAX].min(initial=math.inf))
+    found = Range(peak, least, peak or math.inf)
     return Sight(found, np.isnan(totals), np.isinf(largest), turns[:, 3:])
 
 
@@ -176,9 +210,11 @@ def _summary(builder: Builder, value: Value) -> list[Value]:
     padded = vector("concat", x=[vector("reshape", x=wide, shape=[-1]), padding], axis=0)
     sizes = vector("abs", x=padded)
     zeros = builder.scale(vector("sign", x=sizes), -_FP32_MAX, bias=_FP32_MAX)
-    reductions = (("sum", sizes), ("max", sizes), ("min", vector("add", x=sizes, y=zeros)))
+    whole = {"axis": [0], "keepdim": True}
     ends = {"starts": [0], "ends": [_SAMPLE_A_TURN], "infer_flags": [1], "decrease_axis": []}
     return [
-        *(vector(kind, 1, x=x, axis=[0], keepdim=True) for kind, x in reductions),
+        vector("sum", 1, x=sizes, dtype=FP32, **whole),
+        vector("max", 1, x=sizes, **whole),
+        vector("min", 1, x=vector("add", x=sizes, y=zeros), **whole),
         vector("slice", _SAMPLE_A_TURN, input=padded, axes=[0], **ends),
     ]

@@ -20,8 +20,8 @@ from ..progress import Advance, Progress
 from .trials import Conversion, Trials, fp32_region
 
 # The runs spent on ranking, for each doubling of the number of ops.
-_RUNS_A_DOUBLING = 5
-_PRUNING_RUNS = 10
+_RUNS_A_DOUBLING = 4
+_PRUNING_RUNS = 6
 # What keeping a stretch costs in casts, beside the one for each convolution or matmul in it.
 _CASTS_COST = 0.4
 # The rounding of a stretch's last result returns with the next one's cast, unless that stays too.
@@ -43,14 +43,16 @@ def search(
     """The regions to add to a conversion that misses `tolerance`, and the error with them."""
     state = _Search(conversion, trials, tolerance)
     runs = math.ceil(_RUNS_A_DOUBLING * math.log2(len(state.ops) + 1))
-    with progress.task("Ranking ops by sensitivity", runs) as advance:
-        ranked = state.rank(state.measure(runs, advance))
-    with progress.task("Choosing ops to keep in float32") as advance:
-        kept = state.prune(state.fewest(ranked, advance), advance)
-    return state.regions(kept), state.error(kept, advance=lambda *_, **__: None)
+    with progress.task("Ranking ops by sensitivity", runs) as state.advance:
+        ranked = state.rank(state.measure(runs))
+    with progress.task("Choosing ops to keep in float32") as state.advance:
+        kept = state.prune(state.fewest(ranked))
+        return state.regions(kept), state.error(kept)
 
 
 class _Search:
+    advance: Advance
+
     def __init__(self, conversion: Conversion, trials: Trials, tolerance: float) -> None:
         self.conversion, self.trials, self.tolerance = conversion, trials, tolerance
         self.ops = conversion.lowered()
@@ -67,7 +69,7 @@ class _Search:
         before = self.contractions_before
         return before[stretch.stop] - before[stretch.start] + _CASTS_COST
 
-    def measure(self, runs: int, advance: Advance) -> list[_Stretch]:
+    def measure(self, runs: int) -> list[_Stretch]:
         def promise(stretch: _Stretch) -> float:
             if stretch.stop - stretch.start < 2:
                 return 0
@@ -81,7 +83,7 @@ class _Search:
             middle, place = self._middle(stretch), stretches.index(stretch)
             halves = pairwise((stretch.start, middle, stretch.stop))
             stretches[place : place + 1] = [self._stretch(*half) for half in halves]
-            advance()
+            self.advance()
         return stretches
 
     def _middle(self, stretch: _Stretch) -> int:
@@ -115,11 +117,11 @@ class _Search:
         }
         return sorted(stretches, key=lambda stretch: -worth[stretch])
 
-    def fewest(self, ranked: list[_Stretch], advance: Advance) -> list[_Stretch]:
+    def fewest(self, ranked: list[_Stretch]) -> list[_Stretch]:
         failing, passing = 0, len(ranked)
         while passing - failing > 1:
             middle = (failing + passing) // 2
-            if self.error(ranked[:middle], advance) <= self.tolerance:
+            if self.error(ranked[:middle]) <= self.tolerance:
                 passing = middle
             else:
                 failing = middle
@@ -129,7 +131,7 @@ class _Search:
         # Not even the least sensitive would do, but the ranking is only an estimate.
         for spared in ranked[::-1][:_PRUNING_RUNS]:
             kept = [stretch for stretch in ranked if stretch is not spared]
-            if self._keeping(kept).lowered() and self.error(kept, advance) <= self.tolerance:
+            if self._keeping(kept).lowered() and self.error(kept) <= self.tolerance:
                 return kept
         raise self._unreachable()
 
@@ -146,20 +148,20 @@ class _Search:
             "Nothing was written. Raise --tolerance, or leave this model in float32.",
         )
 
-    def prune(self, kept: list[_Stretch], advance: Advance) -> list[_Stretch]:
+    def prune(self, kept: list[_Stretch]) -> list[_Stretch]:
         for stretch in kept[::-1][:_PRUNING_RUNS]:
             rest = [other for other in kept if other is not stretch]
-            if rest and self.error(rest, advance) <= self.tolerance:
+            if rest and self.error(rest) <= self.tolerance:
                 kept = rest
         return kept
 
-    def error(self, kept: list[_Stretch], advance: Advance) -> float:
+    def error(self, kept: list[_Stretch]) -> float:
         conversion = self._keeping(kept)
         lowered = tuple(conversion.lowered())
         if lowered not in self.errors:
             self.errors[lowered] = self.trials.error(conversion.runner(), self.tolerance)
             status = f"error {self.errors[lowered]:.2g} with {len(lowered)} ops lowered"
-            advance(status=status)
+            self.advance(status=status)
         return self.errors[lowered]
 
     def _keeping(self, kept: list[_Stretch]) -> Conversion:
@@ -167,15 +169,20 @@ class _Search:
 
     def regions(self, kept: list[_Stretch]) -> list[Region]:
         in_order = sorted(kept, key=lambda stretch: stretch.start)
-        return [fp32_region(self._numbers(s), self._reason(s)) for s in in_order]
-
-    def _numbers(self, stretch: _Stretch) -> list[int]:
-        """Its ops, and their readers that would round the results again but cost no coverage."""
-        own = self.ops[stretch.start : stretch.stop]
-        results = (value for number in own for value in self.by_number[number].results())
+        own = {stretch: self.ops[stretch.start : stretch.stop] for stretch in in_order}
         free = {n for n, contracts in zip(self.ops, self.contracts, strict=True) if not contracts}
-        reading = (self.numbers.get(op) for value in results for op in self.read_by[value])
-        return own + [number for number in reading if number is not None and number in free]
+        free.difference_update(*own.values())
+        regions = []
+        for stretch, numbers in own.items():
+            # These would round the results again, and keeping them costs no coverage.
+            followers = free & self._readers(numbers)
+            free -= followers
+            regions.append(fp32_region([*numbers, *followers], self._reason(stretch)))
+        return regions
+
+    def _readers(self, numbers: list[int]) -> set[int]:
+        results = (value for number in numbers for value in self.by_number[number].results())
+        return {self.numbers[op] for v in results for op in self.read_by[v] if not op.added}
 
     def _reason(self, stretch: _Stretch) -> str:
         effect = f"adds an error of {stretch.sensitivity:.1e}"

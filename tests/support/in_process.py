@@ -1,0 +1,12 @@
+"""Spares a test the second or two that a child process takes to import Paddle."""
+
+import pytest
+
+from ampify.core.commands import verify
+from ampify.core.runtime import child
+
+
+@pytest.fixture(autouse=True)
+def in_process(monkeypatch):
+    for module in (child, verify):
+        monkeypatch.setattr(module, "run_in_child", lambda call, *args, **kw: call(*args, **kw))
