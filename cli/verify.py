@@ -68,7 +68,7 @@ def _facts(report: dict[str, Any]) -> list[tuple[str, str]]:
     ]
     if "steps" in report:
         rows.append(("steps", f"{report['steps']} applied, {report['skipped_steps']} skipped"))
-        rows.append(("loss error", _figure(report["loss_error"])))
+        rows.append(("loss error", error_figure(report["loss_error"])))
     worst = sorted(report["outputs"], key=lambda output: -output["error"])[:_SHOWN]
     lines = [f"{output['name']} {error_figure(output['error'])}" for output in worst]
     return rows + [("" if position else "outputs", line) for position, line in enumerate(lines)]

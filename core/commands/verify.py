@@ -102,7 +102,7 @@ def verify(
         Path(init) if init else None,
         Path(converted) if is_split(Path(converted)) else None,
     )
-    report = {"error": None, "failures": [], "warnings": [], "device": trial.device}
+    report: Json = {"error": None, "failures": [], "warnings": [], "device": trial.device}
     report |= _verify_either(trial)
     return VerifyResult({"passed": not report["failures"], **report})
 

@@ -91,7 +91,7 @@ class Contrast:
             reaching = _with_inner(upstream(outputs, carries)) | {None}
             turns = {value: turn for value, turn in turns.items() if value.producer in reaching}
         value = self._earliest(turns)
-        return value and self._culprit(value, self._overflow_text(value))
+        return self._culprit(value, self._overflow_text(value)) if value else None
 
     def first_divergence(self, outputs: Iterable[Value], tolerance: float) -> Culprit | None:
         """The first op, of those that `outputs` come from, whose error passes the tolerance."""

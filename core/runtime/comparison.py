@@ -8,18 +8,21 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import AmpifyError, InputError, RunError
+from ..errors import AmpifyError, CheckError, InputError, RunError
 from ..formats.programs import read_program
 from ..formats.tensors import Array
 from ..formats.weights import Weights
 from ..progress import Progress
 from .blame import Contrast, Culprit
 from .child import paddle_cause
-from .feeds import Feeds, expected_feeds, read_feeds
+from .feeds import Feeds, expected_feeds, feed_shapes, read_feeds
 from .measures import error, flaw
 from .probes import Observer, Tripwire
 from .runner import Runner
 from .seeding import Shapes, seeded_feeds
+
+# What Paddle raises when an op finds fault with the sizes or the values that it is given.
+_REFUSALS = (ValueError, IndexError)
 
 
 @dataclass(frozen=True)
@@ -56,8 +59,7 @@ def compare(
             judge.judge(file, feeds, expected)
             advance(status=f"error {max(judge.found.errors):.2g}")
             if file is None:
-                sizes = {name: np.shape(getattr(t, "values", t)) for name, t in feeds.items()}
-                judge.found.seeded_shapes = {name: list(size) for name, size in sizes.items()}
+                judge.found.seeded_shapes = feed_shapes(feeds)
     return judge.found
 
 
@@ -67,7 +69,7 @@ def run_on_file(runner: Runner, file: Path) -> tuple[Feeds, list[Array]]:
     feeds = read_feeds(file, wanted)
     try:
         return feeds, runner.run(feeds)
-    except (ValueError, IndexError) as refusal:
+    except _REFUSALS as refusal:
         raise InputError(
             f"the original model cannot run on {file}: {paddle_cause(str(refusal))}",
             f"Check the sizes and the ids in it. {expected_feeds(wanted)}",
@@ -84,7 +86,7 @@ def _cases(
     for feeds in seeded_feeds(runner.program, shapes):
         try:
             expected = runner.run(feeds)
-        except (ValueError, IndexError) as refusal:
+        except _REFUSALS as refusal:
             refusals.append(paddle_cause(str(refusal)))
             runner.session.forget(runner.runnable)
         else:
@@ -118,7 +120,13 @@ class _Judge:
     def judge(self, file: Path | None, feeds: Feeds, expected: list[Array]) -> None:
         found = self.found
         renamed = {self.feed_names[name]: tensor for name, tensor in feeds.items()}
-        pairs = list(zip(self.converted.run(renamed), expected, strict=True))
+        try:
+            pairs = list(zip(self.converted.run(renamed), expected, strict=True))
+        except _REFUSALS as refusal:
+            raise CheckError(
+                f"Paddle runs the original, but not the conversion: {paddle_cause(str(refusal))}",
+                "Check that it is a conversion of this model.",
+            ) from refusal
         errors = [error(*pair) for pair in pairs]
         is_worst = max(errors) > max(self.tolerance, *found.errors)
         found.errors = list(map(max, found.errors, errors))

@@ -50,6 +50,10 @@ def checked_files(inputs: Path | None, feeds: Sequence[Value]) -> list[Path]:
     return files
 
 
+def feed_shapes(feeds: Feeds) -> dict[str, list[int]]:
+    return {name: list((t.values if isinstance(t, Lod) else t).shape) for name, t in feeds.items()}
+
+
 def fits(shape: Sequence[int], feed: Value) -> bool:
     declared = feed.shape or ()
     pairs = zip(declared, shape, strict=False)

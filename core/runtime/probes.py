@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..formats.arrays import Lod
 from ..formats.tensors import Array
 from ..ir.build import Builder
 from ..ir.dataflow import readers
@@ -14,7 +13,7 @@ from ..ir.dtypes import FP32
 from ..ir.edit import Copier
 from ..ir.model import Op, Program, Value
 from .emulation import MAIN_PORTS
-from .feeds import Feeds
+from .feeds import Feeds, feed_shapes
 from .measures import sample
 from .runner import Runner
 
@@ -110,11 +109,11 @@ class Observer:
         inner = {copy: v for v, copy in watched.items() if v not in self._outer}
         self._traces = {inner[c]: name for c, name in _add_traces(self._probed, inner).items()}
         self._shares: list[list[Value]] = []
-        self._planned_for = -1
+        self._planned_for = -1.0
 
     def observe(self, feeds: Feeds) -> dict[Value, Sight]:
-        session, sights = self._runner.session, {}
-        size = sum((t.values if isinstance(t, Lod) else t).size for t in feeds.values())
+        session, sights = self._runner.session, dict[Value, Sight]()
+        size = sum(map(math.prod, feed_shapes(feeds).values()))
         if size > self._planned_for:
             session.forget(self._probed)
             self._shares, self._planned_for = list(self._share_out(feeds)), 1.5 * size

@@ -125,15 +125,17 @@ class _Search:
                 passing = middle
             else:
                 failing = middle
-        kept = ranked[:passing]
-        if self._keeping(kept).lowered():
-            return kept
+        if self._serves(ranked[:passing]):
+            return ranked[:passing]
         # Not even the least sensitive would do, but the ranking is only an estimate.
         for spared in ranked[::-1][:_PRUNING_RUNS]:
             kept = [stretch for stretch in ranked if stretch is not spared]
-            if self._keeping(kept).lowered() and self.error(kept) <= self.tolerance:
+            if self._serves(kept):
                 return kept
         raise self._unreachable()
+
+    def _serves(self, kept: list[_Stretch]) -> bool:
+        return bool(self._keeping(kept).lowered()) and self.error(kept) <= self.tolerance
 
     def _unreachable(self) -> CheckError:
         lowering = {ops: error for ops, error in self.errors.items() if ops}

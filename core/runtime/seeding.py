@@ -86,6 +86,7 @@ def _array(
     random: np.random.Generator,
 ) -> Array:
     name = feed.name.lower()
+    data: Array
     if feed in limits:
         data = random.integers(0, limits[feed], shape)
     elif name in ("im_shape", "im_size"):  # as PaddleDetection exports its models

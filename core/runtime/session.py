@@ -1,5 +1,6 @@
 """Runs programs of either format in Paddle. Use it only in a child process or an actor."""
 
+import ctypes
 import os
 import tempfile
 import warnings
@@ -10,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -140,6 +142,16 @@ class Session:
             raise RunError(f"{name} has no value.", "Check that the startup program creates it.")
         return self._read(name)
 
+    def view(self, name: str, dtype: str) -> Array:
+        """A dense CPU tensor's own memory, valid until the next `set` or `run`.
+
+        Paddle's conversion to NumPy would copy all of a table to read a few rows.
+        """
+        tensor, kind = self._scope.find_var(name).get_tensor(), numpy_dtype(dtype)
+        nbytes = tensor._numel() * tensor.element_size()
+        memory = (ctypes.c_char * nbytes).from_address(tensor._ptr()) if nbytes else b""
+        return np.frombuffer(memory, kind).reshape(tensor.shape())
+
     def run(
         self,
         program: Program,
@@ -232,6 +244,7 @@ def _with_fetches(program: Program, fetch: Sequence[Value]) -> tuple[Program, li
     after: dict[Op | None, list[Op]] = defaultdict(list)
     top = {None, *copy.body.ops}
     sources: dict[Value, str | int] = {}
+    columns = count()
     for original in dict.fromkeys(fetch):
         value = copier.values[original]
         name = f"ampify.fetch.{value.form}.{len(sources)}"
@@ -240,7 +253,7 @@ def _with_fetches(program: Program, fetch: Sequence[Value]) -> tuple[Program, li
                 kept = value.like(builder.cell(name, persistable=True))
                 sources[original] = builder.call("assign", kept, x=value).name
             else:
-                sources[original] = column = sum(isinstance(s, int) for s in sources.values())
+                sources[original] = column = next(columns)
                 builder.op("fetch", {}, x=value, col=column, name=name)
     copy.body.insert_after(after)
     remove_ops(copy, dropped)

@@ -11,7 +11,7 @@ from ampify.core.errors import InputError, RunError
 from ampify.core.progress import Progress
 from ampify.core.runtime.child import paddle_cause, run_in_child
 
-from support.children import crash, linger, noisy_sum, refuse, without_paddle
+from support.children import crash, noisy_sum, refuse, without_paddle
 
 
 class Recorder(Progress):
