@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from .. import ops as op_tables
 from ..ir.model import Block, Cell, Op, Ports, Program, Value
 from . import desc_attrs
-from .desc_schema import DTYPES, EMPTY_NAME, FORMS, ProgramDesc, tensor_of
+from .desc_schema import DTYPES, EMPTY_NAME, FORMS, OpDesc, Outline, tensor_of
 from .limits import RANK, Budget, MalformedError
 
 # For each control-flow op: its kind, and its ports for the condition and for what the block reads.
@@ -22,8 +22,10 @@ CONTROL_FLOW = {
 
 @dataclass(slots=True)
 class OpSource:
-    message: Any
+    data: bytes
     attrs: dict[str, Any]
+    # What `signature` gave for the op as it was read, if that says whether it has changed.
+    signature: object = None
     # The names of outer variables that the op's blocks read, and those that they write.
     captured: tuple[set[str], set[str]] | None = None
 
@@ -37,7 +39,8 @@ class VarSource:
 
 @dataclass(slots=True)
 class ProgramSource:
-    message: Any
+    # The program without the ops of the blocks that the IR holds.
+    outline: Any
     # For each block, the cells of its declarations in order.
     declared: list[list[Cell]]
     reached: set[int]
@@ -45,19 +48,37 @@ class ProgramSource:
 
 def read_desc(data: bytes) -> Program:
     try:
-        message = ProgramDesc.FromString(data)
-        if not message.blocks:
-            raise MalformedError("it has no blocks")
-        return _Reader(message).read()
+        return _Reader(*_take_ops(data)).read()
     except (DecodeError, UnicodeDecodeError) as error:
         raise MalformedError("its protobuf does not parse") from error
 
 
+def _take_ops(data: bytes) -> tuple[Any, list[list[bytes]]]:
+    """The program without its ops, and each block's ops."""
+    outline = Outline.FromString(data)
+    if not outline.blocks:
+        raise MalformedError("it has no blocks")
+    Budget().spend(ops=len(outline.blocks))
+    Budget().spend(ops=sum(len(block.ops) for block in outline.blocks))
+    ops = [list(block.ops) for block in outline.blocks]
+    for block in outline.blocks:
+        del block.ops[:]
+    # A message frees nothing until it goes as a whole.
+    return Outline.FromString(outline.SerializeToString()), ops
+
+
+def signature(op: Op) -> object:
+    """All that an op without blocks has besides its attributes."""
+    ports = (*op.inputs.items(), ("", ()), *op.outputs.items())
+    return op.type, *(
+        name for port, values in ports for name in (port, *(v.name for v in values), 0)
+    )
+
+
 class _Reader:
-    def __init__(self, message: Any) -> None:
-        self.message = message
+    def __init__(self, message: Any, ops: list[list[bytes]]) -> None:
+        self.message, self.ops = message, ops
         self.budget = Budget()
-        self.budget.spend(ops=sum(len(block.ops) + 1 for block in message.blocks))
         self.types: dict[Cell, Value] = {}
         self.persistent: dict[str, Cell] = {}
         self.declared = [self._declare(index, block) for index, block in enumerate(message.blocks)]
@@ -71,6 +92,8 @@ class _Reader:
         for cell in self.persistent.values():
             if not cell.source.used and self.types[cell].form != "other":
                 self.inputs.append(self.types[cell].again())
+        for index in set(range(len(self.ops))) - self.reached:
+            self.message.blocks[index].ops.extend(self.ops[index])
         source = ProgramSource(self.message, self.declared, self.reached)
         return Program("desc", body, self.inputs, source)
 
@@ -113,7 +136,7 @@ class _Reader:
         for outer in self._enclosing(index):
             scopes.append(self.scopes[outer])
             self.budget.spend(depth=len(scopes) // 2)
-        ops = [self._op(op, scopes, depth) for op in self.message.blocks[index].ops]
+        ops = [self._op(op, scopes, depth) for op in self.ops[index]]
         return Block(ops, source=index)
 
     def _find(self, name: str, scopes: list[dict[str, Cell]]) -> Cell:
@@ -151,14 +174,15 @@ class _Reader:
                 found[renames.get(parameter, parameter)] = cells
         return found
 
-    def _op(self, message: Any, scopes: list[dict[str, Cell]], depth: int) -> Op:
+    def _op(self, data: bytes, scopes: list[dict[str, Cell]], depth: int) -> Op:
+        message = OpDesc.FromString(data)
         op_type = _text(message.type)
         if not op_type:
             raise MalformedError("an op has no type")
         known = None if op_type in CONTROL_FLOW else op_tables.desc_signature(op_type)
         attrs, references = desc_attrs.decode(message, known.attrs if known else {})
         scope = str(attrs.pop("op_namescope", ""))
-        source = OpSource(message, dict(attrs))
+        source = OpSource(data, dict(attrs))
         indices = referenced_blocks(references)
         if op_type in CONTROL_FLOW:
             op = self._control_flow(message, indices, scopes, depth, source)
@@ -176,7 +200,10 @@ class _Reader:
         blocks = [self._block(index, depth + 1) for index in indices]
         outputs: Ports = {port: [self._write(c) for c in cells] for port, cells in written.items()}
         kind = known.kind if known else unknown_kind(op_type)
-        return Op(kind, op_type, inputs, outputs, attrs, scope, blocks, source)
+        op = Op(kind, op_type, inputs, outputs, attrs, scope, blocks, source)
+        if not blocks and op_type not in ("feed", "fetch"):
+            source.signature = signature(op)
+        return op
 
     def _control_flow(
         self,

@@ -6,7 +6,14 @@ from typing import Any
 from .. import ops as op_tables
 from ..ir.model import Block, Cell, Op, Ports, Program, Value
 from . import desc_attrs
-from .desc_read import CONTROL_FLOW, OpSource, ProgramSource, declared_type, referenced_blocks
+from .desc_read import (
+    CONTROL_FLOW,
+    OpSource,
+    ProgramSource,
+    declared_type,
+    referenced_blocks,
+    signature,
+)
 from .desc_schema import (
     DENSE,
     DTYPE_CODES,
@@ -15,21 +22,48 @@ from .desc_schema import (
     FORM_CODES,
     RAW,
     STEP_SCOPES,
-    ProgramDesc,
+    OpDesc,
+    Outline,
     tensor_of,
 )
 
+_BLOCKS_TAG, _OPS_TAG = 0x0A, 0x22
+
 
 def write_desc(program: Program) -> bytes:
-    data: bytes = _Writer(program).write().SerializeToString()
-    return data
+    return _assemble(*_Writer(program).write())
+
+
+def _assemble(outline: Any, ops: Mapping[int, list[bytes]]) -> bytes:
+    """Joins the parts by hand, in field order: protobuf would copy the ops three more times."""
+    parts = []
+    for index, block in enumerate(outline.blocks):
+        head = type(block)(idx=block.idx, vars=block.vars)
+        if block.HasField("parent_idx"):
+            head.parent_idx = block.parent_idx
+        for field in ("idx", "parent_idx", "vars"):
+            block.ClearField(field)
+        framed = (part for op in ops.get(index, ()) for part in (_frame(_OPS_TAG, len(op)), op))
+        contents = [head.SerializeToString(), *framed, block.SerializeToString()]
+        parts += [_frame(_BLOCKS_TAG, sum(map(len, contents))), *contents]
+    outline.ClearField("blocks")
+    return b"".join([*parts, outline.SerializeToString()])
+
+
+def _frame(tag: int, length: int) -> bytes:
+    """What stands before a field's bytes: its tag, and their length as a varint."""
+    frame = [tag]
+    while length > 0x7F:
+        frame.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes([*frame, length])
 
 
 class _Writer:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.source: ProgramSource | None = program.source
-        self.message = ProgramDesc()
+        self.message = Outline()
         self.index: dict[Block, int] = {}
         self.homes: dict[Cell, int] = {}
         self.types: dict[Cell, Value] = {}
@@ -39,11 +73,9 @@ class _Writer:
         declared = self.source.declared if self.source else []
         self.originals = {id(cell.source) for cells in declared for cell in cells}
 
-    def write(self) -> Any:
+    def write(self) -> tuple[Any, dict[int, list[bytes]]]:
         if self.source:
-            self.message.CopyFrom(self.source.message)
-            for index in self.source.reached:
-                del self.message.blocks[index].ops[:]
+            self.message.CopyFrom(self.source.outline)
         else:
             self.message.blocks.add(idx=0, parent_idx=-1)
             self.message.version.version = 0
@@ -51,12 +83,9 @@ class _Writer:
         for value in self.program.inputs:
             self._note(value, 0)
         self._survey(self.program.body)
-        for block, index in self.index.items():
-            ops = self.message.blocks[index].ops
-            for op in block.ops:
-                self._op(op, ops.add())
+        ops = {index: list(map(self._op, block.ops)) for block, index in self.index.items()}
         self._declare()
-        return self.message
+        return self.message, ops
 
     def _survey(self, block: Block) -> None:
         """Numbers the blocks, and finds the one that must declare each cell."""
@@ -85,10 +114,11 @@ class _Writer:
             home, index = min(home, index), self.message.blocks[max(home, index)].parent_idx
         self.homes[cell] = home
 
-    def _op(self, op: Op, message: Any) -> None:
+    def _op(self, op: Op) -> bytes:
         source: OpSource | None = op.source
-        if source:
-            message.CopyFrom(source.message)
+        if source and op.attrs == source.attrs and signature(op) == source.signature:
+            return source.data
+        message = OpDesc.FromString(source.data if source else b"")
         message.type = op.type
         known = None if op.type in CONTROL_FLOW else op_tables.desc_signature(op.type)
         if op.type in CONTROL_FLOW:
@@ -112,6 +142,7 @@ class _Writer:
                 desc_attrs.encode(message, "optimize_blocks", indices, desc_attrs.BLOCKS)
             else:
                 desc_attrs.encode(message, "sub_block", indices[0], desc_attrs.BLOCK)
+        return bytes(message.SerializeToString())
 
     def _plumb(self, op: Op, ports: Any, port: str, name: str, var_type: int) -> None:
         if op.source is None or self.source is None:

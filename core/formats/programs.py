@@ -89,10 +89,12 @@ def unreadable(path: Path, error: OSError) -> InputError:
 
 def source_line(op: Op) -> str | None:
     """The line of the user's code that made the op, where the program recorded its stack."""
-    message = getattr(op.source, "message", None)
-    stack = op.attrs.get("op_callstack", ())
-    if message is not None:
-        stack = next((a.strings for a in message.attrs if a.name == "op_callstack"), ())
+    from .desc_schema import OpDesc
+
+    saved = OpDesc.FromString(getattr(op.source, "data", b"")).attrs
+    stack = op.attrs.get("op_callstack") or next(
+        (a.strings for a in saved if a.name == "op_callstack"), ()
+    )
     frames = re.findall(
         r'File "(.*)", line (\d+), in .*\n? *(?!File ")(.*)', "\n".join(map(str, stack))
     )
