@@ -1,6 +1,6 @@
 // What was measured on data, along the program, on a log axis.
 
-const CHART = { height: 250, left: 44, top: 8, bottom: 226 };
+const CHART = { height: 250, left: 44, top: 14, bottom: 226 };
 
 // Splits the measures into at most `count` runs. A run is shown by its worst op.
 function binned(count, height) {

@@ -110,10 +110,12 @@ def _placement(parameters: list[Json]) -> Html:
 
 
 def _shards(parameter: Json) -> Html:
+    unit = parameter.get("unit", "rows")
+
     def place(shard: Json) -> str:
         start, stop, step = shard["start"], shard["stop"], shard["step"]
-        rows = f"{start:,} to {stop - 1:,}" if step == 1 else f"{start}, {start + step}, …"
-        return f"rows {rows} on server {shard['server']}"
+        span = f"{start:,} to {stop - 1:,}" if step == 1 else f"{start}, {start + step}, …"
+        return f"{unit} {span} on server {shard['server']}"
 
     shards = parameter["shards"]
     places = [place(shard) for shard in shards[:_SHARDS_SHOWN]]

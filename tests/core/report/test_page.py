@@ -12,6 +12,7 @@ from ampify.core import convert
 from ampify.core.formats.programs import serialise_program
 from ampify.core.ir.listing import printable
 from ampify.core.report.page import render_page
+from ampify.core.report.units import size
 
 from support.command import installed_ampify
 from support.paths import SAMPLES, training_programs
@@ -113,6 +114,19 @@ def test_a_training_page_names_the_scaling_state(tmp_path):
     text, training = Page(page_of(result)).text, result.report["training"]
     assert f"Freezes the scale {training['loss_scaling']['stop_update']}" in text
     assert all(master in text for master in training["master_weights"].values())
+
+
+@pytest.mark.parametrize(("runtime", "unit"), [("ray", "rows"), ("fleet", "elements")])
+def test_a_split_page_shows_placement_and_traffic(runtime, unit, tmp_path):
+    main, startup = training_programs("ctr", "desc")
+    options = {"servers": 2, "min_block_size": 256, "runtime": runtime}
+    result = convert(main, tmp_path / "out", startup=startup, **options)
+    text, split = Page(page_of(result)).text, result.report["split"]
+    assert f"1 trainer and 2 servers, on {runtime}" in text
+    assert "rows 1, 3, … on server 1" in text
+    assert f"fc1.weight [56, 32] {unit} 0 to " in text
+    assert f"pushes {size(split['traffic']['push_bytes'])} every step" in text
+    assert all(size(server["bytes"]) in text for server in split["servers"])
 
 
 def test_the_page_refers_to_nothing_outside_itself(transformer):
