@@ -8,6 +8,7 @@ from ampify.core.report.grouping import kept_groups
 from ampify.core.report.units import counted, size
 
 from .console import console
+from .split_summary import split_rows
 from .training_summary import training_rows
 
 Json = dict[str, Any]
@@ -43,6 +44,7 @@ def coverage(report: Json) -> str:
 def section_rows(report: Json) -> list[tuple[str, str]]:
     """A labelled line for each fact of the sections that only some reports have."""
     rows = training_rows(report["training"]) if report.get("training") else []
+    rows += split_rows(report["split"]) if report.get("split") else []
     return rows + (_data_rows(report["data"]) if report.get("data") else [])
 
 

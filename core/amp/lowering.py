@@ -1,6 +1,6 @@
 """Lowers the forward and backward passes of a training program, and leaves its update alone."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from ..ir.dataflow import upstream
@@ -25,6 +25,7 @@ def lower_passes(
     peaks: Mapping[str, float] | None = None,
     low_gradients: bool = False,
     low_parameters: bool = False,
+    pinned: Collection[Value] = (),
 ) -> Plan:
     """Rewrites `program` in place. The ops and values of `anatomy` keep their identity.
 
@@ -36,7 +37,7 @@ def lower_passes(
     # Stand-ins without ports keep the update from the planner, and the ops' numbers as they are.
     stand_ins = {Op("depend", "depend", scope=op.scope): op for op in anatomy.update}
     places = {op: stand_in for stand_in, op in stand_ins.items()}
-    pinned = set(_pinned(program, anatomy, low_gradients, low_parameters))
+    pinned = {*pinned, *_pinned(program, anatomy, low_gradients, low_parameters)}
     program.body.ops[:] = [places.get(op, op) for op in program.body.ops]
     backward = list(with_blocks(anatomy.backward))
     context = Context(

@@ -138,6 +138,10 @@ def _rewritten(job: Job) -> Rewrite:
         from .convert_fleet import convert_fleet
 
         return convert_fleet(job)
+    if job.options.servers and is_training(job.main):
+        from .convert_split import convert_split
+
+        return convert_split(job)
     if is_training(job.main):
         from .convert_training import convert_training
 

@@ -27,14 +27,18 @@ from .rewrite import Job, Rewrite
 Checkpoint = dict[Path, dict[str, Array]]
 
 
-def convert_training(job: Job) -> Rewrite:
+def refuse_inputs(job: Job) -> None:
     if job.inputs:
         raise InputError(
             "--inputs calibrates inference programs, and this one trains.",
             "Convert it without, and compare the two with `ampify verify --inputs`.",
         )
+
+
+def convert_training(job: Job) -> Rewrite:
+    refuse_inputs(job)
     main, options = job.main, job.options
-    name, startup = _startup(job)
+    name, startup = checked_startup(job, job.path)
     checkpoint = _checkpoint(job)
     saved = {name: array for arrays in checkpoint.values() for name, array in arrays.items()}
     numbers = filled_numbers(startup)
@@ -44,7 +48,7 @@ def convert_training(job: Job) -> Rewrite:
 
     rewrite = Rewrite({job.path.name: main, name: startup}, {}, options, trains=True)
     state = State(Builder(main), startup)
-    anatomy = _with_rates(job, state, numbers, rewrite)
+    anatomy = with_rates(state, numbers, rewrite)
     mixed = mix_training(anatomy, state, options, peaks)
     rewrite.reasons = mixed.plan.reasons
     rewrite.notes += mixed.plan.notes
@@ -63,22 +67,22 @@ def _is_fp32(array: Array) -> bool:
     return array.dtype == np.float32 and array.size > 0
 
 
-def _startup(job: Job) -> tuple[str, Program]:
-    main = job.main
+def checked_startup(job: Job, main_path: Path) -> tuple[str, Program]:
+    main = job.mains[main_path]
     if job.startup is None:
         name = "startup.json" if main.format == "pir" else "startup.pdmodel"
         return ("ampify_" if name == job.path.name else "") + name, empty_like(main)
     path, startup = job.startup
     remedy = "Give --startup the startup program that was saved with this main program."
     if startup.format != main.format:
-        raise InputError(f"{path} and {job.path} are in different formats.", remedy)
+        raise InputError(f"{path} and {main_path} are in different formats.", remedy)
     stored, started = main.persistables(), last_values(startup)
     if is_training(startup) or (stored and stored.keys().isdisjoint(started)):
-        raise InputError(f"{path} is not the startup program of {job.path}.", remedy)
+        raise InputError(f"{path} is not the startup program of {main_path}.", remedy)
     for name in filter(started.__contains__, stored):
         ours, theirs = stored[name], started[name]
         if ours.size and theirs.size and (ours.size, ours.dtype) != (theirs.size, theirs.dtype):
-            cause = f"{path} makes {name} as {_type(theirs)}, but {job.path} has {_type(ours)}."
+            cause = f"{path} makes {name} as {_type(theirs)}, but {main_path} has {_type(ours)}."
             raise InputError(cause, remedy)
     return path.name, startup
 
@@ -107,9 +111,10 @@ def _anatomy(program: Program) -> Anatomy:
     return anatomy
 
 
-def _with_rates(job: Job, state: State, numbers: dict[str, float], rewrite: Rewrite) -> Anatomy:
+def with_rates(state: State, numbers: dict[str, float], rewrite: Rewrite) -> Anatomy:
     """Applies --learning-rate and --lr-schedule, and returns the program's anatomy after them."""
-    options, anatomy = job.options, _anatomy(job.main)
+    main = state.main.program
+    options, anatomy = rewrite.options, _anatomy(main)
     if options.learning_rate is None:
         refuse_zero_rate(anatomy.rates, numbers)
     else:
@@ -122,11 +127,11 @@ def _with_rates(job: Job, state: State, numbers: dict[str, float], rewrite: Rewr
     if not any(p.learning_rate for p in anatomy.parameters):
         cause = "--lr-schedule does not apply: no optimizer that ampify knows reads a rate."
         raise InputError(cause, "Leave the option out.")
-    if COUNTER in job.main.persistables():
+    if COUNTER in main.persistables():
         rewrite.warnings.append("this program has a schedule already, so --lr-schedule is ignored")
         return anatomy
     add_schedule(anatomy, schedule, state)
-    return _anatomy(job.main)
+    return _anatomy(main)
 
 
 def _add_checkpoint(

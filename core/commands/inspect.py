@@ -11,6 +11,7 @@ from ..options import ConvertOptions
 from ..report.document import REPORT_NAME, read_report, reported_reasons
 from ..report.gates import gate_failures
 from ..report.survey import Json, describe
+from ..split.cluster import is_split, main_program, read_document
 from ..training.anatomy import is_training
 
 
@@ -31,21 +32,35 @@ def inspect(
 ) -> InspectResult:
     """Lists and type-checks a saved program. Writes nothing."""
     gates = ConvertOptions(max_casts=max_casts, min_coverage=min_coverage)
-    path, program = load_program(Path(model))
+    path, program = load_program(main_program(Path(model)))
     reasons, warnings = None, []
-    earlier = read_report(path.parent)
-    if earlier is not None and earlier.get("program") == path.name:
+    folder = Path(model) if is_split(Path(model)) else path.parent
+    earlier, name = read_report(folder), path.relative_to(folder).as_posix()
+    if earlier is not None and earlier.get("program") == name:
         reasons = reported_reasons(earlier, program)
         if reasons is None:
             warnings.append(f"{REPORT_NAME} is about another program, so its reasons are not shown")
     numbers = program.numbered()
     faults = [fault.describe(numbers) for fault in type_faults(program)]
-    report: Json = {"program": path.name, "warnings": warnings, "type_faults": faults}
-    if training := _training(program):
+    report: Json = {"program": name, "warnings": warnings, "type_faults": faults}
+    if is_split(Path(model)):
+        report["split"] = _split(folder, earlier or {})
+    elif training := _training(program):
         report["training"] = training
     survey = describe(program, reasons or {})
     failures = [f"ill-typed: {fault}" for fault in faults] + gate_failures(survey, gates)
     return InspectResult(report | survey, tuple(failures))
+
+
+def _split(folder: Path, earlier: Json) -> Json | None:
+    from ..split.fleet.folder import read_folder
+    from ..split.folder import read_split
+    from ..split.section import described_again
+
+    if read_document(folder)["runtime"] == "ray":
+        return described_again(read_split(folder), earlier.get("split"))
+    read_folder(folder)
+    return earlier.get("split")
 
 
 def _training(program: Program) -> Json | None:

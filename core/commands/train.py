@@ -34,12 +34,18 @@ def train(
 
 
 def _dispatch(folder: Path, options: TrainOptions, progress: Progress) -> TrainResult:
+    from ..split.cluster import is_split
     from ..split.fleet.folder import is_fleet
 
     if is_fleet(folder):
         from ..runtime.fleet.launcher import train_on_fleet
 
         return run_in_child(train_on_fleet, folder, options, progress=progress)
+
+    if is_split(folder):
+        from ..runtime.servers.job import train_on_ray
+
+        return run_in_child(train_on_ray, folder, options, progress=progress)
 
     from ..runtime.one_process import train_in_one_process
 

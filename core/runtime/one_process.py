@@ -1,6 +1,5 @@
 """Trains a program that is not split. Runs in a child process."""
 
-import math
 import time
 from itertools import chain
 from pathlib import Path
@@ -15,7 +14,7 @@ from ..training.state import stored_inputs
 from .parameter_files import matching, read_init, write_save
 from .trainer import Trainer, load_model
 from .training_data import id_limits, needed_feeds, open_data
-from .training_job import TrainOptions, TrainResult, status
+from .training_job import TrainOptions, TrainResult, outcome_warnings, status
 
 _STATE_FILE = "state.pdparams"
 _STEPS_DONE = "ampify.steps_done"
@@ -96,15 +95,10 @@ def _warnings(
     losses: list[float],
     skipped: int,
 ) -> list[str]:
-    warnings = []
-    if options.init and (left := [name for name, _ in trainer.parameters() if name not in given]):
-        warnings.append(f"{options.init.name} lacks {len(left)} parameters, such as {left[0]}")
+    lacking = (
+        [name for name, _ in trainer.parameters() if name not in given] if options.init else []
+    )
+    warnings = outcome_warnings(options, lacking, losses, skipped == len(losses))
     if trainer.assumed:
         warnings.append("no startup program made the optimizer's state, so it began at its default")
-    if losses and skipped == len(losses):
-        warnings.append("every step overflowed and was skipped; try a lower --init-loss-scaling")
-    if losses and not math.isfinite(losses[-1]):
-        warnings.append("the loss is not finite; check the data and the learning rate")
-    if options.steps and not options.resume and len(losses) < options.steps:
-        warnings.append(f"the data ended after {len(losses):,} of {options.steps:,} steps")
     return warnings

@@ -19,6 +19,7 @@ import numpy as np
 
 from ..errors import RunError
 from ..formats.arrays import Lod
+from ..formats.desc_schema import DTYPES
 from ..formats.programs import serialise_program
 from ..formats.tensors import Array, numpy_dtype
 from ..ir.build import Builder
@@ -142,13 +143,14 @@ class Session:
             raise RunError(f"{name} has no value.", "Check that the startup program creates it.")
         return self._read(name)
 
-    def view(self, name: str, dtype: str) -> Array:
+    def view(self, name: str) -> Array:
         """A dense CPU tensor's own memory, valid until the next `set` or `run`.
 
         Paddle's conversion to NumPy would copy all of a table to read a few rows.
         """
-        tensor, kind = self._scope.find_var(name).get_tensor(), numpy_dtype(dtype)
-        nbytes = tensor._numel() * tensor.element_size()
+        tensor = self._scope.find_var(name).get_tensor()
+        kind = numpy_dtype(DTYPES[int(tensor._dtype())])
+        nbytes = tensor._numel() * kind.itemsize
         memory = (ctypes.c_char * nbytes).from_address(tensor._ptr()) if nbytes else b""
         return np.frombuffer(memory, kind).reshape(tensor.shape())
 

@@ -1,5 +1,6 @@
 """What `train` is asked to do, and what every runtime answers."""
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -77,6 +78,24 @@ class TrainResult:
         """What `--json` prints."""
         own = {name: held for name, held in vars(self).items() if name != "details"}
         return {"passed": self.passed, "steps": len(self.losses), **own, **self.details}
+
+
+def outcome_warnings(
+    options: TrainOptions, lacking: list[str], losses: list[float], all_skipped: bool
+) -> list[str]:
+    """`lacking` are the parameters that --init did not give."""
+    warnings = []
+    if options.init and lacking:
+        warnings.append(
+            f"{options.init.name} lacks {len(lacking)} parameters, such as {lacking[0]}"
+        )
+    if losses and all_skipped:
+        warnings.append("every step overflowed and was skipped; try a lower --init-loss-scaling")
+    if losses and not math.isfinite(losses[-1]):
+        warnings.append("the loss is not finite; check the data and the learning rate")
+    if options.steps and not options.resume and len(losses) < options.steps:
+        warnings.append(f"the data ended after {len(losses):,} of {options.steps:,} steps")
+    return warnings
 
 
 def status(loss: float, scale: float | None, skipped: int) -> str:

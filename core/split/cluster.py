@@ -110,6 +110,14 @@ def is_split(folder: Path) -> bool:
     return os.path.lexists(folder / CLUSTER_NAME)
 
 
+def main_program(model: Path) -> Path:
+    """The trainer's first main program if `model` is a split's folder, and else `model`."""
+    if not is_split(model):
+        return model
+    is_pir = read_document(model).get("format") == "pir"
+    return model / TRAINER / f"main{_SUFFIXES['pir' if is_pir else 'desc']}"
+
+
 def read_document(folder: Path) -> dict[str, Any]:
     """The file of either runtime, with its version and runtime checked."""
     path = folder / CLUSTER_NAME
@@ -143,7 +151,9 @@ def parsed(kind: Any, given: Any, where: str = "") -> Any:
         hints = get_type_hints(kind)
         if missing := [field.name for field in fields(kind) if field.name not in given]:
             raise ValueError(f"{where or 'it'} lacks {missing[0]}")
-        return kind(**{n: parsed(h, given[n], f"{where}.{n}".lstrip(".")) for n, h in hints.items()})
+        return kind(
+            **{n: parsed(h, given[n], f"{where}.{n}".lstrip(".")) for n, h in hints.items()}
+        )
     if origin is UnionType and NoneType in arguments:
         return None if given is None else parsed(arguments[0], given, where)
     if origin is tuple and isinstance(given, list):

@@ -1,0 +1,162 @@
+"""A split's programs by file name, and the check that they are those of its cluster.json."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from ..errors import InputError
+from ..formats.programs import read_program
+from ..ir.model import Cell, Program, Value
+from .cluster import (
+    CLUSTER_NAME,
+    CONVERT_AGAIN,
+    OVERFLOW_FEED,
+    TRAINER,
+    Cluster,
+    Task,
+    gradient_feed,
+    read_cluster,
+    rows_feed,
+    server_role,
+)
+
+# The prefix of the programs with which a geo trainer updates its own weights.
+LOCAL = "local-"
+
+
+@dataclass(frozen=True)
+class Split:
+    cluster: Cluster
+    programs: dict[str, Program]
+
+    def program(self, role: str, stem: str, task: int = 0) -> Program:
+        return self.programs[self.cluster.file(role, stem, task)]
+
+    def feeds(self) -> dict[str, Value]:
+        return batch_feeds(self.cluster, partial(self.program, TRAINER))
+
+    def mains(self) -> list[Program]:
+        return [self.program(TRAINER, "main", task) for task in range(len(self.cluster.tasks))]
+
+    def on_trainers(self) -> dict[str, Value]:
+        """The stored tensors of which each trainer has its own."""
+        return self.program(TRAINER, "startup").persistables()
+
+
+def batch_feeds(cluster: Cluster, program: Callable[[str, int], Program]) -> dict[str, Value]:
+    """What a batch must hold. `program` gives the trainer's programs by stem and task."""
+    feeds: dict[str, Value] = {}
+    for number, task in enumerate(cluster.tasks):
+        own = {value.name: value for value in program("main", number).feeds()}
+        for lookup in task.lookups:
+            slots = own.pop(lookup.slots)
+            if not task.computes_ids:
+                own.setdefault(lookup.ids, slots.like(Cell(lookup.ids)))
+        if task.computes_ids:
+            own |= {value.name: value for value in program("ids", number).feeds()}
+        feeds |= own
+    return feeds
+
+
+def role_files(cluster: Cluster, role: str) -> list[str]:
+    is_geo = cluster.mode == "geo"
+    names = [cluster.file(role, "startup")]
+    if role == TRAINER and is_geo:
+        names.append(cluster.file(role, f"{LOCAL}startup"))
+    for number, task in enumerate(cluster.tasks):
+        if role == TRAINER:
+            stems = {"main": True, "ids": task.computes_ids, f"{LOCAL}main": is_geo}
+            stems[f"{LOCAL}norms"] = is_geo and bool(task.norms)
+        else:
+            stems = {"main": not (is_geo and number), "norms": bool(task.norms) and not is_geo}
+        names += [cluster.file(role, stem, number) for stem, exists in stems.items() if exists]
+    return names
+
+
+def roles(cluster: Cluster) -> list[str]:
+    return [TRAINER, *map(server_role, range(cluster.servers))]
+
+
+def read_split(folder: Path) -> Split:
+    cluster = read_cluster(folder)
+    programs = {}
+    for name in (name for role in roles(cluster) for name in role_files(cluster, role)):
+        path = folder / name
+        if not path.is_file() or not path.resolve().is_relative_to(folder.resolve()):
+            raise _mismatch(folder, f"{name} is missing, or a link that leads out of the folder")
+        programs[name] = read_program(path)
+        if programs[name].format != cluster.format:
+            raise _mismatch(folder, f"{name} is in another format")
+    split = Split(cluster, programs)
+    if problem := next(_problems(split), None):
+        raise _mismatch(folder, problem)
+    return split
+
+
+def _mismatch(folder: Path, problem: str) -> InputError:
+    cause = f"{folder / CLUSTER_NAME} does not match its programs: {problem}."
+    return InputError(cause, CONVERT_AGAIN)
+
+
+def _problems(split: Split) -> Iterator[str]:
+    cluster = split.cluster
+    for number, task in enumerate(cluster.tasks):
+        yield from _trainer_problems(split, number, task)
+    for server in range(cluster.servers):
+        yield from _server_problems(split, server)
+    holder = (TRAINER, f"{LOCAL}startup") if cluster.mode == "geo" else (server_role(0), "startup")
+    if cluster.loss_scale and cluster.loss_scale not in split.program(*holder).persistables():
+        yield f"{cluster.file(*holder)} does not create {cluster.loss_scale}"
+
+
+def _trainer_problems(split: Split, number: int, task: Task) -> Iterator[str]:
+    cluster = split.cluster
+    file, main = cluster.file(TRAINER, "main", number), split.program(TRAINER, "main", number)
+    stored, placed = main.persistables(), {p.name: p for p in cluster.parameters}
+    shapes = {n: (-1, *p.shape[1:]) if p.sparse else p.shape for n, p in placed.items()}
+    for name, dtype in task.pulls.items():
+        if name not in stored or (stored[name].shape, stored[name].dtype) != (shapes[name], dtype):
+            yield f"{file} does not read {name} as {dtype}{list(shapes[name])}"
+    read = {value.name for value in main.inputs if value.cell.persistable}
+    for name in sorted(read - {*task.pulls, *split.on_trainers(), cluster.loss_scale}):
+        yield f"{file} reads {name}, which is neither pulled nor created"
+    outputs = [value for _, value in main.fetches()]
+    expected = [(shapes[name], dtype) for name, dtype in task.pushes.items()]
+    gradients = [(value.shape, value.dtype) for value in outputs[1 : 1 + len(expected)]]
+    if len(outputs) != 1 + len(expected) + bool(cluster.loss_scale) or gradients != expected:
+        yield f"{file} does not return the gradients that are pushed"
+    feeds = {value.name for value in main.feeds()}
+    ids = dict(split.program(TRAINER, "ids", number).fetches()) if task.computes_ids else None
+    for lookup in task.lookups:
+        if lookup.slots not in feeds or (ids is not None and lookup.ids not in ids):
+            yield f"{file} has no lookup of {lookup.table} by {lookup.ids}"
+        feeds.discard(lookup.slots)
+
+
+def _server_problems(split: Split, server: int) -> Iterator[str]:
+    cluster, role = split.cluster, server_role(server)
+    made = split.program(role, "startup").persistables()
+    held = set()
+    for parameter in cluster.parameters:
+        shard = parameter.shard_on(server)
+        for name in (parameter.name, *parameter.state):
+            found = made[name].shape if name in made else None
+            if found != (shard and shard.shape(parameter.shape)):
+                yield f"{cluster.file(role, 'startup')} creates other rows of {name}"
+        if shard:
+            held.add(parameter.name)
+    is_geo = cluster.mode == "geo"
+    for number, task in enumerate(cluster.tasks[: 1 if is_geo else None]):
+        file, main = cluster.file(role, "main", number), split.program(role, "main", number)
+        for name, value in main.persistables().items():
+            if name not in made or made[name].size != value.size:
+                yield f"{file} and its startup program differ on {name}"
+        pushed = held & {name for t in (cluster.tasks if is_geo else [task]) for name in t.pushes}
+        needed = set(map(gradient_feed, pushed))
+        offered = {*needed, *map(rows_feed, pushed), *task.norms}
+        offered.update([OVERFLOW_FEED] if cluster.loss_scale else [])
+        if not needed <= {value.name for value in main.feeds()} <= offered:
+            yield f"{file} does not take the gradients that are pushed"
+        if is_geo == any(op.inputs.get("param") for op in main.walk()) and pushed:
+            yield f"{file} was not written for {cluster.mode} mode"
