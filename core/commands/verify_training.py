@@ -20,7 +20,23 @@ _TOLERANCE, _BFLOAT_TOLERANCE = 0.05, 0.25
 
 def verify_training(trial: Trial) -> Json:
     (old_path, old), (new_path, new) = trial.original, trial.converted
-    check_training_trial(trial)
+    if not (is_training(old) and is_training(new)):
+        cause = f"only one of {old_path} and {new_path} is a training program."
+        raise InputError(cause, "Give a program and its own conversion.")
+    tolerance = tolerance_of(trial)
+    report: Json = {"tolerance": tolerance, "outputs": [], "culprit": None}
+    run = training_trial(trial, new_path, COUNTER in new.persistables())
+    if failures := type_failures(new_path, new):
+        return report | {"failures": failures}
+    if lost := sorted(old.persistables().keys() - new.persistables().keys()):
+        return report | {"failures": [f"{new_path} lacks {lost[0]}, which the original has"]}
+    found = run_in_child(compare_training, run, progress=trial.progress)
+    return report | judged(found, run, tolerance)
+
+
+def tolerance_of(trial: Trial) -> float:
+    if trial.tolerance is not None:
+        return trial.tolerance
     is_bfloat = any(value.dtype == BF16 for value in trial.converted[1].values())
     return _BFLOAT_TOLERANCE if is_bfloat else _TOLERANCE
 
@@ -45,31 +61,6 @@ def training_trial(trial: Trial, converted: Path, counts_steps: bool) -> Trainin
 
 def judged(found: TrainingComparison, run: TrainingTrial, tolerance: float) -> Json:
     files = run.files
-    return report | comparison_report(found, tolerance, files)
-
-
-def check_training_trial(trial: Trial) -> None:
-    (old_path, old), (new_path, new) = trial.original, trial.converted
-    if not (is_training(old) and is_training(new)):
-        cause = f"only one of {old_path} and {new_path} is a training program."
-        raise InputError(cause, "Give a program and its own conversion.")
-    tolerance = tolerance_of(trial)
-    report: Json = {"tolerance": tolerance, "outputs": [], "culprit": None}
-    run = training_trial(trial, new_path, COUNTER in new.persistables())
-    if failures := type_failures(new_path, new):
-        return report | {"failures": failures}
-    if lost := sorted(old.persistables().keys() - new.persistables().keys()):
-        return report | {"failures": [f"{new_path} lacks {lost[0]}, which the original has"]}
-    found = run_in_child(compare_training, run, progress=trial.progress)
-    return report | judged(found, run, tolerance)
-
-
-def tolerance_of(trial: Trial) -> float:
-    if trial.tolerance is not None:
-        return trial.tolerance
-
-
-def comparison_report(found: TrainingComparison, tolerance: float, files: list[Path]) -> Json:
     seeded = "the data was seeded noise; give --inputs to judge the training on real data"
     return {
         "error": found.error if found.losses else math.inf,
