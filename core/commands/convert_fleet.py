@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ..errors import InputError
+from ..formats.checkpoints import checkpoint_files
 from ..options import ConvertOptions
 from ..report.document import json_text
 from ..split.cluster import CLUSTER_NAME, TRAINER
@@ -13,6 +14,7 @@ from ..split.fleet.split import split_for_fleet
 from ..split.fleet.table_config import CONFIG_NAME, table_config
 from ..split.fleet.updates import refusal
 from ..training.anatomy import analyse
+from .convert_training import checked_startup, refuse_inputs
 from .rewrite import Job, Rewrite
 
 
@@ -22,9 +24,11 @@ def convert_fleet(job: Job) -> Rewrite:
     if job.startup is None:
         remedy = "Give it with --startup: each role's starting values are made by it."
         raise InputError("a split needs the startup program.", remedy)
+    refuse_inputs(job)
+    _, started = checked_startup(job, job.path)
     anatomy = analyse(job.main)
     assert anatomy is not None
-    split = split_for_fleet(job.main, job.startup[1], anatomy, job.options)
+    split = split_for_fleet(job.main, started, anatomy, job.options)
     programs, origins = {}, {main_file(TRAINER): job.path}
     for role, (main, startup) in split.roles.items():
         programs |= {main_file(role): main, startup_file(role): startup}
@@ -38,8 +42,7 @@ def convert_fleet(job: Job) -> Rewrite:
         warnings.append(
             "--min-block-size: ignored, since Paddle cuts dense tables into equal parts"
         )
-    if job.params:
-        warnings.append("--params: ignored; give the checkpoint to `ampify train --init`")
+    checkpoints = checkpoint_files(job.path, job.params)[:1]
     return Rewrite(
         programs,
         reasons={},
@@ -48,5 +51,6 @@ def convert_fleet(job: Job) -> Rewrite:
         origins=origins,
         files={name: text.encode() for name, text in files.items()},
         sections={"split": split_section(split)},
+        notes=[f"{c.name} was not split; give it to `ampify train --init`" for c in checkpoints],
         warnings=warnings,
     )

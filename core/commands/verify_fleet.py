@@ -2,18 +2,17 @@
 
 from pathlib import Path
 
-from ..formats.arrays import array_files
+from ..errors import InputError
 from ..report.document import read_report
 from ..report.survey import Json
 from ..runtime.child import run_in_child
 from ..runtime.fleet.comparison import compare_with_fleet
-from ..runtime.training_comparison import TrainingTrial
 from ..split.fleet.folder import read_folder
 from ..split.fleet.layout import Layout
 from ..training.anatomy import Anatomy, analyse
 from ..training.stages import touched
 from .verify import Trial, type_failures
-from .verify_training import STEPS, check_training_trial, comparison_report, reported_schedule
+from .verify_training import judged, training_trial
 
 _TOLERANCE = 1e-4
 
@@ -29,25 +28,21 @@ _NOT_RUN = (
 
 def verify_fleet(trial: Trial, path: Path) -> Json:
     """`trial.converted` is the trainer's main program, and `path` the folder."""
-    check_training_trial(trial)
     folder, (original_path, original) = read_folder(path), trial.original
+    run = training_trial(trial, path, counts_steps=True)
     tolerance = _TOLERANCE if trial.tolerance is None else trial.tolerance
     report: Json = {"tolerance": tolerance, "outputs": [], "culprit": None}
     anatomy = analyse(original)
-    assert anatomy is not None
+    if anatomy is None:
+        raise InputError(f"{original_path} does not train.", "Give the program that was split.")
     failures = [f for name, p in folder.programs.items() for f in type_failures(path / name, p)]
     if failures := failures or _strangers(folder.layout, anatomy):
         return report | {"failures": failures}
     if any(table.rule.optimizer != "sgd" for table in folder.layout.tables):
         return report | {"warnings": [_NOT_RUN]}
 
-    files = array_files(trial.inputs) if trial.inputs else []
-    steps, schedule = trial.steps or STEPS, reported_schedule(path)
-    run = TrainingTrial(
-        original_path, path, files, trial.init, steps, trial.batch_size, schedule, "cpu"
-    )
     found = run_in_child(compare_with_fleet, run, _learning_rate(path), progress=trial.progress)
-    report |= comparison_report(found, tolerance, files)
+    report |= judged(found, run, tolerance)
     return report | {"device": "cpu", "warnings": [*report["warnings"], _NOT_THE_SERVERS]}
 
 

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from ..errors import InputError
 from ..report.survey import Json
 from ..runtime.child import run_in_child
 from ..runtime.emulation import uses_low_precision
@@ -18,10 +17,9 @@ _FP32_TOLERANCE = 1e-3
 
 def verify_split(trial: Trial, folder: Path) -> Json:
     if read_document(folder)["runtime"] != "ray":
-        raise InputError(
-            f"{folder} is written for Paddle's own servers, which cannot step in one process.",
-            "Compare what `ampify train --save` writes, or verify a split with --runtime ray.",
-        )
+        from .verify_fleet import verify_fleet
+
+        return verify_fleet(trial, folder)
     programs = read_split(folder).programs
     is_low = any(map(uses_low_precision, programs.values()))
     tolerance = tolerance_of(trial) if is_low or trial.tolerance is not None else _FP32_TOLERANCE

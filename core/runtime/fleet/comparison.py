@@ -13,6 +13,7 @@ from ...training.rates import filled_numbers
 from ..session import Rows, Session
 from ..trainer import Model, load_model
 from ..training_comparison import TrainingComparison, TrainingTrial, measured, trial_batches
+from ..training_data import id_limits, needed_feeds
 from .local_steps import Intercepted, check_ids, descend
 from .starting_values import read_starting_values, started_session, starting_rows
 
@@ -59,8 +60,9 @@ def compare_with_fleet(
         old.set(name, Rows(np.arange(len(array)), array, len(array)) if is_rows else array)
     rates, loss = _rates(original, folder, learning_rate), original.anatomy.seeds[0].loss
     found = TrainingComparison()
+    batches = trial_batches(trial, needed_feeds(original.main), id_limits(original.main))
     with progress.task("Training both", trial.steps) as advance:
-        for step, batch in enumerate(islice(trial_batches(trial, original.main), trial.steps)):
+        for step, batch in enumerate(islice(batches, trial.steps)):
             factor = trial.schedule.at(step) if trial.schedule else 1
             old.update((name, np.array([r * factor], np.float32)) for name, r in rates.items())
             # The same seed gives both the same dropout.

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
-from statistics import fmean
 
 from ...errors import RunError
 from ...formats.tensors import Array
@@ -17,7 +16,7 @@ from ...split.fleet.folder import FleetFolder, read_folder
 from ...split.fleet.updates import refusal
 from ..session import load_paddle
 from ..training_data import Batch, needed_feeds, open_data
-from ..training_job import TrainOptions, TrainResult, status
+from ..training_job import TrainOptions, TrainResult, outcome_warnings, status
 from . import network
 from .environment import assignment
 from .processes import Group, Role, process_group
@@ -61,8 +60,11 @@ def train_on_fleet(path: Path, options: TrainOptions, progress: Progress) -> Tra
         losses = _follow(group, trainers, steps, progress)
         seconds = max(group.results[name] for name in trainers)
     counts = [len(own) for own in losses.values()]
+    means = [_mean(step) for step in zip_longest(*losses.values())]
+    lacking = [name for name in layout.parameters if name not in init]
     return TrainResult(
-        losses=[fmean(_present(step)) for step in zip_longest(*losses.values())],
+        losses=means,
+        warnings=outcome_warnings(options, lacking, means, all_skipped=False),
         seconds=seconds,
         notes=_notes(counts, is_saved_elsewhere=bool(role and role.index and options.save)),
         details=_details(folder, next(iter(trainers)) if role else None),
@@ -164,8 +166,9 @@ def _follow(
     return losses
 
 
-def _present(losses: tuple[float | None, ...]) -> list[float]:
-    return [loss for loss in losses if loss is not None]
+def _mean(losses: tuple[float | None, ...]) -> float:
+    present = [loss for loss in losses if loss is not None]
+    return sum(present) / len(present)
 
 
 def _notes(counts: list[int], is_saved_elsewhere: bool) -> list[str]:

@@ -1,0 +1,54 @@
+import shutil
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ampify.core.errors import InputError
+from ampify.core.split.fleet.folder import read_folder
+
+from support.damage import damaged_json, fuzzing
+from support.fleet import convert
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    return convert("ctr", tmp_path_factory.mktemp("fleet") / "split")
+
+
+@pytest.fixture
+def folder(converted, tmp_path):
+    return shutil.copytree(converted, tmp_path / "split")
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "cause"),
+    [
+        ("cluster.json", '"trainers": 2', '"trainers": 3', "server-0 is not server 0 of 3"),
+        ("cluster.json", "1000", "2000", "makes no embedding.weight"),
+        ("cluster.json", "fc1.bias", "fc9.bias", "makes no fc9.bias"),
+        ("cluster.json", '"sync"', '"fast"', "is not valid"),
+        ("tables.prototxt", "shard_num: 2\n", "shard_num: 3\n", "does not match"),
+    ],
+)
+def test_files_that_do_not_belong_together_are_refused(folder, name, old, new, cause):
+    (folder / name).write_text((folder / name).read_text().replace(old, new))
+    with pytest.raises(InputError, match=cause):
+        read_folder(folder)
+
+
+def test_servers_that_changed_places_are_refused(folder):
+    shutil.copy(folder / "server-0/main.pdmodel", folder / "server-1/main.pdmodel")
+    with pytest.raises(InputError, match="server-1 is not server 1"):
+        read_folder(folder)
+
+
+@fuzzing
+@given(data=st.data())
+def test_a_damaged_cluster_file_is_refused_or_names_the_same_tables(converted, folder, data):
+    damaged = data.draw(damaged_json((converted / "cluster.json").read_bytes()))
+    (folder / "cluster.json").write_bytes(damaged)
+    with suppress(InputError):
+        found, whole = read_folder(folder).layout, read_folder(converted).layout
+        assert [table.size for table in found.tables] == [table.size for table in whole.tables]
