@@ -2,14 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
 import numpy as np
 
 from ..formats.programs import source_line
-from ..ir.dataflow import upstream
+from ..ir.dataflow import Groups
 from ..ir.dtypes import LARGEST, LOW, SMALLEST_NORMAL
 from ..ir.model import Op, Program, Value
 from .measures import error
@@ -88,14 +88,14 @@ class Contrast:
             return not seen or any(value in turns for value in seen)
 
         if outputs is not None:
-            reaching = _with_inner(upstream(outputs, carries)) | {None}
+            reaching = self._reaching(outputs, carries) | {None}
             turns = {value: turn for value, turn in turns.items() if value.producer in reaching}
         value = self._earliest(turns)
         return self._culprit(value, self._overflow_text(value)) if value else None
 
     def first_divergence(self, outputs: Iterable[Value], tolerance: float) -> Culprit | None:
         """The first op, of those that `outputs` come from, whose error passes the tolerance."""
-        reaching = _with_inner(upstream(outputs)) & self._pairs.keys()
+        reaching = self._reaching(outputs, lambda op: True) & self._pairs.keys()
         errors = {v: e for v in self.got if v.producer in reaching and (e := self.error(v))}
         # An overflow that leaves no trace in the results of its readers is harmless.
         errors = {v: e for v, e in errors.items() if self._overflow_turn(v) is None}
@@ -110,6 +110,19 @@ class Contrast:
         is_sized_alike = math.isfinite(errors[value])
         how = f"with an error of {errors[value]:.2g}" if is_sized_alike else "entirely"
         return self._culprit(value, f"is where the programs part ways, {how}")
+
+    def _reaching(self, outputs: Iterable[Value], through: Callable[[Op], bool]) -> set[Op | None]:
+        """The ops that `outputs` come from, by way of loops, branches and tensor arrays too."""
+        groups, found = Groups(self.converted), set[Op | None]()
+        pending, seen = list(outputs), set[Value]()
+        while pending:
+            if (leader := groups.leader(pending.pop())) not in seen:
+                seen.add(leader)
+                for op in (member.producer for member in groups.members(leader)):
+                    if op is not None and op not in found and through(op):
+                        found.add(op)
+                        pending += op.operands()
+        return found
 
     def _turn_past(self, value: Value, limit: float) -> int:
         turns = range(len(self.got[value].samples))
@@ -181,7 +194,3 @@ def _range_text(value: Value, found: Range | None) -> str:
         return ""
     sizes = f"magnitudes from {found.smallest:.3g} to {found.largest:.3g}"
     return f". In the original, {value.name} has {sizes if found.largest else 'only zeros'}"
-
-
-def _with_inner(ops: set[Op]) -> set[Op | None]:
-    return {*ops, *(inner for op in ops for block in op.blocks for inner in block.walk())}

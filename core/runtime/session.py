@@ -82,6 +82,7 @@ class _Compiled:
     sources: list[str | int]
     # Paddle refers to the program without owning it.
     native: Any
+    is_reusable: bool
 
 
 class Session:
@@ -172,6 +173,8 @@ class Session:
                 wanted = [value for _, value in program.fetches()] if fetch is None else fetch
                 self._compiled[key] = self._compile(program, feeds, wanted)
             compiled = self._compiled[key]
+            if not compiled.is_reusable:
+                del self._compiled[key]
             fetched = compiled.executor.run([], False)._move_to_list()
         return [
             self._read(source) if isinstance(source, str) else _from_paddle(fetched[source])
@@ -210,7 +213,10 @@ class Session:
         core, place = self._core, self._core.Place()
         place.set_place(self._place)
         plan = core.Plan([core.Job("default")], {"default": native})
-        return _Compiled(core.StandaloneExecutor(place, plan, self._scope), sources, native)
+        executor = core.StandaloneExecutor(place, plan, self._scope)
+        # No op empties a ProgramDesc tensor array, so a second run would append to the first's.
+        has_array = program.format == "desc" and any(v.form == "array" for v in program.values())
+        return _Compiled(executor, sources, native, is_reusable=not has_array)
 
     def _native(self, program: Program) -> Any:
         data = serialise_program(program)

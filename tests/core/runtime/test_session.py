@@ -37,3 +37,18 @@ def test_selected_rows_are_fed_and_fetched():
     fed = Rows(np.array([7, 3]), np.ones((2, 1), "float32"), 10)
     (got,) = Session().run(builder.program, {"g": fed}, [doubled])
     assert (got.rows.tolist(), got.values.tolist(), got.height) == ([7, 3], [[2], [2]], 10)
+
+
+def test_a_tensor_array_starts_each_run_empty():
+    builder = Builder(Program("desc"))
+    x, array = builder.input("x", "float32", [1]), builder.input("array", "float32", [1])
+    array.form = "array"
+
+    def length(of):
+        return builder.call("array_length", builder.value("length", "int64", [1]), x=of)
+
+    builder.call("array_write", written := array.again(), x=x, i=builder.full(0, "int64"))
+    builder.call("array_write", twice := array.again(), x=x, i=length(written))
+    session, fetch = Session(), [length(twice)]
+    runs = [session.run(builder.program, {"x": np.ones(1, "float32")}, fetch) for _ in range(2)]
+    assert [count.item() for (count,) in runs] == [2, 2]
