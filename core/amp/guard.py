@@ -33,7 +33,9 @@ def add_loss_scaling(
     if not phases:
         last = Op("depend", "depend")
         fetches = (n for n, op in enumerate(body.ops) if op.kind == "fetch")
-        body.ops.insert(max(next(fetches, len(body.ops)), _end_of(anatomy.backward, body.ops)), last)
+        body.ops.insert(
+            max(next(fetches, len(body.ops)), _end_of(anatomy.backward, body.ops)), last
+        )
         phases = {last: []}
     members = {op for phase in phases.values() for op in phase}
     deciding = {p.gradient for p in anatomy.parameters} | {v for op in update for v in touched(op)}
@@ -48,7 +50,9 @@ def add_loss_scaling(
             phase, is_last = phases[op], op is next(reversed(phases))
             read = {value for member in phase for value in touched(member)}
             due = [gradient for gradient in pending if is_last or gradient in read]
-            pending = {gradient: None for gradient in pending if not is_last and gradient not in read}
+            pending = {
+                gradient: None for gradient in pending if not is_last and gradient not in read
+            }
             # A feed's gradient moves no weight, so its overflow skips no step.
             unscaled = divided(builder, [g for g in due if g not in deciding], scaler.scale)
             checked, flag = unscale(builder, [g for g in due if g in deciding], scaler.scale)

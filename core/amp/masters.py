@@ -1,8 +1,10 @@
 """Master weights: the fp32 copies in which the updates of low-precision parameters add up."""
 
+from collections.abc import Mapping
+
 from ..ir.build import OPTIMIZE, Builder
 from ..ir.check import MASTER_GRAD
-from ..ir.dtypes import FP32, LOW
+from ..ir.dtypes import FP16, FP32, LOW, SMALLEST_NORMAL
 from ..ir.model import Cell, Op, Program, Value
 from ..ops import has_kernel
 from ..training.anatomy import Anatomy
@@ -28,9 +30,7 @@ def master_names(program: Program) -> dict[str, str]:
     return found
 
 
-def add_masters(
-    anatomy: Anatomy, lowered: list[Value], state: State
-) -> dict[Cell, Value]:
+def add_masters(anatomy: Anatomy, lowered: list[Value], state: State) -> dict[Cell, Value]:
     """Has the startup program make the `lowered` parameters low, and returns their masters."""
     startup = state.startup
     trained = {p.value.cell for p in anatomy.parameters if p.optimizer}
@@ -77,8 +77,16 @@ class UpdateRewriter:
     updates the master weight itself, and a cast refreshes the parameter.
     """
 
-    def __init__(self, builder: Builder, masters: dict[Cell, Value], master_grad: bool) -> None:
+    def __init__(
+        self,
+        builder: Builder,
+        masters: dict[Cell, Value],
+        master_grad: bool,
+        rates: Mapping[str, float],
+    ) -> None:
+        """`rates` holds the stored learning rates, where they are known."""
         self.builder, self.masters, self.master_grad = builder, dict(masters), master_grad
+        self.rates = rates
         self.update: list[Op] = []
         self.widened: dict[Value, Value] = {}
         self._moved: dict[Cell, Cell] = {}
@@ -114,11 +122,19 @@ class UpdateRewriter:
     def _is_fused(self, op: Op) -> bool:
         """Whether the optimizer's own kernel can keep the master weights."""
         params = op.inputs["param"] if op.kind in _MULTI_PRECISION and is_optimizer(op) else []
+        if op.kind == "sgd" and params and not self._rate_survives(op, params[0]):
+            return False
         return bool(params) and all(
             param.cell in self.masters
             and has_kernel(op.type, self.builder.program.format, str(param.dtype))
             for param in params
         )
+
+    def _rate_survives(self, sgd: Op, param: Value) -> bool:
+        """SGD's kernel alone rounds the learning rate to the parameter's dtype."""
+        rate = sgd.input("learning_rate")
+        number = self.rates.get(rate.name, 0) if rate and rate.producer is None else 0
+        return param.dtype == FP16 and number >= SMALLEST_NORMAL[FP16]
 
     def _widen(self, gradient: Value, maker: Op) -> None:
         role = maker.attrs.get("op_role", self.builder.role)

@@ -42,9 +42,9 @@ def mix_training(
     update, gradients = anatomy.update, anatomy.gradients
     if stores_low:
         mixed.lowered = [v for v in program.inputs if v.cell.persistable and v in plan.low_values]
-        rewriter = UpdateRewriter(
-            state.main, add_masters(anatomy, mixed.lowered, state), options.master_grad
-        )
+        masters = add_masters(anatomy, mixed.lowered, state)
+        rates = {r.name: options.learning_rate or peaks.get(r.name, 0) for r in anatomy.rates}
+        rewriter = UpdateRewriter(state.main, masters, options.master_grad, rates)
         rewriter.rewrite(anatomy)
         update, gradients = rewriter.update, [rewriter.widened.get(g, g) for g in gradients]
         fused = Reason("master-weight", "it updates a float32 master weight, and rounds it")

@@ -126,7 +126,12 @@ def analyse(program: Program) -> Anatomy | None:
     made = {value: None for op in backward for value in op.results() if value.form != "none"}
     of_inputs = _gradients_of_inputs(backward, pairing)
     handed_on = {value for op in update for value in touched(op)} | set(of_inputs)
-    parameters = [p for op in inside if is_optimizer(op) for p in _updated_by(op, made)]
+    raw = {value: value for value in made}
+    for op in (op for op in inside if op.kind in SCALING_KINDS):
+        for before, after in zip(op.inputs.get("x", ()), op.outputs.get("out", ()), strict=False):
+            if found := _raw(before, raw):
+                raw[after] = found
+    parameters = [p for op in inside if is_optimizer(op) for p in _updated_by(op, raw)]
     updated = {p.value.cell for p in parameters} | {v.cell for op in update for v in written(op)}
     parameters += [
         Parameter(value, gradient)
@@ -168,7 +173,7 @@ def _gradients_of_inputs(backward: list[Op], pairing: Pairing) -> dict[Value, Va
     }
 
 
-def _updated_by(op: Op, made: dict[Value, None]) -> Iterator[Parameter]:
+def _updated_by(op: Op, raw: dict[Value, Value]) -> Iterator[Parameter]:
     count = len(op.inputs["param"])
     for position, (value, read) in enumerate(
         zip(op.inputs["param"], op.inputs["grad"], strict=False)
@@ -179,24 +184,21 @@ def _updated_by(op: Op, made: dict[Value, None]) -> Iterator[Parameter]:
             if values
         }
         state = {p: v for p, v in own.items() if p not in _NOT_STATE and v.cell.persistable}
-        yield Parameter(value, _raw(read, made), op, position, state, own.get("learning_rate"))
+        yield Parameter(value, _raw(read, raw), op, position, state, own.get("learning_rate"))
 
 
-def _raw(gradient: Value, made: dict[Value, None]) -> Value | None:
+def _raw(gradient: Value, raw: dict[Value, Value]) -> Value | None:
     """Follows what an optimizer reads back through clipping and decay, to the backward pass."""
     pending, seen = [gradient], {gradient}
     while pending:
         value = pending.pop()
-        if value in made:
-            return value
+        if value in raw:
+            return raw[value]
         op = value.producer
-        if op is None or is_optimizer(op):
+        if op is None or is_optimizer(op) or op.kind in SCALING_KINDS:
             continue
-        if op.kind in SCALING_KINDS:
-            sources = [v for v in op.inputs.get("x", ()) if v.cell is value.cell]
-        else:
-            # The clipping factor comes from every gradient, so look at operands of this size first.
-            sources = sorted(reversed(op.operands()), key=lambda v: v.shape == value.shape)
+        # The clipping factor comes from every gradient, so look at operands of this size first.
+        sources = sorted(reversed(op.operands()), key=lambda v: v.shape == value.shape)
         pending.extend(v for v in sources if v not in seen)
         seen.update(sources)
     return None

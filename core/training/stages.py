@@ -129,9 +129,7 @@ def _from_seeds(ops: list[Op], seeds: list[Seed]) -> Iterator[tuple[Op, Stage]]:
             continue
         if _updates(op):
             stage: Stage = "update"
-        elif op in starts or is_gradient(op) or op_role(op) & BACKWARD:
-            stage = "backward"
-        elif reads_gradient and (op in of_gradients or _is_linear(op, linear)):
+        elif op in starts or is_gradient(op) or op_role(op) & BACKWARD or (reads_gradient and (op in of_gradients or _is_linear(op, linear))):
             stage = "backward"
         elif reads_gradient or not derived.isdisjoint(read):
             stage = "update"
