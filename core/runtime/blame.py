@@ -9,7 +9,7 @@ from difflib import SequenceMatcher
 import numpy as np
 
 from ..formats.programs import source_line
-from ..ir.dataflow import Groups
+from ..ir.dataflow import links
 from ..ir.dtypes import LARGEST, LOW, SMALLEST_NORMAL
 from ..ir.model import Op, Program, Value
 from .measures import error
@@ -113,15 +113,17 @@ class Contrast:
 
     def _reaching(self, outputs: Iterable[Value], through: Callable[[Op], bool]) -> set[Op | None]:
         """The ops that `outputs` come from, by way of loops, branches and tensor arrays too."""
-        groups, found = Groups(self.converted), set[Op | None]()
-        pending, seen = list(outputs), set[Value]()
+        linked: dict[Value, list[list[Value]]] = {}
+        for _, values in links(self.converted):
+            for value in values:
+                linked.setdefault(value, []).append(values)
+        pending, found = list(outputs), set[Op | None]()
         while pending:
-            if (leader := groups.leader(pending.pop())) not in seen:
-                seen.add(leader)
-                for op in (member.producer for member in groups.members(leader)):
-                    if op is not None and op not in found and through(op):
-                        found.add(op)
-                        pending += op.operands()
+            op = (value := pending.pop()).producer
+            pending += [other for values in linked.pop(value, ()) for other in values]
+            if op is not None and op not in found and through(op):
+                found.add(op)
+                pending += op.operands()
         return found
 
     def _turn_past(self, value: Value, limit: float) -> int:

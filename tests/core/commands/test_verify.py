@@ -139,3 +139,10 @@ def test_the_error_is_near_onnx_runtimes(tmp_path, name):
     got, expected = (onnx_outputs(p, read_arrays(inputs)) for p in (tmp_path / model.name, model))
     ratio = verify(model, tmp_path, inputs=inputs).error / error(got[0], expected[0])
     assert 1 / 3 < ratio < 3
+
+
+def test_the_search_beats_keeping_the_first_layers_of_a_real_model(tmp_path):
+    model = corpus_program("ocr_v2_rec_en_crnn")
+    given = {"inputs": model.with_name("inputs.npz"), "tolerance": 2e-3}
+    assert convert(model, tmp_path, level="O2", **given).report["coverage"] > 0.85
+    assert verify(model, tmp_path, **given).passed
