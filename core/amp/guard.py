@@ -1,6 +1,6 @@
 """Puts loss scaling around a program's own update, so that an overflowing step changes nothing."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import groupby
 
 from ..ir.build import FORWARD, OPTIMIZE, Builder
@@ -28,41 +28,30 @@ def add_loss_scaling(
     body = builder.program.body
     scale_seeds(builder, anatomy.seeds, scaler.scale)
     statistics = Statistics(builder, anatomy.forward)
-    updating = set(update)
-    phases = _phases(body.ops, updating, set(anatomy.backward), set(gradients))
-    if not phases:
-        last = Op("depend", "depend")
-        fetches = (n for n, op in enumerate(body.ops) if op.kind == "fetch")
-        body.ops.insert(
-            max(next(fetches, len(body.ops)), _end_of(anatomy.backward, body.ops)), last
-        )
-        phases = {last: []}
+    phases = _phases(body.ops, set(update), set(anatomy.backward), set(gradients))
+    phases = phases or {_empty_phase(body.ops, anatomy.backward): []}
     members = {op for phase in phases.values() for op in phase}
+    due = _first_readers(phases, gradients)
+    # A feed's gradient moves no weight, so its overflow skips no step.
     deciding = {p.gradient for p in anatomy.parameters} | {v for op in update for v in touched(op)}
-    pending, flags = dict.fromkeys(gradients), list[Value]()
+    flags: list[Value] = []
     builder.role = OPTIMIZE
     with builder.into([]) as ops:
         for position, op in enumerate(body.ops):
-            if op not in phases:
-                if op not in members:
-                    ops.append(op)
-                continue
-            phase, is_last = phases[op], op is next(reversed(phases))
-            read = {value for member in phase for value in touched(member)}
-            due = [gradient for gradient in pending if is_last or gradient in read]
-            pending = {
-                gradient: None for gradient in pending if not is_last and gradient not in read
-            }
-            # A feed's gradient moves no weight, so its overflow skips no step.
-            unscaled = divided(builder, [g for g in due if g not in deciding], scaler.scale)
-            checked, flag = unscale(builder, [g for g in due if g in deciding], scaler.scale)
-            flags = [any_of(builder, [*flags, flag])]
-            later = body.ops[position + 1 :]
-            rewire([*phase, *later], unscaled | checked)
-            if is_last:
-                update_scale(builder, scaler, flags[0], options)
-                statistics.restore_if(flags[0])
-            _guard(builder, flags[0], phase, later)
+            if op in phases:
+                later = body.ops[position + 1 :]
+                others = divided(builder, [g for g in due[op] if g not in deciding], scaler.scale)
+                checked, flag = unscale(
+                    builder, filter(deciding.__contains__, due[op]), scaler.scale
+                )
+                rewire([*phases[op], *later], others | checked)
+                flags = [any_of(builder, [*flags, flag])]
+                if op is next(reversed(phases)):
+                    update_scale(builder, scaler, flags[0], options)
+                    statistics.restore_if(flags[0])
+                _guard(builder, flags[0], phases[op], later)
+            elif op not in members:
+                ops.append(op)
     body.ops[:] = ops
     return len(phases)
 
@@ -72,12 +61,22 @@ def rewire(ops: Iterable[Op], replaced: dict[Value, Value]) -> None:
         op.replace_operands(lambda value: replaced.get(value, value))
 
 
-def _end_of(backward: list[Op], ops: list[Op]) -> int:
-    """The place after the backward pass, and after the casts that finish its gradients."""
+def _empty_phase(ops: list[Op], backward: list[Op]) -> Op:
+    """Marks the place of the update that a program lacks: after its gradients and their casts."""
     end = ops.index(backward[-1]) + 1
     while end < len(ops) and ops[end].added:
         end += 1
-    return end
+    ops.insert(end, Op("depend", "depend"))
+    return ops[end]
+
+
+def _first_readers(phases: dict[Op, list[Op]], gradients: list[Value]) -> dict[Op, list[Value]]:
+    """The gradients that each phase is the first to read. The last also gets the unread ones."""
+    first = {v: end for end in reversed(phases) for op in phases[end] for v in touched(op)}
+    due: dict[Op, list[Value]] = {end: [] for end in phases}
+    for gradient in gradients:
+        due[first.get(gradient) or next(reversed(phases))].append(gradient)
+    return due
 
 
 def _phases(
@@ -105,16 +104,13 @@ def _phases(
     staged = (op for op in ops if op in updating or op in backward)
     for is_update, group in groupby(staged, updating.__contains__):
         run = list(group)
-        if not is_update or not (waiting or _any_reads(run, gradients.__contains__)):
+        reads_gradients = any(not gradients.isdisjoint(touched(op)) for op in run)
+        if not (is_update and (waiting or reads_gradients)):
             continue
         waiting += run
         if cannot_wait(run):
             phases[run[-1]], waiting = waiting, []
     return phases | {waiting[-1]: waiting} if waiting else phases
-
-
-def _any_reads(ops: list[Op], is_wanted: Callable[[Value], bool]) -> bool:
-    return any(is_wanted(value) for op in ops for value in touched(op))
 
 
 def _stores(op: Op) -> bool:

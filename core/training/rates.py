@@ -37,7 +37,7 @@ def set_rates(startup: Builder, rates: list[Value], number: float) -> None:
     started = last_values(startup.program)
     for rate in rates:
         old = started.get(rate.name)
-        fill = old and old.producer
+        fill = old.producer if old else None
         if fill is None or fill.kind != "full" or fill.operands():
             startup.full(number, out=old.again() if old else rate.like(Cell(rate.name, True)))
         elif constant(fill, "value") != number:

@@ -127,9 +127,10 @@ def _from_seeds(ops: list[Op], seeds: list[Seed]) -> Iterator[tuple[Op, Stage]]:
         reads_gradient = not linear.isdisjoint(read)
         if op in of_losses:
             continue
+        carries = reads_gradient and (op in of_gradients or _is_linear(op, linear))
         if _updates(op):
             stage: Stage = "update"
-        elif op in starts or is_gradient(op) or op_role(op) & BACKWARD or (reads_gradient and (op in of_gradients or _is_linear(op, linear))):
+        elif op in starts or is_gradient(op) or op_role(op) & BACKWARD or carries:
             stage = "backward"
         elif reads_gradient or not derived.isdisjoint(read):
             stage = "update"

@@ -39,7 +39,7 @@ def test_verify_follows_dropout_a_new_rate_and_a_schedule(format, tmp_path):
 
 
 def test_verify_fails_a_program_that_trains_otherwise(tmp_path):
-    convert("sgd_clip_norm", "desc", tmp_path)
+    convert("momentum", "desc", tmp_path)
     outcome = ampify("verify", training_programs("sgd_dense", "desc")[0], tmp_path, "--steps", 3)
     assert outcome.code == 1
     assert "the weights have an error of" in outcome.err

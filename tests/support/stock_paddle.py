@@ -18,7 +18,7 @@ parser.add_argument("--data")
 parser.add_argument("--steps", type=int, default=0)
 parser.add_argument("--names", default="")
 arguments = parser.parse_args()
-os.environ["FLAGS_enable_pir_api"] = str(int(arguments.programs[0].endswith(".json")))
+os.environ.update(FLAGS_enable_pir_api=str(int(arguments.programs[0].endswith(".json"))))
 for flag in ("FLAGS_new_executor_serial_run", "FLAGS_enable_pir_in_executor_trace_run"):
     os.environ.pop(flag, None)
 
