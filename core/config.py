@@ -53,6 +53,8 @@ def _parse(path: Path) -> dict[str, Any]:
         import tomli as tomllib
 
     data = read_bounded(path, _MOST_BYTES)
+    if not data:
+        raise InputError(f"{path} is empty.", "Write it again, or leave --config out.")
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if is_wide else "utf-8-sig")

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .desc_schema import DTYPE_CODES, DTYPES
+from .limits import MalformedError
 
 INT, FLOAT, STRING, INTS, FLOATS, STRINGS, BOOL, BOOLS, BLOCK, LONG, BLOCKS, LONGS = range(12)
 DOUBLES, VAR, VARS, DOUBLE, SCALAR, SCALARS = range(12, 18)
@@ -28,6 +29,8 @@ def decode(op_desc: Any, renames: Mapping[str, str]) -> tuple[dict[str, Any], li
     references = []
     for attr in op_desc.attrs:
         name, kind = attr.name, attr.type
+        if not name or not isinstance(name, str):
+            raise MalformedError("an attribute has no name")
         if kind in _SINGLE:
             value = getattr(attr, _SINGLE[kind])
             if kind == INT and name in _DTYPE_NAMES:

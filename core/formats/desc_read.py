@@ -9,7 +9,8 @@ from google.protobuf.message import DecodeError
 from .. import ops as op_tables
 from ..ir.model import Block, Cell, Op, Ports, Program, Value
 from . import desc_attrs
-from .desc_schema import DTYPES, EMPTY_NAME, FORMS, OpDesc, Outline, tensor_of
+from .desc_schema import DTYPES, EMPTY_NAME, FORMS, tensor_of
+from .desc_wire import parse_op, split_ops
 from .limits import RANK, Budget, MalformedError
 
 # For each control-flow op: its kind, and its ports for the condition and for what the block reads.
@@ -39,32 +40,20 @@ class VarSource:
 
 @dataclass(slots=True)
 class ProgramSource:
-    # The program without the ops of the blocks that the IR holds.
+    # The program without its ops.
     outline: Any
     # For each block, the cells of its declarations in order.
     declared: list[list[Cell]]
     reached: set[int]
+    # The ops of the blocks that no op runs.
+    unreached: dict[int, list[bytes]]
 
 
 def read_desc(data: bytes) -> Program:
     try:
-        return _Reader(*_take_ops(data)).read()
+        return _Reader(data).read()
     except (DecodeError, UnicodeDecodeError) as error:
         raise MalformedError("its protobuf does not parse") from error
-
-
-def _take_ops(data: bytes) -> tuple[Any, list[list[bytes]]]:
-    """The program without its ops, and each block's ops."""
-    outline = Outline.FromString(data)
-    if not outline.blocks:
-        raise MalformedError("it has no blocks")
-    Budget().spend(ops=len(outline.blocks))
-    Budget().spend(ops=sum(len(block.ops) for block in outline.blocks))
-    ops = [list(block.ops) for block in outline.blocks]
-    for block in outline.blocks:
-        del block.ops[:]
-    # A message frees nothing until it goes as a whole.
-    return Outline.FromString(outline.SerializeToString()), ops
 
 
 def signature(op: Op) -> object:
@@ -76,9 +65,12 @@ def signature(op: Op) -> object:
 
 
 class _Reader:
-    def __init__(self, message: Any, ops: list[list[bytes]]) -> None:
-        self.message, self.ops = message, ops
+    def __init__(self, data: bytes) -> None:
         self.budget = Budget()
+        message, self.ops = split_ops(data, self.budget)
+        if not self.ops:
+            raise MalformedError("it has no blocks")
+        self.message = message
         self.types: dict[Cell, Value] = {}
         self.persistent: dict[str, Cell] = {}
         self.declared = [self._declare(index, block) for index, block in enumerate(message.blocks)]
@@ -92,9 +84,8 @@ class _Reader:
         for cell in self.persistent.values():
             if not cell.source.used and self.types[cell].form != "other":
                 self.inputs.append(self.types[cell].again())
-        for index in set(range(len(self.ops))) - self.reached:
-            self.message.blocks[index].ops.extend(self.ops[index])
-        source = ProgramSource(self.message, self.declared, self.reached)
+        unreached = {n: ops for n, ops in enumerate(self.ops) if n not in self.reached}
+        source = ProgramSource(self.message, self.declared, self.reached, unreached)
         return Program("desc", body, self.inputs, source)
 
     def _declare(self, index: int, block: Any) -> list[Cell]:
@@ -102,7 +93,6 @@ class _Reader:
             raise MalformedError(f"block {index} is not numbered {index}")
         if index and not 0 <= block.parent_idx < index:
             raise MalformedError(f"block {index} does not lie inside an earlier block")
-        self.budget.spend(values=len(block.vars))
         return [self._cell(index, var) for var in block.vars]
 
     def _cell(self, index: int, var: Any) -> Cell:
@@ -175,7 +165,7 @@ class _Reader:
         return found
 
     def _op(self, data: bytes, scopes: list[dict[str, Cell]], depth: int) -> Op:
-        message = OpDesc.FromString(data)
+        message = parse_op(data, self.budget)
         op_type = _text(message.type)
         if not op_type:
             raise MalformedError("an op has no type")

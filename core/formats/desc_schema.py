@@ -31,9 +31,6 @@ _MESSAGES = {
     # Paddle 1.x wrote fields 2 and 3. Undeclared, they would be saved after field 4.
     "ProgramDesc": "1 BlockDesc* blocks, 2 bytes retired_2, 3 bytes retired_3, 4 Version version",
 }
-# The same with each op left as bytes: most of a file is its ops' call stacks, and they stay so.
-_MESSAGES["BlockOutline"] = _MESSAGES["BlockDesc"].replace("OpDesc", "bytes")
-_MESSAGES["Outline"] = _MESSAGES["ProgramDesc"].replace("BlockDesc", "BlockOutline")
 
 
 def _message_classes() -> dict[str, Any]:
@@ -53,13 +50,12 @@ def _message_classes() -> dict[str, Any]:
     pool.Add(file)
     return {
         name: message_factory.GetMessageClass(pool.FindMessageTypeByName(f"ampify.{name}"))
-        for name in ("ProgramDesc", "Outline", "OpDesc", "TensorDesc")
+        for name in ("ProgramDesc", "OpDesc", "TensorDesc")
     }
 
 
 _CLASSES = _message_classes()
 ProgramDesc: Any = _CLASSES["ProgramDesc"]
-Outline: Any = _CLASSES["Outline"]
 OpDesc: Any = _CLASSES["OpDesc"]
 TensorDesc: Any = _CLASSES["TensorDesc"]
 

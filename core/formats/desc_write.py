@@ -23,47 +23,21 @@ from .desc_schema import (
     RAW,
     STEP_SCOPES,
     OpDesc,
-    Outline,
+    ProgramDesc,
     tensor_of,
 )
-
-_BLOCKS_TAG, _OPS_TAG = 0x0A, 0x22
+from .desc_wire import join_ops
 
 
 def write_desc(program: Program) -> bytes:
-    return _assemble(*_Writer(program).write())
-
-
-def _assemble(outline: Any, ops: Mapping[int, list[bytes]]) -> bytes:
-    """Joins the parts by hand, in field order: protobuf would copy the ops three more times."""
-    parts = []
-    for index, block in enumerate(outline.blocks):
-        head = type(block)(idx=block.idx, vars=block.vars)
-        if block.HasField("parent_idx"):
-            head.parent_idx = block.parent_idx
-        for field in ("idx", "parent_idx", "vars"):
-            block.ClearField(field)
-        framed = (part for op in ops.get(index, ()) for part in (_frame(_OPS_TAG, len(op)), op))
-        contents = [head.SerializeToString(), *framed, block.SerializeToString()]
-        parts += [_frame(_BLOCKS_TAG, sum(map(len, contents))), *contents]
-    outline.ClearField("blocks")
-    return b"".join([*parts, outline.SerializeToString()])
-
-
-def _frame(tag: int, length: int) -> bytes:
-    """What stands before a field's bytes: its tag, and their length as a varint."""
-    frame = [tag]
-    while length > 0x7F:
-        frame.append(length & 0x7F | 0x80)
-        length >>= 7
-    return bytes([*frame, length])
+    return _Writer(program).write()
 
 
 class _Writer:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.source: ProgramSource | None = program.source
-        self.message = Outline()
+        self.message = ProgramDesc()
         self.index: dict[Block, int] = {}
         self.homes: dict[Cell, int] = {}
         self.types: dict[Cell, Value] = {}
@@ -73,7 +47,7 @@ class _Writer:
         declared = self.source.declared if self.source else []
         self.originals = {id(cell.source) for cells in declared for cell in cells}
 
-    def write(self) -> tuple[Any, dict[int, list[bytes]]]:
+    def write(self) -> bytes:
         if self.source:
             self.message.CopyFrom(self.source.outline)
         else:
@@ -85,7 +59,7 @@ class _Writer:
         self._survey(self.program.body)
         ops = {index: list(map(self._op, block.ops)) for block, index in self.index.items()}
         self._declare()
-        return self.message, ops
+        return join_ops(self.message, ops | (self.source.unreached if self.source else {}))
 
     def _survey(self, block: Block) -> None:
         """Numbers the blocks, and finds the one that must declare each cell."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from .. import ops as op_tables
 from ..ir.model import Block, Cell, Op, Ports, Program, Value
-from .limits import Budget, MalformedError
+from .limits import JSON_ITEMS, Budget, MalformedError, too_large
 from .pir_schema import VECTOR, Json, decode_attr, result_flags, typed_value
 
 STORES = {"0.set_parameter": "parameter_name", "0.shadow_output": "output_name"}
@@ -56,6 +56,9 @@ class ProgramSource:
 
 
 def read_pir(data: bytes) -> Program:
+    Budget().spend(ops=data.count(b'"I":'))
+    if sum(map(data.count, b"{[,")) > JSON_ITEMS:
+        raise too_large("JSON items", JSON_ITEMS)
     try:
         document = json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -85,7 +88,7 @@ class _Reader:
         self.has_feeds = False
 
     def block(self, region: Json, depth: int) -> Block:
-        self.budget.spend(depth=depth)
+        self.budget.spend(blocks=1, depth=depth)
         if not region["blocks"]:
             return Block(source=BlockSource({}, region))
         (block_json,) = region["blocks"]

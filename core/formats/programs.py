@@ -64,6 +64,8 @@ def read_program(path: Path) -> Program:
         return parse_program(data)
     except limits.MalformedError as error:
         raise InputError(f"{path} is not a valid Paddle program: {error}.", _RECOPY) from error
+    except MemoryError:
+        raise InputError(f"{path} does not fit into memory once parsed.", _RECOPY) from None
     except InputError as error:
         raise InputError(f"{path} is too large: {error.cause}", error.remedy) from error
 

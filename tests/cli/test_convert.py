@@ -146,6 +146,7 @@ def test_bad_usage_is_exit_2_with_a_remedy(arguments, message, model, tmp_path):
     ("text", "message"),
     [
         ('levle = "O2"', "Did you mean level"),
+        ("", "is empty"),
         ("level = O2", "not valid TOML"),
         ('promote = "no"', "true or false"),
         ("schema_version = 2", "Upgrade ampify"),

@@ -1,4 +1,5 @@
 import json
+import resource
 
 import pytest
 
@@ -8,6 +9,7 @@ from ampify.core.formats.desc_schema import ProgramDesc
 from ampify.core.formats.programs import parse_program, read_program, serialise_program, source_line
 from ampify.core.ir.edit import copy_program
 
+from support.command import installed_ampify
 from support.paths import MANIFEST, ROOT, SAMPLES, TRAINING_FIXTURES, corpus_program
 from support.text_programs import program_of
 
@@ -153,3 +155,26 @@ def test_a_program_past_a_limit_is_refused(limit, cause, format, tmp_path, monke
     data = serialise_program(program_of(SMALL, format))
     monkeypatch.setattr(limits, limit, 0)
     assert cause in refusal(data, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("start", "item"),
+    [(b"\n\x04\x08\x00\x10\x00", b"\n\x00"), (b'{"a":[', b"[],")],
+    ids=["desc", "pir"],
+)
+def test_a_file_that_would_expand_is_refused_before_it_is_parsed(start, item, tmp_path):
+    (tmp_path / "model").write_bytes(start + item * 11_000_000)
+
+    def cap_memory():
+        resource.setrlimit(resource.RLIMIT_AS, (2**29, 2**29))
+
+    done = installed_ampify("inspect", tmp_path / "model", preexec_fn=cap_memory)
+    assert done.code == 2
+    assert "ampify's limit" in done.err
+
+
+def test_a_block_that_no_op_runs_is_kept():
+    message = ProgramDesc.FromString(serialise_program(program_of(SMALL)))
+    del message.blocks[0].ops[2]
+    data = message.SerializeToString()
+    assert serialise_program(parse_program(data)) == data
