@@ -8,6 +8,8 @@ from pathlib import Path
 from measure import AMPIFY, alternate, compile_ampify, print_table
 
 OPS_PER_LAYER = 6
+# Paddle saves one with each ProgramDesc op, and they make up most of the file.
+CALL_STACK = ('  File "site-packages/paddle/nn/layer/layers.py", line 1429, in __call__',) * 40
 WEIGHT_BYTES = 4_340_000_000
 
 
@@ -34,6 +36,9 @@ def save_stack(folder: Path, format: str, layers: int, width: int) -> None:
         h = builder.call("softmax", x=builder.call("relu", x=h), axis=-1)
         x = builder.call("tanh", x=builder.call("add", x=h, y=x))
     builder.fetch(x)
+    if format == "desc":
+        for op in program.walk():
+            op.attrs["op_callstack"] = CALL_STACK
     folder.mkdir()
     suffix = ".json" if format == "pir" else ".pdmodel"
     (folder / f"inference{suffix}").write_bytes(serialise_program(program))
