@@ -1,6 +1,7 @@
 """Finds each gradient op's forward op, which no file records, by following the gradients."""
 
 from collections import defaultdict
+from functools import cached_property
 from itertools import islice
 
 from ..ir.model import Op, Value
@@ -33,12 +34,8 @@ class Pairing:
     def __init__(self, forward: list[Op], backward: list[Op], seeds: list[Seed]) -> None:
         self.forward_of: dict[Op, Op] = {}
         self.primal: dict[Value, Value] = {seed.value: origin(seed.loss) for seed in seeds}
-        self._touching: dict[tuple[str, Value], list[Op]] = defaultdict(list)
-        self._named: dict[str, Value] = {}
-        for op in forward:
-            for value in dict.fromkeys((*op.operands(), *op.results())):
-                self._touching[op.kind, origin(value)].append(op)
-                self._named[value.name] = origin(value)
+        self._forward = forward
+        self._named = {v.name: v for op in forward for v in (*op.operands(), *op.results())}
         for op in backward:
             if is_gradient(op):
                 self._gradient_op(op)
@@ -47,7 +44,16 @@ class Pairing:
             for value in op.results():
                 name, mark, _ = value.name.rpartition("@GRAD")
                 if mark and name in self._named:
-                    self.primal.setdefault(value, self._named[name])
+                    self.primal.setdefault(value, origin(self._named[name]))
+
+    @cached_property
+    def _touching(self) -> dict[tuple[str, Value], list[Op]]:
+        """The forward ops of each kind that read or write each value."""
+        found: dict[tuple[str, Value], list[Op]] = defaultdict(list)
+        for op in self._forward:
+            for value in dict.fromkeys((*op.operands(), *op.results())):
+                found[op.kind, origin(value)].append(op)
+        return found
 
     def _gradient_op(self, op: Op) -> None:
         known = spec(op.kind)

@@ -37,7 +37,7 @@ def op_role(op: Op) -> int:
 
 
 def is_optimizer(op: Op) -> bool:
-    return category(op) == "optimizer" and bool(op.inputs.get("param") and op.inputs.get("grad"))
+    return bool(op.inputs.get("param") and op.inputs.get("grad")) and category(op) == "optimizer"
 
 
 def with_blocks(ops: Iterable[Op]) -> Iterator[Op]:
@@ -49,10 +49,14 @@ def with_blocks(ops: Iterable[Op]) -> Iterator[Op]:
 
 def touched(op: Op) -> list[Value]:
     """What the op reads, in its blocks too."""
+    if not op.blocks:
+        return op.operands()
     return [value for inner in with_blocks([op]) for value in inner.operands()]
 
 
 def written(op: Op) -> list[Value]:
+    if not op.blocks:
+        return op.results()
     return [value for inner in with_blocks([op]) for value in inner.results()]
 
 
@@ -115,20 +119,21 @@ def _updates(op: Op) -> bool:
 
 def _from_seeds(ops: list[Op], seeds: list[Seed]) -> Iterator[tuple[Op, Stage]]:
     starts = {seed.op for seed in seeds}
-    of_losses = upstream((seed.loss for seed in seeds), lambda op: not _updates(op))
+    updating = set(filter(_updates, ops))
+    of_losses = upstream((seed.loss for seed in seeds), lambda op: op not in updating)
     gradient_ops = [op for op in ops if is_gradient(op) and op not in of_losses]
     of_gradients = upstream(
-        (v for op in gradient_ops for v in op.operands()), lambda op: not _updates(op)
+        (v for op in gradient_ops for v in op.operands()), lambda op: op not in updating
     )
     linear: set[Value] = set()
     derived: set[Value] = set()
     for op in ops:
-        read = touched(op)
-        reads_gradient = not linear.isdisjoint(read)
         if op in of_losses:
             continue
+        read = touched(op)
+        reads_gradient = not linear.isdisjoint(read)
         carries = reads_gradient and (op in of_gradients or _is_linear(op, linear))
-        if _updates(op):
+        if op in updating:
             stage: Stage = "update"
         elif op in starts or is_gradient(op) or op_role(op) & BACKWARD or carries:
             stage = "backward"
@@ -160,6 +165,8 @@ def _sort_helpers(
     program: Program, late: list[Op], stages: dict[Op, Stage], seeds: list[Seed]
 ) -> None:
     """Places the constants, rates and averages among the ops that follow the first seed."""
+    if all(stages[op] != "forward" for op in late):
+        return
     fed = set(program.feeds())
     for op in program.body.ops:
         if stages[op] == "forward" and not fed.isdisjoint(touched(op)):
