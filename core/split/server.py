@@ -6,7 +6,7 @@ from ..ir.build import OPTIMIZE, Builder
 from ..ir.dataflow import upstream
 from ..ir.edit import Copier, empty_like
 from ..ir.model import Op, Program, Value
-from ..training.stages import touched, written
+from ..training.stages import touched, with_blocks, written
 from .cluster import gradient_feed, rows_feed
 from .update import Update, norm_ops
 
@@ -27,25 +27,21 @@ def update_program(like: Program, update: Update, shapes: Shapes) -> Program:
         cutter.feed(norm, norm_name(position), norm.shape or ())
     makers = {norm.producer for norm in update.norms}
     cutter.copy([op for op in update.ops if op not in makers])
-    ops = cutter.program.body.ops
-    return cutter.finish([v for op in ops for v in written(op) if v.cell.persistable])
+    ops = cutter.builder.ops
+    return cutter.finish([op for op in ops if any(v.cell.persistable for v in written(op))])
 
 
 def norms_program(like: Program, update: Update, shapes: Shapes) -> Program:
     """Returns this server's part of each norm, and changes nothing."""
     cutter = _Cutter(like, update, shapes)
     cutter.copy(norm_ops(update))
-    builder, parts = cutter.builder, []
+    builder, fetches = cutter.builder, []
     for position, norm in enumerate(update.norms):
         if update.owner[norm] in shapes:
             part = cutter.values[norm]
-            parts.append(
-                builder.call("assign", part.like(builder.cell(norm_name(position))), x=part)
-            )
-    cutter.finish(parts)
-    for part in parts:
-        builder.fetch(part)
-    return cutter.program
+            named = builder.call("assign", part.like(builder.cell(norm_name(position))), x=part)
+            fetches.append(builder.fetch(named))
+    return cutter.finish(fetches)
 
 
 def merge_program(
@@ -86,8 +82,7 @@ class _Cutter(Copier):
     def __init__(self, like: Program, update: Update, shapes: Shapes) -> None:
         super().__init__()
         self.update, self.shapes = update, shapes
-        self.program = empty_like(like)
-        self.builder = Builder(self.program, OPTIMIZE)
+        self.builder = Builder(empty_like(like), OPTIMIZE)
         self.rows: dict[str, Value] = {}
         for name in shapes:
             if gradient := update.gradients.get(name):
@@ -124,10 +119,30 @@ class _Cutter(Copier):
                 continue
             elif op.kind in _ROW_PLUMBING:
                 self.values[op.results()[0]] = self.value(op.operands()[0])
+            elif op.kind == "adam" and op in self.update.by_row:
+                self._lazy_adam(op, name)
             elif op in self.update.by_row:
                 self._by_row(op, name)
             else:
                 self._on_shard(op, name)
+
+    def _lazy_adam(self, op: Op, name: str) -> None:
+        """Paddle's sparse Adam is a step ahead of its dense one in correcting the moments' bias,
+        so only that kernel will do. An embedding's gradient op makes the SelectedRows for it."""
+        copy = self.op(op)
+        table, pushed = copy.inputs["param"][0], copy.inputs["grad"][0]
+        sparse = Value(self.builder.cell(f"{name}.sparse"), pushed.dtype, table.shape, "rows")
+        self.builder.op(
+            "embedding_grad",
+            {"weight_grad": sparse},
+            x=self.rows[name],
+            weight=table,
+            out_grad=pushed,
+            sparse=True,
+            padding_idx=-1,
+        )
+        copy.inputs["grad"] = [sparse]
+        self.builder.ops.append(copy)
 
     def _on_shard(self, op: Op, name: str) -> None:
         compact = self.update.compact
@@ -160,16 +175,12 @@ class _Cutter(Copier):
                 copy.set_output(port, updated := part.again())
                 self.values[result] = _scatter(builder, before, rows, updated)
 
-    def finish(self, wanted: list[Value]) -> Program:
-        """Drops what `wanted` does not need, and declares the stored tensors."""
-        program, needed = self.program, upstream(wanted)
-        ops = program.body.ops
-        ops[:] = [op for op in ops if op in needed or not needed.isdisjoint(_inner(op))]
+    def finish(self, wanted: list[Op]) -> Program:
+        """Drops what the `wanted` ops do not need, and declares the stored tensors."""
+        needed = upstream(value for op in wanted for value in touched(op)).union(wanted)
+        ops, inputs = self.builder.ops, self.builder.program.inputs
+        ops[:] = [op for op in ops if not needed.isdisjoint(with_blocks([op]))]
         read = dict.fromkeys(value for op in ops for value in touched(op))
         stored = [value for value in read if value.producer is None and value.cell.persistable]
-        program.inputs[:] = [value for value in program.inputs if value in read] + stored
-        return program
-
-
-def _inner(op: Op) -> list[Op]:
-    return [inner for block in op.blocks for inner in block.walk()]
+        inputs[:] = [value for value in inputs if value in read] + stored
+        return self.builder.program

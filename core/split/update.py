@@ -37,8 +37,11 @@ class Update:
 
     def stored(self) -> dict[str, Value]:
         """The stored tensors that the update reads or writes."""
-        values = (v for op in self.ops for v in (*touched(op), *written(op)))
-        return {value.name: value for value in values if value.cell.persistable}
+        found: dict[str, Value] = {}
+        for value in (v for op in self.ops for v in (*touched(op), *written(op))):
+            if value.cell.persistable:
+                found.setdefault(value.name, value)
+        return found
 
     def tables_by_row(self) -> list[str]:
         others = {
@@ -191,6 +194,8 @@ def _check_norms(update: Update) -> None:
     for op in norm_ops(update):
         if not norms.isdisjoint(touched(op)):
             raise unsound(f"{op.type} needs one norm over all servers to compute another")
+        if len(op.results()) > 1 and not norms.isdisjoint(op.results()):
+            raise unsound(f"{op.type} gives more than the one number that all servers need")
         if any(value.cell.persistable for value in written(op)):
             raise unsound(f"a norm is taken after {op.type} has changed a stored tensor")
 

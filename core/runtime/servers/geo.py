@@ -78,7 +78,7 @@ class GeoLink:
             self._caches[name].current[self._slots[name]] = self._session.view(name)
 
     def flush(self) -> None:
-        """Adds this trainer's share of its movement to the servers' weights, and forgets its copy."""
+        """Adds its share of the movement to the servers' weights, and forgets the local copy."""
         if not (self._dense or self._caches):
             return
         deltas, rows = {}, {}

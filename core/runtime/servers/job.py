@@ -23,6 +23,9 @@ from .trainer import Assignment, Step
 
 
 def train_on_ray(folder: Path, options: TrainOptions, progress: Progress) -> TrainResult:
+    if not options.launch_barrier or options.timeout != TrainOptions.timeout:
+        cause = f"--no-launch-barrier and --timeout are for fleet, and {folder} is split for Ray."
+        raise InputError(cause, "Leave them out.")
     job = Job(read_split(folder), options, progress)
     cluster = job.split.cluster
     on_gpus = [trainer_name(rank) for rank in range(cluster.trainers) if options.device == "gpu"]
@@ -175,15 +178,16 @@ class Job:
     def _result(self, team: Team, start: int) -> TrainResult:
         options, cluster = self._options, self.split.cluster
         losses = [self._loss(position) for position in range(self._done() - self._first)]
-        counts, traffic = [len(own) for own in self._steps], team.traffic()
+        counts, usage = [len(own) for own in self._steps], team.usage()
         stepped = max(sum(max(self._first + n - start, 0) for n in counts), 1)
         details: dict[str, Any] = {
             "mode": cluster.mode,
             "trainer_steps": counts,
             "restarts": len(self._restarts),
+            "trainer_peak_bytes": max(own.peak_bytes for own in usage),
             "traffic": {
-                "pull_bytes": round(sum(own.pulled for own in traffic) / stepped),
-                "push_bytes": round(sum(own.pushed for own in traffic) / stepped),
+                "pull_bytes": round(sum(own.pulled_bytes for own in usage) / stepped),
+                "push_bytes": round(sum(own.pushed_bytes for own in usage) / stepped),
             },
         }
         names = [*(parameter.name for parameter in cluster.parameters), *self.split.on_trainers()]

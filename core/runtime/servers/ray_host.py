@@ -1,6 +1,7 @@
 """Hosts the roles as Ray actors, on a Ray of our own or on the user's cluster."""
 
 import os
+import site
 import socket
 import tempfile
 import time
@@ -25,6 +26,7 @@ _CONNECT_SECONDS = 5
 
 _LOOPBACK = "127.0.0.1"
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_NO_STATISTICS = {"RAY_USAGE_STATS_ENABLED": "0"}
 _LOCAL_SETTINGS = {
     # Ray would put messages above 100 KB into its object store, which costs more than copying.
     "max_direct_call_object_size": 2**22,
@@ -41,10 +43,10 @@ _RESTART = (
 @contextmanager
 def ray_host(address: str | None, roles: int, gpu_roles: Sequence[str] = ()) -> Iterator["RayHost"]:
     """Call it in a process of its own: it changes the environment, which Ray reads on import."""
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ.update(_NO_STATISTICS)
     home = None if address else os.environ.get("HOME")
     with ExitStack() as stack:
-        settings = _joining(address) if address else stack.enter_context(_local(roles))
+        settings = _joining(address) if address else stack.enter_context(on_loopback(roles))
         import ray
 
         stack.callback(ray.shutdown)
@@ -61,14 +63,16 @@ def ray_host(address: str | None, roles: int, gpu_roles: Sequence[str] = ()) -> 
 
 
 @contextmanager
-def _local(roles: int) -> Iterator[dict[str, Any]]:
+def on_loopback(roles: int) -> Iterator[dict[str, Any]]:
+    """The settings, and the environment, with which a new Ray contacts no other machine."""
     root = tempfile.gettempdir()
     root = root if len(root) <= _LONGEST_TEMPORARY_ROOT else "/tmp"
     with tempfile.TemporaryDirectory(prefix="ampify", dir=root, ignore_cleanup_errors=True) as home:
         # Without this file, Ray asks the clouds' metadata services where it runs.
         Path(home, "ray_bootstrap_config.yaml").write_text("cluster_name: local\n")
-        os.environ.setdefault("PYTHONUSERBASE", _user_base())
-        os.environ.update(_LOOPBACK_ONLY, HOME=home)
+        # Packages that were installed with --user must still be found once HOME has moved.
+        os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
+        os.environ.update(_LOOPBACK_ONLY | _NO_STATISTICS, HOME=home)
         yield {
             "address": "local",
             "num_cpus": roles,
@@ -77,13 +81,6 @@ def _local(roles: int) -> Iterator[dict[str, Any]]:
             "_temp_dir": home,
             "_system_config": _LOCAL_SETTINGS,
         }
-
-
-def _user_base() -> str:
-    """Packages that were installed with --user must still be found once HOME has moved."""
-    import site
-
-    return site.getuserbase()
 
 
 def _joining(address: str) -> dict[str, Any]:
@@ -171,19 +168,12 @@ class RayHost:
         import ray
 
         self._ray, self._home, self._gpu_roles = ray, home, gpu_roles
-        # An actor that reserves no CPU never waits for one.
-        self._actor = ray.remote(
-            num_cpus=0, scheduling_strategy="SPREAD", concurrency_groups={"ping": 1}
-        )(_Actor)
         self._roles: list[_RayRole] = []
         self._pings: dict[str, _RayCall] = {}
         self._checked = 0.0
 
     def start(self, makers: dict[str, Callable[[], object]]) -> list[Role]:
-        roles = [
-            _RayRole(name, self._actor.options(num_gpus=int(name in self._gpu_roles)).remote())
-            for name in makers
-        ]
+        roles = [_RayRole(name, self._actor(name)) for name in makers]
         self._roles += roles
         starts = [role.call("become", makers[role.name], self._home) for role in roles]
         while starts:
@@ -199,6 +189,17 @@ class RayHost:
         for role in self._roles:
             self._ray.kill(role.actor)
         self._roles, self._pings = [], {}
+
+    def _actor(self, name: str) -> Any:
+        # An actor that reserves no CPU never waits for one.
+        declare = self._ray.remote(
+            num_cpus=0,
+            num_gpus=int(name in self._gpu_roles),
+            scheduling_strategy="SPREAD",
+            concurrency_groups={"ping": 1},
+        )
+        # `ps` and Ray's dashboard show an actor under the name of its class.
+        return declare(type(name, (_Actor,), {})).remote()
 
     def _wait(self, calls: Sequence[_RayCall], seconds: int, failure: str) -> _RayCall:
         by_reference = {call.reference: call for call in calls}

@@ -79,7 +79,7 @@ def _part(program: Program, ops: list[Op], fed: Sequence[Value] = ()) -> tuple[P
 
 
 def _avoid_sparse_adam(update: Program) -> None:
-    """Unless lazy it is defined as dense Adam, and Paddle's kernel for it is not repeatable."""
+    """Unless lazy it is defined as dense Adam, and Paddle's CPU kernel is not repeatable."""
     builder = Builder(update)
     with builder.into([]) as ops:
         for op in update.body.ops:

@@ -14,9 +14,9 @@ from ...ir.model import Cell, Value
 from ...split.cluster import TRAINER, Placed, server_role
 from ...split.folder import Split, role_files
 from .hosting import Call, Host, Role, results
-from .links import Traffic, summed
+from .links import summed
 from .server import start_server
-from .trainer import Assignment, Step, Trainer
+from .trainer import Assignment, Step, Trainer, Usage
 
 # Whole tensors move in pieces, so that no role holds more than its shard and one of these.
 _PIECE_ELEMENTS = 2**22
@@ -131,8 +131,8 @@ class Team:
             return float(self._all(self.trainers[:1], "tensors")[0][name].item())
         return self._all(self.servers[:1], "read", name, 0, 1)[0].item() if name else None
 
-    def traffic(self) -> list[Traffic]:
-        return self._all(self.trainers, "traffic")
+    def usage(self) -> list[Usage]:
+        return self._all(self.trainers, "usage")
 
     def save(self, folder: Path) -> None:
         self._each_on_its_file("save", folder)

@@ -1,6 +1,8 @@
 """A trainer: pulls what its batch needs, runs the passes, and pushes the gradients."""
 
 import os
+import resource
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -22,7 +24,7 @@ from ..session import Tensor
 from ..training_data import Batch, Generator
 from .geo import GeoLink
 from .hosting import Role
-from .links import AsyncLink, Link, Traffic
+from .links import AsyncLink, Link
 from .server import Push, Tensors
 from .store import Store, derived_seed
 
@@ -31,6 +33,12 @@ class Step(NamedTuple):
     loss: float
     scale: float
     overflow: bool
+
+
+class Usage(NamedTuple):
+    pulled_bytes: int
+    pushed_bytes: int
+    peak_bytes: int
 
 
 class Data(Protocol):
@@ -144,8 +152,8 @@ class Trainer:
     def flush(self) -> None:
         self._link.flush()
 
-    def traffic(self) -> Traffic:
-        return self._link.traffic
+    def usage(self) -> Usage:
+        return Usage(self._link.traffic.pulled, self._link.traffic.pushed, _peak_memory())
 
     def tensors(self) -> Tensors:
         return {name: array for store in self._stores() for name, array in store.tensors()}
@@ -194,6 +202,11 @@ class Trainer:
                 f"in {table}, which has {self._heights[table]:,}.",
                 "Check the ids.",
             )
+
+
+def _peak_memory() -> int:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def _values(given: Array | Lod) -> Array:

@@ -1,0 +1,49 @@
+"""Splitting the fixtures, and training a split with all its roles in this process."""
+
+import numpy as np
+
+from ampify import core
+from ampify.core.progress import Progress
+from ampify.core.runtime.servers.hosting import OneProcess
+from ampify.core.runtime.servers.job import Job
+from ampify.core.runtime.training_job import TrainOptions
+from ampify.core.split.folder import read_split
+
+from .paths import ROOT, SAMPLES, SUFFIX, training_programs
+
+AWKWARD = ROOT / "tests" / "fixtures" / "split"
+DATA, INIT = SAMPLES / "ctr" / "data.npz", SAMPLES / "ctr" / "init.npz"
+
+
+def programs(name, format):
+    if (AWKWARD / name).exists():
+        return [AWKWARD / name / format / (stem + SUFFIX[format]) for stem in ("main", "startup")]
+    return training_programs(name, format)
+
+
+def split(name, format, output, **options):
+    """Blocks are small, so that the dense parameters are sliced. Returns the report."""
+    main, startup = programs(name, format)
+    settings = {"servers": 2, "trainers": 2, "min_block_size": 64, "level": "O0"} | options
+    return core.convert(main, output, startup=startup, **settings).report
+
+
+def train_here(folder, host=None, **options):
+    """The result, and the saved parameters."""
+    saved = folder.with_suffix(".npz")
+    settings = {"data": str(DATA), "batch_size": 32, "steps": 20, "save": saved} | options
+    job = Job(read_split(folder), TrainOptions(**settings), Progress())
+    return job.run(host or OneProcess()), load(saved)
+
+
+def load(path):
+    with np.load(path) as arrays:
+        return dict(arrays)
+
+
+def distance(first, second):
+    return float(np.sqrt(sum(np.square(first[name] - second[name]).sum() for name in second)))
+
+
+def equal(first, second):
+    return first.keys() == second.keys() and distance(first, second) == 0
