@@ -4,20 +4,24 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-fleet test-fleet-3.0 lint clean
+.PHONY: demo test test-fleet test-fleet-3.0 test-install lint clean
 
 demo: $(VENV)/.paddle
 	$(BIN)/ampify convert sample_models/cnn/desc -o build/demo --force
 	$(BIN)/ampify verify sample_models/cnn/desc build/demo --inputs sample_models/cnn/inputs.npz
 
 test: $(VENV)/.all
-	$(BIN)/pytest -n 2 --dist worksteal --ignore tests/fleet
+	$(BIN)/pytest -n 2 --dist worksteal --ignore tests/fleet --ignore tests/install
 
 test-fleet: .venv-paddle-2.6.2/.all
 	.venv-paddle-2.6.2/bin/pytest tests/fleet
 
 test-fleet-3.0: .venv-paddle-3.0.0/.all
 	.venv-paddle-3.0.0/bin/pytest tests/fleet
+
+# PYTHONS names the interpreters to install into, such as "python3.10 python3.13".
+test-install: $(VENV)/.all
+	PYTHONS="$(or $(PYTHONS),$(PYTHON))" $(BIN)/pytest tests/install
 
 lint: $(VENV)/.all build/tree/ampify
 	$(BIN)/ruff check .

@@ -24,7 +24,7 @@ TITLES = {
     "loss": "compute the loss",
     "no-kernel": "no GPU kernel",
     "quantised": "feed a quantiser",
-    "region": "kept by a region",
+    "region": "kept by a region or by --inputs",
     "saves-casts": "would only add casts",
     "shared-storage": "work on a float32 tensor in place",
     "sparse": "look up a table with a sparse gradient",

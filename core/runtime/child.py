@@ -27,6 +27,7 @@ _GRACE_SECONDS = 10
 _LOG_TAIL_BYTES = 2**14
 _CAUSE_LENGTH = 400
 _EXTRAS = {"paddle": "paddle", "setuptools": "paddle", "ray": "ray"}
+_PACKAGES = {"paddle": "paddlepaddle setuptools", "ray": "ray"}
 _SEE_LOG = "Set AMPIFY_DEBUG=1 to see Paddle's own output."
 
 
@@ -131,9 +132,10 @@ def as_ampify_error(error: Exception) -> AmpifyError:
     if isinstance(error, AmpifyError):
         return error
     if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
+        extra = _EXTRAS[error.name]
         return RunError(
             f"this command needs {error.name}, which is not installed.",
-            f"Install it with `pip install 'ampify[{_EXTRAS[error.name]}]'`.",
+            f"Install ampify's `{extra}` extra, or run `pip install {_PACKAGES[extra]}`.",
         )
     if isinstance(error, MemoryError):
         return RunError("Paddle ran out of memory.", "Give it more, or try smaller inputs.")
