@@ -56,13 +56,16 @@ def command(folder: Path, **flags: Any) -> None:
         warn(warning)
     if console.json:
         print_json(result.report)
-    console.line(f"Trained {len(result.losses):,} steps in {result.seconds:.3g} s", bold=True)
+    # Of a fleet job's roles, a process may play just one.
+    role = result.details.get("role") or ""
+    trained = f"Trained {len(result.losses):,} steps in {result.seconds:.3g} s"
+    console.line(f"Served as {role}" if role.startswith("server") else trained, bold=True)
     console.fields(_rows(result))
     if result.emulated:
         console.line("Note: low precision was emulated on the CPU, which says nothing of its speed")
     for note in result.notes:
         console.line(f"Note: {note}")
-    if flags["save"] and result.passed:
+    if flags["save"] and result.passed and role in ("", "trainer 0"):
         console.line(f"Wrote {flags['save']}", bold=True)
     finish(result.failures)
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from ..errors import InputError
 from ..formats.checkpoints import checkpoint_files
+from ..ir.model import Program
 from ..options import ConvertOptions
 from ..report.document import json_text
 from ..split.cluster import CLUSTER_NAME, TRAINER
@@ -29,7 +30,8 @@ def convert_fleet(job: Job) -> Rewrite:
     anatomy = analyse(job.main)
     assert anatomy is not None
     split = split_for_fleet(job.main, started, anatomy, job.options)
-    programs, origins = {}, {main_file(TRAINER): job.path}
+    programs: dict[str, Program] = {}
+    origins = {main_file(TRAINER): job.path}
     for role, (main, startup) in split.roles.items():
         programs |= {main_file(role): main, startup_file(role): startup}
         origins[startup_file(role)] = job.startup[0]

@@ -8,6 +8,7 @@ from support.paths import training_file
 pytestmark = needs_servers
 
 DATA, INIT = training_file("ctr", "data.npz"), training_file("ctr", "init.npz")
+TWO_ROWS = ("--batch-size", 1, "--steps", 2, "--json")
 HALVING = ("--lr-schedule", "exponential:gamma=0.5,decay_steps=4")
 
 
@@ -117,6 +118,18 @@ def test_more_servers_than_values_and_no_sparse_table(tmp_path):
     np.savez(data := tmp_path / "data.npz", label=arrays(DATA)["label"])
     model = save_built(tmp_path / "model", line)
     assert distance_from_one_process(model, tmp_path, data=data, servers=4, trainers=3) < 1e-4
+
+
+def test_a_message_may_be_larger_than_brpcs_own_limit(tmp_path):
+    def broad(paddle):
+        y = paddle.nn.Linear(8, 2_000_000)(paddle.static.data("dense", [-1, 8]))
+        paddle.optimizer.SGD(1e5).minimize(paddle.mean(paddle.square(y - 1)))
+
+    np.savez(tmp_path / "row.npz", dense=arrays(DATA)["dense"][:1] / 10)
+    folder = convert(save_built(tmp_path / "model", broad), tmp_path / "split", servers=1)
+    outcome = ampify("train", folder, "--data", tmp_path / "row.npz", *TWO_ROWS)
+    first, second = outcome.json["losses"]
+    assert second < 0.85 * first
 
 
 def test_batch_norms_statistics_are_saved_as_the_trainers_mean(tmp_path):

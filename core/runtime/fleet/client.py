@@ -1,5 +1,6 @@
 """A trainer's connection to Paddle's servers."""
 
+import ctypes
 import os
 import socket
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from ...ir.dtypes import FP32
 from ...ir.model import Program, Value
 from ...split.fleet import remote_ops
 from ...split.fleet.layout import Layout, Table, host_and_port
-from ...split.fleet.table_config import table_config
+from ...split.fleet.table_config import MOST_MESSAGE_BYTES, table_config
 from ..session import Session, load_paddle
 
 _BUFFER = "ampify.buffer"
@@ -25,6 +26,19 @@ _COMMUNICATOR = (
     *("max_merge_var_num", "send_wait_times", "thread_pool_size", "send_queue_size"),
     *("independent_recv_thread", "min_send_grad_num_before_recv", "is_sgd_optimizer"),
 )
+# brpc's max_body_size and socket_max_unwritten_bytes.
+_LIMITS = (
+    "_ZN4brpc5fLU6419FLAGS_max_body_sizeE",
+    "_ZN4brpc5fLI6432FLAGS_socket_max_unwritten_bytesE",
+)
+
+
+def allow_large_messages() -> None:
+    """The wheels never hand the config's flags on to brpc, which then drops all above 64 MiB."""
+    library = ctypes.CDLL(load_paddle().base.libpaddle.__file__)
+    for symbol in _LIMITS:
+        with suppress(ValueError):
+            ctypes.c_int64.in_dll(library, symbol).value = MOST_MESSAGE_BYTES
 
 
 def paddle_hosts(endpoints: Sequence[str]) -> list[str]:
@@ -43,6 +57,7 @@ class Client:
         self._session = session
         self._fleet = core.DistFleetWrapper()
         config, hosts = table_config(layout), paddle_hosts(endpoints)
+        allow_large_messages()
         before = _listeners()
         self._fleet.init_worker(config, hosts, rank)
         for listener in _listeners() - before:

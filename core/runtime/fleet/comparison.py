@@ -10,7 +10,7 @@ from ...progress import Progress
 from ...split.fleet.folder import FleetFolder, read_folder
 from ...split.fleet.layout import SHARE, Table
 from ...training.rates import filled_numbers
-from ..session import Rows, Session
+from ..session import Session
 from ..trainer import Model, load_model
 from ..training_comparison import TrainingComparison, TrainingTrial, measured, trial_batches
 from ..training_data import id_limits, needed_feeds
@@ -54,10 +54,11 @@ def compare_with_fleet(
     if new.has(SHARE):
         new.set(SHARE, new.get(SHARE) * np.float32(layout.trainers))
     servers, program = _Arrays(folder, new, init), Intercepted(folder.main, layout, new)
-    start, stored = servers.parameters(), original.main.persistables()
-    for name, array in start.items():
-        is_rows = stored[name].form == "rows"
-        old.set(name, Rows(np.arange(len(array)), array, len(array)) if is_rows else array)
+    start = servers.parameters()
+    old.update(start)
+    for value in original.main.values():
+        # sparse_embedding declares its table as SelectedRows, which one process cannot update.
+        value.form = "dense" if value.name in start else value.form
     rates, loss = _rates(original, folder, learning_rate), original.anatomy.seeds[0].loss
     found = TrainingComparison()
     batches = trial_batches(trial, needed_feeds(original.main), id_limits(original.main))
@@ -72,8 +73,7 @@ def compare_with_fleet(
             new.update(batch)
             found.losses.append((float(expected.mean()), float(program.run(servers).mean())))
             advance()
-    trained = {p.name: old.get(p.name) for p in original.anatomy.parameters if p.optimizer}
-    ends = {name: a.values if isinstance(a, Rows) else a for name, a in trained.items()}
+    ends = {p.name: old.get(p.name) for p in original.anatomy.parameters if p.optimizer}
     return measured(found, start, ends, servers.parameters())
 
 

@@ -3,12 +3,13 @@
 import ctypes
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -21,7 +22,7 @@ Role = Callable[[Tell], Any]
 
 _PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.2
-_LOG_TAIL_BYTES = 2**12
+_LOG_TAIL_BYTES = 2**14
 
 
 class _Process:
@@ -29,6 +30,7 @@ class _Process:
 
     def __init__(self, name: str, role: Role) -> None:
         self.name = name
+        self._scratch = tempfile.TemporaryDirectory(prefix="ampify-")
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed by `stop`
         self.channel, theirs = multiprocessing.Pipe(duplex=False)
         context = multiprocessing.get_context("fork")
@@ -39,6 +41,8 @@ class _Process:
     def _serve(self, role: Role, channel: Connection, launcher: int) -> None:
         # A server runs no Python while it listens, so only the kernel can end it with its launcher.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        # A role that is killed cannot remove its own files.
+        tempfile.tempdir = self._scratch.name
         if not os.environ.get("AMPIFY_DEBUG"):
             os.dup2(self._log.fileno(), 1)
             os.dup2(self._log.fileno(), 2)
@@ -62,7 +66,9 @@ class _Process:
         how = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
         is_killed = code in (-signal.SIGKILL, -signal.SIGTERM)
-        words = "" if is_killed else paddle_cause(self._log.read().decode(errors="replace"))
+        log = "" if is_killed else self._log.read().decode(errors="replace")
+        failed_check = re.search(r"Check failed: .*", log)
+        words = paddle_cause(failed_check[0] if failed_check else log)
         return RunError(
             f"{self.name} died ({how}){': ' if words else '.'}{words}",
             "The job has been stopped. Set AMPIFY_DEBUG=1 to see Paddle's own output.",
@@ -71,6 +77,7 @@ class _Process:
     def stop(self) -> None:
         self._process.kill()
         self._process.join()
+        self._scratch.cleanup()
         self._log.close()
         self.channel.close()
 
@@ -94,11 +101,10 @@ class Group:
         # In order of starting: a server's death is the cause of its trainers', not the reverse.
         for channel in [channel for channel in self._running if channel in ready]:
             process = self._running[channel]
-            word, content = "lost", None
-            with suppress(EOFError, OSError):
+            try:
                 word, content = channel.recv()
-            if word == "lost":
-                raise process.loss()
+            except (EOFError, OSError):
+                raise process.loss() from None
             if word == "raised":
                 raise type(content)(f"{process.name}: {content.cause}", content.remedy)
             if word == "told":

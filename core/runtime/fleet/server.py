@@ -13,7 +13,7 @@ from ...split.fleet.layout import Table, host_and_port
 from ...split.fleet.table_config import table_config
 from ...split.placement import Shard
 from ..session import load_paddle
-from .client import paddle_hosts
+from .client import allow_large_messages, paddle_hosts
 from .network import check_can_listen
 from .starting_values import starting_rows
 
@@ -29,10 +29,11 @@ def serve(
     """Returns when a trainer stops the servers."""
     layout, core = folder.layout, load_paddle().base.core
     check_can_listen(endpoints[index])
+    allow_large_messages()
     fleet, hosts = core.DistFleetWrapper(), paddle_hosts(endpoints)
     fleet.init_server(table_config(layout), hosts, index, layout.trainers, [core.ProgramDesc()])
     # Paddle gives the path to a shell, so it is a bare name within the working directory.
-    with tempfile.TemporaryDirectory(prefix="ampify-") as scratch:
+    with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         for table, shard, rows in starting_rows(folder, index, init, seed):
             _write_rows(Path("tables", f"{table.id:03d}"), table, shard, rows, layout.servers)

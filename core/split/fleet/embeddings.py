@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 
+from ...errors import InputError
 from ...ir.build import Builder
 from ...ir.dtypes import FP32
 from ...ir.model import Op, Value
+from ..tables import SUMS
+from ..tables import Table as Embedding
 from .layout import Table
 from .remote_ops import NO_PADDING, look_up
 
@@ -17,6 +20,15 @@ class RowGradient:
 
     ids: Value
     rows: Value
+
+
+def check_complete(embedding: Embedding) -> None:
+    for op in (*embedding.lookups, *embedding.gradient_ops):
+        rows = op.output("out") if op.kind == "embedding" else op.input("out_grad")
+        is_whole = op.input("x") and rows and type(op.attrs.get("padding_idx", 0)) is int
+        if op.kind not in SUMS and not is_whole:
+            cause = f"a {op.type} op of {embedding.value.name} is malformed."
+            raise InputError(cause, "The program is damaged; save it again.")
 
 
 class Lookups:

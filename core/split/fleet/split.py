@@ -5,7 +5,7 @@ from typing import cast
 
 from ...errors import InputError
 from ...ir.build import LR_SCHEDULE, Builder
-from ...ir.dtypes import FP32, LOW
+from ...ir.dtypes import FP32, ITEM_SIZE, LOW
 from ...ir.edit import empty_like
 from ...ir.model import Program, Value
 from ...options import ConvertOptions
@@ -20,8 +20,10 @@ from ..startup import Startup
 from ..tables import Table as Embedding
 from ..tables import find_tables
 from . import updates
+from .embeddings import check_complete
 from .layout import SHARE, Layout, Mode, Rule, Table, default_endpoints, parse_endpoints
 from .remote_ops import listen
+from .table_config import MOST_MESSAGE_BYTES
 from .trainer import TrainerRewrite
 from .updates import refusal
 
@@ -31,9 +33,9 @@ _FROZEN = Rule("sgd", 0.0)
 
 _ADAM_WARNING = (
     "the Adam of Paddle's servers is not the one in this program, so the weights will differ: "
-    "for dense parameters its bias correction fades ten times as fast, which makes the early "
-    "steps larger; for a sparse table it moves only the rows looked up, corrects each by its own "
-    "count of updates, and takes each trainer's gradient as an update of its own. "
+    "for dense parameters it corrects the bias as if each step were ten, which makes the first "
+    "step 0.6 times as large and the tenth twice; for a sparse table it moves only the rows looked "
+    "up, counts each row's steps apart, and takes each trainer's gradient as a step of its own. "
     "--runtime ray runs the program's own Adam"
 )
 
@@ -80,6 +82,7 @@ def split_for_fleet(
         statistics=_statistics(anatomy),
         parameters={name: value.shape or () for name, value in stored.items()},
     )
+    _check_sizes(layout)
     ids = {
         name: sum(modes.elements_at_batch(op.inputs["x"][0]) for op in embedding.lookups)
         for name, embedding in embeddings.items()
@@ -124,7 +127,7 @@ def _endpoints(options: ConvertOptions) -> tuple[str, ...]:
 
 def _trained(anatomy: Anatomy) -> dict[str, Parameter]:
     trained = [parameter for parameter in anatomy.parameters if parameter.optimizer]
-    if not trained or anatomy.loss is None:
+    if not trained or anatomy.loss is None or anatomy.loss.producer not in anatomy.forward:
         raise InputError(
             f"the program has no {'loss' if trained else 'optimizer'}, so it cannot be split.",
             "Give the main program that was saved after the optimizer's minimize().",
@@ -167,6 +170,7 @@ def _embeddings(
     decayed = {value.name for op in anatomy.decay for value in op.operands()}
     for name, embedding in found.items():
         startup.require(embedding.value)
+        check_complete(embedding)
         if name in decayed:
             whole[name] = "weight decay changes every row of it at every step"
         elif not startup.can_slice(name):
@@ -203,6 +207,14 @@ def _tables(
     if counts:
         contents.append((False, _COUNTING, {COUNTER: (1,)}))
     return tuple(Table(n, *content) for n, content in enumerate(contents))
+
+
+def _check_sizes(layout: Layout) -> None:
+    for table in layout.dense:
+        part = ITEM_SIZE[FP32] * layout.dense_part(table.size)
+        if part >= MOST_MESSAGE_BYTES or table.size >= 2**31:
+            why = "Paddle counts them in 32 bits, and sends each server its part in one message"
+            raise refusal(f"hold {table.size:,} dense values on {layout.servers} servers", why)
 
 
 def _push(rewrite: TrainerRewrite, state: State, layout: Layout, schedule: Schedule | None) -> None:

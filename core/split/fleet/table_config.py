@@ -9,11 +9,11 @@ CONFIG_NAME = "tables.prototxt"
 
 Message = dict[str, Any]
 
-# Paddle sets the first three only where the config has no flags of its own.
+MOST_MESSAGE_BYTES = 2_000_000_000
+
 _FLAGS = {
-    "max_body_size": 2**31 - 1,
-    "socket_max_unwritten_bytes": 2_048_000_000,
-    "max_connection_pool_size": 1950,
+    "max_body_size": MOST_MESSAGE_BYTES,
+    "socket_max_unwritten_bytes": MOST_MESSAGE_BYTES,
     "pserver_async_push_dense_interval_ms": 1,
     "pserver_async_push_sparse_interval_ms": 1,
 }

@@ -18,7 +18,7 @@ _ROWS_TO_DENSE = ("merge_selected_rows", "get_tensor_from_selected_rows")
 
 
 class TrainerRewrite:
-    """Call `cut`, then `push`. In between, `builder` appends to the rewritten program."""
+    """Call `cut`, then `push`. What the builder appends in between comes before the pushes."""
 
     def __init__(self, builder: Builder, anatomy: Anatomy, layout: Layout) -> None:
         self._builder = builder

@@ -84,7 +84,7 @@ def test_its_own_config_repeats_a_conversion_byte_for_byte(tmp_path):
 def test_adam_is_accepted_with_a_warning_of_how_it_differs(tmp_path):
     outcome = try_convert("adam_lazy", tmp_path / "split")
     assert outcome.code == 0
-    assert "bias correction" in outcome.err
+    assert "corrects the bias" in outcome.err
 
 
 @pytest.mark.parametrize(
