@@ -43,6 +43,17 @@ def test_each_optimizer_ends_near_fp32(name, level, format, tmp_path):
     assert 0 < distance_from_fp32(name, format, tmp_path, batch_size, level=level) < 0.05
 
 
+@pytest.mark.parametrize("name", ["adam", "adamw"])
+def test_where_adam_misses_5_percent_rounding_the_start_alone_does_too(name, format, tmp_path):
+    exact, nudged = (Run(training_programs(name, format)[0], name) for _ in range(2))
+    nudged.trainer.load({n: a.astype("float16").astype("float32") for n, a in exact.start.items()})
+    for run in (exact, nudged):
+        run.steps(20)
+    floor = share_apart(nudged.moved(), exact.moved())
+    assert floor > 0.05
+    assert distance_from_fp32(name, format, tmp_path, level="O2") < 1.25 * floor
+
+
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_programs_end_near_fp32_at_o2(name, format, tmp_path):
     assert 0 < distance_from_fp32(name, format, tmp_path, 128, level="O2") < 0.05
