@@ -4,10 +4,8 @@
 own fleet in async mode, as the role that the environment names.
 """
 
-import json
 import os
 import sys
-import time
 
 import numpy as np
 import paddle
@@ -54,13 +52,13 @@ def train_with_fleet(data: str, rows: str, batch: str, steps: str) -> None:
     executor.run(paddle.static.default_startup_program())
     fleet.init_worker()
     arrays, size = dict(np.load(data)), int(batch)
-    fleet.barrier_worker()
-    began = time.time()
+    print("ready", flush=True)
+    sys.stdin.readline()
     for step in range(int(steps)):
         first = (step * fleet.worker_num() + fleet.worker_index()) * size % len(arrays["ids"])
         feed = {name: array[first : first + size] for name, array in arrays.items()}
         executor.run(feed=feed, fetch_list=[loss])
-    print(json.dumps({"began": began, "ended": time.time()}), flush=True)
+    print("done", flush=True)
     # Leaving at once would take this trainer's connections from under the others.
     sys.stdin.read()
     os._exit(0)

@@ -11,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -59,6 +60,7 @@ def on_fleet(folder: Path, python: str, rows: int, steps: int) -> float:
         "PADDLE_PSERVERS_IP_PORT_LIST": ",".join(endpoints),
         "PADDLE_TRAINERS_NUM": str(TRAINERS),
         "POD_IP": "127.0.0.1",
+        "PADDLE_PORT": "0",
         "PADDLE_WITH_GLOO": "0",
     }
     roles = [{"TRAINING_ROLE": "PSERVER", "PADDLE_PORT": e.split(":")[1]} for e in endpoints]
@@ -72,13 +74,18 @@ def on_fleet(folder: Path, python: str, rows: int, steps: int) -> float:
             process = subprocess.Popen(command, env=os.environ | common | role, cwd=folder, **pipes)
             processes.append(stack.enter_context(process))
             stack.callback(process.kill)
-        spans = []
-        for trainer in processes[SERVERS:]:
-            line = next((line for line in trainer.stdout if line.startswith(b'{"began"')), None)
-            if line is None:
+        trainers = processes[SERVERS:]
+
+        def all_say(word: bytes) -> float:
+            if not all(word in trainer.stdout for trainer in trainers):
                 sys.exit(f"fleet failed:\n{(folder / 'fleet.log').read_text()[-2000:]}")
-            spans.append(json.loads(line))
-    return max(span["ended"] for span in spans) - min(span["began"] for span in spans)
+            return time.perf_counter()
+
+        began = all_say(b"ready\n")
+        for trainer in trainers:
+            trainer.stdin.write(b"go\n")
+            trainer.stdin.flush()
+        return all_say(b"done\n") - began
 
 
 def growth(scratch: Path, python: str, steps: int, rounds: int) -> None:

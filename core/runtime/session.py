@@ -270,7 +270,7 @@ def _with_fetches(program: Program, fetch: Sequence[Value]) -> tuple[Program, li
 
 def _for_paddle(array: Array) -> Array:
     array = np.asarray(array, order="C")
-    return array.view(np.uint16) if array.dtype.name == BF16 else array
+    return array.view(np.uint16) if array.dtype.type.__name__ == BF16 else array
 
 
 def _from_paddle(tensor: Any) -> Array:

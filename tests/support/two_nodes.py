@@ -8,7 +8,7 @@ with on_loopback(0) as settings:
     from ray.cluster_utils import Cluster
 
     node = {"num_cpus": 1, "node_ip_address": settings["_node_ip_address"]}
-    head = {"include_dashboard": False, "temp_dir": settings["_temp_dir"]}
+    head = {"include_dashboard": False}
     cluster = Cluster(initialize_head=True, head_node_args=node | head)
     try:
         cluster.add_node(**node)

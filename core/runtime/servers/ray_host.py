@@ -33,8 +33,8 @@ _LOCAL_SETTINGS = {
     "task_events_report_interval_ms": 0,
     "enable_metrics_collection": False,
 }
-# Ray's sockets lie some 65 characters deep in its folder, and a socket's path has at most 103.
-_LONGEST_TEMPORARY_ROOT = 20
+# Ray's sockets lie some 75 characters deep in its folder, and a socket's path has at most 103.
+_LONGEST_TEMPORARY_ROOT = 12
 _RESTART = (
     "With --checkpoint, --resume goes on from the last one, and --max-restarts does so at once."
 )
@@ -72,13 +72,12 @@ def on_loopback(roles: int) -> Iterator[dict[str, Any]]:
         Path(home, "ray_bootstrap_config.yaml").write_text("cluster_name: local\n")
         # Packages that were installed with --user must still be found once HOME has moved.
         os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
-        os.environ.update(_LOOPBACK_ONLY | _NO_STATISTICS, HOME=home)
+        os.environ.update(_LOOPBACK_ONLY | _NO_STATISTICS, HOME=home, RAY_TMPDIR=home)
         yield {
             "address": "local",
             "num_cpus": roles,
             "include_dashboard": False,
             "_node_ip_address": _LOOPBACK,
-            "_temp_dir": home,
             "_system_config": _LOCAL_SETTINGS,
         }
 

@@ -86,13 +86,16 @@ def test_ctrl_c_leaves_no_process(tmp_path):
     assert wait_until(lambda: not processes(tmp_path), 5)
 
 
-def test_address_joins_two_nodes_and_a_lost_trainer_is_restarted(tmp_path):
+def test_address_joins_two_nodes_and_a_lost_trainer_is_restarted(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", os.urandom(16).hex())
     split("sgd_sparse_clip", "pir", tmp_path / "split", mode="async")
     command = [sys.executable, "-m", "support.two_nodes"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
     with subprocess.Popen(command, cwd=tmp_path, env=environment, **pipes) as cluster:
         address = ["--address", cluster.stdout.readline().strip()]
+        assert address[1].startswith("127.0.0.1:")
         with paused_job(tmp_path, *address, *CHECKPOINTS, "--max-restarts", 1) as job:
             names = ("server-0", "server-1", "trainer-0", "trainer-1")
             nodes = {parent(role(tmp_path, name)) for name in names}

@@ -39,9 +39,9 @@ def error_against_one_process(name, format, folder, servers, level="O0", **optio
         init = folder / "init.npz"
         train_here(folder / "split", steps=0)
         (folder / "split.npz").rename(init)
-    whole = TrainOptions(data=str(DATA), batch_size=64, steps=20, init=init, save=end)
+    whole = TrainOptions(data=str(DATA), batch_size=128, steps=20, init=init, save=end)
     train_in_one_process(folder / "whole", whole, Progress())
-    _, got = train_here(folder / "split", init=init)
+    _, got = train_here(folder / "split", init=init, batch_size=64)
     assert got.keys() == load(end).keys()
     return distance(got, load(end)) / distance(load(init), load(end))
 
