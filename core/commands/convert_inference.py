@@ -14,7 +14,7 @@ from ..ir.dtypes import FP32, ITEM_SIZE
 from .rewrite import Job, Rewrite
 
 if TYPE_CHECKING:
-    from ..runtime.calibration import Calibration
+    from ..runtime.inference.calibration import Calibration
 
 
 def convert_inference(job: Job) -> Rewrite:
@@ -47,10 +47,10 @@ def convert_inference(job: Job) -> Rewrite:
 
 
 def _calibration(job: Job, weights: Weights, context: Context) -> "Calibration":
-    from ..runtime.calibration import calibrate
     from ..runtime.child import run_in_child
-    from ..runtime.comparison import SavedModel
-    from ..runtime.feeds import checked_files
+    from ..runtime.inference.calibration import calibrate
+    from ..runtime.inference.comparison import SavedModel
+    from ..runtime.inference.feeds import checked_files
 
     files = checked_files(job.inputs, job.main.feeds())
     model = SavedModel(job.path, weights)

@@ -16,11 +16,11 @@ from ..ir.model import Program
 from ..progress import Progress
 from ..report.survey import Json
 from ..runtime.child import run_in_child
-from ..runtime.comparison import Comparison, SavedModel, compare
 from ..runtime.emulation import uses_low_precision
-from ..runtime.feeds import checked_files
-from ..runtime.measures import TOLERANCES
-from ..runtime.seeding import Shapes, parse_shapes
+from ..runtime.inference.comparison import Comparison, SavedModel, compare
+from ..runtime.inference.feeds import checked_files
+from ..runtime.inference.measures import TOLERANCES
+from ..runtime.inference.seeding import Shapes, parse_shapes
 from ..runtime.session import DEVICES
 from ..split.cluster import is_split, main_program
 from ..training.anatomy import is_training

@@ -1,0 +1,1 @@
+"""All that needs Paddle or Ray. They are imported only inside a child process or an actor."""

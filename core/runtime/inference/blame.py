@@ -8,10 +8,10 @@ from difflib import SequenceMatcher
 
 import numpy as np
 
-from ..formats.programs import source_line
-from ..ir.dataflow import links
-from ..ir.dtypes import LARGEST, LOW, SMALLEST_NORMAL
-from ..ir.model import Op, Program, Value
+from ...formats.programs import source_line
+from ...ir.dataflow import links
+from ...ir.dtypes import LARGEST, LOW, SMALLEST_NORMAL
+from ...ir.model import Op, Program, Value
 from .measures import error
 from .probes import Range, Sight
 

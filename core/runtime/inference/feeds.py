@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import InputError, did_you_mean
-from ..formats.arrays import LOD_SUFFIX, Lod, array_files, read_arrays
-from ..formats.tensors import Array, numpy_dtype
-from ..ir.model import Value
+from ...errors import InputError, did_you_mean
+from ...formats.arrays import LOD_SUFFIX, Lod, array_files, read_arrays
+from ...formats.tensors import Array, numpy_dtype
+from ...ir.model import Value
 
 Feeds = dict[str, Array | Lod]
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..formats.tensors import Array
-from ..ir.build import Builder
-from ..ir.dataflow import readers
-from ..ir.dtypes import FP32
-from ..ir.edit import Copier
-from ..ir.model import Op, Program, Value
-from .emulation import MAIN_PORTS
+from ...formats.tensors import Array
+from ...ir.build import Builder
+from ...ir.dataflow import readers
+from ...ir.dtypes import FP32
+from ...ir.edit import Copier
+from ...ir.model import Op, Program, Value
+from ..emulation import MAIN_PORTS
 from .feeds import Feeds, feed_shapes
 from .measures import sample
 from .runner import Runner

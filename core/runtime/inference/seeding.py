@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import InputError, did_you_mean
-from ..formats.arrays import Lod
-from ..formats.tensors import Array, numpy_dtype
-from ..ir.dataflow import Groups, readers
-from ..ir.model import Op, Program, Value
+from ...errors import InputError, did_you_mean
+from ...formats.arrays import Lod
+from ...formats.tensors import Array, numpy_dtype
+from ...ir.dataflow import Groups, readers
+from ...ir.model import Op, Program, Value
 from .feeds import Feeds, expected_feeds, fits
 
 Shapes = Mapping[str, tuple[int, ...]]

@@ -11,12 +11,12 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from ..errors import CheckError
-from ..formats.tensors import Array
-from ..ir.dataflow import readers
-from ..ir.ports import has_trait
-from ..options import Region
-from ..progress import Advance, Progress
+from ...errors import CheckError
+from ...formats.tensors import Array
+from ...ir.dataflow import readers
+from ...ir.ports import has_trait
+from ...options import Region
+from ...progress import Advance, Progress
 from .trials import Conversion, Trials, fp32_region
 
 # The runs spent on ranking, for each doubling of the number of ops.

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..amp.plan import Context
-from ..formats.programs import read_program
-from ..ir.dataflow import Groups, readers
-from ..ir.dtypes import LARGEST, SMALLEST_NORMAL
-from ..ir.model import Op, Program, Value
-from ..ir.ports import CARRIERS, role
-from ..options import ConvertOptions, Region
-from ..progress import Progress
+from ...amp.plan import Context
+from ...formats.programs import read_program
+from ...ir.dataflow import Groups, readers
+from ...ir.dtypes import LARGEST, SMALLEST_NORMAL
+from ...ir.model import Op, Program, Value
+from ...ir.ports import CARRIERS, role
+from ...options import ConvertOptions, Region
+from ...progress import Progress
 from .blame import Contrast
 from .comparison import SavedModel, run_on_file
 from .feeds import read_feeds

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from ampify.core.errors import InputError
-from ampify.core.runtime.feeds import read_feeds
-from ampify.core.runtime.seeding import parse_shapes, seeded_feeds
+from ampify.core.runtime.inference.feeds import read_feeds
+from ampify.core.runtime.inference.seeding import parse_shapes, seeded_feeds
 
 from support.text_programs import program_of
 

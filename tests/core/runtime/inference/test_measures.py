@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from ampify.core.runtime.measures import error
+from ampify.core.runtime.inference.measures import error
 
 
 @pytest.mark.parametrize(

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from ..amp.apply import apply_plan
-from ..amp.plan import Context, Plan
-from ..amp.planner import make_plan
-from ..formats.arrays import read_arrays
-from ..formats.tensors import Array
-from ..formats.weights import Weights
-from ..ir.edit import copy_program
-from ..ir.model import Program
-from ..options import ConvertOptions, Region
+from ...amp.apply import apply_plan
+from ...amp.plan import Context, Plan
+from ...amp.planner import make_plan
+from ...formats.arrays import read_arrays
+from ...formats.tensors import Array
+from ...formats.weights import Weights
+from ...ir.edit import copy_program
+from ...ir.model import Program
+from ...options import ConvertOptions, Region
 from .feeds import read_feeds
 from .measures import deviation, error, flaw, sample
 from .runner import Runner

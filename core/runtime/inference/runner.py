@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from ..formats.arrays import Lod
-from ..formats.tensors import Array, numpy_dtype
-from ..formats.weights import Weights
-from ..ir.model import Program, Value
-from .emulation import emulate, rounded
+from ...formats.arrays import Lod
+from ...formats.tensors import Array, numpy_dtype
+from ...formats.weights import Weights
+from ...ir.model import Program, Value
+from ..emulation import emulate, rounded
+from ..session import Session
 from .feeds import Feeds
-from .session import Session
 
 
 class Runner:

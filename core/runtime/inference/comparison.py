@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import AmpifyError, CheckError, InputError, RunError
-from ..formats.programs import read_program
-from ..formats.tensors import Array
-from ..formats.weights import Weights
-from ..progress import Progress
+from ...errors import AmpifyError, CheckError, InputError, RunError
+from ...formats.programs import read_program
+from ...formats.tensors import Array
+from ...formats.weights import Weights
+from ...progress import Progress
+from ..child import paddle_cause
 from .blame import Contrast, Culprit
-from .child import paddle_cause
 from .feeds import Feeds, expected_feeds, feed_shapes, read_feeds
 from .measures import error, flaw
 from .probes import Observer, Tripwire
