@@ -2,12 +2,12 @@
 
 import json
 
-from ..ir.dtypes import LOW
-from .grouping import KeptGroup, kept_groups
+from ...ir.dtypes import LOW
+from ..grouping import KeptGroup, kept_groups
+from ..survey import Json
+from ..units import counted, size
 from .markup import Html, facts, joined, listed, meter, section, table, tag
-from .page_training import split_section, training_section
-from .survey import Json
-from .units import counted, size
+from .training import split_section, training_section
 
 
 def heading(report: Json) -> Html:

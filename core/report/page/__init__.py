@@ -3,15 +3,15 @@
 from pathlib import Path
 from string import Template
 
-from ..ir.dtypes import LARGEST, SMALLEST, SMALLEST_NORMAL
-from .document import json_line
+from ...ir.dtypes import LARGEST, SMALLEST, SMALLEST_NORMAL
+from ..document import json_line
+from ..survey import Json
 from .markup import Html, joined
-from .page_summary import heading, summary
-from .survey import Json
+from .summary import heading, summary
 
 PAGE_NAME = "report.html"
 
-_SCRIPTS = ("page_base.js", "page_lists.js", "page_picture.js", "page_charts.js")
+_SCRIPTS = ("base.js", "lists.js", "picture.js", "charts.js")
 
 
 def render_page(report: Json, diff: str) -> str:

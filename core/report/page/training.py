@@ -1,8 +1,8 @@
 """The page's sections on a training program, and on its split between servers."""
 
+from ..survey import Json
+from ..units import counted, size
 from .markup import Html, facts, joined, listed, meter, section, table, tag
-from .survey import Json
-from .units import counted, size
 
 _PARAMETERS_SHOWN = 200
 _SHARDS_SHOWN = 8

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from ..ir.listing import printable
+from ...ir.listing import printable
 
 # html.escape would load its table of 2,000 entities at every start.
 _ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", '"': "&quot;"})
