@@ -25,6 +25,7 @@ _ON_ARRIVAL = {
     "pserver_max_async_call_num": 0,
 }
 SERVER_THREADS = 12
+_PLAIN = frozenset(range(32, 127)).difference(b'"\\')
 
 
 class _Enum(str):
@@ -147,7 +148,6 @@ def _lines(message: Message) -> Iterator[str]:
 
 def _literal(value: Any) -> str:
     if type(value) is str:
-        from google.protobuf.text_encoding import CEscape
-
-        return f'"{CEscape(value.encode(errors="backslashreplace"), as_utf8=False)}"'
+        data = value.encode(errors="backslashreplace")
+        return '"' + "".join(chr(b) if b in _PLAIN else f"\\{b:03o}" for b in data) + '"'
     return str(value).lower() if isinstance(value, bool) else str(value)
