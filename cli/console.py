@@ -65,8 +65,9 @@ def print_json(document: dict[str, Any]) -> None:
     _put(sys.stdout, json_text(document))
 
 
-def warn(text: str) -> None:
-    _write(sys.stderr, f"warning: {text}", {"fg": "yellow"})
+def warn(warnings: Iterable[str]) -> None:
+    for text in warnings:
+        _write(sys.stderr, f"warning: {text}", {"fg": "yellow"})
 
 
 def error(cause: str, remedy: str = "") -> None:
@@ -145,3 +146,9 @@ def _rich_bar() -> Any:
 
 def terminal_progress() -> Progress:
     return _Bars() if sys.stderr.isatty() and not console.quiet else Progress()
+
+
+def labelled(label: str, lines: Sequence[str], total: int = 0) -> list[tuple[str, str]]:
+    """Rows for `Console.fields` under one label. `total` counts the lines left out too."""
+    more = [f"and {total - len(lines)} more; --json lists them all"] if total > len(lines) else []
+    return [("" if position else label, line) for position, line in enumerate([*lines, *more])]

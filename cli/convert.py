@@ -9,7 +9,7 @@ from ampify import core
 from ampify.core.options import DTYPES, LEVELS, LOSS_SCALINGS, MODES, RUNTIMES
 
 from .console import common_options, console, finish, print_json, terminal_progress, warn
-from .flags import PATH, GroupedCommand, Word, flag, gates, group
+from .flags import PATH, GroupedCommand, Word, flag, gates, given, group
 
 _FLAGS = [
     *group(
@@ -90,10 +90,8 @@ def command(models: tuple[Path, ...], **flags: Any) -> None:
     """
     from .summary import show_conversion
 
-    given = {name: value for name, value in flags.items() if value not in (None, ())}
-    result = core.convert(models, progress=terminal_progress(), **given)
-    for warning in result.report["warnings"]:
-        warn(warning)
+    result = core.convert(models, progress=terminal_progress(), **given(flags))
+    warn(result.report["warnings"])
     if console.json:
         output = result.output and str(result.output)
         outcome = {"passed": result.passed, "failures": result.failures, "output": output}

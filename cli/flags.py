@@ -68,3 +68,8 @@ def gates() -> list[click.Parameter]:
             help="Exit 1 if a smaller share of convolutions and matmuls runs in low precision.",
         ),
     )
+
+
+def given(flags: dict[str, Any]) -> dict[str, Any]:
+    """The flags that the user typed, so that core's defaults and a config file fill the rest."""
+    return {name: value for name, value in flags.items() if value not in (None, ())}

@@ -10,10 +10,12 @@ import click
 
 from ampify import core
 from ampify.core.ir.dtypes import SHORT
+from ampify.core.report.survey import Json
+from ampify.core.report.units import counted
 
-from .console import common_options, console, finish, print_json, warn
+from .console import common_options, console, finish, labelled, print_json, warn
 from .flags import PATH, GroupedCommand, gates
-from .summary import Json, coverage, section_rows
+from .summary import coverage, section_rows
 
 _TENSORS_SHOWN = 8
 _READERS_SHOWN = 3
@@ -49,8 +51,7 @@ def command(model: Path, with_ops: bool, layout: str, **gates: Any) -> None:
     """
     result = core.inspect(model, **gates)
     report = result.report
-    for warning in report["warnings"]:
-        warn(warning)
+    warn(report["warnings"])
     if console.json:
         print_json({"passed": result.passed, "failures": result.failures} | report)
     else:
@@ -72,16 +73,14 @@ def _facts(report: Json) -> list[tuple[str, str]]:
         *_tensors("fetches", report["fetches"]),
         ("casts", str(len(report["casts"]))),
         ("coverage", coverage(report)),
-        ("types", f"{faults} fault{'s' * (faults > 1)}" if faults else "sound"),
+        ("types", counted(faults, "fault") if faults else "sound"),
         *section_rows(report),
     ]
 
 
 def _tensors(label: str, tensors: list[Json]) -> list[tuple[str, str]]:
     lines = [f"{t['name']} {t['dtype']} {t['shape']}" for t in tensors[:_TENSORS_SHOWN]]
-    if more := len(tensors[_TENSORS_SHOWN:]):
-        lines.append(f"and {more} more; --json lists them all")
-    return [("" if position else label, line) for position, line in enumerate(lines)]
+    return labelled(label, lines, len(tensors))
 
 
 def _mention(op: Json | None) -> str:
@@ -102,9 +101,9 @@ def _casts(report: Json) -> _Table:
     rows = []
     for cast in report["casts"]:
         block, after = cast["place"]["block"], cast["place"]["after_op"]
-        place = ("start" if after is None else f"after op {after}") + f", block {block}" * (
-            block > 0
-        )
+        place = "start" if after is None else f"after op {after}"
+        if block:
+            place += f", block {block}"
         dtypes = " -> ".join(SHORT.get(cast[key], str(cast[key])) for key in ("from", "to"))
         readers = [_mention(op) for op in cast["readers"][:_READERS_SHOWN]]
         if more := len(cast["readers"][_READERS_SHOWN:]):

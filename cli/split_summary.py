@@ -1,10 +1,9 @@
 """A split in a few lines: the roles, the placement and the traffic."""
 
-from typing import Any
-
+from ampify.core.report.survey import Json
 from ampify.core.report.units import counted, size
 
-Json = dict[str, Any]
+from .console import labelled
 
 _PARAMETERS_SHOWN = 8
 
@@ -32,9 +31,7 @@ def split_rows(split: Json) -> list[tuple[str, str]]:
 def _placement(parameters: list[Json]) -> list[tuple[str, str]]:
     largest = sorted(parameters, key=lambda p: -sum(shard["bytes"] for shard in p["shards"]))
     lines = [f"{p['name']} {p['shape']}: {_where(p)}" for p in largest[:_PARAMETERS_SHOWN]]
-    if more := len(largest[_PARAMETERS_SHOWN:]):
-        lines.append(f"and {more} more; --json lists them all")
-    return [("" if position else "placement", line) for position, line in enumerate(lines)]
+    return labelled("placement", lines, len(largest))
 
 
 def _where(parameter: Json) -> str:

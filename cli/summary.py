@@ -1,17 +1,15 @@
 """A report in a few lines, for people."""
 
 import math
-from typing import Any
 
 from ampify.core import ConvertResult
 from ampify.core.report.grouping import kept_groups
+from ampify.core.report.survey import Json
 from ampify.core.report.units import counted, size
 
 from .console import console
 from .split_summary import split_rows
 from .training_summary import training_rows
-
-Json = dict[str, Any]
 
 _TYPES_SHOWN = 4
 
@@ -26,7 +24,7 @@ def show_conversion(result: ConvertResult) -> None:
         before, after = size(totals["weight_bytes_before"]), size(totals["weight_bytes_after"])
         rows.insert(0, ("weights", f"{before} -> {after}"))
     console.fields([*rows, ("coverage", coverage(report)), *section_rows(report)])
-    if options["level"] != "O0" and (kept := kept_rows(report)):
+    if options["level"] != "O0" and (kept := _kept_rows(report)):
         console.line("Stayed in float32", bold=True)
         console.table(kept)
     for note in report["notes"]:
@@ -57,12 +55,12 @@ def error_figure(error: float | None) -> str:
     return f"{error:.2e}" if error is not None and math.isfinite(error) else "unbounded"
 
 
-def kept_rows(report: Json) -> list[tuple[str, str, str]]:
+def _kept_rows(report: Json) -> list[tuple[str, str, str]]:
     rows = []
     for kept in kept_groups(report):
         common = kept.types.most_common(_TYPES_SHOWN)
         types = [name if count == 1 else f"{name} x{count}" for name, count in common]
         more = ", ..." if len(kept.types) > _TYPES_SHOWN else ""
-        casts = f" (cost: {kept.casts} cast{'s' * (kept.casts > 1)})" if kept.casts else ""
+        casts = f" (cost: {counted(kept.casts, 'cast')})" if kept.casts else ""
         rows.append((f"{kept.types.total():>4}", kept.title, ", ".join(types) + more + casts))
     return rows

@@ -52,8 +52,7 @@ def command(folder: Path, **flags: Any) -> None:
       ampify train main_amp --data clicks:batches --checkpoint run --resume
     """
     result = core.train(folder, progress=terminal_progress(), **flags)
-    for warning in result.warnings:
-        warn(warning)
+    warn(result.warnings)
     if console.json:
         print_json(result.report)
     # Of a fleet job's roles, a process may play just one.

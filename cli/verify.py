@@ -6,10 +6,11 @@ from typing import Any
 import click
 
 from ampify import core
+from ampify.core.report.survey import Json
 from ampify.core.report.units import counted
 
-from .console import common_options, console, finish, print_json, terminal_progress, warn
-from .flags import PATH, GroupedCommand, Word, flag, group
+from .console import common_options, console, finish, labelled, print_json, terminal_progress, warn
+from .flags import PATH, GroupedCommand, Word, flag, given, group
 from .summary import error_figure
 
 _SHOWN = 8
@@ -46,10 +47,8 @@ def command(original: Path, converted: Path, **flags: Any) -> None:
       ampify verify det det_amp --inputs pages.npz
       ampify verify det det_amp --shape x=1,3,640,640 --tolerance 5e-3
     """
-    given = {name: value for name, value in flags.items() if value not in (None, ())}
-    result = core.verify(original, converted, progress=terminal_progress(), **given)
-    for warning in result.report["warnings"]:
-        warn(warning)
+    result = core.verify(original, converted, progress=terminal_progress(), **given(flags))
+    warn(result.report["warnings"])
     if console.json:
         print_json(result.report)
     verdict = "Passed" if result.passed else "Failed"
@@ -59,7 +58,7 @@ def command(original: Path, converted: Path, **flags: Any) -> None:
     finish(result.failures)
 
 
-def _facts(report: dict[str, Any]) -> list[tuple[str, str]]:
+def _facts(report: Json) -> list[tuple[str, str]]:
     how = "low precision emulated on the CPU" if report["emulated"] else f"on {report['device']}"
     rows = [
         ("error", f"{error_figure(report['error'])} (tolerance {report['tolerance']:g})"),
@@ -71,11 +70,12 @@ def _facts(report: dict[str, Any]) -> list[tuple[str, str]]:
         rows.append(("loss error", error_figure(report["loss_error"])))
     worst = sorted(report["outputs"], key=lambda output: -output["error"])[:_SHOWN]
     lines = [f"{output['name']} {error_figure(output['error'])}" for output in worst]
-    return rows + [("" if position else "outputs", line) for position, line in enumerate(lines)]
+    return rows + labelled("outputs", lines)
 
 
-def _inputs(inputs: dict[str, Any]) -> str:
+def _inputs(inputs: Json) -> str:
     if inputs["seeded"] is None:
         return counted(inputs["files"], "file")
     shapes = [f"{name} {shape}" for name, shape in inputs["seeded"].items()]
-    return ", ".join(["seeded", *shapes[:_SHOWN], *["..."] * (len(shapes) > _SHOWN)])
+    more = ", ..." if len(shapes) > _SHOWN else ""
+    return ", ".join(["seeded", *shapes[:_SHOWN]]) + more
