@@ -36,7 +36,7 @@ def add_loss_scaling(
     deciding = {p.gradient for p in anatomy.parameters} | {v for op in update for v in touched(op)}
     flags: list[Value] = []
     builder.role = OPTIMIZE
-    with builder.into([]) as ops:
+    with builder.rewriting(body) as ops:
         for position, op in enumerate(body.ops):
             if op in phases:
                 later = body.ops[position + 1 :]
@@ -52,7 +52,6 @@ def add_loss_scaling(
                 _guard(builder, flags[0], phases[op], later)
             elif op not in members:
                 ops.append(op)
-    body.ops[:] = ops
     return len(phases)
 
 
@@ -144,12 +143,11 @@ class Statistics:
         self.sizes = [value.size or 0 for value in self.tensors]
         self.saved = builder.value("ampify.statistics", FP32, (sum(self.sizes),))
         if self.tensors:
-            body, role = builder.program.body, builder.role
-            builder.role = FORWARD
-            with builder.into([]) as saving:
+            body = builder.program.body
+            with builder.in_role(FORWARD), builder.into([]) as saving:
                 builder.call("concat", self.saved, x=self.tensors, axis=0)
             position = body.ops.index(norms[0])
-            body.ops[position:position], builder.role = saving, role
+            body.ops[position:position] = saving
 
     def restore_if(self, found: Value) -> None:
         if self.tensors:

@@ -97,7 +97,7 @@ class UpdateRewriter:
         builder.role = OPTIMIZE
         wide = self._gradients_to_widen(anatomy)
         updating = set(anatomy.update)
-        with builder.into([]) as ops:
+        with builder.rewriting(body) as ops:
             for op in body.ops:
                 ops.append(op)
                 if op in updating:
@@ -107,7 +107,6 @@ class UpdateRewriter:
                     continue
                 for gradient in filter(wide.__contains__, op.results()):
                     self._widen(gradient, op)
-        body.ops[:] = ops
 
     def _gradients_to_widen(self, anatomy: Anatomy) -> set[Value]:
         low = {gradient for gradient in anatomy.gradients if gradient.dtype in LOW}
@@ -137,11 +136,9 @@ class UpdateRewriter:
         return param.dtype == FP16 and number >= SMALLEST_NORMAL[FP16]
 
     def _widen(self, gradient: Value, maker: Op) -> None:
-        role = maker.attrs.get("op_role", self.builder.role)
-        role, self.builder.role = self.builder.role, role
-        self.widened[gradient] = self.builder.cast(gradient, FP32)
+        with self.builder.in_role(maker.attrs.get("op_role", self.builder.role)):
+            self.widened[gradient] = self.builder.cast(gradient, FP32)
         self._moved[gradient.cell] = self.widened[gradient].cell
-        self.builder.role = role
 
     def _adapt(self, op: Op) -> None:
         for inner in with_blocks([op]):

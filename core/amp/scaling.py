@@ -84,16 +84,14 @@ def successor(builder: Builder, value: Value) -> Value:
 def scale_seeds(builder: Builder, seeds: Iterable[Seed], scale: Value) -> None:
     """Scaling the seed, and not the loss, leaves the loss as users fetch it."""
     seed_of = {seed.op: seed.value for seed in seeds}
-    role, builder.role = builder.role, BACKWARD
     body = builder.program.body
-    with builder.into([]) as ops:
+    with builder.in_role(BACKWARD), builder.rewriting(body) as ops:
         for op in body.ops:
             ops.append(op)
             if seed := seed_of.get(op):
                 ones = successor(builder, seed)
                 op.set_output("out", ones)
                 builder.scale(ones, scale, out=seed)
-    body.ops[:], builder.role = ops, role
 
 
 def unscale(

@@ -14,7 +14,7 @@ from .dtypes import FP32, SHORT
 from .model import ADDED_SCOPE, Block, Cell, Format, Op, Ports, Program, Value
 
 # The bits of ProgramDesc's `op_role`.
-FORWARD, BACKWARD, OPTIMIZE, RPC, DIST, LR_SCHEDULE, LOSS = 0, 1, 2, 4, 8, 16, 256
+FORWARD, BACKWARD, OPTIMIZE, RPC, LR_SCHEDULE, LOSS = 0, 1, 2, 4, 16, 256
 
 
 def native_type(kind: str, format: Format) -> str:
@@ -68,6 +68,21 @@ class Builder:
             yield ops
         finally:
             self.ops = outer
+
+    @contextmanager
+    def rewriting(self, block: Block) -> Iterator[list[Op]]:
+        """Collects the ops that take the place of the block's own at the end."""
+        with self.into([]) as ops:
+            yield ops
+        block.ops[:] = ops
+
+    @contextmanager
+    def in_role(self, role: int) -> Iterator[None]:
+        outer, self.role = self.role, role
+        try:
+            yield
+        finally:
+            self.role = outer
 
     def op(self, kind: str, outputs: Mapping[str, Value | list[Value]], /, **arguments: Any) -> Op:
         """Arguments that are values, or lists of them, become inputs; the rest, attributes."""

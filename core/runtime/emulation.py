@@ -88,14 +88,13 @@ def _names_low(attribute: str, held: object) -> bool:
 def _round_results(
     block: Block, builder: Builder, low: Mapping[Value, str], exact: set[Op], read: set[Value]
 ) -> None:
-    with builder.into([]) as ops:
+    with builder.rewriting(block) as ops:
         for op in block.ops:
             ops.append(op)
             for port, values in op.outputs.items() if op not in exact else ():
                 for position, value in enumerate(values):
                     if value in low and _needs_rounding(op, port, value, read):
                         values[position] = _round(builder, op, value, low[value])
-    block.ops[:] = ops
 
 
 def _needs_rounding(op: Op, port: str, value: Value, read: set[Value]) -> bool:

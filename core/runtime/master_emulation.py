@@ -11,12 +11,11 @@ def rewire_onto_masters(program: Program) -> None:
         return
     builder = Builder(program, OPTIMIZE)
     for block in program.blocks():
-        with builder.into([]) as ops:
+        with builder.rewriting(block) as ops:
             for op in block.ops:
                 ops.append(op)
                 if _has_masters(op):
                     _rewire(builder, op)
-        block.ops[:] = ops
 
 
 def _has_masters(op: Op) -> bool:

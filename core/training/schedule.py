@@ -116,7 +116,7 @@ def add_schedule(anatomy: Anatomy, schedule: Schedule, state: State) -> Value:
     updating = set(anatomy.update)
     replaced: dict[Value, Value] = {}
     factor = None
-    with builder.into([]) as ops:
+    with builder.rewriting(program.body) as ops:
         for op in program.body.ops:
             for rate in (v for v in touched(op) if op in updating and v in rates):
                 if rate not in replaced:
@@ -125,7 +125,6 @@ def add_schedule(anatomy: Anatomy, schedule: Schedule, state: State) -> Value:
             for reader in with_blocks([op] if op in updating else []):
                 reader.replace_operands(lambda value: replaced.get(value, value))
             ops.append(op)
-    program.body.ops[:] = ops
     with builder.into([]) as counting:
         advance(builder, counter)
     _insert_after_last_optimizer(program, counting)
