@@ -232,7 +232,9 @@ def _set_attrs(
     message: Any, op: Op, before: dict[str, Any], known: op_tables.DescSignature | None
 ) -> None:
     native = {ours: theirs for theirs, ours in known.attrs.items()} if known else {}
-    types = {"op_role_var": desc_attrs.STRINGS, **(known.attr_types if known else {})}
+    # A gradient op has the attributes of its forward op.
+    typed = op_tables.desc_signature(op.type.removesuffix("_grad")) or known
+    types = {"op_role_var": desc_attrs.STRINGS, **(typed.attr_types if typed else {})}
     for name, value in op.attrs.items():
         if name not in before or (before[name] is not value and before[name] != value):
             name = native.get(name, name)

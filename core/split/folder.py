@@ -89,7 +89,7 @@ def read_split(folder: Path) -> Split:
         if programs[name].format != cluster.format:
             raise _mismatch(folder, f"{name} is in another format")
     split = Split(cluster, programs)
-    if problem := next(_problems(split), None):
+    if problem := next(mismatches(split), None):
         raise _mismatch(folder, problem)
     return split
 
@@ -99,7 +99,8 @@ def _mismatch(folder: Path, problem: str) -> InputError:
     return InputError(cause, CONVERT_AGAIN)
 
 
-def _problems(split: Split) -> Iterator[str]:
+def mismatches(split: Split) -> Iterator[str]:
+    """Each way in which the programs differ from what the cluster says of them."""
     cluster = split.cluster
     for number, task in enumerate(cluster.tasks):
         yield from _trainer_problems(split, number, task)
@@ -122,8 +123,9 @@ def _trainer_problems(split: Split, number: int, task: Task) -> Iterator[str]:
     for name in sorted(read - {*task.pulls, *split.on_trainers(), cluster.loss_scale}):
         yield f"{file} reads {name}, which is neither pulled nor created"
     outputs = [value for _, value in main.fetches()]
-    expected = [(shapes[name], dtype) for name, dtype in task.pushes.items()]
-    gradients = [(value.shape, value.dtype) for value in outputs[1 : 1 + len(expected)]]
+    # Paddle declares the gradient of a scalar with or without a dimension.
+    expected = [(shapes[name] or (1,), dtype) for name, dtype in task.pushes.items()]
+    gradients = [(value.shape or (1,), value.dtype) for value in outputs[1 : 1 + len(expected)]]
     if len(outputs) != 1 + len(expected) + bool(cluster.loss_scale) or gradients != expected:
         yield f"{file} does not return the gradients that are pushed"
     feeds = {value.name for value in main.feeds()}

@@ -8,6 +8,7 @@ from ..ir.edit import Copier, empty_like
 from ..ir.model import Op, Program, Value
 from ..training.stages import touched, with_blocks, written
 from .cluster import gradient_feed, rows_feed
+from .tables import open_height
 from .update import Update, norm_ops
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -105,6 +106,9 @@ class _Cutter(Copier):
         if value not in self.values:
             copy = super().value(value)
             copy.shape = self._shape(value)
+            if copy.shape != value.shape and -1 in (copy.shape or ()):
+                open_height(copy)
+                self.cells[value.cell] = copy.cell
             if value in self.update.owner and value.form != "none" and not value.cell.persistable:
                 # One variable may hold a table's pushed rows first, and all its rows later.
                 copy.cell, copy.form = self.builder.cell(f"{value.name}.shard"), "dense"

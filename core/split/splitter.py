@@ -16,7 +16,7 @@ from ..options import ConvertOptions
 from ..training.anatomy import Anatomy, analyse
 from ..training.state import State
 from .cluster import OVERFLOW_FEED, TRAINER, Cluster, Placed, Task, server_role
-from .folder import LOCAL, Split
+from .folder import LOCAL, Split, mismatches
 from .merged import unmerge_optimizers
 from .modes import Estimate, estimate, not_sgd
 from .placement import Demand, Shard, place
@@ -78,6 +78,8 @@ def split_programs(
     files = outcome.split.programs
     files[cluster.file(TRAINER, "startup")] = _trainer_startup(cluster, mains, starter)
     outcome.split = Split(replace(cluster, tasks=tasks), files | updaters)
+    if problem := next(mismatches(outcome.split), None):
+        raise unsound(f"its shapes do not agree, so that {problem}")
     return outcome
 
 

@@ -77,7 +77,7 @@ def _narrow(op: Op, shard: Shard) -> None:
         for port in _SHAPE_PORTS:
             op.inputs.pop(port, None)
         op.attrs["shape"] = out.shape
-    if seed := op.attrs.get("seed"):
+    if isinstance(seed := op.attrs.get("seed"), int) and seed:
         # With one fixed seed, every shard would be a copy of the first.
         op.attrs["seed"] = (seed - 1 + shard.start * _SEED_STRIDE) % _SEEDS + 1
     for name in _VALUE_LISTS if op.kind == "assign_value" else ():

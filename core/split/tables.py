@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..ir.dataflow import readers, upstream
-from ..ir.model import Op, Program, Value
+from ..ir.model import Cell, Op, Program, Value
 from ..ir.ports import category, has_trait
 from ..training.anatomy import Anatomy
 
@@ -51,13 +51,24 @@ def gradient_makers(gradient: Value) -> set[Op]:
     return sums | {v.producer for v in terms if v.producer and v.producer.kind in LOOKUP_GRADIENTS}
 
 
+def open_height(value: Value) -> None:
+    """Lets a table hold any number of rows. Paddle loads no parameter of such a shape."""
+    value.shape = (-1, *(value.shape or ())[1:])
+    if value.cell.persistable and (value.cell.is_parameter or value.cell.source):
+        value.source, value.cell = None, Cell(value.name, persistable=True)
+
+
 def _is_sparse_lookup(op: Op) -> bool:
     return op.kind == "embedding" and bool(op.attrs.get("sparse") or op.attrs.get("is_distributed"))
 
 
 def _obstacle(table: Table, uses: list[Op], passes: set[Op]) -> str | None:
-    if table.value.size is None or len(table.value.shape or ()) != 2:
-        return "it is not a matrix of known size"
+    if not (table.value.size and table.value.is_float) or len(table.value.shape or ()) != 2:
+        return "it is not a matrix of floats with a known size"
+    if any(
+        not op.input("x") or not op.inputs["x"][0].dtype for op in uses if "embedding" in op.kind
+    ):
+        return "a lookup has no ids"
     for op in uses:
         if op not in passes:
             return "it is read inside a loop or a branch"

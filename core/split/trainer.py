@@ -15,7 +15,7 @@ from ..ir.model import Op, Program, Value
 from ..options import ConvertOptions
 from ..training.anatomy import Anatomy
 from .cluster import Lookup
-from .tables import LOOKUP_GRADIENTS, Table, gradient_makers
+from .tables import LOOKUP_GRADIENTS, Table, gradient_makers, open_height
 from .update import unsound
 
 LOSS_OUTPUT = "ampify.loss"
@@ -80,7 +80,7 @@ def localise(program: Program, tables: Mapping[str, Table]) -> Lookups:
             op.attrs["padding_idx"] = sorted(paddings).index(padding)
     for table in tables.values():
         for value in (table.value, *(v for op in table.gradient_ops for v in op.results())):
-            value.shape = (-1, *(value.shape or ())[1:])
+            open_height(value)
     return Lookups(tuple(entries), ids_program)
 
 

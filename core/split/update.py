@@ -67,8 +67,8 @@ def analyse_update(program: Program, anatomy: Anatomy, tables: Collection[str]) 
         name, gradient = trained.name, trained.gradient
         if gradient is None or gradients.setdefault(name, gradient) is not gradient:
             raise unsound(f"{name} is not updated from exactly one gradient")
-        if trained.value.size is None:
-            raise unsound(f"the shape of {name} is not known")
+        if not (trained.value.size and trained.value.is_float and gradient.is_float):
+            raise unsound(f"{name} or its gradient is no tensor of floats with a known shape")
         parameters[name] = trained.value
         for value in (trained.value, *trained.state.values()):
             if value is trained.value or value.cell in _overwritten(trained.optimizer):
@@ -80,6 +80,8 @@ def analyse_update(program: Program, anatomy: Anatomy, tables: Collection[str]) 
         _assign_owners(update, owners)
         if len(owners) == known:
             break
+    if untyped := [v.name for v in update.owner if v.dtype is None and v.form != "none"]:
+        raise unsound(f"the type of {untyped[0]} is not known")
     _find_compact(update, tables)
     _check_norms(update)
     return update
@@ -137,14 +139,11 @@ def _assign_owners(update: Update, owners: dict[Cell, str]) -> None:
         for value in written(op):
             if value.cell.persistable and owners.setdefault(value.cell, name) != name:
                 raise unsound(f"the updates of several parameters write {value.name}")
-        shape = update.parameters[name].shape
-        if (
-            is_total(op)
-            and _is_summary(update, op.results()[0])
-            and op.operands()[0].shape == shape
-        ):
+        parameter = update.parameters[name]
+        is_norm = is_total(op) and op.operands()[0].size == parameter.size
+        if is_norm and _is_summary(update, op.results()[0]):
             norms[op.results()[0]] = None
-        elif not is_elementwise(op, shape) or _spreads(update, op):
+        elif not is_elementwise(op, parameter.shape) or _spreads(update, op):
             update.whole.setdefault(name, f"{op.type} needs all of it")
     update.norms = list(norms)
 

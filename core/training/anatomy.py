@@ -198,7 +198,7 @@ def _raw(gradient: Value, raw: dict[Value, Value]) -> Value | None:
         if op is None or is_optimizer(op) or op.kind in SCALING_KINDS:
             continue
         # The clipping factor comes from every gradient, so look at operands of this size first.
-        sources = sorted(op.operands(), key=lambda v: v.shape != value.shape)[::-1]
+        sources = sorted(op.operands(), key=lambda v: v.size != value.size)[::-1]
         pending.extend(v for v in sources if v not in seen)
         seen.update(sources)
     return None

@@ -1,5 +1,8 @@
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given
@@ -118,6 +121,26 @@ def test_the_same_input_gives_the_same_bytes(format, tmp_path):
     core.convert(programs("lookups", format)[0], tmp_path / "b", config=tmp_path / "a/ampify.toml")
     for path in (path for path in (tmp_path / "a").rglob("*") if path.is_file()):
         assert path.read_bytes() == (tmp_path / "b" / path.relative_to(tmp_path / "a")).read_bytes()
+
+
+LOAD_ALL = """
+import glob, sys, paddle
+paddle.enable_static()
+for path in glob.glob(sys.argv[1] + "/*/*/*"):
+    program = paddle.load(path)
+    if "startup" in path:
+        paddle.static.Executor().run(program, scope=paddle.static.Scope())
+    print(path)
+"""
+
+
+def test_stock_paddle_loads_every_program(format, tmp_path):
+    split("lookups", format, tmp_path / "sync", level="O1")
+    split("sgd_sparse_clip", format, tmp_path / "geo", level="O2", mode="geo")
+    environment = os.environ | {"FLAGS_enable_pir_api": str(int(format == "pir"))}
+    command = [sys.executable, "-c", LOAD_ALL, tmp_path]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, len(done.stdout.splitlines())) == (0, 18), done.stderr[-2000:]
 
 
 def test_inspect_shows_placement_bytes_and_traffic(format, tmp_path):

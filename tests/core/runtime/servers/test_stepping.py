@@ -21,7 +21,7 @@ SCHEDULES = [
 ]
 OPTIMIZERS = ["momentum_clip_decay", "adamw", "adagrad", "lamb", "adam_lazy"]
 OTHERS = ["sgd_sparse_clip", "sgd_clip_norm", "momentum_sparse", "adagrad_sparse", "merged"]
-AWKWARD = ["shared_table", "lookups", "tied", "lamb_table"]
+AWKWARD = ["shared_table", "lookups", "tied", "lamb_table", "scalar"]
 
 
 @pytest.fixture(autouse=True)
