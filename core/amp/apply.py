@@ -12,12 +12,11 @@ from .flow import result_role
 from .plan import Plan
 
 
-def apply_plan(program: Program, plan: Plan) -> list[Op]:
-    """Rewrites `program` in place, and returns the casts that it added."""
+def apply_plan(program: Program, plan: Plan) -> None:
+    """Rewrites `program` in place."""
     rewriter = _Rewriter(program, plan)
     rewriter.retype()
     rewriter.block(program.body, None)
-    return rewriter.casts
 
 
 def enables_cudnn(op: Op, program: Program, dtype: str) -> bool:
@@ -41,7 +40,6 @@ class _Rewriter:
         self.program, self.plan = program, plan
         self.builder = Builder(program)
         self.frames: list[_Frame] = []
-        self.casts: list[Op] = []
         self.writes = Counter(value.cell for value in program.values())
 
     def retype(self) -> None:
@@ -117,7 +115,6 @@ class _Rewriter:
         frame = self._frame_for(value)
         with self.builder.into(frame.ops):
             copy = self.builder.cast(value, dtype)
-        self.casts.append(frame.ops[-1])
         frame.copies.setdefault(value.cell, {})[value, dtype] = copy
         return copy
 
@@ -159,7 +156,6 @@ class _Rewriter:
                     low.producer = op
                     with self.builder.into(frame.ops):
                         self.builder.cast(low, FP32, out=value)
-                    self.casts.append(frame.ops[-1])
                     frame.copies[value.cell] = {(value, dtype): low}
 
     def _keep_attributes_true(self, op: Op, is_low: bool) -> None:

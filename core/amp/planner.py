@@ -150,7 +150,7 @@ def _hazards(survey: hazards.Survey, op_settings: Mapping[Op, Setting]) -> hazar
 
 
 def _paint_backward(canvas: Canvas, backward: set[Op], forward_of: Mapping[Op, Op]) -> None:
-    flow, constants = canvas.flow, dict[Op | None, None]()
+    flow, constants = canvas.flow, dict[Op, None]()
     for op in (op for op in flow.ops if op in backward and op not in canvas.kept):
         sources = flow.sources(op)
         if partner := forward_of.get(op):
@@ -169,20 +169,20 @@ def _paint_backward(canvas: Canvas, backward: set[Op], forward_of: Mapping[Op, O
         else:
             canvas.low[op] = Reason("follows", f"it reads only {canvas.dtype} tensors")
     shades: dict[Value, Shade] = {}
-    for op in filter(None, constants):
+    for op in constants:
         follow_readers(op, canvas, shades)
     bind(canvas)
 
 
 def _note_cudnn(plan: Plan, program: Program) -> None:
     switched = [op for op in plan.low_ops if enables_cudnn(op, program, plan.dtype)]
-    why = f"only cuDNN has its {plan.dtype} kernel"
+    why = f"use_cudnn was set, since only cuDNN has its {plan.dtype} kernel"
     for op in switched:
         reason = plan.reasons[op]
-        plan.reasons[op] = Reason(reason.code, f"{reason.text}; use_cudnn was set, since {why}")
+        plan.reasons[op] = Reason(reason.code, f"{reason.text}; {why}")
     if switched:
         plan.notes.append(
-            f"use_cudnn was set on {len(switched)} ops: {why.replace('its', 'their')}"
+            f"use_cudnn was set on {len(switched)} ops: only cuDNN has their {plan.dtype} kernel"
         )
 
 

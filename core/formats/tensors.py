@@ -39,7 +39,6 @@ class Record:
     shape: tuple[int, ...]
     # The bytes before the tensor's description: versions and LoD.
     prefix: bytes
-    start: int
     data_start: int
 
     @property
@@ -110,9 +109,7 @@ def read_record(file: BinaryIO, path: Path, file_size: int, name: str) -> Record
         raise foreign
     data_start = file.tell()
     file.seek(start)
-    record = Record(
-        name, path, DTYPES[desc.data_type], shape, file.read(prefix_size), start, data_start
-    )
+    record = Record(name, path, DTYPES[desc.data_type], shape, file.read(prefix_size), data_start)
     file.seek(data_start)
     need(record.nbytes)
     file.seek(data_start + record.nbytes)

@@ -61,11 +61,12 @@ def find_weights(program: Program, path: Path, params: Path | None = None) -> We
 def require_weights(program: Program, path: Path, params: Path | None = None) -> Weights:
     weights = find_weights(program, path, params)
     if weights is None:
+        cause = f"{path} needs weights, but no {path.stem}.pdiparams lies beside it."
+        if params:
+            count = len(program.persistables())
+            cause = f"{path} needs {count:,} weights, and {params} does not hold them."
         raise InputError(
-            f"{path} needs {len(program.persistables()):,} weights, "
-            f"and {params or path.with_suffix('.pdiparams')} does not hold them."
-            if params
-            else f"{path} needs weights, but no {path.stem}.pdiparams lies beside it.",
+            cause,
             "Put them beside the program, name them with --params, "
             "or convert the program alone with --no-params.",
         )

@@ -4,7 +4,7 @@ Every low tensor is declared fp32, and rounded wherever it is produced. Ops ther
 in fp32, as GPU kernels do, but in another order.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 
@@ -61,8 +61,8 @@ def uses_low_precision(program: Program) -> bool:
     return any(value.dtype in LOW for value in program.values())
 
 
-def emulate(program: Program, rounds: Callable[[Op], bool] = lambda op: True) -> Emulation:
-    """A copy of `program` that a CPU can run. Only the results of ops that `rounds` are rounded."""
+def emulate(program: Program) -> Emulation:
+    """A copy of `program` that a CPU can run."""
     copier = Copier()
     copy = copier.program(program)
     rewire_onto_masters(copy)
@@ -74,10 +74,9 @@ def emulate(program: Program, rounds: Callable[[Op], bool] = lambda op: True) ->
         value.dtype = FP32
     for op in copy.walk():
         op.attrs.update({name: FP32 for name, held in op.attrs.items() if _names_low(name, held)})
-    exact = {new for op, new in copier.ops.items() if op.kind in _EXACT or not rounds(op)}
     builder, read = Builder(copy), {v for op in copy.walk() for v in op.operands()}
     for block in copy.blocks():
-        _round_results(block, builder, low, exact, read)
+        _round_results(block, builder, low, read)
     return Emulation(copy, copier.values, copier.ops, given)
 
 
@@ -86,12 +85,12 @@ def _names_low(attribute: str, held: object) -> bool:
 
 
 def _round_results(
-    block: Block, builder: Builder, low: Mapping[Value, str], exact: set[Op], read: set[Value]
+    block: Block, builder: Builder, low: Mapping[Value, str], read: set[Value]
 ) -> None:
     with builder.rewriting(block) as ops:
         for op in block.ops:
             ops.append(op)
-            for port, values in op.outputs.items() if op not in exact else ():
+            for port, values in op.outputs.items() if op.kind not in _EXACT else ():
                 for position, value in enumerate(values):
                     if value in low and _needs_rounding(op, port, value, read):
                         values[position] = _round(builder, op, value, low[value])

@@ -89,26 +89,17 @@ def parse_schedule(text: str) -> Schedule:
     return Schedule(kind, **numbers)
 
 
-def create_counter(state: State) -> Value:
-    return state.create(COUNTER, "int64", 0)
-
-
-def advance(builder: Builder, counter: Value) -> Value:
-    """Appends the ops that count one more update."""
-    return builder.call("add", counter.again(), x=counter, y=builder.full(1, "int64"))
-
-
-def scheduled(builder: Builder, rate: Value, factor: Value) -> Value:
+def _scheduled(builder: Builder, rate: Value, factor: Value) -> Value:
     if rate.dtype != factor.dtype:
         factor = builder.cast(factor, str(rate.dtype))
     out = builder.value(f"{rate.name}.scheduled", str(rate.dtype), (1,))
     return builder.call("multiply", out, x=rate, y=factor)
 
 
-def add_schedule(anatomy: Anatomy, schedule: Schedule, state: State) -> Value:
-    """Makes every optimizer follow the schedule. Returns the counter; `anatomy` is then stale."""
+def add_schedule(anatomy: Anatomy, schedule: Schedule, state: State) -> None:
+    """Makes every optimizer follow the schedule. `anatomy` is then stale."""
     builder, program = state.main, state.main.program
-    counter = create_counter(state)
+    counter = state.create(COUNTER, "int64", 0)
     builder.role = LR_SCHEDULE
     read = {p.learning_rate: None for p in anatomy.parameters if p.learning_rate}
     # From the stored rate, the schedule also reaches a decay that is computed from it.
@@ -121,14 +112,13 @@ def add_schedule(anatomy: Anatomy, schedule: Schedule, state: State) -> Value:
             for rate in (v for v in touched(op) if op in updating and v in rates):
                 if rate not in replaced:
                     factor = factor or schedule.factor(builder, counter)
-                    replaced[rate] = scheduled(builder, rate, factor)
+                    replaced[rate] = _scheduled(builder, rate, factor)
             for reader in with_blocks([op] if op in updating else []):
                 reader.replace_operands(lambda value: replaced.get(value, value))
             ops.append(op)
     with builder.into([]) as counting:
-        advance(builder, counter)
+        builder.call("add", counter.again(), x=counter, y=builder.full(1, "int64"))
     _insert_after_last_optimizer(program, counting)
-    return counter
 
 
 def _insert_after_last_optimizer(program: Program, ops: list[Op]) -> None:
