@@ -36,6 +36,22 @@ class Lod(NamedTuple):
     offsets: tuple[tuple[int, ...], ...]
 
 
+def lod_offsets(given: Any, rows: int) -> tuple[int, ...] | None:
+    """One level of offsets, if these are whole numbers that rise from 0 to `rows`."""
+    offsets = np.squeeze(given)
+    if offsets.ndim != 1 or offsets.dtype.kind not in "iu" or not offsets.size:
+        return None
+    rises = offsets[0] == 0 and offsets[-1] == rows and all(offsets[1:] >= offsets[:-1])
+    return tuple(offsets.tolist()) if rises else None
+
+
+def would_wrap(array: Array, dtype: np.dtype[Any]) -> bool:
+    """Whether `array` holds integers beyond the range of the integer `dtype`."""
+    if not (array.size and array.dtype.kind in "iu" and dtype.kind in "iu"):
+        return False
+    return int(array.min()) < np.iinfo(dtype).min or int(array.max()) > np.iinfo(dtype).max
+
+
 def read_arrays(path: Path) -> dict[str, Array]:
     """Every array of an .npz, by name. Only numbers and booleans are admitted."""
     try:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError, did_you_mean
-from ..formats.arrays import LOD_SUFFIX, Lod, read_arrays
+from ..formats.arrays import LOD_SUFFIX, Lod, lod_offsets, read_arrays, would_wrap
 from ..formats.tensors import Array, numpy_dtype
 from ..ir.dtypes import FP32, LOW
 from ..ir.model import Program, Value
@@ -143,6 +143,9 @@ def _tensor(
     if name in limits and array.size and not 0 <= array.min() <= array.max() < limits[name]:
         cause = f"{origin} holds {name} from {array.min()} to {array.max()}"
         raise InputError(f"{cause}, for a table of {limits[name]:,} rows.", "Check the ids.")
+    if would_wrap(array, wanted):
+        cause = f"{origin} holds numbers in {name} that {wanted} cannot."
+        raise InputError(cause, "Check the data, or build the program with a wider feed.")
     array = array.astype(wanted, copy=False)
     if name + LOD_SUFFIX in arrays:
         return Lod(array, (_offsets(origin, name, arrays[name + LOD_SUFFIX], len(array)),))
@@ -150,14 +153,10 @@ def _tensor(
 
 
 def _offsets(origin: str, name: str, given: Any, rows: int) -> tuple[int, ...]:
-    offsets = np.atleast_1d(np.squeeze(given))
-    is_valid = offsets.ndim == 1 and offsets.dtype.kind in "iu" and len(offsets) > 1
-    if not (
-        is_valid and offsets[0] == 0 and offsets[-1] == rows and all(offsets[1:] >= offsets[:-1])
-    ):
+    if (offsets := lod_offsets(given, rows)) is None:
         cause = f"{origin} holds no valid offsets under {name}{LOD_SUFFIX}."
         raise InputError(cause, f"Give one level of integers that rise from 0 to {rows:,}.")
-    return tuple(offsets.tolist())
+    return offsets
 
 
 def _is_whole(column: Array | Lod, feed: Value, batch_size: int) -> bool:

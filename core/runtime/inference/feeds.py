@@ -1,13 +1,12 @@
 """A user's arrays, checked against the feeds of a program."""
 
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
 from ...errors import InputError, did_you_mean
-from ...formats.arrays import LOD_SUFFIX, Lod, array_files, read_arrays
+from ...formats.arrays import LOD_SUFFIX, Lod, array_files, lod_offsets, read_arrays, would_wrap
 from ...formats.tensors import Array, numpy_dtype
 from ...ir.model import Value
 
@@ -83,11 +82,10 @@ def _in_dtype(array: Array, feed: Value) -> Array:
     is_integer = array.dtype.kind in "iu" and dtype.kind in "iu"
     if not (array.dtype == dtype or is_integer or (feed.is_float and array.dtype.kind == "f")):
         raise ValueError(f"holds {feed.name} as {array.dtype}")
-    with np.errstate(over="ignore"):
-        converted = array.astype(dtype, copy=False)
-    if is_integer and not np.array_equal(converted, array):
+    if would_wrap(array, dtype):
         raise ValueError(f"holds numbers in {feed.name} that {dtype} cannot")
-    return converted
+    with np.errstate(over="ignore"):
+        return array.astype(dtype, copy=False)
 
 
 def _lod_keys(feed: Value, arrays: Mapping[str, Array]) -> list[str]:
@@ -111,14 +109,7 @@ def _offsets(
 ) -> tuple[tuple[int, ...], ...]:
     levels: list[tuple[int, ...]] = []
     for key in reversed(keys):
-        given = arrays[key]
-        level = tuple(given.ravel().tolist())
-        is_row = given.dtype.kind in "iu" and given.size > 1 and given.shape[-1] == given.size
-        if (
-            not is_row
-            or (level[0], level[-1]) != (0, rows)
-            or any(a > b for a, b in pairwise(level))
-        ):
+        if (level := lod_offsets(arrays[key], rows)) is None:
             raise ValueError(f"must hold in {key} whole numbers that rise from 0 to {rows}")
         levels.insert(0, level)
         rows = len(level) - 1

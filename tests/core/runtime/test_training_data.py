@@ -46,6 +46,11 @@ def test_data_that_does_not_fit_is_refused(arrays, cause, tmp_path):
         table(tmp_path, [IDS, X], **arrays)
 
 
+def test_integers_too_large_for_their_feed_are_refused(tmp_path):
+    with pytest.raises(InputError, match="that int32 cannot"):
+        table(tmp_path, [Value(Cell("n"), "int32", (-1,))], n=[1, 2**32 + 1])
+
+
 def test_a_generator_is_given_its_rank(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.chdir(tmp_path)
