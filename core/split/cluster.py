@@ -114,8 +114,11 @@ def main_program(model: Path) -> Path:
     """The trainer's first main program if `model` is a split's folder, and else `model`."""
     if not is_split(model):
         return model
-    is_pir = read_document(model).get("format") == "pir"
-    return model / TRAINER / f"main{_SUFFIXES['pir' if is_pir else 'desc']}"
+    format = read_cluster(model).format if read_document(model)["runtime"] == "ray" else "desc"
+    path = model / TRAINER / f"main{_SUFFIXES[format]}"
+    if not path.is_file():
+        raise InputError(f"{model / CLUSTER_NAME} needs {path}, which is missing.", CONVERT_AGAIN)
+    return path
 
 
 def read_document(folder: Path) -> dict[str, Any]:
