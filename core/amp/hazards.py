@@ -25,6 +25,8 @@ _LARGEST_ANGLE_ERROR = 0.1
 _ADDITIVE = frozenset({"add", "subtract", "add_n", "maximum", "fmax"})
 _KEEPS_A_FLOOR = _ADDITIVE | {"scale", "clip", "abs", "cast", "multiply", "mean", "sum", "square"}
 _DIVISIONS = frozenset({"divide", "floor_divide", "remainder"})
+_INVERSES = _DIVISIONS | {"elementwise_pow", "pow", "reciprocal", "rsqrt"}
+_APPROACHES_ONE = frozenset({"sigmoid", "softmax", "tanh"})
 _STAYS_WIDE = frozenset({"add", "subtract", "scale", "mean", "mean_all", "cast"})
 _IGNORES_TINY = frozenset({"sigmoid", "hardsigmoid", "softmax", "cos", "exp", "clip", "minimum"})
 
@@ -153,9 +155,19 @@ def _own_epsilon(op: Op, survey: Survey) -> float | None:
     return next(filter(survey.is_tiny, candidates), None)
 
 
+def _probabilities(flow: Flow) -> set[Value]:
+    """Rounded, these reach 1 long before an epsilon in `1 - p + eps` would begin to matter."""
+    nodes: set[Value] = set()
+    for op in flow.ops:
+        is_shifted = op.kind in ("scale", "subtract", "clip")
+        if op.kind in _APPROACHES_ONE or (is_shifted and not nodes.isdisjoint(flow.sources(op))):
+            nodes.update(flow.results(op))
+    return nodes
+
+
 def epsilons(survey: Survey) -> Findings:
     floors, guarded = _floors(survey)
-    chain = set(floors)
+    chain = set(floors) | (_probabilities(survey.flow) if guarded else set())
     for guard in guarded:
         nodes = [node for node in survey.flow.sources(guard) if node in floors] or [*floors][:1]
         text = f"{survey.dtype} would lose the {floors[nodes[0]]:.3g} that guards {guard.type}"
@@ -163,7 +175,7 @@ def epsilons(survey: Survey) -> Findings:
         chain.difference_update(node for op in ops[1:] for node in survey.flow.results(op))
         for op in ops:
             yield op, Reason("epsilon", text)
-    inverses = [op for op in guarded if op.kind != "sqrt" and not op.kind.startswith("log")]
+    inverses = [op for op in guarded if op.kind in _INVERSES]
     for op, source in _readers_of_wide(inverses, survey.flow):
         yield (
             op,

@@ -13,6 +13,8 @@ from ..ir.ports import has_trait, role
 from ..ops import spec
 
 _FILLS = frozenset({"full", "full_like", "full_batch_size_like", "full_with_tensor"})
+# In place, these name the tensor that they fill, but do not read it.
+_OVERWRITES = frozenset({"assign_value", "fill", "full"})
 _SEQUENCES = frozenset({"arange", "range_v2", "linspace"})
 _NORMALISES = frozenset(
     {"batch_norm", "sync_batch_norm", "exp", "log", "log2", "log10", "log1p", "shape", "shape64"}
@@ -27,6 +29,9 @@ def exact(value: Value) -> float | None:
     op = value.producer
     while op is not None and (op.kind in ("cast", "assign", "reshape")) and (x := op.input("x")):
         op = x.producer
+    if op is not None and op.kind == "assign_value":
+        numbers = {*(op.attrs.get("values") or op.attrs.get("fp32_values") or ())}
+        return float(numbers.pop()) if len(numbers) == 1 else None
     if op is None or op.kind not in _FILLS:
         return None
     given = op.input("value")
@@ -117,7 +122,7 @@ class Magnitudes:
             for value in values
             if value.is_float == result.is_float and value.dtype != "bool"
         ]
-        sizes = [self[value] for value in operands]
+        sizes = [] if kind in _OVERWRITES else [self[value] for value in operands]
         if kind == "scale" and sizes:
             factor, bias = self.constant(op, "scale"), self.constant(op, "bias") or 0.0
             factor = 1.0 if factor is None else factor

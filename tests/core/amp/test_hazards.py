@@ -3,8 +3,13 @@
 import numpy as np
 import pytest
 
+from ampify.core.amp.plan import Context
+from ampify.core.amp.planner import make_plan
+from ampify.core.options import ConvertOptions
+
 from support.converting import convert_text
 from support.errors import emulation_error
+from support.text_programs import program_of
 
 F16, F32 = "float16", "float32"
 RANDOM = np.random.default_rng(0)
@@ -93,6 +98,33 @@ def test_a_bound_just_below_one_guards_a_log_in_bfloat16_too(convert):
         y = log(q)
     """
     assert convert(body, dtype="bfloat16").reasons("clip") == ["epsilon"]
+
+
+def test_an_epsilon_that_pir_assigns_in_place_is_seen():
+    """paddle.assign and paddle.to_tensor write their numbers over a tensor of zeros."""
+    text = "x = feed([4])\nz = full(shape=[1], value=0.0)\ne = assign(z)\ng = add(x, e)"
+    program = program_of(f"{text}\ny = divide(x, g)\nfetch(y)", "pir")
+    _, fill, add, *_ = program.body.ops
+    fill.kind, fill.type, fill.attrs = "assign_value", "assign_value_", {"values": (1e-12,)}
+    fill.inputs = {"output": fill.operands()}
+    plan = make_plan(program, ConvertOptions(level="O2").resolved(), Context())
+    assert plan.reasons[add].code == "epsilon"
+
+
+def test_a_bound_just_below_one_guards_atanh(convert):
+    result = convert("a = matmul(x, w)\np = clip(a, min=-0.9999, max=0.9999)\ny = atanh(p)")
+    assert result.reasons("clip") == ["epsilon"]
+
+
+def test_a_probability_is_not_rounded_before_its_guarded_complement(convert):
+    result = convert("""
+        a = matmul(x, w)
+        p = sigmoid(a)
+        q = scale(p, scale=-1.0, bias=1.0)
+        g = scale(q, bias=1e-7)
+        y = log(g)
+    """)
+    assert result.precisions("matmul") + result.precisions("sigmoid") == [F16, F32]
 
 
 def test_a_weight_that_overflows_stays_fp32_with_what_comes_of_it(convert):
