@@ -80,7 +80,7 @@ class _Reader:
         self.reached: set[int] = set()
 
     def read(self) -> Program:
-        body = self._block(0, 0)
+        body = self._block(0, [], 0)
         for cell in self.persistent.values():
             if not cell.source.used and self.types[cell].form != "other":
                 self.inputs.append(self.types[cell].again())
@@ -115,7 +115,7 @@ class _Reader:
                 yield block.forward_block_idx
             index = block.parent_idx if index else -1
 
-    def _block(self, index: int, depth: int) -> Block:
+    def _block(self, index: int, around: list[dict[str, Cell]], depth: int) -> Block:
         if not 0 <= index < len(self.declared):
             raise MalformedError(f"an op runs block {index}, which does not exist")
         if index in self.reached:
@@ -126,6 +126,8 @@ class _Reader:
         for outer in self._enclosing(index):
             scopes.append(self.scopes[outer])
             self.budget.spend(depth=len(scopes) // 2)
+        # Paddle's converter makes block 0 the parent of every block, however deep it runs.
+        scopes += [scope for scope in around if not any(scope is seen for seen in scopes)]
         ops = [self._op(op, scopes, depth) for op in self.ops[index]]
         return Block(ops, source=index)
 
@@ -187,7 +189,7 @@ class _Reader:
         if op_type in ("feed", "fetch"):
             _drop_holder(op_type, *((read, written) if op_type == "feed" else (written, read)))
         inputs: Ports = {port: [self._read(c) for c in cells] for port, cells in read.items()}
-        blocks = [self._block(index, depth + 1) for index in indices]
+        blocks = [self._block(index, scopes, depth + 1) for index in indices]
         outputs: Ports = {port: [self._write(c) for c in cells] for port, cells in written.items()}
         kind = known.kind if known else unknown_kind(op_type)
         op = Op(kind, op_type, inputs, outputs, attrs, scope, blocks, source)
@@ -210,7 +212,7 @@ class _Reader:
         if len(indices) != 1 or not names:
             raise MalformedError(f"a {message.type} op lacks its block or its condition")
         inputs = {"cond": [self._read(self._find(name, scopes)) for name in names]}
-        block = self._block(indices[0], depth + 1)
+        block = self._block(indices[0], scopes, depth + 1)
 
         def is_outer(cell: Cell) -> bool:
             return any(scope.get(cell.name) is cell for scope in scopes)

@@ -53,6 +53,16 @@ def test_unknown_fields_pass_through_an_edit():
     assert unknown in serialise_program(program)
 
 
+def test_a_nested_block_sees_its_owners_variables_whatever_parent_it_names():
+    text = "x = feed([4])\ngo = less_than(x, x)\nif go:\n    h = relu(x)\n    if go:\n"
+    message = ProgramDesc.FromString(serialise_program(program_of(f"{text}        x = relu(h)")))
+    message.blocks[2].parent_idx = 0  # as Paddle's converter leaves it
+    outer, inner = (
+        op for op in parse_program(message.SerializeToString()).walk() if op.kind == "relu"
+    )
+    assert inner.operands() == outer.results()
+
+
 def test_the_format_is_told_by_content(tmp_path):
     path = tmp_path / "model.pdmodel"
     path.write_bytes(b"\xef\xbb\xbf" + serialise_program(program_of(SMALL, "pir")))
