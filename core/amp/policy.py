@@ -12,6 +12,7 @@ from ..options import ConvertOptions, Region, op_ranges
 
 # The name scope that paddle.static.amp.fp16_guard opens.
 _GUARD_SCOPE = "__use_fp16__"
+_PIR_GUARD = "Paddle saves no fp16_guard in a PIR program; choose ops with a [[region]]"
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ def settings(program: Program, options: ConvertOptions) -> tuple[dict[Op, Settin
         outside = [op for op in ops if _GUARD_SCOPE not in op.scope]
         found.update((op, replace(found[op], unguarded=True)) for op in outside)
         if len(outside) == len(ops):
-            warnings.append("--fp16-guard was given, but no op was built inside an fp16_guard")
+            why = _PIR_GUARD if program.format == "pir" else "no op was built inside an fp16_guard"
+            warnings.append(f"--fp16-guard was given, but {why}")
     return found, warnings
 
 
