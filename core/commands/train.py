@@ -10,7 +10,7 @@ from ..errors import InputError
 from ..options import known_keys
 from ..progress import Progress
 from ..runtime.child import run_in_child
-from ..runtime.training_job import TrainOptions, TrainResult
+from ..runtime.training.job import TrainOptions, TrainResult
 
 __all__ = ["TrainResult", "train"]
 
@@ -47,7 +47,7 @@ def _dispatch(folder: Path, options: TrainOptions, progress: Progress) -> TrainR
 
         return run_in_child(train_on_ray, folder, options, progress=progress)
 
-    from ..runtime.one_process import train_in_one_process
+    from ..runtime.training.one_process import train_in_one_process
 
     for option in fields(options):
         if option.name in _OF_A_SPLIT and getattr(options, option.name) != option.default:

@@ -9,7 +9,7 @@ from ..ir.dtypes import BF16
 from ..report.document import read_report
 from ..report.survey import Json
 from ..runtime.child import run_in_child
-from ..runtime.training_comparison import TrainingComparison, TrainingTrial, compare_training
+from ..runtime.training.comparison import TrainingComparison, TrainingTrial, compare_training
 from ..training.anatomy import is_training
 from ..training.schedule import COUNTER, Schedule, parse_schedule
 from .verify import Trial, type_failures

@@ -4,9 +4,9 @@ import numpy as np
 
 from ampify import core
 from ampify.core.formats.programs import read_program
-from ampify.core.runtime.parameter_files import read_init
-from ampify.core.runtime.trainer import Trainer, load_model
-from ampify.core.runtime.training_data import needed_feeds, open_data
+from ampify.core.runtime.training.data import needed_feeds, open_data
+from ampify.core.runtime.training.parameter_files import read_init
+from ampify.core.runtime.training.trainer import Trainer, load_model
 
 from .paths import training_file, training_programs
 

@@ -11,9 +11,9 @@ from ...split.fleet.folder import FleetFolder, read_folder
 from ...split.fleet.layout import SHARE, Table
 from ...training.rates import filled_numbers
 from ..session import Session
-from ..trainer import Model, load_model
-from ..training_comparison import TrainingComparison, TrainingTrial, measured, trial_batches
-from ..training_data import id_limits, needed_feeds
+from ..training.comparison import TrainingComparison, TrainingTrial, measured, trial_batches
+from ..training.data import id_limits, needed_feeds
+from ..training.trainer import Model, load_model
 from .local_steps import Intercepted, check_ids, descend
 from .starting_values import read_starting_values, started_session, starting_rows
 

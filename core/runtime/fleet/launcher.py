@@ -15,8 +15,8 @@ from ...progress import Progress
 from ...split.fleet.folder import FleetFolder, read_folder
 from ...split.fleet.updates import refusal
 from ..session import load_paddle
-from ..training_data import Batch, needed_feeds, open_data
-from ..training_job import TrainOptions, TrainResult, outcome_warnings, status
+from ..training.data import Batch, needed_feeds, open_data
+from ..training.job import TrainOptions, TrainResult, outcome_warnings, status
 from . import network
 from .environment import assignment
 from .processes import Group, Role, process_group

@@ -10,8 +10,8 @@ from ...split.cluster import TRAINER, server_role
 from ...split.fleet.folder import FleetFolder
 from ...split.fleet.layout import Table
 from ...split.placement import Shard
-from ..parameter_files import read_init
 from ..session import Session
+from ..training.parameter_files import read_init
 
 
 def read_starting_values(folder: FleetFolder, path: Path | None) -> dict[str, Array]:

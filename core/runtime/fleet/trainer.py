@@ -10,10 +10,10 @@ from ...formats.tensors import Array
 from ...split.fleet.folder import FleetFolder
 from ...split.fleet.layout import SHARE, Table
 from ...split.fleet.remote_ops import LOOKUP
-from ..parameter_files import write_save
 from ..session import Session
-from ..training_data import Batch
-from ..training_job import TrainOptions
+from ..training.data import Batch
+from ..training.job import TrainOptions
+from ..training.parameter_files import write_save
 from .client import Client
 from .local_steps import Intercepted, LocalCopy, check_ids
 from .meetings import Meetings

@@ -13,9 +13,9 @@ from ...split.cluster import TRAINER
 from ...split.folder import Split, read_split
 from ...training.anatomy import Anatomy, analyse
 from ..emulation import uses_low_precision
-from ..parameter_files import read_init
-from ..training_comparison import TrainingComparison, TrainingTrial, measured, trial_batches
-from ..training_data import Batch
+from ..training.comparison import TrainingComparison, TrainingTrial, measured, trial_batches
+from ..training.data import Batch
+from ..training.parameter_files import read_init
 from .hosting import OneProcess
 from .job import table_heights
 from .reference import Reference, switch_off_dropout

@@ -12,9 +12,9 @@ from ...formats.tensors import Array
 from ...progress import Advance, Progress
 from ...split.folder import Split, read_split
 from ..emulation import uses_low_precision
-from ..parameter_files import read_init, write_save
-from ..training_data import Table, id_limits, open_data
-from ..training_job import TrainOptions, TrainResult, outcome_warnings, status
+from ..training.data import Table, id_limits, open_data
+from ..training.job import TrainOptions, TrainResult, outcome_warnings, status
+from ..training.parameter_files import read_init, write_save
 from . import checkpoints
 from .hosting import Host, LostError
 from .ray_host import ray_host

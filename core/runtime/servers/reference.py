@@ -12,7 +12,7 @@ from ...ir.model import Op, Program, Value
 from ...training.anatomy import Anatomy
 from ...training.stages import touched, written
 from ..session import Rows, Session
-from ..training_data import Batch
+from ..training.data import Batch
 
 _DROPOUT_RATES = ("p", "dropout", "dropout_prob", "dropout_probability")
 

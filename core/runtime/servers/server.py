@@ -9,7 +9,7 @@ import numpy as np
 
 from ...formats.tensors import Array, numpy_dtype
 from ...split.cluster import OVERFLOW_FEED, Cluster, gradient_feed, rows_feed, server_role
-from ..parameter_files import write_save
+from ..training.parameter_files import write_save
 from .store import Store, derived_seed
 
 Tensors = dict[str, Array]

@@ -11,8 +11,8 @@ from ...formats.programs import parse_program
 from ...formats.tensors import Array
 from ...ir.model import Program
 from ...split.cluster import Cluster
-from ..parameter_files import matching
 from ..session import Session
+from ..training.parameter_files import matching
 
 
 def derived_seed(*numbers: int) -> int:

@@ -19,9 +19,9 @@ from ...ir.ports import has_trait
 from ...split.cluster import TRAINER, Cluster, Task
 from ...split.folder import LOCAL, batch_feeds
 from ..emulation import Emulation, emulate, uses_low_precision
-from ..parameter_files import write_save
 from ..session import Tensor
-from ..training_data import Batch, Generator
+from ..training.data import Batch, Generator
+from ..training.parameter_files import write_save
 from .geo import GeoLink
 from .hosting import Role
 from .links import AsyncLink, Link

@@ -8,7 +8,7 @@ from ampify.core.formats.programs import read_program, serialise_program
 from ampify.core.ir.build import BACKWARD, OPTIMIZE, Builder
 from ampify.core.ir.check import type_faults
 from ampify.core.ir.ports import is_gradient, precision
-from ampify.core.runtime.trainer import Trainer, load_model
+from ampify.core.runtime.training.trainer import Trainer, load_model
 from ampify.core.training.anatomy import analyse
 
 from support.paths import SUFFIX, corpus_program, training_programs

@@ -6,8 +6,8 @@ import pytest
 from ampify import core
 from ampify.core.commands import verify_split
 from ampify.core.progress import Progress
-from ampify.core.runtime.one_process import train_in_one_process
-from ampify.core.runtime.training_job import TrainOptions
+from ampify.core.runtime.training.job import TrainOptions
+from ampify.core.runtime.training.one_process import train_in_one_process
 
 from support.command import ampify
 from support.paths import SAMPLES, training_file

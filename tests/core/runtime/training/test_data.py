@@ -5,7 +5,7 @@ import pytest
 
 from ampify.core.errors import InputError
 from ampify.core.ir.model import Cell, Value
-from ampify.core.runtime.training_data import open_data
+from ampify.core.runtime.training.data import open_data
 
 IDS = Value(Cell("ids"), "int64", (-1, 1))
 X = Value(Cell("x"), "float32", (-1, 2))

@@ -8,18 +8,18 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import InputError
-from ..formats.tensors import Array
-from ..ir.model import Value
-from ..progress import Progress
-from ..training.rates import last_values
-from ..training.schedule import COUNTER, Schedule
-from ..training.state import stored_inputs
+from ...errors import InputError
+from ...formats.tensors import Array
+from ...ir.model import Value
+from ...progress import Progress
+from ...training.rates import last_values
+from ...training.schedule import COUNTER, Schedule
+from ...training.state import stored_inputs
+from ..session import Rows
+from .data import Batch, Table, id_limits, needed_feeds, open_data
+from .job import TrainOptions
 from .parameter_files import read_init
-from .session import Rows
 from .trainer import Model, Trainer, load_model
-from .training_data import Batch, Table, id_limits, needed_feeds, open_data
-from .training_job import TrainOptions
 
 _SEEDED_ROWS = 1024
 _SEEDED_NUMBERS = 2**24

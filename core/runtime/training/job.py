@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError
+from ...errors import InputError
 
 _LEAST = {"batch_size": 1, "steps": 0, "checkpoint_every": 1, "max_restarts": 0, "seed": 0}
 _LEAST |= {"timeout": 1}

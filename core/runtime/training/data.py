@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError, did_you_mean
-from ..formats.arrays import LOD_SUFFIX, Lod, lod_offsets, read_arrays, would_wrap
-from ..formats.tensors import Array, numpy_dtype
-from ..ir.dtypes import FP32, LOW
-from ..ir.model import Program, Value
+from ...errors import InputError, did_you_mean
+from ...formats.arrays import LOD_SUFFIX, Lod, lod_offsets, read_arrays, would_wrap
+from ...formats.tensors import Array, numpy_dtype
+from ...ir.dtypes import FP32, LOW
+from ...ir.model import Program, Value
 
 Batch = dict[str, Array | Lod]
 

@@ -7,23 +7,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..amp.masters import master_names
-from ..amp.scaling import VARIABLES
-from ..errors import InputError
-from ..formats.checkpoints import checkpoint_files, read_checkpoint
-from ..formats.folders import load_program
-from ..formats.programs import looks_like_program, read_program
-from ..formats.tensors import Array, numpy_dtype
-from ..formats.weights import inside_folder
-from ..ir.dtypes import FP32, LOW
-from ..ir.model import Op, Program, Value
-from ..report.document import read_report
-from ..training.anatomy import Anatomy, Parameter, analyse, unapplied_gradients
-from ..training.stages import constant, touched
-from ..training.state import stored_inputs
-from .emulation import emulate, rounded, uses_low_precision
+from ...amp.masters import master_names
+from ...amp.scaling import VARIABLES
+from ...errors import InputError
+from ...formats.checkpoints import checkpoint_files, read_checkpoint
+from ...formats.folders import load_program
+from ...formats.programs import looks_like_program, read_program
+from ...formats.tensors import Array, numpy_dtype
+from ...formats.weights import inside_folder
+from ...ir.dtypes import FP32, LOW
+from ...ir.model import Op, Program, Value
+from ...report.document import read_report
+from ...training.anatomy import Anatomy, Parameter, analyse, unapplied_gradients
+from ...training.stages import constant, touched
+from ...training.state import stored_inputs
+from ..emulation import emulate, rounded, uses_low_precision
+from ..session import Rows, Session, Tensor
 from .parameter_files import matching
-from .session import Rows, Session, Tensor
 
 _STARTS_AT_ZERO = frozenset(
     """adadelta adagrad adam adamax adamw lamb lars_momentum merged_adam merged_momentum momentum

@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
-from ..errors import InputError
-from ..formats.arrays import read_arrays
-from ..formats.checkpoints import SUFFIXES, fitted, read_checkpoint, write_checkpoint
-from ..formats.output import replacing
-from ..formats.tensors import Array, numpy_dtype
-from ..ir.dtypes import FP32, LOW
-from ..ir.model import Value
+from ...errors import InputError
+from ...formats.arrays import read_arrays
+from ...formats.checkpoints import SUFFIXES, fitted, read_checkpoint, write_checkpoint
+from ...formats.output import replacing
+from ...formats.tensors import Array, numpy_dtype
+from ...ir.dtypes import FP32, LOW
+from ...ir.model import Value
 
 
 def read_init(path: Path, stored: Mapping[str, Value]) -> dict[str, Array]:

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import InputError
-from ..formats.checkpoints import read_checkpoint
-from ..formats.tensors import Array
-from ..progress import Progress
-from ..training.state import stored_inputs
+from ...errors import InputError
+from ...formats.checkpoints import read_checkpoint
+from ...formats.tensors import Array
+from ...progress import Progress
+from ...training.state import stored_inputs
+from .data import id_limits, needed_feeds, open_data
+from .job import TrainOptions, TrainResult, outcome_warnings, status
 from .parameter_files import matching, read_init, write_save
 from .trainer import Trainer, load_model
-from .training_data import id_limits, needed_feeds, open_data
-from .training_job import TrainOptions, TrainResult, outcome_warnings, status
 
 _STATE_FILE = "state.pdparams"
 _STEPS_DONE = "ampify.steps_done"

@@ -4,8 +4,8 @@ import pytest
 from ampify.core.errors import InputError
 from ampify.core.formats.checkpoints import read_checkpoint
 from ampify.core.progress import Progress
-from ampify.core.runtime.one_process import train_in_one_process
-from ampify.core.runtime.training_job import TrainOptions
+from ampify.core.runtime.training.job import TrainOptions
+from ampify.core.runtime.training.one_process import train_in_one_process
 
 from support.paths import training_file
 from support.training import convert_fixture
