@@ -4,9 +4,12 @@ import math
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields, replace
+from os import PathLike
 from typing import Any
 
 from .errors import InputError, did_you_mean
+
+StrPath = str | PathLike[str]
 
 LEVELS = ("O0", "OD", "O1", "O2")
 DTYPES = ("float16", "bfloat16")

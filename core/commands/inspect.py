@@ -1,13 +1,12 @@
 """`inspect`: a program's casts and precisions, whoever converted it."""
 
 from dataclasses import dataclass
-from os import PathLike
 from pathlib import Path
 
 from ..formats.folders import load_program
 from ..ir.check import type_faults
 from ..ir.model import Program
-from ..options import ConvertOptions
+from ..options import ConvertOptions, StrPath
 from ..report.document import REPORT_NAME, read_report, reported_reasons
 from ..report.gates import gate_failures
 from ..report.survey import Json, describe
@@ -28,7 +27,7 @@ class InspectResult:
 
 
 def inspect(
-    model: str | PathLike[str], *, max_casts: int | None = None, min_coverage: float | None = None
+    model: StrPath, *, max_casts: int | None = None, min_coverage: float | None = None
 ) -> InspectResult:
     """Lists and type-checks a saved program. Writes nothing."""
     gates = ConvertOptions(max_casts=max_casts, min_coverage=min_coverage)

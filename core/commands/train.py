@@ -2,12 +2,11 @@
 
 import os
 from dataclasses import fields
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..options import known_keys
+from ..options import StrPath, known_keys
 from ..progress import Progress
 from ..runtime.child import run_in_child
 from ..runtime.training.job import TrainOptions, TrainResult
@@ -19,8 +18,8 @@ _OF_A_SPLIT = ("address", "max_restarts", "launch_barrier", "timeout")
 
 
 def train(
-    folder: str | PathLike[str],
-    data: str | PathLike[str],
+    folder: StrPath,
+    data: StrPath,
     *,
     progress: Progress | None = None,
     **options: Any,

@@ -13,7 +13,7 @@ from ..ir.build import OPTIMIZE, Builder
 from ..ir.edit import empty_like
 from ..ir.model import Program, Value
 from ..options import ConvertOptions
-from ..training.anatomy import Anatomy, analyse
+from ..training.anatomy import AFTER_MINIMIZE, Anatomy, analyse
 from ..training.state import State
 from .cluster import OVERFLOW_FEED, TRAINER, Cluster, Placed, Task, server_role
 from .folder import LOCAL, Split, mismatches
@@ -91,7 +91,7 @@ def prepare(path: Path, program: Program) -> None:
     if anatomy is None or not anatomy.optimizers:
         raise InputError(
             f"{path} has no optimizer that ampify knows, so servers would have nothing to run.",
-            "Give the main program that was saved after the optimizer's minimize().",
+            AFTER_MINIMIZE,
         )
     if anatomy.scaling or has_mixed_precision(program, anatomy):
         raise InputError(

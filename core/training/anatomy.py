@@ -18,6 +18,8 @@ from .stages import (
     written,
 )
 
+# The remedy for a program that lacks a part of this.
+AFTER_MINIMIZE = "Give the main program that was saved after the optimizer's minimize()."
 _NOT_STATE = ("param", "grad", "learning_rate", "master_param", "skip_update")
 
 

@@ -9,7 +9,7 @@ from ...ir.dtypes import FP32, ITEM_SIZE, LOW
 from ...ir.edit import empty_like
 from ...ir.model import Program, Value
 from ...options import ConvertOptions
-from ...training.anatomy import Anatomy, Parameter
+from ...training.anatomy import AFTER_MINIMIZE, Anatomy, Parameter
 from ...training.rates import filled_numbers, refuse_zero_rate
 from ...training.schedule import COUNTER, Schedule, parse_schedule
 from ...training.stages import touched, written
@@ -130,7 +130,7 @@ def _trained(anatomy: Anatomy) -> dict[str, Parameter]:
     if not trained or anatomy.loss is None or anatomy.loss.producer not in anatomy.forward:
         raise InputError(
             f"the program has no {'loss' if trained else 'optimizer'}, so it cannot be split.",
-            "Give the main program that was saved after the optimizer's minimize().",
+            AFTER_MINIMIZE,
         )
     found = {parameter.name: parameter for parameter in trained}
     if len(found) < len(trained):

@@ -2,31 +2,28 @@
 
 from dataclasses import replace
 
-from ..errors import InputError
-from ..formats.checkpoints import checkpoint_files
-from ..ir.model import Program
-from ..options import ConvertOptions
-from ..report.document import json_text
-from ..split.cluster import CLUSTER_NAME, TRAINER
-from ..split.fleet.folder import main_file, startup_file
-from ..split.fleet.layout import layout_document
-from ..split.fleet.section import split_section
-from ..split.fleet.split import split_for_fleet
-from ..split.fleet.table_config import CONFIG_NAME, table_config
-from ..split.fleet.updates import refusal
-from ..training.anatomy import analyse
-from .convert_training import checked_startup, refuse_inputs
-from .rewrite import Job, Rewrite
+from ...ir.model import Program
+from ...options import ConvertOptions
+from ...report.document import json_text
+from ...split.cluster import CLUSTER_NAME, TRAINER
+from ...split.fleet.folder import main_file, startup_file
+from ...split.fleet.layout import layout_document
+from ...split.fleet.section import split_section
+from ...split.fleet.split import split_for_fleet
+from ...split.fleet.table_config import CONFIG_NAME, table_config
+from ...split.fleet.updates import refusal
+from ...training.anatomy import analyse
+from .job import Job
+from .preparation import checked_startup, refuse_inputs, required_startup, unsplit_checkpoint_notes
+from .rewrite import Rewrite
 
 
 def convert_fleet(job: Job) -> Rewrite:
     if len(job.mains) > 1:
         raise refusal("serve several main programs", "each push must cover a whole dense table")
-    if job.startup is None:
-        remedy = "Give it with --startup: each role's starting values are made by it."
-        raise InputError("a split needs the startup program.", remedy)
+    startup_path, started = required_startup(job)
     refuse_inputs(job)
-    _, started = checked_startup(job, job.path)
+    checked_startup(job, job.path)
     anatomy = analyse(job.main)
     assert anatomy is not None
     split = split_for_fleet(job.main, started, anatomy, job.options)
@@ -34,7 +31,7 @@ def convert_fleet(job: Job) -> Rewrite:
     origins = {main_file(TRAINER): job.path}
     for role, (main, startup) in split.roles.items():
         programs |= {main_file(role): main, startup_file(role): startup}
-        origins[startup_file(role)] = job.startup[0]
+        origins[startup_file(role)] = startup_path
     files = {
         CLUSTER_NAME: json_text(layout_document(split.layout)),
         CONFIG_NAME: table_config(split.layout),
@@ -44,7 +41,6 @@ def convert_fleet(job: Job) -> Rewrite:
         warnings.append(
             "--min-block-size: ignored, since Paddle cuts dense tables into equal parts"
         )
-    checkpoints = checkpoint_files(job.path, job.params)[:1]
     return Rewrite(
         programs,
         reasons={},
@@ -53,6 +49,6 @@ def convert_fleet(job: Job) -> Rewrite:
         origins=origins,
         files={name: text.encode() for name, text in files.items()},
         sections={"split": split_section(split)},
-        notes=[f"{c.name} was not split; give it to `ampify train --init`" for c in checkpoints],
+        notes=unsplit_checkpoint_notes(job),
         warnings=warnings,
     )

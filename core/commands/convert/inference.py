@@ -3,21 +3,25 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ..amp.apply import apply_plan
-from ..amp.plan import Context
-from ..amp.planner import make_plan
-from ..errors import InputError
-from ..formats.output import Stage
-from ..formats.streaming import peaks, write_weights
-from ..formats.weights import Weights, find_weights, require_weights
-from ..ir.dtypes import FP32, ITEM_SIZE
-from .rewrite import Job, Rewrite
+from ...amp.apply import apply_plan
+from ...amp.plan import Context
+from ...amp.planner import make_plan
+from ...errors import InputError
+from ...formats.output import Stage
+from ...formats.streaming import peaks, write_weights
+from ...formats.weights import Weights, find_weights, require_weights
+from ...ir.dtypes import FP32, ITEM_SIZE
+from ...options import TRAINING_OPTIONS
+from ...training.anatomy import AFTER_MINIMIZE
+from .job import Job, changed_flags
+from .rewrite import Rewrite
 
 if TYPE_CHECKING:
-    from ..runtime.inference.calibration import Calibration
+    from ...runtime.inference.calibration import Calibration
 
 
 def convert_inference(job: Job) -> Rewrite:
+    _refuse_training_flags(job)
     program, options = job.main, job.options
     weights = _weights(job)
     found = {}
@@ -43,14 +47,26 @@ def convert_inference(job: Job) -> Rewrite:
         rewrite.read += weights.paths()
         if not options.no_params:
             _add_weights(rewrite, weights, job)
+    unused = [name for name in TRAINING_OPTIONS if name != "loss_scaling"]
+    if flags := changed_flags(job.options, unused):
+        rewrite.warnings.append(f"{', '.join(flags)}: ignored, since this program does not train")
     return rewrite
 
 
+def _refuse_training_flags(job: Job) -> None:
+    if job.options.servers or job.startup:
+        flag = "--servers" if job.options.servers else "--startup"
+        raise InputError(
+            f"{job.path} has no gradient or optimizer ops, so {flag} does not apply to it.",
+            AFTER_MINIMIZE,
+        )
+
+
 def _calibration(job: Job, weights: Weights, context: Context) -> "Calibration":
-    from ..runtime.child import run_in_child
-    from ..runtime.inference.calibration import calibrate
-    from ..runtime.inference.comparison import SavedModel
-    from ..runtime.inference.feeds import checked_files
+    from ...runtime.child import run_in_child
+    from ...runtime.inference.calibration import calibrate
+    from ...runtime.inference.comparison import SavedModel
+    from ...runtime.inference.feeds import checked_files
 
     files = checked_files(job.inputs, job.main.feeds())
     model = SavedModel(job.path, weights)

@@ -1,36 +1,14 @@
-"""What every kind of conversion is given, and what it hands back to be checked and written."""
+"""What every kind of conversion hands back, to be checked, reported and written."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..amp.plan import Reason
-from ..formats.output import Stage
-from ..ir.model import Op, Program
-from ..options import ConvertOptions
-from ..progress import Progress
-
-
-@dataclass(frozen=True)
-class Job:
-    """The programs are the conversion's own, to rewrite in place. `options` are resolved."""
-
-    mains: dict[Path, Program]
-    startup: tuple[Path, Program] | None
-    params: Path | None
-    inputs: Path | None
-    tolerance: float | None
-    options: ConvertOptions
-    progress: Progress
-
-    @property
-    def path(self) -> Path:
-        return next(iter(self.mains))
-
-    @property
-    def main(self) -> Program:
-        return self.mains[self.path]
+from ...amp.plan import Reason
+from ...formats.output import Stage
+from ...ir.model import Op, Program
+from ...options import ConvertOptions
 
 
 @dataclass

@@ -1,0 +1,92 @@
+"""What a conversion is given: its programs and its options, read and checked."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...config import FILE_KEYS
+from ...errors import InputError
+from ...formats.folders import load_program
+from ...formats.programs import read_program
+from ...ir.model import Program
+from ...options import SPLIT_OPTIONS, ConvertOptions
+from ...progress import Progress
+
+
+@dataclass(frozen=True)
+class Job:
+    """The programs are the conversion's own, to rewrite in place. `options` are resolved."""
+
+    mains: dict[Path, Program]
+    startup: tuple[Path, Program] | None
+    params: Path | None
+    inputs: Path | None
+    tolerance: float | None
+    options: ConvertOptions
+    progress: Progress
+
+    @property
+    def path(self) -> Path:
+        return next(iter(self.mains))
+
+    @property
+    def originals(self) -> dict[Path, Program]:
+        return self.mains | dict([self.startup] if self.startup else [])
+
+    @property
+    def main(self) -> Program:
+        return self.mains[self.path]
+
+
+def read_job(
+    models: list[Path], configured: dict[str, Any], given: dict[str, Any], progress: Progress
+) -> Job:
+    """`given` are the flags, which win over the `configured` options."""
+    settings = configured | given
+    options = ConvertOptions(**{k: v for k, v in settings.items() if k not in FILE_KEYS})
+    mains = dict(map(load_program, models))
+    _check_usage(options, settings, len(models), len(mains))
+
+    def path(key: str) -> Path | None:
+        # A config file is kept with its model, and names that model's other files.
+        is_configured = key in ("params", "startup") and key not in given
+        folder = next(iter(mains)).parent if is_configured else Path()
+        return folder / settings[key] if key in settings else None
+
+    startup = path("startup")
+    return Job(
+        mains,
+        (startup, read_program(startup)) if startup else None,
+        path("params"),
+        path("inputs"),
+        settings.get("tolerance"),
+        options.resolved(),
+        progress,
+    )
+
+
+def changed_flags(options: ConvertOptions, names: Sequence[str]) -> list[str]:
+    """The flags among `names` that are not at their defaults."""
+    defaults = ConvertOptions()
+    changed = (name for name in names if getattr(options, name) != getattr(defaults, name))
+    return [f"--{name.replace('_', '-')}" for name in changed]
+
+
+def _check_usage(options: ConvertOptions, settings: dict[str, Any], named: int, found: int) -> None:
+    if not found or found < named:
+        raise InputError("each MODEL must be another program.", "Name each program once.")
+    if not options.servers and (flags := changed_flags(options, SPLIT_OPTIONS)):
+        raise InputError(f"{flags[0]} needs --servers.", "Say how many servers to split between.")
+    if not options.servers and found > 1:
+        remedy = "Convert them one at a time, or add --servers to give them one set of servers."
+        raise InputError("several programs are converted together only in a split.", remedy)
+    if "tolerance" in settings:
+        if "inputs" not in settings:
+            raise InputError(
+                "--tolerance needs --inputs.", "Give the data to measure the error on."
+            )
+        if not 0 < settings["tolerance"] < math.inf:
+            cause = f"{settings['tolerance']!r} is not a valid tolerance."
+            raise InputError(cause, "Give a number above 0, such as 1e-2.")
