@@ -10,7 +10,7 @@ from ..options import ConvertOptions, StrPath
 from ..report.document import REPORT_NAME, read_report, reported_reasons
 from ..report.gates import gate_failures
 from ..report.survey import Json, describe
-from ..split.cluster import is_split, main_program, read_document
+from ..split.cluster import is_fleet, is_split, main_program
 from ..training.anatomy import is_training
 
 
@@ -56,7 +56,7 @@ def _split(folder: Path, earlier: Json) -> Json | None:
     from ..split.folder import read_split
     from ..split.section import described_again
 
-    if read_document(folder)["runtime"] == "ray":
+    if not is_fleet(folder):
         return described_again(read_split(folder), earlier.get("split"))
     read_folder(folder)
     return earlier.get("split")

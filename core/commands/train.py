@@ -10,6 +10,8 @@ from ..options import StrPath, known_keys
 from ..progress import Progress
 from ..runtime.child import run_in_child
 from ..runtime.training.job import TrainOptions, TrainResult
+from ..runtime.training.one_process import train_in_one_process
+from ..split.cluster import is_fleet, is_split
 
 __all__ = ["TrainResult", "train"]
 
@@ -33,9 +35,7 @@ def train(
 
 
 def _dispatch(folder: Path, options: TrainOptions, progress: Progress) -> TrainResult:
-    from ..split.cluster import is_split
-    from ..split.fleet.folder import is_fleet
-
+    # A split's runtime is imported on demand: it is large, and some of it loads only on Unix.
     if is_fleet(folder):
         from ..runtime.fleet.launcher import train_on_fleet
 
@@ -45,8 +45,6 @@ def _dispatch(folder: Path, options: TrainOptions, progress: Progress) -> TrainR
         from ..runtime.servers.job import train_on_ray
 
         return run_in_child(train_on_ray, folder, options, progress=progress)
-
-    from ..runtime.training.one_process import train_in_one_process
 
     for option in fields(options):
         if option.name in _OF_A_SPLIT and getattr(options, option.name) != option.default:

@@ -110,6 +110,10 @@ def is_split(folder: Path) -> bool:
     return os.path.lexists(folder / CLUSTER_NAME)
 
 
+def is_fleet(folder: Path) -> bool:
+    return is_split(folder) and read_document(folder)["runtime"] == "fleet"
+
+
 def main_program(model: Path) -> Path:
     """The trainer's first main program if `model` is a split's folder, and else `model`."""
     if not is_split(model):

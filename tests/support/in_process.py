@@ -2,11 +2,11 @@
 
 import pytest
 
-from ampify.core.commands import verify
+from ampify.core.commands.verify import inference
 from ampify.core.runtime import child
 
 
 @pytest.fixture(autouse=True)
 def in_process(monkeypatch):
-    for module in (child, verify):
+    for module in (child, inference):
         monkeypatch.setattr(module, "run_in_child", lambda call, *args, **kw: call(*args, **kw))

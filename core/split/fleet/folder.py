@@ -9,8 +9,8 @@ from ...errors import InputError
 from ...formats.programs import read_bounded, read_program
 from ...ir.model import Op, Program, Value
 from ...training.rates import last_values
-from ..cluster import CLUSTER_NAME, CONVERT_AGAIN, TRAINER, is_split, read_document, server_role
-from .layout import RUNTIME, Layout, parse_layout
+from ..cluster import CLUSTER_NAME, CONVERT_AGAIN, TRAINER, read_document, server_role
+from .layout import Layout, parse_layout
 from .remote_ops import DISTRIBUTED_MODES, LISTEN, LOOKUP, PUSH, SEND
 from .table_config import CONFIG_NAME, table_config
 
@@ -41,10 +41,6 @@ def main_file(role: str) -> str:
 
 def startup_file(role: str) -> str:
     return f"{role}/startup.pdmodel"
-
-
-def is_fleet(folder: Path) -> bool:
-    return is_split(folder) and read_document(folder)["runtime"] == RUNTIME
 
 
 def read_folder(folder: Path) -> FleetFolder:

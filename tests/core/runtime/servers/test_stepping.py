@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ampify import core
-from ampify.core.commands import verify_split
+from ampify.core.commands.verify import split as verify_split
 from ampify.core.progress import Progress
 from ampify.core.runtime.training.job import TrainOptions
 from ampify.core.runtime.training.one_process import train_in_one_process

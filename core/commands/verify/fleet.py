@@ -2,17 +2,17 @@
 
 from pathlib import Path
 
-from ..errors import InputError
-from ..report.document import read_report
-from ..report.survey import Json
-from ..runtime.child import run_in_child
-from ..runtime.fleet.comparison import compare_with_fleet
-from ..split.fleet.folder import read_folder
-from ..split.fleet.layout import Layout
-from ..training.anatomy import Anatomy, analyse
-from ..training.stages import touched
-from .verify import Trial, type_failures
-from .verify_training import judged, training_trial
+from ...errors import InputError
+from ...report.document import read_report
+from ...report.survey import Json
+from ...runtime.child import run_in_child
+from ...runtime.fleet.comparison import compare_with_fleet
+from ...split.fleet.folder import read_folder
+from ...split.fleet.layout import Layout
+from ...training.anatomy import Anatomy, analyse
+from ...training.stages import touched
+from .training import judged, training_trial
+from .trial import Trial, blank_report, folder_type_failures
 
 _TOLERANCE = 1e-4
 
@@ -31,11 +31,11 @@ def verify_fleet(trial: Trial, path: Path) -> Json:
     folder, (original_path, original) = read_folder(path), trial.original
     run = training_trial(trial, path, counts_steps=True)
     tolerance = _TOLERANCE if trial.tolerance is None else trial.tolerance
-    report: Json = {"tolerance": tolerance, "outputs": [], "culprit": None}
+    report = blank_report(tolerance)
     anatomy = analyse(original)
     if anatomy is None:
         raise InputError(f"{original_path} does not train.", "Give the program that was split.")
-    failures = [f for name, p in folder.programs.items() for f in type_failures(path / name, p)]
+    failures = folder_type_failures(path, folder.programs)
     if failures := failures or _strangers(folder.layout, anatomy):
         return report | {"failures": failures}
     if any(table.rule.optimizer != "sgd" for table in folder.layout.tables):
@@ -60,7 +60,7 @@ def _strangers(layout: Layout, anatomy: Anatomy) -> list[str]:
             failures.append(f"the servers update {parameter.name} with {rule.optimizer}")
     stored = {value.name for op in anatomy.forward + anatomy.update for value in touched(op)}
     lacking = [f"the original has no {name}" for name in layout.parameters if name not in stored]
-    return failures + lacking + ["the original has no loss"] * (anatomy.loss is None)
+    return failures + lacking + ([] if anatomy.loss else ["the original has no loss"])
 
 
 def _learning_rate(path: Path) -> float | None:

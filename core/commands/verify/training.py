@@ -3,19 +3,19 @@
 import math
 from pathlib import Path
 
-from ..errors import InputError
-from ..formats.arrays import array_files
-from ..ir.dtypes import BF16
-from ..report.document import read_report
-from ..report.survey import Json
-from ..runtime.child import run_in_child
-from ..runtime.training.comparison import TrainingComparison, TrainingTrial, compare_training
-from ..training.anatomy import is_training
-from ..training.schedule import COUNTER, Schedule, parse_schedule
-from .verify import Trial, type_failures
+from ...errors import InputError
+from ...formats.arrays import array_files
+from ...ir.dtypes import BF16, FP16
+from ...report.document import read_report
+from ...report.survey import Json
+from ...runtime.child import run_in_child
+from ...runtime.training.comparison import TrainingComparison, TrainingTrial, compare_training
+from ...training.anatomy import is_training
+from ...training.schedule import COUNTER, Schedule, parse_schedule
+from .trial import Trial, blank_report, type_failures
 
-STEPS = 20
-_TOLERANCE, _BFLOAT_TOLERANCE = 0.05, 0.25
+_STEPS = 20
+TOLERANCES = {FP16: 0.05, BF16: 0.25}
 
 
 def verify_training(trial: Trial) -> Json:
@@ -23,8 +23,8 @@ def verify_training(trial: Trial) -> Json:
     if not (is_training(old) and is_training(new)):
         cause = f"only one of {old_path} and {new_path} is a training program."
         raise InputError(cause, "Give a program and its own conversion.")
-    tolerance = tolerance_of(trial)
-    report: Json = {"tolerance": tolerance, "outputs": [], "culprit": None}
+    tolerance = trial.tolerance_or(TOLERANCES)
+    report = blank_report(tolerance)
     run = training_trial(trial, new_path, COUNTER in new.persistables())
     if failures := type_failures(new_path, new):
         return report | {"failures": failures}
@@ -32,13 +32,6 @@ def verify_training(trial: Trial) -> Json:
         return report | {"failures": [f"{new_path} lacks {lost[0]}, which the original has"]}
     found = run_in_child(compare_training, run, progress=trial.progress)
     return report | judged(found, run, tolerance)
-
-
-def tolerance_of(trial: Trial) -> float:
-    if trial.tolerance is not None:
-        return trial.tolerance
-    is_bfloat = any(value.dtype == BF16 for value in trial.converted[1].values())
-    return _BFLOAT_TOLERANCE if is_bfloat else _TOLERANCE
 
 
 def training_trial(trial: Trial, converted: Path, counts_steps: bool) -> TrainingTrial:
@@ -52,7 +45,7 @@ def training_trial(trial: Trial, converted: Path, counts_steps: bool) -> Trainin
         converted,
         array_files(trial.inputs) if trial.inputs else [],
         trial.init,
-        trial.steps or STEPS,
+        trial.steps or _STEPS,
         trial.batch_size,
         _schedule(trial.split or converted.parent) if counts_steps else None,
         trial.device,

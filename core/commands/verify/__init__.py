@@ -1,0 +1,100 @@
+"""`verify`: type-check a conversion, run it beside its original, and compare."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...errors import InputError, did_you_mean
+from ...formats.folders import load_program
+from ...options import StrPath
+from ...progress import Progress
+from ...report.survey import Json
+from ...runtime.inference.seeding import Shapes
+from ...runtime.session import DEVICES
+from ...split.cluster import is_fleet, is_split, main_program
+from ...training.anatomy import is_training
+from .inference import verify_inference
+from .training import verify_training
+from .trial import Trial
+
+
+@dataclass(frozen=True)
+class VerifyResult:
+    """`report` is what `verify --json` prints."""
+
+    report: Json
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures
+
+    @property
+    def failures(self) -> tuple[str, ...]:
+        return tuple(self.report["failures"])
+
+    @property
+    def error(self) -> float | None:
+        """The worst output's error: infinite for a new NaN, and None if nothing could run."""
+        error: float | None = self.report["error"]
+        return error
+
+
+def verify(
+    original: StrPath,
+    converted: StrPath,
+    *,
+    inputs: StrPath | None = None,
+    tolerance: float | None = None,
+    shape: str | Sequence[str] | Shapes = (),
+    params: StrPath | None = None,
+    device: str = "cpu",
+    steps: int | None = None,
+    batch_size: int | None = None,
+    init: StrPath | None = None,
+    progress: Progress | None = None,
+) -> VerifyResult:
+    """Runs both models in Paddle and compares them. The options are those of `ampify verify`."""
+    _check_usage(inputs, tolerance, shape, device)
+    for name, count in (("steps", steps), ("batch-size", batch_size)):
+        if count is not None and not 0 < count < 2**31:
+            raise InputError(f"{count!r} is not a valid {name}.", "Give a whole number above 0.")
+    trial = Trial(
+        load_program(Path(original)),
+        load_program(main_program(Path(converted))),
+        Path(params) if params else None,
+        Path(inputs) if inputs else None,
+        shape,
+        tolerance,
+        device.lower(),
+        progress or Progress(),
+        steps,
+        batch_size,
+        Path(init) if init else None,
+        Path(converted) if is_split(Path(converted)) else None,
+    )
+    report: Json = {"error": None, "failures": [], "warnings": [], "device": trial.device}
+    report |= _verified(trial)
+    return VerifyResult({"passed": not report["failures"], **report})
+
+
+def _verified(trial: Trial) -> Json:
+    if trial.split:
+        # The roles' code is large, and some of it loads only on Unix.
+        from .fleet import verify_fleet
+        from .split import verify_split
+
+        return (verify_fleet if is_fleet(trial.split) else verify_split)(trial, trial.split)
+    if is_training(trial.original[1]) or is_training(trial.converted[1]):
+        return verify_training(trial)
+    return verify_inference(trial)
+
+
+def _check_usage(inputs: object, tolerance: float | None, shape: object, device: str) -> None:
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise InputError(f"{tolerance!r} is not a valid tolerance.", "Give a number such as 1e-2.")
+    if inputs and shape:
+        raise InputError("--shape is for seeded feeds.", "Leave it out, or leave out --inputs.")
+    if device.lower() not in DEVICES:
+        remedy = f"{did_you_mean(device, DEVICES)}Use {' or '.join(DEVICES)}."
+        raise InputError(f"{device!r} is not a valid device.", remedy)

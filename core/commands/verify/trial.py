@@ -1,0 +1,59 @@
+"""What every kind of verification is given, and the checks that come before any run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...formats.programs import source_line
+from ...ir.check import type_faults
+from ...ir.dtypes import BF16, FP16
+from ...ir.model import Program
+from ...progress import Progress
+from ...report.survey import Json
+from ...runtime.inference.seeding import Shapes
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What to verify, and on what."""
+
+    original: tuple[Path, Program]
+    converted: tuple[Path, Program]
+    params: Path | None
+    inputs: Path | None
+    shape: str | Sequence[str] | Shapes
+    tolerance: float | None
+    device: str
+    progress: Progress
+    # For training programs.
+    steps: int | None = None
+    batch_size: int | None = None
+    init: Path | None = None
+    # The folder of a split, whose trainer's program is then `converted`.
+    split: Path | None = None
+
+    def tolerance_or(self, defaults: Mapping[str, float]) -> float:
+        """`--tolerance`, or else the default for the conversion's dtype."""
+        if self.tolerance is not None:
+            return self.tolerance
+        is_bfloat = any(value.dtype == BF16 for value in self.converted[1].values())
+        return defaults[BF16 if is_bfloat else FP16]
+
+
+def blank_report(tolerance: float) -> Json:
+    """The keys that a report has even when nothing could be run."""
+    return {"tolerance": tolerance, "outputs": [], "culprit": None}
+
+
+def type_failures(path: Path, program: Program) -> list[str]:
+    numbers, failures = program.numbered(), []
+    for fault in type_faults(program):
+        line = source_line(fault.op) if fault.op else None
+        failures.append(
+            f"{path} is ill-typed: {fault.describe(numbers)}" + (f". From {line}" if line else "")
+        )
+    return failures
+
+
+def folder_type_failures(folder: Path, programs: Mapping[str, Program]) -> list[str]:
+    return [f for name, program in programs.items() for f in type_failures(folder / name, program)]
