@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import re
 import signal
 import subprocess
 import sys
@@ -15,8 +14,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from typing import IO, Any, TypeVar
 
-from ..errors import AmpifyError, RunError
+from ..errors import RunError
 from ..progress import Advance, Progress
+from .failures import SEE_LOG, as_ampify_error, death, log_tail
 
 Result = TypeVar("Result")
 
@@ -24,11 +24,6 @@ Result = TypeVar("Result")
 _BOOTSTRAP = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 # How long an interrupted child may spend in its `finally` clauses.
 _GRACE_SECONDS = 10
-_LOG_TAIL_BYTES = 2**14
-_CAUSE_LENGTH = 400
-_EXTRAS = {"paddle": "paddle", "setuptools": "paddle", "ray": "ray"}
-_PACKAGES = {"paddle": "paddlepaddle setuptools", "ray": "ray"}
-_SEE_LOG = "Set AMPIFY_DEBUG=1 to see Paddle's own output."
 
 
 def run_in_child(
@@ -109,38 +104,10 @@ def _kill_group(leader: int) -> None:
 
 
 def _crash(code: int, log: IO[bytes]) -> RunError:
-    log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
-    last_words = paddle_cause(log.read().decode(errors="replace"))
-    how = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
-    cause = f"the process that runs Paddle died ({how}){': ' if last_words else '.'}{last_words}"
+    cause = death("the process that runs Paddle", code, log_tail(log))
     if code == -9:
         return RunError(cause, "It may have run out of memory; try smaller inputs.")
-    return RunError(cause, f"Check that this Paddle release runs the original model. {_SEE_LOG}")
-
-
-def paddle_cause(text: str) -> str:
-    """The sentence that matters in Paddle's pages of stack frames, else the last line."""
-    found = re.findall(r"^\s*(?:\w+: )?((?:\w+Error: |\([A-Z]\w+\) ).*)", text, re.MULTILINE)
-    lines = found or text.strip().splitlines() or [""]
-    cause = re.sub(r"\s*\(at [^()]*:\d+\)", "", lines[-1]).strip()[:_CAUSE_LENGTH]
-    operator = re.search(r"\[operator < (\S+) > error\]", text)
-    return f"{cause} (in a {operator[1]} op)" if operator else cause
-
-
-def as_ampify_error(error: Exception) -> AmpifyError:
-    """What to tell the user of an exception that was raised while Paddle or Ray ran."""
-    if isinstance(error, AmpifyError):
-        return error
-    if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
-        extra = _EXTRAS[error.name]
-        return RunError(
-            f"this command needs {error.name}, which is not installed.",
-            f"Install ampify's `{extra}` extra, or run `pip install {_PACKAGES[extra]}`.",
-        )
-    if isinstance(error, MemoryError):
-        return RunError("Paddle ran out of memory.", "Give it more, or try smaller inputs.")
-    cause = paddle_cause(f"{type(error).__name__}: {error}")
-    return RunError(f"the run failed: {cause}", _SEE_LOG)
+    return RunError(cause, f"Check that this Paddle release runs the original model. {SEE_LOG}")
 
 
 class _Relay(Progress):

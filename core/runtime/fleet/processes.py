@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from ...errors import AmpifyError, RunError
-from ..child import as_ampify_error, paddle_cause
+from ..failures import SEE_LOG, as_ampify_error, death, log_tail
 
 # A role is given a function through which it tells its launcher how far it is.
 Tell = Callable[[Any], None]
@@ -22,7 +22,6 @@ Role = Callable[[Tell], Any]
 
 _PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.2
-_LOG_TAIL_BYTES = 2**14
 
 
 class _Process:
@@ -63,16 +62,10 @@ class _Process:
     def loss(self) -> RunError:
         self._process.join()
         code = self._process.exitcode or 0
-        how = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
-        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
-        is_killed = code in (-signal.SIGKILL, -signal.SIGTERM)
-        log = "" if is_killed else self._log.read().decode(errors="replace")
+        log = "" if code in (-signal.SIGKILL, -signal.SIGTERM) else log_tail(self._log)
         failed_check = re.search(r"Check failed: .*", log)
-        words = paddle_cause(failed_check[0] if failed_check else log)
-        return RunError(
-            f"{self.name} died ({how}){': ' if words else '.'}{words}",
-            "The job has been stopped. Set AMPIFY_DEBUG=1 to see Paddle's own output.",
-        )
+        cause = death(self.name, code, failed_check[0] if failed_check else log)
+        return RunError(cause, f"The job has been stopped. {SEE_LOG}")
 
     def stop(self) -> None:
         self._process.kill()

@@ -13,7 +13,7 @@ from ...formats.programs import read_program
 from ...formats.tensors import Array
 from ...formats.weights import Weights
 from ...progress import Progress
-from ..child import paddle_cause
+from ..failures import paddle_cause
 from .blame import Contrast, Culprit
 from .feeds import Feeds, expected_feeds, feed_shapes, read_feeds
 from .measures import error, flaw

@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ...errors import AmpifyError, InputError, RunError
-from ..child import as_ampify_error
+from ..failures import as_ampify_error
 from .hosting import Call, LostError, Role
 
 _POLL_SECONDS = 1.0

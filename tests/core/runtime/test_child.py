@@ -9,7 +9,8 @@ import pytest
 
 from ampify.core.errors import InputError, RunError
 from ampify.core.progress import Progress
-from ampify.core.runtime.child import paddle_cause, run_in_child
+from ampify.core.runtime.child import run_in_child
+from ampify.core.runtime.failures import paddle_cause
 
 from support.children import crash, noisy_sum, refuse, without_paddle
 

@@ -1,0 +1,51 @@
+"""Turns a crash or an exception in Paddle or Ray into a sentence for the user."""
+
+import os
+import re
+import signal
+from typing import IO
+
+from ..errors import AmpifyError, RunError
+
+SEE_LOG = "Set AMPIFY_DEBUG=1 to see Paddle's own output."
+_LOG_TAIL_BYTES = 2**14
+_CAUSE_LENGTH = 400
+_EXTRAS = {"paddle": "paddle", "setuptools": "paddle", "ray": "ray"}
+_PACKAGES = {"paddle": "paddlepaddle setuptools", "ray": "ray"}
+
+
+def log_tail(log: IO[bytes]) -> str:
+    log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
+    return log.read().decode(errors="replace")
+
+
+def death(name: str, code: int, output: str) -> str:
+    """How a process ended, with the cause that its last `output` gives."""
+    how = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
+    cause = paddle_cause(output)
+    return f"{name} died ({how}): {cause}" if cause else f"{name} died ({how})."
+
+
+def paddle_cause(text: str) -> str:
+    """The sentence that matters in Paddle's pages of stack frames, else the last line."""
+    found = re.findall(r"^\s*(?:\w+: )?((?:\w+Error: |\([A-Z]\w+\) ).*)", text, re.MULTILINE)
+    lines = found or text.strip().splitlines() or [""]
+    cause = re.sub(r"\s*\(at [^()]*:\d+\)", "", lines[-1]).strip()[:_CAUSE_LENGTH]
+    operator = re.search(r"\[operator < (\S+) > error\]", text)
+    return f"{cause} (in a {operator[1]} op)" if operator else cause
+
+
+def as_ampify_error(error: Exception) -> AmpifyError:
+    """What to tell the user of an exception that was raised while Paddle or Ray ran."""
+    if isinstance(error, AmpifyError):
+        return error
+    if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
+        extra = _EXTRAS[error.name]
+        return RunError(
+            f"this command needs {error.name}, which is not installed.",
+            f"Install ampify's `{extra}` extra, or run `pip install {_PACKAGES[extra]}`.",
+        )
+    if isinstance(error, MemoryError):
+        return RunError("Paddle ran out of memory.", "Give it more, or try smaller inputs.")
+    cause = paddle_cause(f"{type(error).__name__}: {error}")
+    return RunError(f"the run failed: {cause}", SEE_LOG)
