@@ -6,9 +6,10 @@ from typing import Any
 import click
 
 from ampify import core
+from ampify.core.options import DEVICES
 
 from .console import common_options, console, finish, print_json, terminal_progress, warn
-from .flags import PATH, GroupedCommand, flag, group
+from .flags import PATH, GroupedCommand, Word, flag, group
 
 _FLAGS = [
     *group(
@@ -31,7 +32,7 @@ _FLAGS = [
     ),
     *group(
         "Where it runs",
-        flag("--device", metavar="cpu|gpu", help="A CPU emulates low precision. [cpu]"),
+        flag("--device", type=Word(DEVICES), help="A CPU emulates low precision. [cpu]"),
         flag("--address", metavar="HOST:PORT", help="The Ray cluster for a split. [a local one]"),
         flag("--max-restarts", type=int, metavar="N", help="Restarts after a lost role. [0]"),
         flag("--launch-barrier/--no-launch-barrier", help="Fleet's roles wait at start. [on]"),

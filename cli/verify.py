@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from ampify import core
+from ampify.core.options import DEVICES
 from ampify.core.report.survey import Json
 from ampify.core.report.units import counted
 
@@ -22,7 +23,7 @@ _FLAGS = [
         flag("--tolerance", type=float, metavar="T", help="[1e-2; 1e-1 for bfloat16]"),
         flag("--shape", multiple=True, metavar="NAME=1,3,..", help="A seeded feed's shape."),
         flag("--params", type=PATH, help="The original's weights, if not beside its program."),
-        flag("--device", type=Word(("cpu", "gpu")), help="cpu emulates low precision. [cpu]"),
+        flag("--device", type=Word(DEVICES), help="cpu emulates low precision. [cpu]"),
     ),
     *group(
         "Training programs (the tolerance is then 0.05; 0.25 for bfloat16)",

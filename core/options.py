@@ -16,6 +16,8 @@ DTYPES = ("float16", "bfloat16")
 LOSS_SCALINGS = ("dynamic", "static", "none")
 MODES = ("sync", "async", "geo", "auto")
 RUNTIMES = ("ray", "fleet")
+DEVICES = ("cpu", "gpu")
+MOST_ROLES = 1024
 
 _ALIASES = {
     "fp16": "float16",
@@ -36,7 +38,6 @@ _UNITS = {"": 1, "b": 1} | {
 }
 _INT32_MAX = 2**31 - 1
 _FLOAT32_MAX = 3.4e38
-_MOST_ROLES = 1024
 
 # Turns what a user typed into the option's value, or raises ValueError with the remedy.
 Parser = Callable[[Any], Any]
@@ -209,8 +210,8 @@ class ConvertOptions:
     learning_rate: float | None = _option(None, _positive)
     lr_schedule: str | None = _option(None, _text)
 
-    servers: int | None = _option(None, _count(1, _MOST_ROLES))
-    trainers: int = _option(1, _count(1, _MOST_ROLES))
+    servers: int | None = _option(None, _count(1, MOST_ROLES))
+    trainers: int = _option(1, _count(1, MOST_ROLES))
     mode: str = _option("sync", _choice(MODES))
     k_steps: int = _option(800, _count(1))
     trainer_memory: int = _option(8 * 2**30, _size)

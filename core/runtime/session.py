@@ -27,8 +27,6 @@ from ..ir.dtypes import BF16
 from ..ir.edit import Copier, remove_ops
 from ..ir.model import Format, Op, Program, Value
 
-DEVICES = ("cpu", "gpu")
-
 _FLAGS = {
     "GLOG_minloglevel": "2",
     # One op at a time, in the calling thread's order: a pool costs more than small ops take.

@@ -5,25 +5,27 @@ It holds no paths. Every program's file name follows from its role and its numbe
 
 import json
 import os
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal
 
 from ..errors import InputError
 from ..formats.programs import read_bounded
+from ..formats.typed_json import parsed
 from ..ir.dtypes import FLOATS
 from ..ir.model import Format
-from ..options import RUNTIMES
+from ..options import MOST_ROLES, RUNTIMES
 from .placement import Shard
+
+Mode = Literal["sync", "async", "geo"]
 
 CLUSTER_NAME = "cluster.json"
 SCHEMA_VERSION = 1
 TRAINER = "trainer"
+OVERFLOW_FEED = "ampify.overflow"
 CONVERT_AGAIN = "Run `ampify convert --servers` again, and keep its files together."
 
 _MOST_BYTES = 2**26
-_MOST_ROLES = 1024
 _SUFFIXES = {"desc": ".pdmodel", "pir": ".json"}
 
 
@@ -75,7 +77,7 @@ class Task:
 @dataclass(frozen=True)
 class Cluster:
     format: Format
-    mode: Literal["sync", "async", "geo"]
+    mode: Mode
     servers: int
     trainers: int
     k_steps: int | None
@@ -95,15 +97,16 @@ def server_role(server: int) -> str:
     return f"server-{server}"
 
 
+def roles(servers: int) -> list[str]:
+    return [TRAINER, *map(server_role, range(servers))]
+
+
 def gradient_feed(name: str) -> str:
     return f"{name}@GRAD"
 
 
 def rows_feed(name: str) -> str:
     return f"{name}@ROWS"
-
-
-OVERFLOW_FEED = "ampify.overflow"
 
 
 def is_split(folder: Path) -> bool:
@@ -151,32 +154,13 @@ def read_cluster(folder: Path) -> Cluster:
     return cluster
 
 
-def parsed(kind: Any, given: Any, where: str = "") -> Any:
-    """JSON as the dataclass or annotation `kind`. Raises ValueError where it does not fit."""
-    origin, arguments = get_origin(kind), get_args(kind)
-    if is_dataclass(kind) and isinstance(kind, type) and isinstance(given, dict):
-        hints = get_type_hints(kind)
-        if missing := [field.name for field in fields(kind) if field.name not in given]:
-            raise ValueError(f"{where or 'it'} lacks {missing[0]}")
-        return kind(
-            **{n: parsed(h, given[n], f"{where}.{n}".lstrip(".")) for n, h in hints.items()}
-        )
-    if origin is UnionType and NoneType in arguments:
-        return None if given is None else parsed(arguments[0], given, where)
-    if origin is tuple and isinstance(given, list):
-        return tuple(parsed(arguments[0], item, f"{where}[{n}]") for n, item in enumerate(given))
-    if origin is dict and isinstance(given, dict):
-        return {key: parsed(arguments[1], item, f"{where}.{key}") for key, item in given.items()}
-    if origin is Literal and given in arguments:
-        return given
-    if type(given) is kind and (kind is not int or 0 <= given < 2**63):
-        return given
-    raise ValueError(f"{where or 'it'} cannot be {given!r:.40}")
+def check_roles(servers: int, trainers: int) -> None:
+    if not (1 <= servers <= MOST_ROLES and 1 <= trainers <= MOST_ROLES):
+        raise ValueError(f"it must have from 1 to {MOST_ROLES} servers, and trainers")
 
 
 def _check(cluster: Cluster) -> None:
-    if not (1 <= cluster.servers <= _MOST_ROLES and 1 <= cluster.trainers <= _MOST_ROLES):
-        raise ValueError(f"it must have from 1 to {_MOST_ROLES} servers, and trainers")
+    check_roles(cluster.servers, cluster.trainers)
     if (cluster.mode == "geo") != bool(cluster.k_steps):
         raise ValueError("k_steps must be given in geo mode, and only there")
     placed = {parameter.name: parameter for parameter in cluster.parameters}

@@ -17,6 +17,7 @@ from .cluster import (
     Task,
     gradient_feed,
     read_cluster,
+    roles,
     rows_feed,
     server_role,
 )
@@ -74,14 +75,10 @@ def role_files(cluster: Cluster, role: str) -> list[str]:
     return names
 
 
-def roles(cluster: Cluster) -> list[str]:
-    return [TRAINER, *map(server_role, range(cluster.servers))]
-
-
 def read_split(folder: Path) -> Split:
     cluster = read_cluster(folder)
     programs = {}
-    for name in (name for role in roles(cluster) for name in role_files(cluster, role)):
+    for name in (name for role in roles(cluster.servers) for name in role_files(cluster, role)):
         path = folder / name
         if not path.is_file() or not path.resolve().is_relative_to(folder.resolve()):
             raise _mismatch(folder, f"{name} is missing, or a link that leads out of the folder")

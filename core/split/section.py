@@ -6,8 +6,9 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
+from ..formats.typed_json import parsed
 from ..ir.dtypes import ITEM_SIZE
-from .cluster import TRAINER, Placed, Task, parsed, server_role
+from .cluster import TRAINER, Placed, Task, server_role
 from .folder import Split
 from .modes import BATCH, Estimate, elements_at_batch
 

@@ -8,13 +8,10 @@ from ..ir.edit import Copier, empty_like
 from ..ir.model import Op, Program, Value
 from ..training.stages import touched, with_blocks, written
 from .cluster import gradient_feed, rows_feed
-from .tables import open_height
+from .tables import ROW_PLUMBING, open_height
 from .update import Update, norm_ops
 
 Shapes = Mapping[str, tuple[int, ...]]
-
-# Pushed rows are merged already, and travel as a dense tensor.
-_ROW_PLUMBING = ("merge_selected_rows", "get_tensor_from_selected_rows")
 
 
 def norm_name(position: int) -> str:
@@ -121,7 +118,7 @@ class _Cutter(Copier):
                 self.builder.ops.append(self.op(op))
             elif name not in self.shapes:
                 continue
-            elif op.kind in _ROW_PLUMBING:
+            elif op.kind in ROW_PLUMBING:
                 self.values[op.results()[0]] = self.value(op.operands()[0])
             elif op.kind == "adam" and op in self.update.by_row:
                 self._lazy_adam(op, name)

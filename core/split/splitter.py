@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from ..amp.lowering import has_mixed_precision
 from ..amp.plan import Plan
@@ -15,7 +15,7 @@ from ..ir.model import Program, Value
 from ..options import ConvertOptions
 from ..training.anatomy import AFTER_MINIMIZE, Anatomy, analyse
 from ..training.state import State
-from .cluster import OVERFLOW_FEED, TRAINER, Cluster, Placed, Task, server_role
+from .cluster import OVERFLOW_FEED, TRAINER, Cluster, Mode, Placed, Task, server_role
 from .folder import LOCAL, Split, mismatches
 from .merged import unmerge_optimizers
 from .modes import Estimate, estimate, not_sgd
@@ -59,7 +59,7 @@ def split_programs(
         raise InputError(f"--mode geo does not apply: {obstacle}.", "Use --mode async or sync.")
     starter = Startup(startup)
     parameters, whole = _placed(mains, starter, options)
-    mode: Any = options.mode
+    mode = cast(Mode, options.mode)
     cluster = Cluster(
         startup.format,
         mode,

@@ -8,6 +8,8 @@ from ..ir.ports import category, has_trait
 from ..training.anatomy import Anatomy
 
 LOOKUP_GRADIENTS = ("embedding_grad", "embedding_sparse_grad")
+# These only repack SelectedRows, which a split hands on as a dense matrix of distinct rows.
+ROW_PLUMBING = ("merge_selected_rows", "get_tensor_from_selected_rows")
 SUMS = ("add_n", "grad_add")
 
 

@@ -7,11 +7,10 @@ from pathlib import Path
 
 from ...errors import InputError, did_you_mean
 from ...formats.folders import load_program
-from ...options import StrPath
+from ...options import DEVICES, StrPath
 from ...progress import Progress
 from ...report.survey import Json
 from ...runtime.inference.seeding import Shapes
-from ...runtime.session import DEVICES
 from ...split.cluster import is_fleet, is_split, main_program
 from ...training.anatomy import is_training
 from .inference import verify_inference

@@ -16,7 +16,7 @@ from ...split.fleet.folder import FleetFolder, read_folder
 from ...split.fleet.updates import refusal
 from ..session import load_paddle
 from ..training.data import Batch, needed_feeds, open_data
-from ..training.job import TrainOptions, TrainResult, outcome_warnings, status
+from ..training.job import TrainOptions, TrainResult, outcome_warnings, ran_out_notes, status
 from . import network
 from .environment import assignment
 from .processes import Group, Role, process_group
@@ -59,14 +59,16 @@ def train_on_fleet(path: Path, options: TrainOptions, progress: Progress) -> Tra
         trainers: dict[str, Role] = {f"trainer {n}": partial(train, assets, n) for n in ranks}
         losses = _follow(group, trainers, steps, progress)
         seconds = max(group.results[name] for name in trainers)
-    counts = [len(own) for own in losses.values()]
+    notes = ran_out_notes({name: len(own) for name, own in losses.items()})
+    if role and role.index and options.save:
+        notes.append("trainer 0 writes --save, and this one does not")
     means = [_mean(step) for step in zip_longest(*losses.values())]
     lacking = [name for name in layout.parameters if name not in init]
     return TrainResult(
         losses=means,
         warnings=outcome_warnings(options, lacking, means, all_skipped=False),
         seconds=seconds,
-        notes=_notes(counts, is_saved_elsewhere=bool(role and role.index and options.save)),
+        notes=notes,
         details=_details(folder, next(iter(trainers)) if role else None),
     )
 
@@ -169,15 +171,6 @@ def _follow(
 def _mean(losses: tuple[float | None, ...]) -> float:
     present = [loss for loss in losses if loss is not None]
     return sum(present) / len(present)
-
-
-def _notes(counts: list[int], is_saved_elsewhere: bool) -> list[str]:
-    notes = [
-        f"trainer {rank} ran out of batches after {count:,} steps, and the others went on"
-        for rank, count in enumerate(counts)
-        if count < max(counts)
-    ]
-    return notes + ["trainer 0 writes --save, and this one does not"] * is_saved_elsewhere
 
 
 def _details(folder: FleetFolder, role: str | None) -> dict[str, object]:

@@ -13,7 +13,8 @@ from pathlib import Path
 from ...errors import InputError
 from ...formats.output import replacing
 from ...formats.programs import read_bounded
-from ...split.cluster import Cluster, parsed
+from ...formats.typed_json import parsed
+from ...split.cluster import Cluster
 
 INDEX_NAME = "checkpoint.json"
 SCHEMA_VERSION = 1

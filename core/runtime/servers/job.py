@@ -13,7 +13,7 @@ from ...progress import Advance, Progress
 from ...split.folder import Split, read_split
 from ..emulation import uses_low_precision
 from ..training.data import Table, id_limits, open_data
-from ..training.job import TrainOptions, TrainResult, outcome_warnings, status
+from ..training.job import TrainOptions, TrainResult, outcome_warnings, ran_out_notes, status
 from ..training.parameter_files import read_init, write_save
 from . import checkpoints
 from .hosting import Host, LostError
@@ -64,13 +64,7 @@ class Job:
         if options.init:
             self._given = read_init(options.init, whole_tensors(split))
         kept = self._kept()
-        if kept and not options.resume:
-            remedy = "Go on from it with --resume, or name another folder."
-            raise InputError(f"{options.checkpoint} holds a checkpoint already.", remedy)
-        if options.resume and not kept:
-            raise InputError(
-                f"{options.checkpoint} holds no checkpoint.", "Start without --resume."
-            )
+        options.check_resume(kept is not None)
         self._first = kept.step if kept else 0
         # For each trainer, what each task gave in each step since `_first`.
         self._steps: list[list[list[Step]]] = [[] for _ in range(cluster.trainers)]
@@ -202,11 +196,7 @@ class Job:
             skipped_steps=self._skipped,
             emulated=options.device == "cpu" and any(map(uses_low_precision, self.split.mains())),
             seconds=self._seconds,
-            notes=[
-                f"{trainer_name(rank)} ran out of batches after {n:,} steps, and the others went on"
-                for rank, n in enumerate(counts)
-                if n < len(losses)
-            ],
+            notes=ran_out_notes({trainer_name(rank): n for rank, n in enumerate(counts)}),
             warnings=warnings,
             details=details,
         )

@@ -1,14 +1,22 @@
 """What `train` is asked to do, and what every runtime answers."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ...errors import InputError
+from ...options import DEVICES
 
-_LEAST = {"batch_size": 1, "steps": 0, "checkpoint_every": 1, "max_restarts": 0, "seed": 0}
-_LEAST |= {"timeout": 1}
+_LEAST = {
+    "batch_size": 1,
+    "steps": 0,
+    "checkpoint_every": 1,
+    "max_restarts": 0,
+    "seed": 0,
+    "timeout": 1,
+}
 _MOST = 2**31 - 1
 
 
@@ -41,13 +49,21 @@ class TrainOptions:
             if given is not None and not (type(given) is int and least <= given <= _MOST):
                 cause = f"{given!r} is not a valid {name.replace('_', '-')}."
                 raise InputError(cause, f"Give a whole number from {least} to {_MOST:,}.")
-        if self.device not in ("cpu", "gpu"):
+        if self.device not in DEVICES:
             raise InputError(f"{self.device!r} is not a valid device.", "Use cpu or gpu.")
         if self.checkpoint is None and (self.resume or self.max_restarts):
             flag = "--resume" if self.resume else "--max-restarts"
             raise InputError(f"{flag} needs --checkpoint.", "Name the checkpoint's folder.")
         if self.save and (self.save.suffix not in (".npz", ".pdparams") or self.save.is_dir()):
             raise InputError(f"--save cannot write {self.save}.", "Name an .npz or .pdparams file.")
+
+    def check_resume(self, has_checkpoint: bool) -> None:
+        """A checkpoint is never overwritten unasked, and a resumed run never starts afresh."""
+        if has_checkpoint and not self.resume:
+            remedy = "Go on from it with --resume, or name another folder."
+            raise InputError(f"{self.checkpoint} holds a checkpoint already.", remedy)
+        if self.resume and not has_checkpoint:
+            raise InputError(f"{self.checkpoint} holds no checkpoint.", "Start without --resume.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,3 +117,12 @@ def outcome_warnings(
 def status(loss: float, scale: float | None, skipped: int) -> str:
     """The words beside the progress bar."""
     return f"loss {loss:.4g}" + ("" if scale is None else f"  scale {scale:g}  skipped {skipped}")
+
+
+def ran_out_notes(steps: Mapping[str, int]) -> list[str]:
+    """`steps` are those that each trainer made, by its name."""
+    return [
+        f"{name} ran out of batches after {count:,} steps, and the others went on"
+        for name, count in steps.items()
+        if count < max(steps.values())
+    ]

@@ -66,13 +66,9 @@ def _resumed(trainer: Trainer, options: TrainOptions) -> tuple[int, dict[str, Ar
     if options.checkpoint is None:
         return 0, {}
     path = options.checkpoint / _STATE_FILE
+    options.check_resume(path.exists())
     if not options.resume:
-        if path.exists():
-            remedy = "Go on from it with --resume, or name another folder."
-            raise InputError(f"{options.checkpoint} holds a checkpoint already.", remedy)
         return 0, {}
-    if not path.exists():
-        raise InputError(f"{options.checkpoint} holds no checkpoint.", "Start without --resume.")
     arrays = read_checkpoint(path)
     done = arrays.get(_STEPS_DONE, np.empty(0))
     needed = {value.name for value in stored_inputs(trainer.model.main)}

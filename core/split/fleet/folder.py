@@ -9,7 +9,7 @@ from ...errors import InputError
 from ...formats.programs import read_bounded, read_program
 from ...ir.model import Op, Program, Value
 from ...training.rates import last_values
-from ..cluster import CLUSTER_NAME, CONVERT_AGAIN, TRAINER, read_document, server_role
+from ..cluster import CLUSTER_NAME, CONVERT_AGAIN, TRAINER, read_document, roles, server_role
 from .layout import Layout, parse_layout
 from .remote_ops import DISTRIBUTED_MODES, LISTEN, LOOKUP, PUSH, SEND
 from .table_config import CONFIG_NAME, table_config
@@ -49,8 +49,7 @@ def read_folder(folder: Path) -> FleetFolder:
         layout = parse_layout(read_document(folder))
     except ValueError as error:
         raise InputError(f"{path} is not valid: {error}.", CONVERT_AGAIN) from None
-    roles = [TRAINER, *map(server_role, range(layout.servers))]
-    names = [file(role) for role in roles for file in (main_file, startup_file)]
+    names = [file(role) for role in roles(layout.servers) for file in (main_file, startup_file)]
     found = FleetFolder(layout, {name: read_program(folder / name) for name in names})
     if mismatch := next(_mismatches(found), None):
         raise InputError(f"{path} does not match its programs: {mismatch}.", CONVERT_AGAIN)

@@ -5,7 +5,8 @@ import re
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from ..cluster import SCHEMA_VERSION, parsed
+from ...formats.typed_json import parsed
+from ..cluster import SCHEMA_VERSION, Mode, check_roles
 from ..placement import Demand, Shard, place
 
 RUNTIME = "fleet"
@@ -13,10 +14,8 @@ RUNTIME = "fleet"
 # Stored on the trainers: the weight of one trainer's sparse gradient in a synchronous update.
 SHARE = "ampify.share"
 
-Mode = Literal["sync", "async", "geo"]
 
 _FIRST_PORT = 6170
-_MOST_ROLES = 1024
 
 
 @dataclass(frozen=True)
@@ -145,8 +144,7 @@ def parse_layout(document: dict[str, Any]) -> Layout:
     """Raises ValueError with what is wrong."""
     layout: Layout = parsed(Layout, document)
     parse_endpoints(",".join(layout.endpoints), parsed(int, document.get("servers"), "servers"))
-    if not (layout.servers <= _MOST_ROLES and 1 <= layout.trainers <= _MOST_ROLES):
-        raise ValueError(f"it must have from 1 to {_MOST_ROLES} servers, and trainers")
+    check_roles(layout.servers, layout.trainers)
     if not layout.k_steps:
         raise ValueError("k_steps is 0")
     for position, table in enumerate(layout.tables):

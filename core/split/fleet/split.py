@@ -15,13 +15,13 @@ from ...training.schedule import COUNTER, Schedule, parse_schedule
 from ...training.stages import touched, written
 from ...training.state import State
 from .. import modes
-from ..cluster import TRAINER, server_role
+from ..cluster import TRAINER, Mode, server_role
 from ..startup import Startup
 from ..tables import Table as Embedding
 from ..tables import find_tables
 from . import updates
 from .embeddings import check_complete
-from .layout import SHARE, Layout, Mode, Rule, Table, default_endpoints, parse_endpoints
+from .layout import SHARE, Layout, Rule, Table, default_endpoints, parse_endpoints
 from .remote_ops import listen
 from .table_config import MOST_MESSAGE_BYTES
 from .trainer import TrainerRewrite

@@ -8,13 +8,12 @@ from ...ir.dtypes import FP32
 from ...ir.edit import drop_unread_inputs
 from ...ir.model import ADDED_SCOPE, Op, Value
 from ...training.anatomy import Anatomy
+from ..tables import ROW_PLUMBING
 from ..tables import Table as Embedding
 from .embeddings import Lookups, RowGradient, joined, merged, row_gradient
 from .layout import Layout
 from .remote_ops import push_rows, send
 from .updates import applied_gradient
-
-_ROWS_TO_DENSE = ("merge_selected_rows", "get_tensor_from_selected_rows")
 
 
 class TrainerRewrite:
@@ -96,6 +95,6 @@ def _on_dense_rows(op: Op) -> Op:
         return op
     for value in (value for value in op.results() if value.form == "rows"):
         _make_dense(value)
-    if op.kind not in _ROWS_TO_DENSE:
+    if op.kind not in ROW_PLUMBING:
         return op
     return Op("assign", "assign", op.inputs, op.outputs, {"op_role": BACKWARD}, ADDED_SCOPE)
