@@ -4,12 +4,11 @@ from collections.abc import Iterable
 from itertools import groupby
 
 from ..ir.build import FORWARD, OPTIMIZE, Builder
-from ..ir.dataflow import upstream
+from ..ir.dataflow import touched, upstream, with_blocks, written
 from ..ir.dtypes import FP32
 from ..ir.model import Cell, Op, Value
 from ..options import ConvertOptions
 from ..training.anatomy import Anatomy
-from ..training.stages import touched, with_blocks, written
 from .scaling import Scaler, any_of, divided, scale_seeds, unless, unscale, update_scale
 
 

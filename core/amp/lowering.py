@@ -3,13 +3,13 @@
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
-from ..ir.dataflow import upstream
+from ..ir.dataflow import touched, upstream, with_blocks, written
 from ..ir.dtypes import LOW
 from ..ir.model import Cell, Op, Program, Value
 from ..ir.ports import category, is_gradient
 from ..options import ConvertOptions
 from ..training.anatomy import Anatomy
-from ..training.stages import is_optimizer, op_role, touched, with_blocks, written
+from ..training.stages import is_optimizer, op_role
 from .apply import apply_plan
 from .plan import Context, Plan, Reason
 from .planner import is_converted, make_plan

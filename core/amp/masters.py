@@ -4,11 +4,12 @@ from collections.abc import Mapping
 
 from ..ir.build import OPTIMIZE, Builder
 from ..ir.check import MASTER_GRAD
+from ..ir.dataflow import touched, with_blocks, written
 from ..ir.dtypes import FP16, FP32, LOW, SMALLEST_NORMAL
 from ..ir.model import Cell, Op, Program, Value
 from ..ops import has_kernel
 from ..training.anatomy import Anatomy
-from ..training.stages import is_optimizer, touched, with_blocks, written
+from ..training.stages import is_optimizer
 from ..training.state import State
 
 _SUFFIX = ".master"

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from ..errors import InputError
 from ..ir.build import BACKWARD, Builder
+from ..ir.dataflow import touched, written
 from ..ir.dtypes import FP32
 from ..ir.model import Op, Value
 from ..ir.ports import category, has_trait, is_gradient
 from ..options import ConvertOptions
 from ..training.anatomy import Anatomy
-from ..training.stages import LINEAR_KINDS, Seed, touched, written
+from ..training.stages import LINEAR_KINDS, Seed
 from ..training.state import State
 
 # The report's key for each variable, and the variable's name.

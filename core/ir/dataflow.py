@@ -16,6 +16,26 @@ def readers(program: Program) -> dict[Value, list[Op]]:
     return found
 
 
+def with_blocks(ops: Iterable[Op]) -> Iterator[Op]:
+    for op in ops:
+        yield op
+        for block in op.blocks:
+            yield from block.walk()
+
+
+def touched(op: Op) -> list[Value]:
+    """What the op reads, in its blocks too."""
+    if not op.blocks:
+        return op.operands()
+    return [value for inner in with_blocks([op]) for value in inner.operands()]
+
+
+def written(op: Op) -> list[Value]:
+    if not op.blocks:
+        return op.results()
+    return [value for inner in with_blocks([op]) for value in inner.results()]
+
+
 def upstream(values: Iterable[Value], through: Callable[[Op], bool] = lambda op: True) -> set[Op]:
     """The ops that `values` are computed from, as far back as `through` admits them."""
     found: set[Op] = set()
@@ -24,9 +44,7 @@ def upstream(values: Iterable[Value], through: Callable[[Op], bool] = lambda op:
         op = pending.pop().producer
         if op is not None and op not in found and through(op):
             found.add(op)
-            pending.extend(op.operands())
-            for block in op.blocks:
-                pending.extend(v for inner in block.walk() for v in inner.operands())
+            pending.extend(touched(op))
     return found
 
 

@@ -7,12 +7,11 @@ from .model import Block, Cell, Op, Ports, Program, Value
 
 
 class Copier:
-    """Copies ops, and remembers the copy of each. Preset `values` to rewire what they read."""
+    """Copies ops, and remembers each copied value. Preset `values` to rewire what they read."""
 
     def __init__(self) -> None:
         self.cells: dict[Cell, Cell] = {}
         self.values: dict[Value, Value] = {}
-        self.ops: dict[Op, Op] = {}
 
     def value(self, value: Value) -> Value:
         copy = self.values.get(value)
@@ -28,9 +27,7 @@ class Copier:
         inputs = self._ports(op.inputs)
         blocks = [self.block(block) for block in op.blocks]
         outputs = self._ports(op.outputs)
-        copy = Op(op.kind, op.type, inputs, outputs, dict(op.attrs), op.scope, blocks, op.source)
-        self.ops[op] = copy
-        return copy
+        return Op(op.kind, op.type, inputs, outputs, dict(op.attrs), op.scope, blocks, op.source)
 
     def block(self, block: Block) -> Block:
         args = [self.value(arg) for arg in block.args]
@@ -57,6 +54,15 @@ def remove_ops(program: Program, ops: Iterable[Op]) -> None:
     doomed = set(ops)
     for block in program.blocks():
         block.ops[:] = [op for op in block.ops if op not in doomed]
+
+
+def feeds_as_inputs(program: Program) -> None:
+    """Removes the feed ops, whose values become plain inputs."""
+    ops = [op for op in program.body.ops if op.kind == "feed"]
+    for value in (value for op in ops for value in op.results()):
+        value.producer = None
+        program.inputs.append(value)
+    remove_ops(program, ops)
 
 
 def drop_unread_inputs(program: Program) -> None:

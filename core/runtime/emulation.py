@@ -36,7 +36,6 @@ class Emulation:
 
     program: Program
     values: Mapping[Value, Value]
-    ops: Mapping[Op, Op]
     # The dtype that each low weight and feed has in the written program.
     low: Mapping[str, str]
 
@@ -61,6 +60,17 @@ def uses_low_precision(program: Program) -> bool:
     return any(value.dtype in LOW for value in program.values())
 
 
+def is_emulated(device: str, *programs: Program) -> bool:
+    return device == "cpu" and any(map(uses_low_precision, programs))
+
+
+def for_device(program: Program, device: str) -> Emulation:
+    """The program's emulation where `device` needs one, and else the program as it is."""
+    if is_emulated(device, program):
+        return emulate(program)
+    return Emulation(program, {value: value for value in program.values()}, {})
+
+
 def emulate(program: Program) -> Emulation:
     """A copy of `program` that a CPU can run."""
     copier = Copier()
@@ -77,7 +87,7 @@ def emulate(program: Program) -> Emulation:
     builder, read = Builder(copy), {v for op in copy.walk() for v in op.operands()}
     for block in copy.blocks():
         _round_results(block, builder, low, read)
-    return Emulation(copy, copier.values, copier.ops, given)
+    return Emulation(copy, copier.values, given)
 
 
 def _names_low(attribute: str, held: object) -> bool:

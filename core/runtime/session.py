@@ -24,7 +24,7 @@ from ..formats.programs import serialise_program
 from ..formats.tensors import Array, numpy_dtype
 from ..ir.build import Builder
 from ..ir.dtypes import BF16
-from ..ir.edit import Copier, remove_ops
+from ..ir.edit import Copier, feeds_as_inputs, remove_ops
 from ..ir.model import Format, Op, Program, Value
 
 _FLAGS = {
@@ -243,10 +243,7 @@ def _with_fetches(program: Program, fetch: Sequence[Value]) -> tuple[Program, li
     copier = Copier()
     copy = copier.program(program)
     builder, is_desc = Builder(copy), program.format == "desc"
-    dropped = [op for op in copy.body.ops if op.kind == "fetch" or (is_desc and op.kind == "feed")]
-    for value in (value for op in dropped if op.kind == "feed" for value in op.results()):
-        value.producer = None
-        copy.inputs.append(value)
+    old_fetches = [op for op in copy.body.ops if op.kind == "fetch"]
     after: dict[Op | None, list[Op]] = defaultdict(list)
     top = {None, *copy.body.ops}
     sources: dict[Value, str | int] = {}
@@ -262,7 +259,9 @@ def _with_fetches(program: Program, fetch: Sequence[Value]) -> tuple[Program, li
                 sources[original] = column = next(columns)
                 builder.op("fetch", {}, x=value, col=column, name=name)
     copy.body.insert_after(after)
-    remove_ops(copy, dropped)
+    remove_ops(copy, old_fetches)
+    if is_desc:
+        feeds_as_inputs(copy)
     return copy, [sources[value] for value in fetch]
 
 

@@ -9,7 +9,7 @@ _LISTS = ("regularization_method", "regularization_coeff")
 
 def unmerge_optimizers(program: Program) -> None:
     builder = Builder(program)
-    with builder.into([]) as ops:
+    with builder.rewriting(program.body) as ops:
         for op in program.body.ops:
             if op.kind in _PLAIN and op.inputs.get("param"):
                 builder.scope = op.scope
@@ -17,7 +17,6 @@ def unmerge_optimizers(program: Program) -> None:
                     _add_part(builder, op, position)
             else:
                 ops.append(op)
-    program.body.ops[:] = ops
 
 
 def _add_part(builder: Builder, op: Op, position: int) -> None:

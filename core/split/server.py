@@ -3,10 +3,9 @@
 from collections.abc import Collection, Mapping
 
 from ..ir.build import OPTIMIZE, Builder
-from ..ir.dataflow import upstream
+from ..ir.dataflow import touched, upstream, with_blocks, written
 from ..ir.edit import Copier, empty_like
 from ..ir.model import Op, Program, Value
-from ..training.stages import touched, with_blocks, written
 from .cluster import gradient_feed, rows_feed
 from .tables import ROW_PLUMBING, open_height
 from .update import Update, norm_ops

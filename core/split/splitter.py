@@ -10,7 +10,7 @@ from ..amp.plan import Plan
 from ..amp.scaling import VARIABLES, create_scaler, unless, update_scale
 from ..errors import InputError
 from ..ir.build import OPTIMIZE, Builder
-from ..ir.edit import empty_like
+from ..ir.edit import empty_like, feeds_as_inputs, remove_ops
 from ..ir.model import Program, Value
 from ..options import ConvertOptions
 from ..training.anatomy import AFTER_MINIMIZE, Anatomy, analyse
@@ -23,7 +23,7 @@ from .placement import Demand, Shard, place
 from .server import Shapes, merge_program, norm_name, norms_program, update_program
 from .startup import Startup
 from .tables import Table, find_tables
-from .trainer import cut_trainer, densify, drop_feed_ops, localise
+from .trainer import cut_trainer, densify, localise
 from .update import Update, analyse_update, unsound
 
 
@@ -85,7 +85,9 @@ def split_programs(
 
 def prepare(path: Path, program: Program) -> None:
     """Refuses a program that is not one to split, and brings any other into a plain form."""
-    drop_feed_ops(program)
+    # A split adds feeds, and chooses its own outputs.
+    feeds_as_inputs(program)
+    remove_ops(program, [op for op in program.body.ops if op.kind == "fetch"])
     unmerge_optimizers(program)
     anatomy = analyse(program)
     if anatomy is None or not anatomy.optimizers:

@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 
 from ..errors import InputError
-from ..ir.dataflow import upstream
+from ..ir.dataflow import upstream, written
 from ..ir.edit import Copier, empty_like
 from ..ir.model import Op, Program, Value
-from ..training.stages import written
 from .elementwise import is_elementwise
 from .placement import Shard
 

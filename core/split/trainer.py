@@ -28,15 +28,6 @@ class Lookups:
     program: Program | None
 
 
-def drop_feed_ops(program: Program) -> None:
-    """Feeds become plain inputs, so that more can be added. The split chooses its own outputs."""
-    ops = [op for op in program.body.ops if op.kind in ("feed", "fetch")]
-    for value in (value for op in ops if op.kind == "feed" for value in op.results()):
-        value.producer = None
-        program.inputs.append(value)
-    remove_ops(program, ops)
-
-
 def densify(name: str, gradient: Value) -> None:
     """Makes the lookups' gradient ops add up their rows in a dense tensor."""
     makers = gradient_makers(gradient)
@@ -64,7 +55,7 @@ def localise(program: Program, tables: Mapping[str, Table]) -> Lookups:
     builder = Builder(program)
     slots: dict[tuple[str, Value, int | None], Value] = {}
     entries = []
-    with builder.into([]) as ops:
+    with builder.rewriting(program.body) as ops:
         for op in program.body.ops:
             if (key := keys.get(op)) and key not in slots:
                 name, given, padding = key
@@ -72,7 +63,6 @@ def localise(program: Program, tables: Mapping[str, Table]) -> Lookups:
                 entries.append(Lookup(name, names[given], fed.name, padding))
                 slots[key] = _with_sequences(builder, fed, given)
             ops.append(op)
-    program.body.ops[:] = ops
     for op, (name, _, padding) in keys.items():
         op.inputs["x"] = [slots[keys[op]]]
         if padding is not None:

@@ -9,11 +9,11 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from ..errors import InputError
-from ..ir.dataflow import upstream
+from ..ir.dataflow import touched, upstream, written
 from ..ir.model import Cell, Op, Program, Value
 from ..ir.ports import has_trait
 from ..training.anatomy import Anatomy
-from ..training.stages import is_optimizer, touched, written
+from ..training.stages import is_optimizer
 from .elementwise import is_elementwise, is_total, keeps_zero
 
 _ONE_PROCESS = "Train it without --servers, or build it with one of Paddle's standard optimizers."

@@ -3,20 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ..ir.dataflow import upstream
+from ..ir.dataflow import touched, upstream, with_blocks, written
 from ..ir.model import Cell, Op, Program, Value
 from ..ir.ports import is_gradient
 from .pairing import Pairing
-from .stages import (
-    SCALING_KINDS,
-    Seed,
-    find_seeds,
-    is_optimizer,
-    sort_ops,
-    touched,
-    with_blocks,
-    written,
-)
+from .stages import SCALING_KINDS, Seed, find_seeds, is_optimizer, sort_ops
 
 # The remedy for a program that lacks a part of this.
 AFTER_MINIMIZE = "Give the main program that was saved after the optimizer's minimize()."

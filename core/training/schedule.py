@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from ..errors import InputError, did_you_mean
 from ..ir.build import LR_SCHEDULE, Builder
+from ..ir.dataflow import touched, with_blocks
 from ..ir.dtypes import FP32
 from ..ir.model import Op, Program, Value
 from .anatomy import Anatomy
-from .stages import is_optimizer, touched, with_blocks
+from .stages import is_optimizer
 from .state import State
 
 COUNTER = "ampify.step"

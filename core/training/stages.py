@@ -4,12 +4,12 @@ The backward pass is what is linear in the gradient seed, so that scaling the se
 what it hands on. ProgramDesc's roles add to what the dataflow shows; PIR has none.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from ..ir.build import BACKWARD, LOSS, LR_SCHEDULE, OPTIMIZE
-from ..ir.dataflow import readers, upstream
+from ..ir.dataflow import readers, touched, upstream, with_blocks, written
 from ..ir.model import Op, Program, Value
 from ..ir.ports import category, is_gradient
 
@@ -38,26 +38,6 @@ def op_role(op: Op) -> int:
 
 def is_optimizer(op: Op) -> bool:
     return bool(op.inputs.get("param") and op.inputs.get("grad")) and category(op) == "optimizer"
-
-
-def with_blocks(ops: Iterable[Op]) -> Iterator[Op]:
-    for op in ops:
-        yield op
-        for block in op.blocks:
-            yield from block.walk()
-
-
-def touched(op: Op) -> list[Value]:
-    """What the op reads, in its blocks too."""
-    if not op.blocks:
-        return op.operands()
-    return [value for inner in with_blocks([op]) for value in inner.operands()]
-
-
-def written(op: Op) -> list[Value]:
-    if not op.blocks:
-        return op.results()
-    return [value for inner in with_blocks([op]) for value in inner.results()]
 
 
 def constant(op: Op, name: str) -> float | None:

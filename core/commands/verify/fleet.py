@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ...errors import InputError
+from ...ir.dataflow import touched
 from ...report.document import read_report
 from ...report.survey import Json
 from ...runtime.child import run_in_child
@@ -10,7 +11,6 @@ from ...runtime.fleet.comparison import compare_with_fleet
 from ...split.fleet.folder import read_folder
 from ...split.fleet.layout import Layout
 from ...training.anatomy import Anatomy, analyse
-from ...training.stages import touched
 from .training import judged, training_trial
 from .trial import Trial, blank_report, folder_type_failures
 

@@ -8,7 +8,7 @@ from ...formats.weights import Weights, find_weights, require_weights
 from ...ir.model import Program
 from ...report.survey import Json
 from ...runtime.child import run_in_child
-from ...runtime.emulation import uses_low_precision
+from ...runtime.emulation import is_emulated, uses_low_precision
 from ...runtime.inference.comparison import Comparison, SavedModel, compare
 from ...runtime.inference.feeds import checked_files
 from ...runtime.inference.measures import TOLERANCES
@@ -49,7 +49,7 @@ def verify_inference(trial: Trial) -> Json:
         "error": max(found.errors),
         "failures": _failures(names, found, tolerance, len(files)),
         "warnings": warnings + found.warnings,
-        "emulated": trial.device == "cpu" and uses_low_precision(new),
+        "emulated": is_emulated(trial.device, new),
         "inputs": {"files": len(files), "seeded": found.seeded_shapes if not files else None},
         "outputs": [{"name": n, "error": e} for n, e in zip(names, found.errors, strict=True)],
         "culprit": found.culprit and asdict(found.culprit),

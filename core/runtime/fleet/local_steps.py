@@ -6,11 +6,11 @@ import numpy as np
 
 from ...errors import InputError
 from ...formats.tensors import Array
+from ...ir.dataflow import touched, written
 from ...ir.edit import copy_program
 from ...ir.model import Block, Cell, Op, Program, Value
 from ...split.fleet.layout import Layout, Table
 from ...split.fleet.remote_ops import LOOKUP, PUSH, SEND
-from ...training.stages import touched, written
 from ..session import Session
 
 

@@ -6,7 +6,7 @@ from ...formats.arrays import Lod
 from ...formats.tensors import Array, numpy_dtype
 from ...formats.weights import Weights
 from ...ir.model import Program, Value
-from ..emulation import emulate, rounded
+from ..emulation import for_device, rounded
 from ..session import Session
 from .feeds import Feeds
 
@@ -16,22 +16,22 @@ class Runner:
 
     def __init__(self, program: Program, weights: Weights, device: str = "cpu") -> None:
         self.program, self.session = program, Session(device)
-        self._emulation = emulate(program) if device == "cpu" else None
-        self.runnable = self._emulation.program if self._emulation else program
+        self._emulation = for_device(program, device)
+        self.runnable = self._emulation.program
         self._dtypes = {feed.name: str(feed.dtype) for feed in program.feeds()}
         stored = program.persistables()
         written = {value.name for op in program.walk() for value in op.results()}
         self._state = {}
         for name, array in weights.arrays():
             if name in stored:
-                tensor = self._emulation.tensor(name, array) if self._emulation else array
+                tensor = self._emulation.tensor(name, array)
                 self.session.set(name, tensor)
                 if name in written:
                     self._state[name] = tensor
 
     def value(self, written: Value) -> Value:
         """What stands for a written value in `runnable`."""
-        return self._emulation.values[written] if self._emulation else written
+        return self._emulation.values[written]
 
     def run(
         self, feeds: Feeds, variant: Program | None = None, fetch: Sequence[Value] | None = None
@@ -48,6 +48,6 @@ class Runner:
         return self._array(name, given)
 
     def _array(self, name: str, array: Array) -> Array:
-        if self._emulation and name in self._emulation.low:
+        if name in self._emulation.low:
             return rounded(array, self._emulation.low[name])
         return array.astype(numpy_dtype(self._dtypes[name]), copy=False)

@@ -12,7 +12,7 @@ from ...progress import Progress
 from ...split.cluster import TRAINER
 from ...split.folder import Split, read_split
 from ...training.anatomy import Anatomy, analyse
-from ..emulation import uses_low_precision
+from ..emulation import is_emulated
 from ..training.comparison import TrainingComparison, TrainingTrial, measured, trial_batches
 from ..training.data import Batch
 from ..training.parameter_files import read_init
@@ -50,7 +50,7 @@ def compare_split(trial: TrainingTrial, progress: Progress) -> TrainingCompariso
     reference, stored = Reference(original, anatomy), original.persistables()
     start = {name: array for name, array in team.state() if name in stored}
     reference.session.update(start)
-    found = TrainingComparison(emulated=trial.device == "cpu" and _is_low(split))
+    found = TrainingComparison(emulated=is_emulated(trial.device, *split.programs.values()))
     with progress.task("Training both", trial.steps) as advance:
         for number in range(trial.steps):
             advance()
@@ -77,10 +77,6 @@ def compare_split(trial: TrainingTrial, progress: Progress) -> TrainingCompariso
             found.losses.append((sum(losses) / trainers, sum(s.loss for s in steps) / trainers))
     trained = list(split.cluster.tasks[task].pushes)
     return measured(found, start, reference.tensors(trained), dict(team.parameters()))
-
-
-def _is_low(split: Split) -> bool:
-    return any(map(uses_low_precision, split.programs.values()))
 
 
 def _task_of(split: Split, original: Program, anatomy: Anatomy | None, trial: TrainingTrial) -> int:

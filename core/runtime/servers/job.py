@@ -11,7 +11,7 @@ from ...errors import InputError
 from ...formats.tensors import Array
 from ...progress import Advance, Progress
 from ...split.folder import Split, read_split
-from ..emulation import uses_low_precision
+from ..emulation import is_emulated
 from ..training.data import Table, id_limits, open_data
 from ..training.job import TrainOptions, TrainResult, outcome_warnings, ran_out_notes, status
 from ..training.parameter_files import read_init, write_save
@@ -194,7 +194,7 @@ class Job:
             first_step=self._first,
             loss_scale=team.loss_scale(),
             skipped_steps=self._skipped,
-            emulated=options.device == "cpu" and any(map(uses_low_precision, self.split.mains())),
+            emulated=is_emulated(options.device, *self.split.mains()),
             seconds=self._seconds,
             notes=ran_out_notes({trainer_name(rank): n for rank, n in enumerate(counts)}),
             warnings=warnings,

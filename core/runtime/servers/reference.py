@@ -6,11 +6,10 @@ import numpy as np
 
 from ...formats.tensors import Array
 from ...ir.build import Builder
-from ...ir.dataflow import upstream
+from ...ir.dataflow import touched, upstream, written
 from ...ir.edit import Copier, empty_like
 from ...ir.model import Op, Program, Value
 from ...training.anatomy import Anatomy
-from ...training.stages import touched, written
 from ..session import Rows, Session
 from ..training.data import Batch
 
@@ -81,14 +80,13 @@ def _part(program: Program, ops: list[Op], fed: Sequence[Value] = ()) -> tuple[P
 def _avoid_sparse_adam(update: Program) -> None:
     """Unless lazy it is defined as dense Adam, and Paddle's CPU kernel is not repeatable."""
     builder = Builder(update)
-    with builder.into([]) as ops:
+    with builder.rewriting(update.body) as ops:
         for op in update.body.ops:
             rows = op.input("grad") if op.kind in ("adam", "adamw") else None
             if rows and rows.form == "rows" and not op.attrs.get("lazy_mode"):
                 zeros = builder.full(0, str(rows.dtype), rows.shape or ())
                 op.inputs["grad"] = [builder.call("add_n", inputs=[zeros, rows])]
             ops.append(op)
-    update.body.ops[:] = ops
 
 
 def _mean(terms: Sequence[Array | Rows]) -> Array | Rows:

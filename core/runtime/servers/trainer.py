@@ -18,7 +18,7 @@ from ...formats.tensors import Array, numpy_dtype
 from ...ir.ports import has_trait
 from ...split.cluster import TRAINER, Cluster, Task
 from ...split.folder import LOCAL, batch_feeds
-from ..emulation import Emulation, emulate, uses_low_precision
+from ..emulation import for_device
 from ..session import Tensor
 from ..training.data import Batch, Generator
 from ..training.parameter_files import write_save
@@ -77,12 +77,7 @@ class Trainer:
         mains = [self._store.program("main", task) for task in range(len(cluster.tasks))]
         self._feeds = list(batch_feeds(cluster, self._store.program).values())
         self._is_random = any(has_trait(op, "random") for main in mains for op in main.walk())
-        self._mains = [
-            emulate(main)
-            if assignment.device == "cpu" and uses_low_precision(main)
-            else Emulation(main, {}, {}, {})
-            for main in mains
-        ]
+        self._mains = [for_device(main, assignment.device) for main in mains]
         self._batch: Batch | None = None
 
     def begin(self, servers: Sequence[Role], step: int) -> None:

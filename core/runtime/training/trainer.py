@@ -15,13 +15,14 @@ from ...formats.folders import load_program
 from ...formats.programs import looks_like_program, read_program
 from ...formats.tensors import Array, numpy_dtype
 from ...formats.weights import inside_folder
+from ...ir.dataflow import touched
 from ...ir.dtypes import FP32, LOW
 from ...ir.model import Op, Program, Value
 from ...report.document import read_report
 from ...training.anatomy import Anatomy, Parameter, analyse, unapplied_gradients
-from ...training.stages import constant, touched
+from ...training.stages import constant
 from ...training.state import stored_inputs
-from ..emulation import emulate, rounded, uses_low_precision
+from ..emulation import emulate, for_device, is_emulated, rounded
 from ..session import Rows, Session, Tensor
 from .parameter_files import matching
 
@@ -83,7 +84,7 @@ class Trainer:
         self.model, self.session = model, Session(device)
         self.stored = model.main.persistables()
         self.masters = master_names(model.main)
-        self.emulated = device == "cpu" and uses_low_precision(model.main)
+        self.emulated = is_emulated(device, model.main)
         self.assumed: list[str] = []
         # Frozen parameters have no master weights, but must not come back rounded.
         self._frozen: dict[str, Array] = {}
@@ -94,11 +95,9 @@ class Trainer:
             )
         flags = [op.outputs["found_infinite"][0] for op in _checks(anatomy, self.stored)]
         self._unapplied = {} if anatomy.trains else unapplied_gradients(anatomy)
-        self._program, self._fetch = model.main, [anatomy.loss, *self._unapplied.values(), *flags]
-        if self.emulated:
-            self._emulation = emulate(model.main)
-            self._program = self._emulation.program
-            self._fetch = [self._emulation.values[value] for value in self._fetch]
+        self._runnable = for_device(model.main, device)
+        wanted = (anatomy.loss, *self._unapplied.values(), *flags)
+        self._fetch = [self._runnable.values[value] for value in wanted]
 
     def start(self, given: Mapping[str, Array], seed: int = 0) -> None:
         """Runs the startup program. The checkpoint wins over it, and `given` over both."""
@@ -131,12 +130,10 @@ class Trainer:
             self.session.set(name, array)
 
     def step(self, batch: Mapping[str, Tensor]) -> Step:
-        feeds = dict(self._emulation.tensors(batch.items())) if self.emulated else batch
-        loss, *rest = self.session.run(self._program, feeds, self._fetch)
-        gradients, flags = (
-            dict(zip(self._unapplied, rest, strict=False)),
-            rest[len(self._unapplied) :],
-        )
+        feeds = dict(self._runnable.tensors(batch.items()))
+        loss, *rest = self.session.run(self._runnable.program, feeds, self._fetch)
+        gradients = dict(zip(self._unapplied, rest, strict=False))
+        flags = rest[len(gradients) :]
         if VARIABLES["found_inf"] in self.stored:
             flags = [self.session.get(VARIABLES["found_inf"])]
         return Step(float(np.mean(loss, dtype=np.float64)), any(map(np.any, flags)), gradients)

@@ -5,6 +5,7 @@ from typing import cast
 
 from ...errors import InputError
 from ...ir.build import LR_SCHEDULE, Builder
+from ...ir.dataflow import touched, written
 from ...ir.dtypes import FP32, ITEM_SIZE, LOW
 from ...ir.edit import empty_like
 from ...ir.model import Program, Value
@@ -12,7 +13,6 @@ from ...options import ConvertOptions
 from ...training.anatomy import AFTER_MINIMIZE, Anatomy, Parameter
 from ...training.rates import filled_numbers, refuse_zero_rate
 from ...training.schedule import COUNTER, Schedule, parse_schedule
-from ...training.stages import touched, written
 from ...training.state import State
 from .. import modes
 from ..cluster import TRAINER, Mode, server_role
@@ -223,11 +223,10 @@ def _push(rewrite: TrainerRewrite, state: State, layout: Layout, schedule: Sched
         cause = f"the program already stores {min(taken)}, so it was converted before."
         raise InputError(cause, "Split the original program.")
     if schedule:
-        role, builder.role = builder.role, LR_SCHEDULE
-        counter = state.create(COUNTER, FP32, 0)
-        factor = schedule.factor(builder, builder.cast(counter, "int64"))
-        extra[COUNTER] = builder.full(-1)
-        builder.role = role
+        with builder.in_role(LR_SCHEDULE):
+            counter = state.create(COUNTER, FP32, 0)
+            factor = schedule.factor(builder, builder.cast(counter, "int64"))
+            extra[COUNTER] = builder.full(-1)
     if layout.mode == "sync" and layout.sparse:
         # A dense table takes the mean by itself; a sparse one applies whatever arrives.
         share = state.create(SHARE, FP32, 1 / layout.trainers)

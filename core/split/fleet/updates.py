@@ -3,11 +3,11 @@
 import math
 
 from ...errors import InputError
-from ...ir.dataflow import upstream
+from ...ir.dataflow import touched, upstream, written
 from ...ir.dtypes import FP32
 from ...ir.model import Op, Value
 from ...training.anatomy import Anatomy, Parameter
-from ...training.stages import constant, is_optimizer, touched, written
+from ...training.stages import constant, is_optimizer
 from .layout import Rule
 
 _OPTIMIZERS = {"sgd": "sgd", "adam": "adam", "merged_adam": "adam"}
