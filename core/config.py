@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import InputError
-from .formats.programs import read_bounded
+from .formats.files import read_bounded
 from .options import SPLIT_OPTIONS, TRAINING_OPTIONS, ConvertOptions, known_keys
 
 CONFIG_NAME = "ampify.toml"

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from ..errors import InputError
-from .programs import unreadable
+from .files import require_file, unreadable
 from .tensors import Array
 
 LOD_SUFFIX = ".lod"
@@ -55,9 +55,7 @@ def would_wrap(array: Array, dtype: np.dtype[Any]) -> bool:
 def read_arrays(path: Path) -> dict[str, Array]:
     """Every array of an .npz, by name. Only numbers and booleans are admitted."""
     try:
-        if not path.is_file():
-            what = "is not a regular file" if path.exists() else "does not exist"
-            raise InputError(f"{path} {what}.", "Check the path.")
+        require_file(path)
         with zipfile.ZipFile(path) as archive:
             members = archive.infolist()
             _check_sizes(path, members)

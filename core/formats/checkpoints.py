@@ -11,8 +11,8 @@ from ..errors import InputError
 from ..ir.dtypes import BF16
 from ..ir.model import Value
 from . import pickles
+from .files import require_file, unreadable
 from .limits import MalformedError
-from .programs import unreadable
 from .tensors import Array, numpy_dtype
 
 SUFFIXES = (".pdparams", ".pdopt")
@@ -42,9 +42,7 @@ def checkpoint_files(program: Path, params: Path | None = None) -> list[Path]:
 def read_checkpoint(path: Path) -> dict[str, Array]:
     """Each array, under the name of its variable."""
     try:
-        if not path.is_file():
-            what = "is not a regular file" if path.exists() else "does not exist"
-            raise InputError(f"{path} {what}.", "Check the path.")
+        require_file(path)
         if not path.stat().st_size:
             raise MalformedError("it is empty")
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:

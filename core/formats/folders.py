@@ -6,7 +6,8 @@ from pathlib import Path
 from ..errors import InputError
 from ..ir.check import undefined_values
 from ..ir.model import Program
-from .programs import looks_like_program, read_program, unreadable
+from .files import unreadable
+from .programs import looks_like_program, read_program
 
 _SIDE_SUFFIXES = (".yml", ".yaml", ".prototxt", ".info")
 _GENERIC_STEMS = ("inference", "__model__")

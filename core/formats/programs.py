@@ -6,6 +6,7 @@ from pathlib import Path
 from ..errors import InputError
 from ..ir.model import Op, Program
 from . import limits
+from .files import read_bounded
 
 _RESAVE = "Give the program file that Paddle saved (.pdmodel, __model__ or .json), or its folder."
 _RECOPY = "If it is a Paddle program, it is cut short or damaged; copy or download it again."
@@ -68,25 +69,6 @@ def read_program(path: Path) -> Program:
         raise InputError(f"{path} does not fit into memory once parsed.", _RECOPY) from None
     except InputError as error:
         raise InputError(f"{path} is too large: {error.cause}", error.remedy) from error
-
-
-def read_bounded(path: Path, limit: int) -> bytes:
-    """A regular file's bytes, if there are at most `limit`."""
-    try:
-        if not path.is_file():
-            what = "is not a regular file" if path.exists() else "does not exist"
-            raise InputError(f"{path} {what}.", "Check the path.")
-        if path.stat().st_size > limit:
-            cause = f"{path} is larger than {limit // 2**20:,} MiB, which is ampify's limit for it."
-            raise InputError(cause, "Check that this is the right file.")
-        return path.read_bytes()
-    except OSError as error:
-        raise unreadable(path, error) from error
-
-
-def unreadable(path: Path, error: OSError) -> InputError:
-    cause = f"{path} cannot be read: {error.strerror or error}."
-    return InputError(cause, "Check the path and its permissions.")
 
 
 def source_line(op: Op) -> str | None:

@@ -3,11 +3,11 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from ..errors import InputError
 from ..ir.model import Program, Value
-from .programs import unreadable
+from .files import inside_folder, unreadable
 from .tensors import Array, Record, read_record
 
 _COMBINED_NAMES = ("__params__", "params", "__params", "__variables__")
@@ -71,22 +71,6 @@ def require_weights(program: Program, path: Path, params: Path | None = None) ->
             "or convert the program alone with --no-params.",
         )
     return weights
-
-
-def inside_folder(name: str, origin: Path) -> PurePosixPath:
-    """A name from a file as a relative path, if it cannot lead out of its folder."""
-    parts = name.split("/")
-    if (
-        any(part in ("", ".", "..") for part in parts)
-        or "\\" in name
-        or "\0" in name
-        or name[1:2] == ":"
-    ):
-        raise InputError(
-            f"{origin} names the file {name!r}, which would lie outside its folder.",
-            "Do not use this file unless you trust its source; save the model again.",
-        )
-    return PurePosixPath(name)
 
 
 def _combined_file(path: Path) -> Path | None:

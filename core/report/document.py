@@ -7,8 +7,7 @@ from typing import Any
 
 from ..amp.plan import Reason
 from ..errors import InputError
-from ..formats.programs import read_bounded
-from ..formats.weights import inside_folder
+from ..formats.files import inside_folder, read_bounded
 from ..ir.model import Op, Program
 from ..ir.ports import precision
 from .survey import Json

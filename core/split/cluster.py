@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..errors import InputError
-from ..formats.programs import read_bounded
+from ..formats.files import read_bounded
 from ..formats.typed_json import parsed
 from ..ir.dtypes import FLOATS
 from ..ir.model import Format

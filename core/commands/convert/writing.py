@@ -5,9 +5,10 @@ from pathlib import Path
 
 from ...config import CONFIG_NAME, config_text
 from ...errors import InputError
+from ...formats.files import read_bounded
 from ...formats.folders import side_files
 from ...formats.output import check_replaceable, staged
-from ...formats.programs import read_bounded, serialise_program
+from ...formats.programs import serialise_program
 from ...report.document import REPORT_NAME, json_text, written_files
 from ...report.page import PAGE_NAME, render_page
 from ...report.survey import Json

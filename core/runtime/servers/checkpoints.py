@@ -11,8 +11,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ...errors import InputError
+from ...formats.files import read_bounded
 from ...formats.output import replacing
-from ...formats.programs import read_bounded
 from ...formats.typed_json import parsed
 from ...split.cluster import Cluster
 

@@ -11,10 +11,10 @@ from ...amp.masters import master_names
 from ...amp.scaling import VARIABLES
 from ...errors import InputError
 from ...formats.checkpoints import checkpoint_files, read_checkpoint
+from ...formats.files import inside_folder
 from ...formats.folders import load_program
 from ...formats.programs import looks_like_program, read_program
 from ...formats.tensors import Array, numpy_dtype
-from ...formats.weights import inside_folder
 from ...ir.dataflow import touched
 from ...ir.dtypes import FP32, LOW
 from ...ir.model import Op, Program, Value

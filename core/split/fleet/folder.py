@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...errors import InputError
-from ...formats.programs import read_bounded, read_program
+from ...formats.files import read_bounded
+from ...formats.programs import read_program
 from ...ir.model import Op, Program, Value
 from ...training.rates import last_values
 from ..cluster import CLUSTER_NAME, CONVERT_AGAIN, TRAINER, read_document, roles, server_role
