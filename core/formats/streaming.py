@@ -11,6 +11,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..ir.dtypes import FP32, ITEM_SIZE
+from .rounding import Rounder
 from .tensors import Array, Record, header, numpy_dtype
 from .weights import Weights
 
@@ -33,6 +34,7 @@ class _Lane:
     def __init__(self) -> None:
         self.buffer = np.empty(_CHUNK_BYTES, np.uint8)
         self.spare = np.empty(_CHUNK_BYTES, np.uint8)
+        self.rounder = Rounder(_CHUNK_BYTES // 4)
         self._files: dict[str, tuple[Path, BinaryIO]] = {}
 
     def file(self, path: Path, mode: str, position: int) -> BinaryIO:
@@ -148,7 +150,7 @@ def write_weights(
         if chunk.record.name in dtypes:
             rounded, offset = lane.spare[: chunk.nbytes // 2], offset // 2
             low = rounded.view(low_types[dtypes[chunk.record.name]])
-            np.copyto(low, data.view(np.float32), casting="unsafe")
+            lane.rounder.round(data.view(np.float32), low)
             data = rounded
         path, start = places[chunk.record.name]
         lane.file(path, "r+b", start + offset).write(data.data)
