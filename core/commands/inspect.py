@@ -53,8 +53,8 @@ def inspect(
 
 def _split(folder: Path, earlier: Json) -> Json | None:
     from ..split.fleet.folder import read_folder
-    from ..split.folder import read_split
-    from ..split.section import described_again
+    from ..split.servers.folder import read_split
+    from ..split.servers.section import described_again
 
     if not is_fleet(folder):
         return described_again(read_split(folder), earlier.get("split"))

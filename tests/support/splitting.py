@@ -7,7 +7,7 @@ from ampify.core.progress import Progress
 from ampify.core.runtime.servers.hosting import OneProcess
 from ampify.core.runtime.servers.job import Job
 from ampify.core.runtime.training.job import TrainOptions
-from ampify.core.split.folder import read_split
+from ampify.core.split.servers.folder import read_split
 
 from .paths import ROOT, SAMPLES, SUFFIX, training_programs
 

@@ -9,7 +9,7 @@ from ...split.cluster import CLUSTER_NAME, TRAINER
 from ...split.fleet.folder import main_file, startup_file
 from ...split.fleet.layout import layout_document
 from ...split.fleet.section import split_section
-from ...split.fleet.split import split_for_fleet
+from ...split.fleet.splitter import split_for_fleet
 from ...split.fleet.table_config import CONFIG_NAME, table_config
 from ...split.fleet.updates import refusal
 from ...training.anatomy import analyse

@@ -5,8 +5,8 @@ from dataclasses import asdict
 from ...ir.build import Builder
 from ...report.document import json_text
 from ...split.cluster import CLUSTER_NAME, TRAINER
-from ...split.section import split_section
-from ...split.splitter import prepare, split_programs
+from ...split.servers.section import split_section
+from ...split.servers.splitter import prepare, split_programs
 from ...training.rates import filled_numbers
 from ...training.state import State
 from .job import Job

@@ -6,7 +6,7 @@ from ...report.survey import Json
 from ...runtime.child import run_in_child
 from ...runtime.emulation import uses_low_precision
 from ...runtime.servers.comparison import compare_split
-from ...split.folder import read_split
+from ...split.servers.folder import read_split
 from .training import TOLERANCES, judged, training_trial
 from .trial import Trial, blank_report, folder_type_failures
 

@@ -14,7 +14,7 @@ from ...errors import InputError
 from ...formats.files import read_bounded
 from ...formats.output import replacing
 from ...formats.typed_json import parsed
-from ...split.cluster import Cluster
+from ...split.servers.layout import Cluster
 
 INDEX_NAME = "checkpoint.json"
 SCHEMA_VERSION = 1

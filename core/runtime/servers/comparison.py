@@ -10,7 +10,7 @@ from ...formats.folders import load_program
 from ...ir.model import Program
 from ...progress import Progress
 from ...split.cluster import TRAINER
-from ...split.folder import Split, read_split
+from ...split.servers.folder import Split, read_split
 from ...training.anatomy import Anatomy, analyse
 from ..emulation import is_emulated
 from ..training.comparison import TrainingComparison, TrainingTrial, measured, trial_batches

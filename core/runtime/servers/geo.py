@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ...formats.tensors import Array, numpy_dtype
-from ...split.cluster import Cluster, Placed
+from ...split.servers.layout import Cluster, Placed
 from .links import AsyncLink
 from .server import Push, Server, Tensors
 from .store import Store

@@ -10,7 +10,7 @@ from typing import Any
 from ...errors import InputError
 from ...formats.tensors import Array
 from ...progress import Advance, Progress
-from ...split.folder import Split, read_split
+from ...split.servers.folder import Split, read_split
 from ..emulation import is_emulated
 from ..training.data import Table, id_limits, open_data
 from ..training.job import TrainOptions, TrainResult, outcome_warnings, ran_out_notes, status

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...formats.tensors import Array, numpy_dtype
 from ...ir.dtypes import FP32
-from ...split.cluster import Cluster, Placed
+from ...split.servers.layout import Cluster, Placed
 from .hosting import Role
 from .server import Push, Tensors
 

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...formats.tensors import Array, numpy_dtype
-from ...split.cluster import OVERFLOW_FEED, Cluster, gradient_feed, rows_feed, server_role
+from ...split.cluster import server_role
+from ...split.servers.layout import OVERFLOW_FEED, Cluster, gradient_feed, rows_feed
 from ..training.parameter_files import write_save
 from .store import Store, derived_seed
 

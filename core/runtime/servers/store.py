@@ -10,7 +10,7 @@ from ...formats.arrays import read_arrays
 from ...formats.programs import parse_program
 from ...formats.tensors import Array
 from ...ir.model import Program
-from ...split.cluster import Cluster
+from ...split.servers.layout import Cluster
 from ..session import Session
 from ..training.parameter_files import matching
 

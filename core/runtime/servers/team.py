@@ -11,8 +11,9 @@ import numpy as np
 from ...formats.programs import serialise_program
 from ...formats.tensors import Array, numpy_dtype
 from ...ir.model import Cell, Value
-from ...split.cluster import TRAINER, Placed, server_role
-from ...split.folder import Split, role_files
+from ...split.cluster import TRAINER, server_role
+from ...split.servers.folder import Split, role_files
+from ...split.servers.layout import Placed
 from .hosting import Call, Host, Role, results
 from .links import summed
 from .server import start_server

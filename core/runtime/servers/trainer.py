@@ -16,8 +16,9 @@ from ...errors import InputError
 from ...formats.arrays import Lod
 from ...formats.tensors import Array, numpy_dtype
 from ...ir.ports import has_trait
-from ...split.cluster import TRAINER, Cluster, Task
-from ...split.folder import LOCAL, batch_feeds
+from ...split.cluster import TRAINER
+from ...split.servers.folder import LOCAL, batch_feeds
+from ...split.servers.layout import Cluster, Task
 from ..emulation import for_device
 from ..session import Tensor
 from ..training.data import Batch, Generator

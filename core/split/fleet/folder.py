@@ -10,7 +10,15 @@ from ...formats.files import read_bounded
 from ...formats.programs import read_program
 from ...ir.model import Op, Program, Value
 from ...training.rates import last_values
-from ..cluster import CLUSTER_NAME, CONVERT_AGAIN, TRAINER, read_document, roles, server_role
+from ..cluster import (
+    CLUSTER_NAME,
+    CONVERT_AGAIN,
+    TRAINER,
+    program_file,
+    read_document,
+    roles,
+    server_role,
+)
 from .layout import Layout, parse_layout
 from .remote_ops import DISTRIBUTED_MODES, LISTEN, LOOKUP, PUSH, SEND
 from .table_config import CONFIG_NAME, table_config
@@ -37,11 +45,11 @@ class FleetFolder:
 
 
 def main_file(role: str) -> str:
-    return f"{role}/main.pdmodel"
+    return program_file(role, "main", "desc")
 
 
 def startup_file(role: str) -> str:
-    return f"{role}/startup.pdmodel"
+    return program_file(role, "startup", "desc")
 
 
 def read_folder(folder: Path) -> FleetFolder:

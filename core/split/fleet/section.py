@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import modes
 from .layout import RUNTIME, Layout, Table
-from .split import FleetSplit
+from .splitter import FleetSplit
 
 Json = dict[str, Any]
 

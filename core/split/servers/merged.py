@@ -1,7 +1,7 @@
 """Takes merged optimizers apart, since their parameters may live on different servers."""
 
-from ..ir.build import Builder
-from ..ir.model import Op, Program
+from ...ir.build import Builder
+from ...ir.model import Op, Program
 
 _PLAIN = {"merged_adam": "adam", "merged_momentum": "momentum"}
 _LISTS = ("regularization_method", "regularization_coeff")

@@ -3,19 +3,19 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ..amp.guard import Statistics
-from ..amp.lowering import lower_passes
-from ..amp.plan import Plan
-from ..amp.scaling import VARIABLES, require_scalable, scale_seeds, unscale
-from ..ir.build import BACKWARD, Builder, native_type
-from ..ir.dataflow import readers, upstream
-from ..ir.dtypes import FP32, LOW
-from ..ir.edit import Copier, drop_unread_inputs, empty_like, remove_ops
-from ..ir.model import Op, Program, Value
-from ..options import ConvertOptions
-from ..training.anatomy import Anatomy
-from .cluster import Lookup
-from .tables import LOOKUP_GRADIENTS, Table, gradient_makers, open_height
+from ...amp.guard import Statistics
+from ...amp.lowering import lower_passes
+from ...amp.plan import Plan
+from ...amp.scaling import VARIABLES, require_scalable, scale_seeds, unscale
+from ...ir.build import BACKWARD, Builder, native_type
+from ...ir.dataflow import readers, upstream
+from ...ir.dtypes import FP32, LOW
+from ...ir.edit import Copier, drop_unread_inputs, empty_like, remove_ops
+from ...ir.model import Op, Program, Value
+from ...options import ConvertOptions
+from ...training.anatomy import Anatomy
+from ..tables import LOOKUP_GRADIENTS, Table, gradient_makers, open_height
+from .layout import Lookup
 from .update import unsound
 
 LOSS_OUTPUT = "ampify.loss"

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ampify import core
-from ampify.core.split.folder import read_split
 from ampify.core.split.placement import Demand, place
+from ampify.core.split.servers.folder import read_split
 
 from support.command import ampify
 from support.damage import damaged_json, fuzzing

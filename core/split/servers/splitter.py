@@ -5,24 +5,25 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import cast
 
-from ..amp.lowering import has_mixed_precision
-from ..amp.plan import Plan
-from ..amp.scaling import VARIABLES, create_scaler, unless, update_scale
-from ..errors import InputError
-from ..ir.build import OPTIMIZE, Builder
-from ..ir.edit import empty_like, feeds_as_inputs, remove_ops
-from ..ir.model import Program, Value
-from ..options import ConvertOptions
-from ..training.anatomy import AFTER_MINIMIZE, Anatomy, analyse
-from ..training.state import State
-from .cluster import OVERFLOW_FEED, TRAINER, Cluster, Mode, Placed, Task, server_role
+from ...amp.lowering import has_mixed_precision
+from ...amp.plan import Plan
+from ...amp.scaling import VARIABLES, create_scaler, unless, update_scale
+from ...errors import InputError
+from ...ir.build import OPTIMIZE, Builder
+from ...ir.edit import empty_like, feeds_as_inputs, remove_ops
+from ...ir.model import Program, Value
+from ...options import ConvertOptions
+from ...training.anatomy import AFTER_MINIMIZE, Anatomy, analyse
+from ...training.state import State
+from ..cluster import TRAINER, Mode, server_role
+from ..modes import Estimate, estimate, not_sgd
+from ..placement import Demand, Shard, place
+from ..startup import Startup
+from ..tables import Table, find_tables
 from .folder import LOCAL, Split, mismatches
+from .layout import OVERFLOW_FEED, Cluster, Placed, Task
 from .merged import unmerge_optimizers
-from .modes import Estimate, estimate, not_sgd
-from .placement import Demand, Shard, place
 from .server import Shapes, merge_program, norm_name, norms_program, update_program
-from .startup import Startup
-from .tables import Table, find_tables
 from .trainer import cut_trainer, densify, localise
 from .update import Update, analyse_update, unsound
 

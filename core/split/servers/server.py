@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Mapping
 
-from ..ir.build import OPTIMIZE, Builder
-from ..ir.dataflow import touched, upstream, with_blocks, written
-from ..ir.edit import Copier, empty_like
-from ..ir.model import Op, Program, Value
-from .cluster import gradient_feed, rows_feed
-from .tables import ROW_PLUMBING, open_height
+from ...ir.build import OPTIMIZE, Builder
+from ...ir.dataflow import touched, upstream, with_blocks, written
+from ...ir.edit import Copier, empty_like
+from ...ir.model import Op, Program, Value
+from ..tables import ROW_PLUMBING, open_height
+from .layout import gradient_feed, rows_feed
 from .update import Update, norm_ops
 
 Shapes = Mapping[str, tuple[int, ...]]

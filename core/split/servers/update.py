@@ -8,13 +8,13 @@ server works out its part, and all are given the sum.
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from ..errors import InputError
-from ..ir.dataflow import touched, upstream, written
-from ..ir.model import Cell, Op, Program, Value
-from ..ir.ports import has_trait
-from ..training.anatomy import Anatomy
-from ..training.stages import is_optimizer
-from .elementwise import is_elementwise, is_total, keeps_zero
+from ...errors import InputError
+from ...ir.dataflow import touched, upstream, written
+from ...ir.model import Cell, Op, Program, Value
+from ...ir.ports import has_trait
+from ...training.anatomy import Anatomy
+from ...training.stages import is_optimizer
+from ..elementwise import is_elementwise, is_total, keeps_zero
 
 _ONE_PROCESS = "Train it without --servers, or build it with one of Paddle's standard optimizers."
 

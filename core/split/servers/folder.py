@@ -5,22 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from ..errors import InputError
-from ..formats.programs import read_program
-from ..ir.model import Cell, Program, Value
-from .cluster import (
-    CLUSTER_NAME,
-    CONVERT_AGAIN,
-    OVERFLOW_FEED,
-    TRAINER,
-    Cluster,
-    Task,
-    gradient_feed,
-    read_cluster,
-    roles,
-    rows_feed,
-    server_role,
-)
+from ...errors import InputError
+from ...formats.programs import read_program
+from ...ir.model import Cell, Program, Value
+from ..cluster import CLUSTER_NAME, CONVERT_AGAIN, TRAINER, roles, server_role
+from .layout import OVERFLOW_FEED, Cluster, Task, gradient_feed, read_cluster, rows_feed
 
 # The prefix of the programs with which a geo trainer updates its own weights.
 LOCAL = "local-"

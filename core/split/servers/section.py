@@ -6,11 +6,12 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from ..formats.typed_json import parsed
-from ..ir.dtypes import ITEM_SIZE
-from .cluster import TRAINER, Placed, Task, server_role
+from ...formats.typed_json import parsed
+from ...ir.dtypes import ITEM_SIZE
+from ..cluster import TRAINER, server_role
+from ..modes import BATCH, Estimate, elements_at_batch
 from .folder import Split
-from .modes import BATCH, Estimate, elements_at_batch
+from .layout import Placed, Task
 
 Json = dict[str, Any]
 
