@@ -9,10 +9,9 @@ from collections.abc import Iterable, Mapping
 
 from ..ir.dataflow import Groups
 from ..ir.model import Op, Value
-from ..ir.ports import has_trait, role
+from ..ir.ports import FILLS, has_trait, role
 from ..ops import spec
 
-_FILLS = frozenset({"full", "full_like", "full_batch_size_like", "full_with_tensor"})
 # In place, these name the tensor that they fill, but do not read it.
 _OVERWRITES = frozenset({"assign_value", "fill", "full"})
 _SEQUENCES = frozenset({"arange", "range_v2", "linspace"})
@@ -32,11 +31,11 @@ def exact(value: Value) -> float | None:
     if op is not None and op.kind == "assign_value":
         numbers = {*(op.attrs.get("values") or op.attrs.get("fp32_values") or ())}
         return float(numbers.pop()) if len(numbers) == 1 else None
-    if op is None or op.kind not in _FILLS:
+    if op is None or op.kind not in FILLS:
         return None
     given = op.input("value")
     source = given.producer if given else op
-    number = source.attrs.get("value") if source and source.kind in _FILLS else None
+    number = source.attrs.get("value") if source and source.kind in FILLS else None
     return float(number) if isinstance(number, int | float) else None
 
 

@@ -17,6 +17,7 @@ CARRIERS = frozenset(
     """array_pop array_read array_to_tensor array_write assign_array create_array
     create_array_like select_input select_output slice_array slice_array_dense""".split()  # noqa: SIM905
 )
+FILLS = frozenset({"full", "full_like", "full_with_tensor", "full_batch_size_like"})
 CONTROL_FLOW = frozenset({"while", "if", "yield"})
 
 

@@ -14,7 +14,7 @@ SUMS = ("add_n", "grad_add")
 
 
 @dataclass(frozen=True)
-class Table:
+class Embedding:
     value: Value
     lookups: list[Op]
     # The lookups' gradient ops, and the sums that join their results into `gradient`.
@@ -22,7 +22,7 @@ class Table:
     gradient: Value | None
 
 
-def find_tables(program: Program, anatomy: Anatomy) -> tuple[dict[str, Table], dict[str, str]]:
+def find_tables(program: Program, anatomy: Anatomy) -> tuple[dict[str, Embedding], dict[str, str]]:
     """The sparse tables that can be pulled by row, and why each other one cannot."""
     read_by, update = readers(program), set(anatomy.update)
     passes = {*anatomy.forward, *anatomy.backward}
@@ -33,7 +33,7 @@ def find_tables(program: Program, anatomy: Anatomy) -> tuple[dict[str, Table], d
         uses = [op for op in read_by[value] if op not in update]
         gradient = gradients.get(value.name)
         makers = gradient_makers(gradient) if gradient else set()
-        table = Table(
+        table = Embedding(
             value,
             [op for op in uses if op.kind == "embedding"],
             [op for op in anatomy.backward if op in makers],
@@ -64,7 +64,7 @@ def _is_sparse_lookup(op: Op) -> bool:
     return op.kind == "embedding" and bool(op.attrs.get("sparse") or op.attrs.get("is_distributed"))
 
 
-def _obstacle(table: Table, uses: list[Op], passes: set[Op]) -> str | None:
+def _obstacle(table: Embedding, uses: list[Op], passes: set[Op]) -> str | None:
     if not (table.value.size and table.value.is_float) or len(table.value.shape or ()) != 2:
         return "it is not a matrix of floats with a known size"
     if any(

@@ -42,5 +42,3 @@ def set_rates(startup: Builder, rates: list[Value], number: float) -> None:
             startup.full(number, out=old.again() if old else rate.like(Cell(rate.name, True)))
         elif constant(fill, "value") != number:
             fill.attrs["value"] = number
-            if fill.attrs.get("str_value"):
-                fill.attrs["str_value"] = repr(number)

@@ -11,14 +11,13 @@ from typing import Literal
 from ..ir.build import BACKWARD, LOSS, LR_SCHEDULE, OPTIMIZE
 from ..ir.dataflow import readers, touched, upstream, with_blocks, written
 from ..ir.model import Op, Program, Value
-from ..ir.ports import category, is_gradient
+from ..ir.ports import FILLS, category, is_gradient
 
 Stage = Literal["forward", "backward", "update"]
 
 SCALING_KINDS = ("check_finite_and_unscale", "update_loss_scaling")
 # Paddle writes the gradients of some ops, and their sums, with ordinary ops.
 LINEAR_KINDS = frozenset({"add_n", "assign", "cast", "concat", "grad_add", "scale", "share_data"})
-_FILLS = frozenset({"full", "full_like", "full_with_tensor", "full_batch_size_like"})
 
 
 @dataclass(frozen=True)
@@ -45,10 +44,9 @@ def constant(op: Op, name: str) -> float | None:
     if (operand := op.input(name)) is not None:
         fill = operand.producer
         return constant(fill, "value") if fill and fill.kind == "full" else None
-    given = (op.attrs.get("str_value") if name == "value" else None) or op.attrs.get(name)
     try:
-        return float(given)  # type: ignore[arg-type]
-    except (TypeError, ValueError):
+        return float(op.attrs[name])
+    except (KeyError, TypeError, ValueError):
         return None
 
 
@@ -63,13 +61,13 @@ def find_seeds(program: Program) -> list[Seed]:
         if port.endswith(("_grad", "@GRAD"))
         for value in values
     ]
-    roots = upstream(entering, lambda op: op.kind in LINEAR_KINDS or op.kind in _FILLS)
+    roots = upstream(entering, lambda op: op.kind in LINEAR_KINDS or op.kind in FILLS)
     latest: dict[str, Value] = {}
     seeds = []
     for op in ops:
         out = op.output("out")
         is_marked = op_role(op) == BACKWARD | LOSS
-        if out and op.kind in _FILLS and (is_marked or op in roots):
+        if out and op.kind in FILLS and (is_marked or op in roots):
             name, mark, _ = out.name.partition("@GRAD")
             loss = latest.get(name) if mark else op.input("x")
             if loss and loss.is_float and (is_marked or constant(op, "value") == 1):
@@ -138,7 +136,7 @@ def _is_linear(op: Op, linear: set[Value]) -> bool:
 
 def _is_zero(value: Value) -> bool:
     fill = value.producer
-    return fill is not None and fill.kind in _FILLS and constant(fill, "value") == 0
+    return fill is not None and fill.kind in FILLS and constant(fill, "value") == 0
 
 
 def _sort_helpers(

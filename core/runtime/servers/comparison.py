@@ -17,9 +17,8 @@ from ..training.comparison import TrainingComparison, TrainingTrial, measured, t
 from ..training.data import Batch
 from ..training.parameter_files import read_init
 from .hosting import OneProcess
-from .job import table_heights
 from .reference import Reference, switch_off_dropout
-from .team import Team, whole_tensors
+from .team import Team, table_heights, whole_tensors
 from .trainer import Assignment, step_seed
 
 

@@ -12,13 +12,13 @@ from ...formats.tensors import Array
 from ...progress import Advance, Progress
 from ...split.servers.folder import Split, read_split
 from ..emulation import is_emulated
-from ..training.data import Table, id_limits, open_data
+from ..training.data import Table, open_data
 from ..training.job import TrainOptions, TrainResult, outcome_warnings, ran_out_notes, status
 from ..training.parameter_files import read_init, write_save
 from . import checkpoints
 from .hosting import Host, LostError
 from .ray_host import ray_host
-from .team import Team, trainer_name, whole_tensors
+from .team import Team, table_heights, trainer_name, whole_tensors
 from .trainer import Assignment, Step
 
 
@@ -31,17 +31,6 @@ def train_on_ray(folder: Path, options: TrainOptions, progress: Progress) -> Tra
     on_gpus = [trainer_name(rank) for rank in range(cluster.trainers) if options.device == "gpu"]
     with ray_host(options.address, cluster.servers + cluster.trainers, on_gpus) as host:
         return job.run(host)
-
-
-def table_heights(split: Split) -> dict[str, int]:
-    """For each feed of ids, the height of the smallest table in which it is looked up."""
-    heights = {p.name: p.shape[0] for p in split.cluster.parameters if p.sparse}
-    limits: dict[str, int] = {}
-    for task, main in zip(split.cluster.tasks, split.mains(), strict=True):
-        dense = id_limits(main)
-        for name, height in (*dense.items(), *((u.ids, heights[u.table]) for u in task.lookups)):
-            limits[name] = min(height, limits.get(name, height))
-    return limits
 
 
 class Job:

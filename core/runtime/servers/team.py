@@ -14,6 +14,7 @@ from ...ir.model import Cell, Value
 from ...split.cluster import TRAINER, server_role
 from ...split.servers.folder import Split, role_files
 from ...split.servers.layout import Placed
+from ..training.data import id_limits
 from .hosting import Call, Host, Role, results
 from .links import summed
 from .server import start_server
@@ -35,6 +36,17 @@ def whole_tensors(split: Split) -> dict[str, Value]:
         for name in (parameter.name, *parameter.state):
             found[name] = Value(Cell(name, True), found[name].dtype, parameter.shape)
     return found
+
+
+def table_heights(split: Split) -> dict[str, int]:
+    """For each feed of ids, the height of the smallest table in which it is looked up."""
+    heights = {p.name: p.shape[0] for p in split.cluster.parameters if p.sparse}
+    limits: dict[str, int] = {}
+    for task, main in zip(split.cluster.tasks, split.mains(), strict=True):
+        dense = id_limits(main)
+        for name, height in (*dense.items(), *((u.ids, heights[u.table]) for u in task.lookups)):
+            limits[name] = min(height, limits.get(name, height))
+    return limits
 
 
 class Team:

@@ -6,8 +6,7 @@ from ...errors import InputError
 from ...ir.build import Builder
 from ...ir.dtypes import FP32
 from ...ir.model import Op, Value
-from ..tables import SUMS
-from ..tables import Table as Embedding
+from ..tables import SUMS, Embedding
 from .layout import Table
 from .remote_ops import NO_PADDING, look_up
 

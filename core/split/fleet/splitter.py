@@ -17,8 +17,7 @@ from ...training.state import State
 from .. import modes
 from ..cluster import TRAINER, Mode, server_role
 from ..startup import Startup
-from ..tables import Table as Embedding
-from ..tables import find_tables
+from ..tables import Embedding, find_tables
 from . import updates
 from .embeddings import check_complete
 from .layout import SHARE, Layout, Rule, Table, default_endpoints, parse_endpoints
@@ -48,8 +47,6 @@ class FleetSplit:
     roles: dict[str, tuple[Program, Program]]
     # Of one trainer's step at the estimate's batch, by table.
     ids_looked_up: dict[str, int]
-    # The sparse tables that the trainers hold whole, each with the reason.
-    whole: dict[str, str]
     warnings: list[str] = field(default_factory=list)
 
 
@@ -95,7 +92,7 @@ def split_for_fleet(
     rewrite.cut(embeddings, treatment)
     _push(rewrite, state, layout, schedule)
     servers = {server_role(n): _server(startup, layout, n) for n in range(layout.servers)}
-    return FleetSplit(layout, estimate, {TRAINER: (main, own), **servers}, ids, whole, warnings)
+    return FleetSplit(layout, estimate, {TRAINER: (main, own), **servers}, ids, warnings)
 
 
 def _check_precision(main: Program, anatomy: Anatomy, options: ConvertOptions) -> None:

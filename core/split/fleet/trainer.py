@@ -8,8 +8,7 @@ from ...ir.dtypes import FP32
 from ...ir.edit import drop_unread_inputs
 from ...ir.model import ADDED_SCOPE, Op, Value
 from ...training.anatomy import Anatomy
-from ..tables import ROW_PLUMBING
-from ..tables import Table as Embedding
+from ..tables import ROW_PLUMBING, Embedding
 from .embeddings import Lookups, RowGradient, joined, merged, row_gradient
 from .layout import Layout
 from .remote_ops import push_rows, send

@@ -19,7 +19,7 @@ from ..cluster import TRAINER, Mode, server_role
 from ..modes import Estimate, estimate, not_sgd
 from ..placement import Demand, Shard, place
 from ..startup import Startup
-from ..tables import Table, find_tables
+from ..tables import Embedding, find_tables
 from .folder import LOCAL, Split, mismatches
 from .layout import OVERFLOW_FEED, Cluster, Placed, Task
 from .merged import unmerge_optimizers
@@ -43,7 +43,7 @@ class Outcome:
 class _Main:
     program: Program
     anatomy: Anatomy
-    tables: dict[str, Table]
+    tables: dict[str, Embedding]
     update: Update
 
 

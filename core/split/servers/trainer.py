@@ -14,7 +14,7 @@ from ...ir.edit import Copier, drop_unread_inputs, empty_like, remove_ops
 from ...ir.model import Op, Program, Value
 from ...options import ConvertOptions
 from ...training.anatomy import Anatomy
-from ..tables import LOOKUP_GRADIENTS, Table, gradient_makers, open_height
+from ..tables import LOOKUP_GRADIENTS, Embedding, gradient_makers, open_height
 from .layout import Lookup
 from .update import unsound
 
@@ -44,7 +44,7 @@ def densify(name: str, gradient: Value) -> None:
             op.attrs |= {"sparse": False, "padding_idx": -1}
 
 
-def localise(program: Program, tables: Mapping[str, Table]) -> Lookups:
+def localise(program: Program, tables: Mapping[str, Embedding]) -> Lookups:
     """Each table shrinks to the batch's rows, and its lookups read their places among those."""
     keys = {op: _key(name, op) for name, t in tables.items() for op in _indexed(t)}
     ids = list(dict.fromkeys(ids for _, ids, _ in keys.values()))
@@ -74,7 +74,7 @@ def localise(program: Program, tables: Mapping[str, Table]) -> Lookups:
     return Lookups(tuple(entries), ids_program)
 
 
-def _indexed(table: Table) -> list[Op]:
+def _indexed(table: Embedding) -> list[Op]:
     return table.lookups + [op for op in table.gradient_ops if op.kind in LOOKUP_GRADIENTS]
 
 
