@@ -10,6 +10,7 @@ from ampify.core.options import DTYPES, LEVELS, LOSS_SCALINGS, MODES, RUNTIMES
 
 from .console import common_options, console, finish, print_json, terminal_progress, warn
 from .flags import PATH, GroupedCommand, Word, flag, gates, given, group
+from .summary import show_conversion
 
 _FLAGS = [
     *group(
@@ -88,13 +89,11 @@ def command(models: tuple[Path, ...], **flags: Any) -> None:
       ampify convert main.pdmodel --startup startup.pdmodel
       ampify convert main.pdmodel --startup startup.pdmodel --servers 2 --trainers 2
     """
-    from .summary import show_conversion
-
     result = core.convert(models, progress=terminal_progress(), **given(flags))
     warn(result.report["warnings"])
     if console.json:
         output = result.output and str(result.output)
         outcome = {"passed": result.passed, "failures": result.failures, "output": output}
         print_json(outcome | result.report)
-    show_conversion(result)
+    show_conversion(result.report, result.output)
     finish(result.failures)

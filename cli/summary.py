@@ -1,8 +1,8 @@
 """A report in a few lines, for people."""
 
 import math
+from pathlib import Path
 
-from ampify.core import ConvertResult
 from ampify.core.report.grouping import kept_groups
 from ampify.core.report.survey import Json
 from ampify.core.report.units import counted, size
@@ -14,8 +14,7 @@ from .training_summary import training_rows
 _TYPES_SHOWN = 4
 
 
-def show_conversion(result: ConvertResult) -> None:
-    report = result.report
+def show_conversion(report: Json, output: Path | None) -> None:
     options, totals = report["options"], report["totals"]
     how = "with no change of precision" if options["level"] == "O0" else f"to {options['dtype']}"
     console.line(f"Converted {report['model']} {how} at {options['level']}", bold=True)
@@ -29,7 +28,7 @@ def show_conversion(result: ConvertResult) -> None:
         console.table(kept)
     for note in report["notes"]:
         console.line(f"Note: {note}")
-    console.line(f"Wrote {result.output}" if result.output else "Nothing was written", bold=True)
+    console.line(f"Wrote {output}" if output else "Nothing was written", bold=True)
 
 
 def coverage(report: Json) -> str:
