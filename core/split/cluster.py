@@ -48,8 +48,8 @@ def main_program(model: Path) -> Path:
     """The trainer's first main program if `model` is a split's folder, and else `model`."""
     if not is_split(model):
         return model
-    format = read_cluster(model).format if read_document(model)["runtime"] == "ray" else "desc"
-    path = model / TRAINER / f"main{_SUFFIXES[format]}"
+    is_pir = read_document(model).get("format") == "pir"
+    path = model / program_file(TRAINER, "main", "pir" if is_pir else "desc")
     if not path.is_file():
         raise InputError(f"{model / CLUSTER_NAME} needs {path}, which is missing.", CONVERT_AGAIN)
     return path
