@@ -239,6 +239,22 @@ def index_arithmetic(survey: Survey) -> Findings:
             yield op, reason
             if not has_trait(op, "saturates"):
                 counted.update(flow.results(op))
+    for op in _delivering(counted, survey):
+        yield op, reason
+
+
+def _delivering(counted: set[Value], survey: Survey) -> Iterator[Op]:
+    """The ops that hand whole numbers to an output or a cast, as in rows of label, score, box."""
+    flow, holding = survey.flow, set(counted)
+    handing = [op for op in flow.ops if has_trait(op, "moves") or op.kind == "scale"]
+    for op in handing if counted else ():
+        if not holding.isdisjoint(flow.sources(op)):
+            holding.update(flow.results(op))
+    wanted = survey.outputs | flow.cast_from
+    for op in reversed(handing):
+        if not (wanted.isdisjoint(flow.results(op)) or holding.isdisjoint(flow.sources(op))):
+            wanted.update(flow.sources(op))
+            yield op
 
 
 # What no list overrides, and what the user's white list does.

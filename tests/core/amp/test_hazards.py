@@ -190,3 +190,13 @@ def test_arithmetic_on_integers_stays_exact(convert):
     assert result.precisions("scale") == [F32]
     feeds = {"x": X, "n": np.arange(4995, 5007).reshape(3, 4)}
     assert emulation_error(result, feeds) < 5e-3
+
+
+def test_labels_that_leave_beside_scores_stay_exact(convert):
+    result = convert("""
+        n = feed([-1, 4], "int64")
+        labels = cast(n, dtype="float32")
+        scores = matmul(x, w)
+        y = concat([labels, scores])
+    """)
+    assert result.precisions("matmul") + result.precisions("concat") == [F16, F32]
