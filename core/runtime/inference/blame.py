@@ -99,6 +99,8 @@ class Contrast:
         errors = {v: e for v in self.got if v.producer in reaching and (e := self.error(v))}
         # An overflow that leaves no trace in the results of its readers is harmless.
         errors = {v: e for v, e in errors.items() if self._overflow_turn(v) is None}
+        if max(errors.values(), default=0) <= tolerance and (choice := self._choice(outputs)):
+            return self._culprit(choice, "turns errors within the tolerance into other integers")
         if not errors:
             return None
         limit = min(tolerance, max(errors.values()) / 2)
@@ -110,6 +112,19 @@ class Contrast:
         is_sized_alike = math.isfinite(errors[value])
         how = f"with an error of {errors[value]:.2g}" if is_sized_alike else "entirely"
         return self._culprit(value, f"is where the programs part ways, {how}")
+
+    def _choice(self, outputs: Iterable[Value]) -> Value | None:
+        """Where an integer output comes from floats, as from an argmax."""
+        pending = [value for value in outputs if not value.is_float]
+        seen = set(pending)
+        while pending:
+            op = (value := pending.pop()).producer
+            operands = op.operands() if op and not op.kind.startswith("shape") else []
+            if any(operand in self.got and self.error(operand) for operand in operands):
+                return value
+            pending += [v for v in operands if not (v.is_float or v in seen)]
+            seen.update(operands)
+        return None
 
     def _reaching(self, outputs: Iterable[Value], through: Callable[[Op], bool]) -> set[Op | None]:
         """The ops that `outputs` come from, by way of loops, branches and tensor arrays too."""

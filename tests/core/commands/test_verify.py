@@ -64,6 +64,19 @@ class TestFaults:
         assert result.report["culprit"]["largest"] == pytest.approx(0.7, abs=1e-3)
         assert "part ways" in result.failures[0]
 
+    def test_a_changed_choice_is_laid_to_the_op_that_chooses(self, tmp_path, format):
+        text = """
+            x = feed([2])
+            h = cast(x, dtype="{}")
+            t = tanh(h)
+            i = argmax(t, axis=0, keepdims=True, flatten=False, dtype="int64", as_shape=[1])
+            fetch(i)
+        """
+        models = [save_model(text.format(d), format, tmp_path / d) for d in ("float32", "float16")]
+        np.savez(tmp_path / "x.npz", x=[1, 1.0001])
+        culprit = verify(*models, inputs=tmp_path / "x.npz").report["culprit"]
+        assert culprit["type"] in ("argmax", "arg_max")
+
     def test_an_overflow_that_reaches_no_output_only_warns(self, tmp_path, format):
         result = against_naive(tmp_path, format, "h = multiply(h, h)\nh = tanh(h)", [300])
         assert result.passed
