@@ -73,7 +73,7 @@ def _count(least: int, most: int = _INT32_MAX) -> Parser:
     return _number(int, f"a whole number from {least} to {most:,}", lambda n: least <= n <= most)
 
 
-_positive = _number(float, "a number above 0", lambda n: n > 0)
+_positive = _number(float, "a number above 0 that float32 can hold", lambda n: n >= 2.0**-126)
 
 
 def _flag(given: Any) -> bool:

@@ -8,6 +8,8 @@ from typing import IO
 from ..errors import AmpifyError, RunError
 
 SEE_LOG = "Set AMPIFY_DEBUG=1 to see Paddle's own output."
+# What Paddle raises when an op finds fault with the sizes or the values that it is given.
+REFUSALS = (ValueError, IndexError)
 _LOG_TAIL_BYTES = 2**14
 _CAUSE_LENGTH = 400
 _EXTRAS = {"paddle": "paddle", "setuptools": "paddle", "ray": "ray"}

@@ -1,5 +1,6 @@
 import shutil
 
+import numpy as np
 import pytest
 
 from support.command import ampify
@@ -43,6 +44,18 @@ def test_verify_fails_a_program_that_trains_otherwise(tmp_path):
     outcome = ampify("verify", training_programs("sgd_dense", "desc")[0], tmp_path, "--steps", 3)
     assert outcome.code == 1
     assert "the weights have an error of" in outcome.err
+
+
+def test_labels_that_paddle_refuses_are_bad_input(tmp_path):
+    data = dict(np.load(SAMPLES / "cnn_train" / "data.npz"))
+    np.savez(tmp_path / "data.npz", **data | {"label": data["label"] + 100})
+    outcome = ampify("train", SAMPLES / "cnn_train" / "desc", "--data", tmp_path / "data.npz")
+    assert outcome.code == 2
+    assert "cannot run on this data" in outcome.err
+
+
+def test_a_rate_that_float32_would_lose_is_refused(tmp_path):
+    assert convert("ctr", "desc", tmp_path, "--learning-rate", 1e-60).code == 2
 
 
 def test_without_a_startup_program_the_summary_says_so(format, tmp_path):

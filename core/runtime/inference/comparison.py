@@ -13,16 +13,13 @@ from ...formats.programs import read_program
 from ...formats.tensors import Array
 from ...formats.weights import Weights
 from ...progress import Progress
-from ..failures import paddle_cause
+from ..failures import REFUSALS, paddle_cause
 from .blame import Contrast, Culprit
 from .feeds import Feeds, expected_feeds, feed_shapes, read_feeds
 from .measures import error, flaw
 from .probes import Observer, Tripwire
 from .runner import Runner
 from .seeding import Shapes, seeded_feeds
-
-# What Paddle raises when an op finds fault with the sizes or the values that it is given.
-_REFUSALS = (ValueError, IndexError)
 
 
 @dataclass(frozen=True)
@@ -69,7 +66,7 @@ def run_on_file(runner: Runner, file: Path) -> tuple[Feeds, list[Array]]:
     feeds = read_feeds(file, wanted)
     try:
         return feeds, runner.run(feeds)
-    except _REFUSALS as refusal:
+    except REFUSALS as refusal:
         raise InputError(
             f"the original model cannot run on {file}: {paddle_cause(str(refusal))}",
             f"Check the sizes and the ids in it. {expected_feeds(wanted)}",
@@ -86,7 +83,7 @@ def _cases(
     for feeds in seeded_feeds(runner.program, shapes):
         try:
             expected = runner.run(feeds)
-        except _REFUSALS as refusal:
+        except REFUSALS as refusal:
             refusals.append(paddle_cause(str(refusal)))
             runner.session.forget(runner.runnable)
         else:
@@ -122,7 +119,7 @@ class _Judge:
         renamed = {self.feed_names[name]: tensor for name, tensor in feeds.items()}
         try:
             pairs = list(zip(self.converted.run(renamed), expected, strict=True))
-        except _REFUSALS as refusal:
+        except REFUSALS as refusal:
             raise CheckError(
                 f"Paddle runs the original, but not the conversion: {paddle_cause(str(refusal))}",
                 "Check that it is a conversion of this model.",
