@@ -60,6 +60,11 @@ def open_height(value: Value) -> None:
         value.source, value.cell = None, Cell(value.name, persistable=True)
 
 
+def padding_row(op: Op) -> int | None:
+    padding = op.attrs.get("padding_idx", -1)
+    return padding if isinstance(padding, int) and padding >= 0 else None
+
+
 def _is_sparse_lookup(op: Op) -> bool:
     return op.kind == "embedding" and bool(op.attrs.get("sparse") or op.attrs.get("is_distributed"))
 

@@ -10,6 +10,7 @@ from ...formats.files import read_bounded
 from ...formats.programs import read_program
 from ...ir.model import Op, Program, Value
 from ...training.rates import last_values
+from ...training.schedule import COUNTER
 from ..cluster import (
     CLUSTER_NAME,
     CONVERT_AGAIN,
@@ -79,6 +80,9 @@ def _mismatches(folder: FleetFolder) -> Iterator[str]:
         yield f"the trainer's {op.type} op does not fit table {op.attrs.get('table_id')}"
     reached = {op.attrs["table_id"] for op in remote}
     yield from (f"no op uses table {t.id}" for t in layout.tables if t.id not in reached)
+    for name, shape in (item for table in layout.tables for item in table.tensors.items()):
+        if name != COUNTER and layout.parameters.get(name) != shape:
+            yield f"{name} is not listed as a parameter of shape {list(shape)}"
     sparse = {table.name for table in layout.sparse}
     own = {name: shape for name, shape in layout.parameters.items() if name not in sparse}
     own |= {name: shape for table in layout.dense for name, shape in table.tensors.items()}

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from ...errors import InputError
 from ...formats.programs import read_program
-from ...ir.model import Cell, Program, Value
+from ...ir.model import Cell, Op, Program, Value
 from ..cluster import CLUSTER_NAME, CONVERT_AGAIN, TRAINER, roles, server_role
+from ..tables import padding_row
 from .layout import OVERFLOW_FEED, Cluster, Task, gradient_feed, read_cluster, rows_feed
 
 # The prefix of the programs with which a geo trainer updates its own weights.
@@ -114,12 +115,31 @@ def _trainer_problems(split: Split, number: int, task: Task) -> Iterator[str]:
     gradients = [(value.shape or (1,), value.dtype) for value in outputs[1 : 1 + len(expected)]]
     if len(outputs) != 1 + len(expected) + bool(cluster.loss_scale) or gradients != expected:
         yield f"{file} does not return the gradients that are pushed"
-    feeds = {value.name for value in main.feeds()}
+    yield from (f"{file} {problem}" for problem in _lookup_problems(split, number, task))
+
+
+def _lookup_problems(split: Split, number: int, task: Task) -> Iterator[str]:
+    main = split.program(TRAINER, "main", number)
     ids = dict(split.program(TRAINER, "ids", number).fetches()) if task.computes_ids else None
+    tables = {parameter.name for parameter in split.cluster.parameters if parameter.sparse}
+    found = {key for op in main.walk() if (key := _lookup_key(op)) and key[0] in tables}
     for lookup in task.lookups:
-        if lookup.slots not in feeds or (ids is not None and lookup.ids not in ids):
-            yield f"{file} has no lookup of {lookup.table} by {lookup.ids}"
-        feeds.discard(lookup.slots)
+        row = None if lookup.padding is None else task.paddings(lookup.table).index(lookup.padding)
+        key = (lookup.table, lookup.slots, row)
+        if key not in found or (ids is not None and lookup.ids not in ids):
+            yield f"has no such lookup of {lookup.table} by {lookup.ids}"
+        found.discard(key)
+    yield from (f"has a lookup of {table} that is not listed" for table, _, _ in found)
+
+
+def _lookup_key(op: Op) -> tuple[str, str, int | None] | None:
+    """An embedding op's table, the feed of its slots, and its padding row."""
+    table, slots = op.input("weight"), op.input("x")
+    if op.kind != "embedding" or not table or not slots:
+        return None
+    # Where the ids are sequences, the slots are given their offsets first.
+    fed = slots.producer.input("x") if slots.producer else slots
+    return (table.name, fed.name, padding_row(op)) if fed else None
 
 
 def _server_problems(split: Split, server: int) -> Iterator[str]:
@@ -134,6 +154,8 @@ def _server_problems(split: Split, server: int) -> Iterator[str]:
                 yield f"{cluster.file(role, 'startup')} creates other rows of {name}"
         if shard:
             held.add(parameter.name)
+        if parameter.name in made and made[parameter.name].dtype != parameter.dtype:
+            yield f"{cluster.file(role, 'startup')} creates {parameter.name} in another dtype"
     is_geo = cluster.mode == "geo"
     for number, task in enumerate(cluster.tasks[: 1 if is_geo else None]):
         file, main = cluster.file(role, "main", number), split.program(role, "main", number)
@@ -146,5 +168,20 @@ def _server_problems(split: Split, server: int) -> Iterator[str]:
         offered.update([OVERFLOW_FEED] if cluster.loss_scale else [])
         if not needed <= {value.name for value in main.feeds()} <= offered:
             yield f"{file} does not take the gradients that are pushed"
+        if unlisted := _unlisted_state(cluster, main):
+            yield f"{file} keeps {unlisted[0]}, which is not listed as a parameter's state"
         if is_geo == any(op.inputs.get("param") for op in main.walk()) and pushed:
             yield f"{file} was not written for {cluster.mode} mode"
+
+
+def _unlisted_state(cluster: Cluster, main: Program) -> list[str]:
+    """The optimizers' stored tensors that have their shard's shape, but would not be cut."""
+    listed = {name for p in cluster.parameters for name in (p.name, *p.state)}
+    return [
+        value.name
+        for op in main.walk()
+        for shard in op.inputs.get("param", ())
+        for value in op.operands()
+        if value.cell.persistable and value.shape == shard.shape and value.size != 1
+        if value.name not in listed
+    ]

@@ -14,7 +14,7 @@ from ...ir.edit import Copier, drop_unread_inputs, empty_like, remove_ops
 from ...ir.model import Op, Program, Value
 from ...options import ConvertOptions
 from ...training.anatomy import Anatomy
-from ..tables import LOOKUP_GRADIENTS, Embedding, gradient_makers, open_height
+from ..tables import LOOKUP_GRADIENTS, Embedding, gradient_makers, open_height, padding_row
 from .layout import Lookup
 from .update import unsound
 
@@ -79,8 +79,7 @@ def _indexed(table: Embedding) -> list[Op]:
 
 
 def _key(table: str, op: Op) -> tuple[str, Value, int | None]:
-    padding = op.attrs.get("padding_idx", -1)
-    return table, op.inputs["x"][0], padding if isinstance(padding, int) and padding >= 0 else None
+    return table, op.inputs["x"][0], padding_row(op)
 
 
 def _with_sequences(builder: Builder, slots: Value, ids: Value) -> Value:

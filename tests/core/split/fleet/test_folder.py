@@ -1,3 +1,4 @@
+import json
 import shutil
 from contextlib import suppress
 
@@ -35,6 +36,14 @@ def folder(converted, tmp_path):
 def test_files_that_do_not_belong_together_are_refused(folder, name, old, new, cause):
     (folder / name).write_text((folder / name).read_text().replace(old, new))
     with pytest.raises(InputError, match=cause):
+        read_folder(folder)
+
+
+def test_a_parameter_that_would_not_be_saved_is_refused(folder):
+    cluster = json.loads((folder / "cluster.json").read_text())
+    del cluster["parameters"]["embedding.weight"]
+    (folder / "cluster.json").write_text(json.dumps(cluster))
+    with pytest.raises(InputError, match="weight is not listed as a parameter"):
         read_folder(folder)
 
 

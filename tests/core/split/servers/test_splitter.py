@@ -188,6 +188,24 @@ def test_a_cluster_file_that_does_not_match_its_programs_is_refused(damage, tmp_
     assert (outcome.code, "cluster.json" in outcome.err) == (2, True)
 
 
+@pytest.mark.parametrize(
+    ("name", "edit"),
+    [
+        ("ctr", lambda cluster: cluster["parameters"][0].update(dtype="float16")),
+        ("adamw", lambda cluster: cluster["parameters"][1]["state"].pop()),
+        ("shared_table", lambda cluster: cluster["tasks"][0]["lookups"].pop()),
+        ("ctr", lambda cluster: cluster["tasks"][0]["lookups"][0].update(padding=0)),
+    ],
+)
+def test_an_edit_that_would_change_the_training_is_refused(name, edit, format, tmp_path):
+    split(name, format, tmp_path)
+    cluster = json.loads((tmp_path / "cluster.json").read_text())
+    edit(cluster)
+    edit_cluster(**cluster)(tmp_path)
+    outcome = ampify("inspect", tmp_path)
+    assert (outcome.code, "does not match its programs" in outcome.err) == (2, True)
+
+
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
     folder = tmp_path_factory.mktemp("split")
