@@ -112,11 +112,13 @@ def unscale(
         groups.setdefault(gradient.dtype, []).append(gradient)
     unscaled.update(divided(builder, sparse, scale))
     flags = []
-    for group in groups.values():
+    for dtype, group in groups.items():
+        # The kernel reads the scale as float32, except beside float64 gradients.
+        divisor = builder.cast(scale, dtype) if dtype == "float64" else scale
         results = [gradient.again() for gradient in group]
         flags.append(builder.value("ampify.overflow", "bool", (1,)))
         outputs = {"out": results, "found_infinite": [flags[-1]]}
-        builder.op("check_finite_and_unscale", outputs, x=group, scale=scale)
+        builder.op("check_finite_and_unscale", outputs, x=group, scale=divisor)
         unscaled.update(zip(group, results, strict=True))
     return unscaled, any_of(builder, flags)
 
