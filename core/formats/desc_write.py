@@ -173,8 +173,8 @@ class _Writer:
         var.name = cell.name
         if cell.persistable != (cell.source.message if not is_new else var).persistable:
             var.persistable = cell.persistable
-        if is_new and cell.is_parameter:
-            var.is_parameter = True
+        if var.is_parameter != cell.is_parameter:
+            var.is_parameter = cell.is_parameter
         if is_new and cell in self.feeds:
             var.need_check_feed = True
         if value.form == "other":

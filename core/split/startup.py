@@ -1,9 +1,9 @@
 """Startup programs that make only a role's own tensors, or only its rows of them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ..errors import InputError
-from ..ir.dataflow import upstream, written
+from ..ir.dataflow import touched, upstream, written
 from ..ir.edit import Copier, empty_like
 from ..ir.model import Op, Program, Value
 from .elementwise import is_elementwise
@@ -33,6 +33,13 @@ class Startup:
                 "Give --startup the startup program that was saved with the main one.",
             )
 
+    def unread_parameters(self, mains: Sequence[Program]) -> dict[str, Value]:
+        """No op needs them, but Paddle expects them in a file of the model's parameters."""
+        read = {v.name for main in mains for op in main.walk() for v in touched(op)}
+        declared = (v for main in mains for v in main.inputs if v.cell.is_parameter)
+        unread = (v for v in declared if v.name in self.made and v.name not in read)
+        return {v.name: v for v in unread if v.is_float and v.size}
+
     def can_slice(self, name: str) -> bool:
         """Whether some rows of the tensor can be made without making the others."""
         shape = self.made[name].shape
@@ -58,7 +65,9 @@ class Startup:
             if op in shards:
                 _narrow(copy, shards[op])
         for value in part.values():
-            value.cell.persistable &= value.name in wanted
+            if value.name not in wanted:
+                # Paddle loads no program with a parameter that is not persistable.
+                value.cell.persistable = value.cell.is_parameter = False
         needed = upstream(copier.values[self.made[name]] for name in wanted)
         part.body.ops[:] = [op for op in part.body.ops if op in needed]
         return part

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ...errors import InputError
-from ...ir.dataflow import touched
+from ...ir.model import Program
 from ...report.document import read_report
 from ...report.survey import Json
 from ...runtime.child import run_in_child
@@ -36,7 +36,7 @@ def verify_fleet(trial: Trial, path: Path) -> Json:
     if anatomy is None:
         raise InputError(f"{original_path} does not train.", "Give the program that was split.")
     failures = folder_type_failures(path, folder.programs)
-    if failures := failures or _strangers(folder.layout, anatomy):
+    if failures := failures or _strangers(folder.layout, original, anatomy):
         return report | {"failures": failures}
     if any(table.rule.optimizer != "sgd" for table in folder.layout.tables):
         return report | {"warnings": [_NOT_RUN]}
@@ -46,7 +46,7 @@ def verify_fleet(trial: Trial, path: Path) -> Json:
     return report | {"device": "cpu", "warnings": [*report["warnings"], _NOT_THE_SERVERS]}
 
 
-def _strangers(layout: Layout, anatomy: Anatomy) -> list[str]:
+def _strangers(layout: Layout, original: Program, anatomy: Anatomy) -> list[str]:
     """Where the folder is not a split of this program."""
     held = {name: (shape, t.rule) for t in layout.tables for name, shape in t.tensors.items()}
     failures = []
@@ -58,7 +58,7 @@ def _strangers(layout: Layout, anatomy: Anatomy) -> list[str]:
             failures.append(f"no server holds the original's {parameter.name}")
         elif rule.optimizer != parameter.optimizer.kind.removeprefix("merged_"):
             failures.append(f"the servers update {parameter.name} with {rule.optimizer}")
-    stored = {value.name for op in anatomy.forward + anatomy.update for value in touched(op)}
+    stored = original.persistables()
     lacking = [f"the original has no {name}" for name in layout.parameters if name not in stored]
     return failures + lacking + ([] if anatomy.loss else ["the original has no loss"])
 

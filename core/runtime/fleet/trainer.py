@@ -7,13 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...formats.tensors import Array
+from ...split.cluster import TRAINER
 from ...split.fleet.folder import FleetFolder
 from ...split.fleet.layout import SHARE, Table
 from ...split.fleet.remote_ops import LOOKUP
 from ..session import Session
 from ..training.data import Batch
 from ..training.job import TrainOptions
-from ..training.parameter_files import write_save
+from ..training.parameter_files import with_fused, write_save
 from .client import Client
 from .local_steps import Intercepted, LocalCopy, check_ids
 from .meetings import Meetings
@@ -55,6 +56,7 @@ class _Trainer:
     def __init__(self, assets: Assets, rank: int, session: Session) -> None:
         self._options = assets.options
         self._main = assets.folder.main
+        self._startup = assets.folder.startup(TRAINER)
         self._layout = layout = assets.folder.layout
         self._rank = rank
         self._session = session
@@ -89,7 +91,7 @@ class _Trainer:
         if self._rank == 0:
             self._meetings.wait_until_all_finish()
             if self._options.save:
-                write_save(self._options.save, self._parameters())
+                write_save(self._options.save, with_fused(self._parameters(), [self._startup]))
             watch.expect_stop()
             self._client.stop_servers()
 

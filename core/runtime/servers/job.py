@@ -14,7 +14,7 @@ from ...split.servers.folder import Split, read_split
 from ..emulation import is_emulated
 from ..training.data import Table, open_data
 from ..training.job import TrainOptions, TrainResult, outcome_warnings, ran_out_notes, status
-from ..training.parameter_files import read_init, write_save
+from ..training.parameter_files import read_init, with_fused, write_save
 from . import checkpoints
 from .hosting import Host, LostError
 from .ray_host import ray_host
@@ -97,7 +97,7 @@ class Job:
                 if self._done() != stop:
                     break
         if options.save:
-            write_save(options.save, team.parameters())
+            write_save(options.save, with_fused(team.parameters(), self.split.startups()))
         return self._result(team, start)
 
     def _stops(self, start: int) -> Iterator[int | None]:

@@ -30,7 +30,7 @@ def trainer_name(rank: int) -> str:
 
 def whole_tensors(split: Split) -> dict[str, Value]:
     """Every stored tensor, with the shape that it has in the original program."""
-    programs = (program for name, program in split.programs.items() if "startup" in name)
+    programs = split.startups()
     found = {name: value for program in programs for name, value in program.persistables().items()}
     for parameter in split.cluster.parameters:
         for name in (parameter.name, *parameter.state):

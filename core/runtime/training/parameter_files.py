@@ -1,7 +1,7 @@
 """The files of `--init` and `--save`: whole fp32 tensors under their names."""
 
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ from ...formats.checkpoints import SUFFIXES, fitted, read_checkpoint, write_chec
 from ...formats.output import replacing
 from ...formats.tensors import Array, numpy_dtype
 from ...ir.dtypes import FP32, LOW
-from ...ir.model import Value
+from ...ir.model import Program, Value
 
 
 def read_init(path: Path, stored: Mapping[str, Value]) -> dict[str, Array]:
@@ -39,6 +39,30 @@ def matching(
         for name, value in stored.items()
         if name in arrays
     }
+
+
+def with_fused(
+    arrays: Iterable[tuple[str, Array]], programs: Iterable[Program]
+) -> Iterator[tuple[str, Array]]:
+    """Joins each fused parameter from its parts, as an LSTM's startup program does.
+
+    They share their memory in the original, so that loading a stale one would undo the training.
+    """
+    fused = {
+        whole.name: [part.name for part in op.outputs["output"]]
+        for program in programs
+        for op in program.body.ops
+        if op.kind == "coalesce_tensor" and not op.attrs.get("use_align")
+        for whole in op.outputs["fused_output"]
+    }
+    wanted, kept = set(fused).union(*fused.values()), {}
+    for name, array in arrays:
+        if name in wanted:
+            kept[name] = array
+        if name not in fused:
+            yield name, array
+    for name in (name for name in fused if name in kept):
+        yield name, np.concatenate([kept[part].ravel() for part in fused[name]])
 
 
 def write_save(path: Path, arrays: Iterable[tuple[str, Array]]) -> None:

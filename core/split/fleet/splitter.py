@@ -68,7 +68,7 @@ def split_for_fleet(
     embeddings, whole = _embeddings(main, anatomy, startup)
     warnings += [f"each trainer holds all of {name}, since {why}" for name, why in whole.items()]
 
-    stored = _model_tensors(anatomy)
+    stored = _model_tensors(anatomy) | startup.unread_parameters([main])
     layout = Layout(
         mode=cast(Mode, mode),
         trainers=options.trainers,

@@ -30,6 +30,9 @@ class Split:
     def mains(self) -> list[Program]:
         return [self.program(TRAINER, "main", task) for task in range(len(self.cluster.tasks))]
 
+    def startups(self) -> list[Program]:
+        return [program for name, program in self.programs.items() if "startup" in name]
+
     def on_trainers(self) -> dict[str, Value]:
         """The stored tensors of which each trainer has its own."""
         return self.program(TRAINER, "startup").persistables()

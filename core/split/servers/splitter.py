@@ -165,6 +165,7 @@ def _placed(
             owner = main.update.owner.get(value, name)
             if owner != name and value.shape == values[owner].shape:
                 state.setdefault(owner, {})[name] = value
+    values |= startup.unread_parameters([main.program for main in mains])
     tables = {name for main in mains for name in main.tables}
     demands = []
     for name, value in values.items():

@@ -1,8 +1,10 @@
 import pytest
 
+from ampify.core.split.fleet.folder import read_folder
+
 from support.command import ampify
 from support.fleet import HAS_SERVERS, convert, programs_of
-from support.paths import training_file
+from support.paths import ROOT, training_file
 
 DATA = training_file("ctr", "data.npz")
 
@@ -29,6 +31,13 @@ def test_verify_steps_the_trainer_beside_the_original(tmp_path):
     assert (outcome.code, outcome.json["steps"]) == (0, 20)
     assert outcome.json["error"] < 1e-4
     assert "servers were not started" in outcome.err
+
+
+def test_a_parameter_that_no_op_reads_is_kept_for_saving(tmp_path):
+    model = ROOT / "tests" / "fixtures" / "split" / "recurrent" / "desc"
+    folder = convert(model, tmp_path / "split")
+    assert "lstm_0.w_0" in read_folder(folder).layout.parameters
+    assert verify(model, folder).code == 0
 
 
 def test_verify_fails_the_split_of_another_program(tmp_path):

@@ -35,7 +35,7 @@ def error_against_one_process(name, format, folder, servers, level="O0", **optio
     core.convert(main, folder / "whole", startup=startup, level="O0", **options)
     split(name, format, folder / "split", servers=servers, level=level, **options)
     init, end = INIT, folder / "end.npz"
-    if name in AWKWARD:
+    if name in (*AWKWARD, "doubles"):
         init = folder / "init.npz"
         train_here(folder / "split", steps=0)
         (folder / "split.npz").rename(init)
@@ -148,6 +148,19 @@ def test_shards_start_from_the_distribution_of_the_whole(format, tmp_path):
         assert abs(np.corrcoef(even.ravel(), odd.ravel())[0, 1]) < 0.1
     assert start["listed"].ravel() * 48 == pytest.approx(np.arange(48))
     assert start["hidden"] @ start["hidden"].T == pytest.approx(np.eye(2), abs=1e-5)
+
+
+def test_a_parameter_that_no_op_reads_is_saved_too(format, tmp_path):
+    split("recurrent", format, tmp_path / "split")
+    _, saved = train_here(tmp_path / "split", steps=2)
+    assert saved["lstm_0.w_0"].shape == (160,)
+    if format == "desc":
+        parts = [saved[f"lstm_cell_0.{name}"].ravel() for name in ("w_0", "w_1", "b_0", "b_1")]
+        assert np.array_equal(saved["lstm_0.w_0"], np.concatenate(parts))
+
+
+def test_float64_gradients_are_unscaled_too(format, tmp_path):
+    assert 0 < error_against_one_process("doubles", format, tmp_path, 2, "O1") < 0.05
 
 
 def test_running_statistics_stay_on_the_trainers_and_are_averaged(format, tmp_path):

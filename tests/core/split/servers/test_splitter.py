@@ -137,10 +137,11 @@ for path in glob.glob(sys.argv[1] + "/*/*/*"):
 def test_stock_paddle_loads_every_program(format, tmp_path):
     split("lookups", format, tmp_path / "sync", level="O1")
     split("sgd_sparse_clip", format, tmp_path / "geo", level="O2", mode="geo")
+    split("recurrent", format, tmp_path / "fused")
     environment = os.environ | {"FLAGS_enable_pir_api": str(int(format == "pir"))}
     command = [sys.executable, "-c", LOAD_ALL, tmp_path]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
-    assert (done.returncode, len(done.stdout.splitlines())) == (0, 18), done.stderr[-2000:]
+    assert (done.returncode, len(done.stdout.splitlines())) == (0, 24), done.stderr[-2000:]
 
 
 def test_inspect_shows_placement_bytes_and_traffic(format, tmp_path):
