@@ -27,6 +27,7 @@ _KEEPS_A_FLOOR = _ADDITIVE | {"scale", "clip", "abs", "cast", "multiply", "mean"
 _DIVISIONS = frozenset({"divide", "floor_divide", "remainder"})
 _INVERSES = _DIVISIONS | {"elementwise_pow", "pow", "reciprocal", "rsqrt"}
 _APPROACHES_ONE = frozenset({"sigmoid", "softmax", "tanh"})
+_SHIFTS = frozenset({"scale", "subtract", "clip"})
 _STAYS_WIDE = frozenset({"add", "subtract", "scale", "mean", "mean_all", "cast"})
 _IGNORES_TINY = frozenset({"sigmoid", "hardsigmoid", "softmax", "cos", "exp", "clip", "minimum"})
 
@@ -48,6 +49,16 @@ class Survey:
     @cached_property
     def sizes(self) -> Magnitudes:
         return Magnitudes(self.ops, self.flow.groups, self.peaks, _ORDINARY_WEIGHTS, self.limits)
+
+    @cached_property
+    def probabilities(self) -> set[Value]:
+        """Rounded, these reach 1 long before an epsilon in `1 - p + eps` would begin to matter."""
+        nodes: set[Value] = set()
+        for op in self.flow.ops:
+            is_shifted = op.kind in _SHIFTS and not nodes.isdisjoint(self.flow.sources(op))
+            if is_shifted or op.kind in _APPROACHES_ONE:
+                nodes.update(self.flow.results(op))
+        return nodes
 
     def is_tiny(self, size: float | None) -> bool:
         return size is not None and 0 < size < self.limits[0]
@@ -152,22 +163,14 @@ def _own_epsilon(op: Op, survey: Survey) -> float | None:
             return gap
     else:
         return None
-    return next(filter(survey.is_tiny, candidates), None)
-
-
-def _probabilities(flow: Flow) -> set[Value]:
-    """Rounded, these reach 1 long before an epsilon in `1 - p + eps` would begin to matter."""
-    nodes: set[Value] = set()
-    for op in flow.ops:
-        is_shifted = op.kind in ("scale", "subtract", "clip")
-        if op.kind in _APPROACHES_ONE or (is_shifted and not nodes.isdisjoint(flow.sources(op))):
-            nodes.update(flow.results(op))
-    return nodes
+    is_near_one = not survey.probabilities.isdisjoint(survey.flow.inputs[op])
+    limit = ROUNDING_ERROR[survey.dtype] if is_near_one else survey.limits[0]
+    return next((size for size in candidates if size and size < limit), None)
 
 
 def epsilons(survey: Survey) -> Findings:
     floors, guarded = _floors(survey)
-    chain = set(floors) | (_probabilities(survey.flow) if guarded else set())
+    chain = set(floors) | survey.probabilities
     for guard in guarded:
         nodes = [node for node in survey.flow.sources(guard) if node in floors] or [*floors][:1]
         text = f"{survey.dtype} would lose the {floors[nodes[0]]:.3g} that guards {guard.type}"

@@ -116,15 +116,17 @@ def test_a_bound_just_below_one_guards_atanh(convert):
     assert result.reasons("clip") == ["epsilon"]
 
 
-def test_a_probability_is_not_rounded_before_its_guarded_complement(convert):
-    result = convert("""
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_probability_is_not_rounded_before_its_guarded_complement(dtype, convert):
+    body = """
         a = matmul(x, w)
         p = sigmoid(a)
         q = scale(p, scale=-1.0, bias=1.0)
         g = scale(q, bias=1e-7)
         y = log(g)
-    """)
-    assert result.precisions("matmul") + result.precisions("sigmoid") == [F16, F32]
+    """
+    result = convert(body, dtype=dtype)
+    assert result.precisions("matmul") + result.precisions("sigmoid") == [dtype, F32]
 
 
 def test_a_weight_that_overflows_stays_fp32_with_what_comes_of_it(convert):
