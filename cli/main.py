@@ -12,7 +12,10 @@ from ampify.core.errors import AmpifyError, InputError, RunError, did_you_mean
 from .console import console, error, print_json
 
 _COMMANDS = ("convert", "inspect", "verify", "train")
-_INTERRUPTED = 130
+
+
+class _InterruptedError(AmpifyError):
+    exit_code = 130
 
 
 class _Commands(click.Group):
@@ -68,8 +71,7 @@ def run(arguments: list[str]) -> int:
     except OSError as failure:
         return _failed(RunError(f"the system refused: {failure}."))
     except click.Abort:
-        error("interrupted.")
-        return _INTERRUPTED
+        return _failed(_InterruptedError("interrupted."))
     except Exception as failure:
         if os.environ.get("AMPIFY_DEBUG"):
             raise

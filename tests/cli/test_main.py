@@ -5,6 +5,8 @@ from importlib.metadata import version
 
 import pytest
 
+from ampify.cli import inspect
+
 from support.command import INSTALLED, ampify, installed_ampify
 from support.paths import SAMPLES
 
@@ -39,3 +41,12 @@ def test_a_terminal_gets_colour_unless_no_color_is_set(no_color):
     os.close(reader)
     os.close(terminal)
     assert (b"\x1b[" in shown) == (not no_color)
+
+
+def test_an_interrupted_command_still_prints_its_json(monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(inspect.command, "callback", interrupt)
+    done = ampify("inspect", SAMPLES / "cnn" / "desc", "--json")
+    assert (done.code, done.json["passed"]) == (130, False)
