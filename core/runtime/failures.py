@@ -3,9 +3,11 @@
 import os
 import re
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import IO
 
-from ..errors import AmpifyError, RunError
+from ..errors import AmpifyError, InputError, RunError
 
 SEE_LOG = "Set AMPIFY_DEBUG=1 to see Paddle's own output."
 # What Paddle raises when an op finds fault with the sizes or the values that it is given.
@@ -35,6 +37,18 @@ def paddle_cause(text: str) -> str:
     cause = re.sub(r"\s*\(at [^()]*:\d+\)", "", lines[-1]).strip()[:_CAUSE_LENGTH]
     operator = re.search(r"\[operator < (\S+) > error\]", text)
     return f"{cause} (in a {operator[1]} op)" if operator else cause
+
+
+@contextmanager
+def blaming_data(runner: object) -> Iterator[None]:
+    """An op that refuses a training batch has been given bad input."""
+    try:
+        yield
+    except REFUSALS as refusal:
+        raise InputError(
+            f"{runner} cannot run on this data: {paddle_cause(str(refusal))}",
+            "Check the sizes, ids and labels in it, and that Paddle runs the original program.",
+        ) from refusal
 
 
 def as_ampify_error(error: Exception) -> AmpifyError:

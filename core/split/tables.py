@@ -60,6 +60,13 @@ def open_height(value: Value) -> None:
         value.source, value.cell = None, Cell(value.name, persistable=True)
 
 
+def store_densely(program: Program) -> None:
+    """`sparse_embedding` declares its table as SelectedRows, which only Paddle's servers fill."""
+    for value in program.values():
+        if value.form == "rows" and value.cell.persistable and not value.name.endswith("@GRAD"):
+            value.form = "dense"
+
+
 def padding_row(op: Op) -> int | None:
     padding = op.attrs.get("padding_idx", -1)
     return padding if isinstance(padding, int) and padding >= 0 else None

@@ -9,6 +9,7 @@ from ...formats.tensors import Array
 from ...progress import Progress
 from ...split.fleet.folder import FleetFolder, read_folder
 from ...split.fleet.layout import SHARE, Table
+from ...split.tables import store_densely
 from ...training.rates import filled_numbers
 from ..session import Session
 from ..training.comparison import TrainingComparison, TrainingTrial, measured, trial_batches
@@ -56,9 +57,7 @@ def compare_with_fleet(
     servers, program = _Arrays(folder, new, init), Intercepted(folder.main, layout, new)
     start = servers.parameters()
     old.update(start)
-    for value in original.main.values():
-        # sparse_embedding declares its table as SelectedRows, which one process cannot update.
-        value.form = "dense" if value.name in start else value.form
+    store_densely(original.main)
     rates, loss = _rates(original, folder, learning_rate), original.anatomy.seeds[0].loss
     found = TrainingComparison()
     batches = trial_batches(trial, needed_feeds(original.main), id_limits(original.main))

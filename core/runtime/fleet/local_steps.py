@@ -11,6 +11,7 @@ from ...ir.edit import copy_program
 from ...ir.model import Block, Cell, Op, Program, Value
 from ...split.fleet.layout import Layout, Table
 from ...split.fleet.remote_ops import LOOKUP, PUSH, SEND
+from ..failures import blaming_data
 from ..session import Session
 
 
@@ -36,7 +37,8 @@ class Intercepted:
         """Returns the loss. The feeds must be in the session."""
         for piece in self._pieces:
             if isinstance(piece, Program):
-                self._session.run(piece, fetch=[])
+                with blaming_data("the program"):
+                    self._session.run(piece, fetch=[])
             else:
                 self._answer(piece, tables)
         loss: Array = self._session.get(self._layout.loss)

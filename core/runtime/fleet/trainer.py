@@ -11,6 +11,7 @@ from ...split.cluster import TRAINER
 from ...split.fleet.folder import FleetFolder
 from ...split.fleet.layout import SHARE, Table
 from ...split.fleet.remote_ops import LOOKUP
+from ..failures import blaming_data
 from ..session import Session
 from ..training.data import Batch
 from ..training.job import TrainOptions
@@ -134,7 +135,8 @@ class _Trainer:
 
     def _run(self, batch: Batch) -> Array:
         self._pull()
-        loss, *looked_up = self._session.run(self._main, batch, self._fetch)
+        with blaming_data("the program"):
+            loss, *looked_up = self._session.run(self._main, batch, self._fetch)
         for (table, _), ids in zip(self._ids, looked_up, strict=True):
             check_ids(table, ids)
         return np.asarray(loss)

@@ -11,6 +11,7 @@ from ...ir.model import Program
 from ...progress import Progress
 from ...split.cluster import TRAINER
 from ...split.servers.folder import Split, read_split
+from ...split.tables import store_densely
 from ...training.anatomy import Anatomy, analyse
 from ..emulation import is_emulated
 from ..training.comparison import TrainingComparison, TrainingTrial, measured, trial_batches
@@ -36,6 +37,7 @@ def compare_split(trial: TrainingTrial, progress: Progress) -> TrainingCompariso
     split, (_, original) = read_split(trial.converted), load_program(trial.original)
     for program in (original, *split.programs.values()):
         switch_off_dropout(program)
+    store_densely(original)
     anatomy = analyse(original)
     task, trainers = _task_of(split, original, anatomy, trial), split.cluster.trainers
     assert anatomy is not None

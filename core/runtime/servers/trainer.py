@@ -20,6 +20,7 @@ from ...split.cluster import TRAINER
 from ...split.servers.folder import LOCAL, batch_feeds
 from ...split.servers.layout import Cluster, Task
 from ..emulation import for_device
+from ..failures import blaming_data
 from ..session import Tensor
 from ..training.data import Batch, Generator
 from ..training.parameter_files import write_save
@@ -117,7 +118,8 @@ class Trainer:
             session.seed(step_seed(self._assignment.seed, self._rank, self._step, number))
         session.update(main.tensors(pulled.items()))
         feeds: dict[str, Tensor] = {**self._batch, **slots}
-        loss, *outputs = session.run(main.program, dict(main.tensors(feeds.items())))
+        with blaming_data(f"trainer {self._rank}"):
+            loss, *outputs = session.run(main.program, dict(main.tensors(feeds.items())))
         gradients = {}
         for (name, dtype), gradient in zip(task.pushes.items(), outputs, strict=False):
             if name in rows:

@@ -23,7 +23,7 @@ from ...training.anatomy import Anatomy, Parameter, analyse, unapplied_gradients
 from ...training.stages import constant
 from ...training.state import stored_inputs
 from ..emulation import emulate, for_device, is_emulated, rounded
-from ..failures import REFUSALS, paddle_cause
+from ..failures import blaming_data
 from ..session import Rows, Session, Tensor
 from .parameter_files import matching
 
@@ -132,13 +132,8 @@ class Trainer:
 
     def step(self, batch: Mapping[str, Tensor]) -> Step:
         feeds = dict(self._runnable.tensors(batch.items()))
-        try:
+        with blaming_data(self.model.path):
             loss, *rest = self.session.run(self._runnable.program, feeds, self._fetch)
-        except REFUSALS as refusal:
-            raise InputError(
-                f"{self.model.path} cannot run on this data: {paddle_cause(str(refusal))}",
-                "Check the sizes, ids and labels in it, and that Paddle runs the original program.",
-            ) from refusal
         gradients = dict(zip(self._unapplied, rest, strict=False))
         flags = rest[len(gradients) :]
         if VARIABLES["found_inf"] in self.stored:

@@ -233,8 +233,4 @@ def _push(rewrite: TrainerRewrite, state: State, layout: Layout, schedule: Sched
 def _server(startup: Startup, layout: Layout, index: int) -> tuple[Program, Program]:
     main = empty_like(startup.program)
     listen(Builder(main), layout, index)
-    own = startup.part({table.name: shard for table, shard in layout.shards_on(index)})
-    for value in own.values():
-        # sparse_embedding declares its table as SelectedRows, which not every initialiser fills.
-        value.form = "dense" if value.form == "rows" else value.form
-    return main, own
+    return main, startup.part({table.name: shard for table, shard in layout.shards_on(index)})

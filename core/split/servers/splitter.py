@@ -19,7 +19,7 @@ from ..cluster import TRAINER, Mode, server_role
 from ..modes import Estimate, estimate, not_sgd
 from ..placement import Demand, Shard, place
 from ..startup import Startup
-from ..tables import Embedding, find_tables
+from ..tables import Embedding, find_tables, store_densely
 from .folder import LOCAL, Split, mismatches
 from .layout import OVERFLOW_FEED, Cluster, Placed, Task
 from .merged import unmerge_optimizers
@@ -90,6 +90,7 @@ def prepare(path: Path, program: Program) -> None:
     feeds_as_inputs(program)
     remove_ops(program, [op for op in program.body.ops if op.kind == "fetch"])
     unmerge_optimizers(program)
+    store_densely(program)
     anatomy = analyse(program)
     if anatomy is None or not anatomy.optimizers:
         raise InputError(

@@ -139,6 +139,19 @@ def test_sequences_of_ids_keep_their_offsets(tmp_path):
     )
 
 
+def test_a_table_declared_for_paddles_own_servers_trains(tmp_path):
+    split("distributed", "desc", tmp_path / "split")
+    assert core.verify(programs("distributed", "desc")[0], tmp_path / "split").error < 1e-4
+
+
+def test_a_batch_that_an_op_refuses_is_bad_input(tmp_path):
+    split("cnn_train", "desc", tmp_path / "split")
+    data = load(SAMPLES / "cnn_train" / "data.npz")
+    np.savez(tmp_path / "data.npz", **data | {"label": data["label"] + 100})
+    with pytest.raises(core.InputError, match="trainer 0 cannot run on this data"):
+        train_here(tmp_path / "split", data=str(tmp_path / "data.npz"))
+
+
 def test_shards_start_from_the_distribution_of_the_whole(format, tmp_path):
     split("initialisers", format, tmp_path / "split", min_block_size=1)
     _, start = train_here(tmp_path / "split", steps=0)
