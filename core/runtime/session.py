@@ -219,7 +219,7 @@ class Session:
     def _native(self, program: Program) -> Any:
         data = serialise_program(program)
         if program.format == "desc":
-            return self._core.ProgramDesc(data)
+            return _with_gradient_defaults(self._core.ProgramDesc(data))
         if not hasattr(self._core, "deserialize_pir_program"):
             raise RunError(
                 f"Paddle {self._paddle.__version__} cannot run a PIR program.",
@@ -231,6 +231,18 @@ class Session:
             path.write_bytes(data)
             self._core.deserialize_pir_program(str(path), native)
         return native
+
+
+def _with_gradient_defaults(native: Any) -> Any:
+    """Paddle fills in the flags that an op gained in later releases, but not its gradient's."""
+    defaults = cache(load_paddle().base.core.get_op_attrs_default_value)
+    for block in map(native.block, range(native.num_blocks())):
+        for op in map(block.op, range(block.op_size())):
+            if op.type().endswith("_grad"):
+                for name, default in defaults(op.type().removesuffix("_grad").encode()).items():
+                    if isinstance(default, bool) and not op.has_attr(name):
+                        op._set_bool_attr(name, default)
+    return native
 
 
 def _release(compiled: dict[Any, _Compiled], scope: Any) -> None:

@@ -52,3 +52,13 @@ def test_a_tensor_array_starts_each_run_empty():
     session, fetch = Session(), [length(twice)]
     runs = [session.run(builder.program, {"x": np.ones(1, "float32")}, fetch) for _ in range(2)]
     assert [count.item() for (count,) in runs] == [2, 2]
+
+
+def test_a_gradient_op_from_an_older_release_gets_its_newer_attributes():
+    builder = Builder(Program("desc"))
+    x, label, out_grad = (builder.input(name, "float32", [1]) for name in ("x", "label", "g"))
+    x_grad = builder.value("x_grad", "float32", (1,))
+    op = builder.op("kldiv_loss_grad", {"x_grad": x_grad}, x=x, label=label, out_grad=out_grad)
+    op.attrs = {"reduction": "none"}  # log_target came with Paddle 3
+    feeds = dict.fromkeys(("x", "label", "g"), np.full(1, 2, "float32"))
+    assert Session().run(builder.program, feeds, [x_grad]) == [-4]
