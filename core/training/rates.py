@@ -1,5 +1,7 @@
 """Reading and replacing the learning rates that a startup program fills in."""
 
+import math
+
 from ..errors import InputError
 from ..ir.build import Builder
 from ..ir.model import Cell, Program, Value
@@ -16,6 +18,16 @@ def filled_numbers(startup: Program) -> dict[str, float]:
     fills = {name: v.producer for name, v in last_values(startup).items() if v.producer}
     numbers = {name: constant(op, "value") for name, op in fills.items() if op.kind == "full"}
     return {name: number for name, number in numbers.items() if number is not None}
+
+
+def assigned_peaks(startup: Program) -> dict[str, float]:
+    """The largest finite magnitude in each stored tensor whose numbers the program lists."""
+    peaks = {}
+    for name, value in last_values(startup).items():
+        if (op := value.producer) and op.kind == "assign_value" and value.is_float:
+            numbers = op.attrs.get("values") or op.attrs.get("fp32_values") or ()
+            peaks[name] = max((abs(n) for n in numbers if math.isfinite(n)), default=0.0)
+    return peaks
 
 
 def refuse_zero_rate(rates: list[Value], saved: dict[str, float]) -> None:

@@ -3,6 +3,11 @@ import shutil
 import numpy as np
 import pytest
 
+from ampify.core.formats.programs import read_program, serialise_program
+from ampify.core.ir.build import Builder
+from ampify.core.ir.edit import remove_ops
+from ampify.core.training.rates import last_values
+
 from support.command import ampify
 from support.paths import SAMPLES, training_file, training_programs
 
@@ -101,3 +106,17 @@ def test_bad_flags_are_refused_before_training(flags, cause):
     outcome = ampify("train", training_file("ctr", "desc"), "--data", DATA, *flags)
     assert outcome.code == 2
     assert cause in outcome.err
+
+
+def test_a_large_weight_that_the_startup_program_lists_stays_fp32(format, tmp_path):
+    main, startup_path = training_programs("ctr", format)
+    startup = read_program(startup_path)
+    bias = last_values(startup)["fc3.bias"]
+    attrs = {"values" if format == "pir" else "fp32_values": (1e6,), "shape": (1,)}
+    remove_ops(startup, [bias.producer])
+    Builder(startup).op("assign_value", {"out": bias}, dtype="float32", **attrs)
+    (tmp_path / startup_path.name).write_bytes(serialise_program(startup))
+    outcome = ampify(
+        "convert", main, "--startup", tmp_path / startup_path.name, "--dry-run", "--json"
+    )
+    assert "large-value" in outcome.out

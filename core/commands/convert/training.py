@@ -15,7 +15,7 @@ from ...ir.build import Builder
 from ...ir.dtypes import FP32
 from ...ir.model import Value
 from ...report.training import training_section
-from ...training.rates import filled_numbers, last_values
+from ...training.rates import assigned_peaks, filled_numbers, last_values
 from ...training.stages import is_optimizer
 from ...training.state import State, stored_inputs
 from .job import Job
@@ -34,7 +34,7 @@ def convert_training(job: Job) -> Rewrite:
     saved = {name: array for arrays in checkpoint.values() for name, array in arrays.items()}
     numbers = filled_numbers(startup)
     numbers |= {name: float(a.item().real) for name, a in saved.items() if a.size == 1}
-    peaks = {name: abs(number) for name, number in numbers.items()}
+    peaks = assigned_peaks(startup) | {name: abs(number) for name, number in numbers.items()}
     peaks |= {name: finite_peak(a.reshape(-1)) for name, a in saved.items() if _is_fp32(a)}
 
     rewrite = Rewrite({job.path.name: main, name: startup}, {}, options, trains=True)
