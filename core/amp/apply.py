@@ -41,6 +41,8 @@ class _Rewriter:
         self.builder = Builder(program)
         self.frames: list[_Frame] = []
         self.writes = Counter(value.cell for value in program.values())
+        # Nothing feeds, stores or computes these. A loop may declare one, unseen from outside.
+        self.undefined = {v for v in program.inputs if not v.cell.persistable} - {*program.feeds()}
 
     def retype(self) -> None:
         plan, values = self.plan, list(self.program.values())
@@ -135,6 +137,7 @@ class _Rewriter:
         depth = len(self.frames) - 1
         # What a branch leaves behind may be unset, and a loop that reads it may never run.
         may_be_unset = value.producer is not None and bool(value.producer.blocks)
+        may_be_unset |= value in self.undefined
         while not may_be_unset and (owner := self.frames[depth].owner) and owner.kind == "while":
             if value.cell in self.frames[depth].written:
                 break
