@@ -38,7 +38,7 @@ def test_our_own_errors_are_raised_again():
 
 @pytest.mark.parametrize(
     ("function", "cause"),
-    [(crash, "Segmentation fault"), (without_paddle, r"pip install 'ampify\[paddle\]'")],
+    [(crash, "Segmentation fault"), (without_paddle, "pip install paddlepaddle")],
 )
 def test_a_crash_or_a_missing_paddle_is_a_run_error(function, cause):
     with pytest.raises(RunError, match=cause):
