@@ -90,7 +90,8 @@ def _low_problems(op: Op, dtype: str, program: Program) -> Iterator[str]:
 def _fp32_port_problems(op: Op, dtype: str | None) -> Iterator[str]:
     either = _EITHER_DTYPE.get(op.kind.removesuffix("_grad"), ())
     for port, values in (*op.inputs.items(), *op.outputs.items()):
-        if role(op.kind, port) == "fp32":
+        # cuDNN's workspace is raw bytes, which Paddle declares as float16 or float32.
+        if role(op.kind, port) == "fp32" and port != "reserve_space":
             for value in values:
                 # Other converters declare unread statistics low, and Paddle never looks.
                 is_unread = value.producer is op and not value.cell.persistable

@@ -48,6 +48,12 @@ def test_ports_with_a_dtype_of_their_own_are_no_fault(format):
     assert not faults("y = scale(h, scale=2.0)\nz = instance_norm(h, x, x, epsilon=1e-5)", format)
 
 
+def test_a_workspace_may_be_declared_in_any_dtype():
+    program = program_of(FEEDS + "y, a, b, c, d, space = batch_norm(x, x, x, x, x)")
+    program.body.ops[-1].output("reserve_space").dtype = "float16"
+    assert not type_faults(program)
+
+
 def test_a_tensor_that_nothing_defines_is_found():
     program = program_of("x = feed([4])\ny = relu(x)\nz = tanh(y)\nfetch(z)")
     del program.body.ops[1]
