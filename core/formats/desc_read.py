@@ -265,7 +265,8 @@ def _drop_holder(
     """Leaves out the list that feed ops read and fetch ops fill, which PIR does not have."""
     lists = [cell.source.message for cells in holder.values() for cell in cells]
     is_list = [var is not None and var.type.type not in FORMS for var in lists]
-    if is_list != [True] or [len(cells) for cells in tensor.values()] != [1]:
+    sizes = {port: len(cells) for port, cells in tensor.items()}
+    if is_list != [True] or sizes != {"out" if op_type == "feed" else "x": 1}:
         raise MalformedError(f"a {op_type} op does not join one tensor to the {op_type} list")
     holder.clear()
 

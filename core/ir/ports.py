@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Literal
 
-from ..ops import spec
+from ..ops import pir_name, pir_signature, spec
 from .dtypes import LOW
 from .model import Op, Ports, Value
 
@@ -58,6 +58,17 @@ def precision(op: Op) -> str | None:
     else:
         floats = compute_inputs(op) or compute_outputs(op)
     return floats[0].dtype if floats else None
+
+
+def missing_port(op: Op) -> str | None:
+    """A known op's first operand or result, if it lacks one. Later ports vary between releases."""
+    known = pir_signature(pir_name(op.kind) or "")
+    if known is None or category(op) in (None, "structure"):
+        return None
+    firsts = [(port, op.inputs) for port in known.inputs[:1]]
+    firsts += [(port, op.outputs) for port in known.outputs[:1]]
+    required = ((port.name, has) for port, has in firsts if not (port.optional or port.attribute))
+    return next((name for name, has in required if not has.get(name)), None)
 
 
 def has_trait(op: Op, trait: str) -> bool:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from ...errors import InputError
 from ...ir.dataflow import touched, upstream, written
 from ...ir.model import Cell, Op, Program, Value
-from ...ir.ports import has_trait
+from ...ir.ports import has_trait, missing_port
 from ...training.anatomy import Anatomy
 from ...training.stages import is_optimizer
 from ..elementwise import is_elementwise, is_total, keeps_zero
@@ -67,12 +67,16 @@ def analyse_update(program: Program, anatomy: Anatomy, tables: Collection[str]) 
         name, gradient = trained.name, trained.gradient
         if gradient is None or gradients.setdefault(name, gradient) is not gradient:
             raise unsound(f"{name} is not updated from exactly one gradient")
+        if gradient.producer is None:
+            raise unsound(f"nothing computes the gradient of {name}")
         if not (trained.value.size and trained.value.is_float and gradient.is_float):
             raise unsound(f"{name} or its gradient is no tensor of floats with a known shape")
         parameters[name] = trained.value
         for value in (trained.value, *trained.state.values()):
             if value is trained.value or value.cell in _overwritten(trained.optimizer):
                 owners.setdefault(value.cell, name)
+    if len(set(gradients.values())) < len(gradients):
+        raise unsound("two parameters are updated from one gradient")
     ops = _server_ops(program, anatomy, set(gradients.values()))
     while True:
         # An average of a parameter is read before it is written, so its owner shows only later.
@@ -99,6 +103,8 @@ def _server_ops(program: Program, anatomy: Anatomy, gradients: set[Value]) -> li
     borrowed = upstream(read, lambda op: op not in own and gradients.isdisjoint(op.results()))
     ops = [op for op in program.body.ops if op in own or op in borrowed]
     for op in ops:
+        if port := missing_port(op):
+            raise unsound(f"the update's {op.type} lacks its {port}")
         if op in backward and touched(op):
             raise unsound(f"no optimizer that ampify knows reads the result of {op.type}")
         if not feeds.isdisjoint(touched(op)) or op.kind == "feed":

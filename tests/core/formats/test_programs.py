@@ -132,6 +132,10 @@ def _fetches_into_a_tensor(message):
     message.blocks[0].ops[-1].outputs[0].arguments[0] = "x"
 
 
+def _feeds_through_another_port(message):
+    message.blocks[0].ops[0].outputs[0].parameter = "x"
+
+
 def _missing_block(message):
     del message.blocks[1]
 
@@ -143,6 +147,7 @@ def _missing_block(message):
         (_runs_itself, "contains itself"),
         (_undeclared, "does not declare"),
         (_fetches_into_a_tensor, "does not join one tensor"),
+        (_feeds_through_another_port, "does not join one tensor"),
         (_missing_block, "does not exist"),
     ],
 )

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ampify import core
+from ampify.core.formats.programs import read_program, serialise_program
 from ampify.core.split.placement import Demand, place
 from ampify.core.split.servers.folder import read_split
 
@@ -114,6 +115,23 @@ def test_what_cannot_be_split_is_refused(name, options, cause, format, tmp_path)
     with pytest.raises(core.InputError, match=cause):
         split(name, format, tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("kind", "ports", "cause"),
+    [
+        ("merge_selected_rows", "outputs", "lacks its out"),
+        ("squared_l2_norm", "inputs", "lacks its x"),
+        ("embedding_grad", "outputs", "cannot be split soundly"),
+    ],
+)
+def test_an_update_with_a_port_missing_is_refused(kind, ports, cause, tmp_path):
+    main, startup = programs("sgd_sparse_clip", "desc")
+    program = read_program(main)
+    getattr(next(op for op in program.walk() if op.kind == kind), ports).clear()
+    (tmp_path / main.name).write_bytes(serialise_program(program))
+    with pytest.raises(core.InputError, match=cause):
+        core.convert(tmp_path / main.name, startup=startup, servers=2, dry_run=True)
 
 
 def test_the_same_input_gives_the_same_bytes(format, tmp_path):
