@@ -18,6 +18,19 @@ _REPEATED = {
     LONGS: "longs",
     DOUBLES: "float64s",
 }
+# The types that can hold a value of each type. A damaged file may declare another.
+_HOLDERS: dict[int, tuple[int, ...]] = {
+    BOOL: (BOOL, INT, SCALAR),
+    INT: (INT, LONG, FLOAT, DOUBLE, BOOL, SCALAR, BLOCK),
+    LONG: (LONG, FLOAT, DOUBLE, SCALAR),
+    FLOAT: (FLOAT, DOUBLE, SCALAR),
+    STRING: (STRING,),
+    BOOLS: (BOOLS, INTS, SCALARS),
+    INTS: (INTS, LONGS, FLOATS, DOUBLES, SCALARS, BLOCKS),
+    LONGS: (LONGS, FLOATS, DOUBLES, SCALARS),
+    FLOATS: (FLOATS, DOUBLES, SCALARS),
+    STRINGS: (STRINGS,),
+}
 _SCALAR_FIELDS = {1: "b", 2: "i", 3: "r"}
 _DTYPE_NAMES = frozenset({"dtype", "in_dtype", "out_dtype"})
 _UNSET_DTYPE = -1
@@ -76,7 +89,11 @@ def encode(op_desc: Any, name: str, value: Any, declared_type: int | None = None
         attr.Clear()
     if name in _DTYPE_NAMES and not isinstance(value, int):
         value, declared_type = DTYPE_CODES.get(value, _UNSET_DTYPE), INT
-    kind = _type_of(value) if declared_type is None else declared_type
+    kind = _type_of(tuple(value) if isinstance(value, list) else value)
+    if declared_type is not None and declared_type in (
+        (*_REPEATED, SCALARS) if value == () else _HOLDERS[kind]
+    ):
+        kind = declared_type
     attr.name, attr.type = name, kind
     if kind == BLOCK:
         attr.block_idx = value

@@ -102,7 +102,7 @@ def _fp32_port_problems(op: Op, dtype: str | None) -> Iterator[str]:
 
 def _cast_problems(op: Op) -> Iterator[str]:
     x, out = op.input("x"), op.output("out")
-    if x is None or out is None:
+    if x is None or out is None or not {x.form, out.form}.isdisjoint(("none", "other")):
         yield "lacks its input or its result"
         return
     for attr, value, verb in (("in_dtype", x, "reads"), ("dtype", out, "produces")):

@@ -63,6 +63,12 @@ def test_a_nested_block_sees_its_owners_variables_whatever_parent_it_names():
     assert inner.operands() == outer.results()
 
 
+def test_an_attribute_saved_in_the_wrong_type_can_still_be_set():
+    program = program_of('x = feed([4])\ny = relu(x, op_role_var=["a"], note=3)')
+    program.body.ops[1].attrs["note"] = ("a", "b")
+    assert parse_program(serialise_program(program)).body.ops[1].attrs["note"] == ("a", "b")
+
+
 def test_the_format_is_told_by_content(tmp_path):
     path = tmp_path / "model.pdmodel"
     path.write_bytes(b"\xef\xbb\xbf" + serialise_program(program_of(SMALL, "pir")))
