@@ -33,7 +33,8 @@ def inspect(
     gates = ConvertOptions(max_casts=max_casts, min_coverage=min_coverage)
     path, program = load_program(main_program(Path(model)))
     reasons, warnings = None, []
-    folder = Path(model) if is_split(Path(model)) else path.parent
+    of_split = is_split(Path(model))
+    folder = Path(model) if of_split else path.parent
     earlier, name = read_report(folder), path.relative_to(folder).as_posix()
     if earlier is not None and earlier.get("program") == name:
         reasons = reported_reasons(earlier, program)
@@ -42,7 +43,7 @@ def inspect(
     numbers = program.numbered()
     faults = [fault.describe(numbers) for fault in type_faults(program)]
     report: Json = {"program": name, "warnings": warnings, "type_faults": faults}
-    if is_split(Path(model)):
+    if of_split:
         report["split"] = _split(folder, earlier or {})
     elif training := _training(program):
         report["training"] = training

@@ -61,16 +61,15 @@ def convert(
     if not is_dry:
         check_target(target, bool(settings.get("force")), job.originals)
 
-    before = {path: keyed_listing(program) for path, program in job.originals.items()}
+    before = {} if is_dry else {path: keyed_listing(p) for path, p in job.originals.items()}
     casts_before = count_casts(job.main)
     rewrite = _rewritten(job)
     _check_types(rewrite)
-    diff = diff_of(rewrite, before)
     report = report_of(job, rewrite, casts_before)
     failures = tuple(gate_failures(report, job.options))
     if failures or is_dry:
         return ConvertResult(report, None, failures)
-    write_folder(target, job, rewrite, report, diff)
+    write_folder(target, job, rewrite, report, diff_of(rewrite, before))
     return ConvertResult(report, target, ())
 
 

@@ -47,7 +47,9 @@ def train_in_one_process(folder: Path, options: TrainOptions, progress: Progress
             if (number + 1) % options.checkpoint_every == 0:
                 _keep(trainer, options, number + 1)
     seconds = time.perf_counter() - began
-    _keep(trainer, options, first + len(losses))
+    done = first + len(losses)
+    if not losses or done % options.checkpoint_every:
+        _keep(trainer, options, done)
     if options.save:
         write_save(options.save, trainer.parameters())
     return TrainResult(
@@ -91,9 +93,7 @@ def _warnings(
     losses: list[float],
     skipped: int,
 ) -> list[str]:
-    lacking = (
-        [name for name, _ in trainer.parameters() if name not in given] if options.init else []
-    )
+    lacking = [name for name in trainer.parameter_names() if name not in given]
     warnings = outcome_warnings(options, lacking, losses, skipped == len(losses))
     if trainer.assumed:
         warnings.append("no startup program made the optimizer's state, so it began at its default")

@@ -158,6 +158,9 @@ class Trainer:
         return ((name, self.get(name)) for name in names)
 
     def parameters(self) -> Iterator[tuple[str, Array]]:
+        return ((name, self.get(name)) for name in self.parameter_names())
+
+    def parameter_names(self) -> list[str]:
         """What the forward pass needs, and no state of the optimizers or of loss scaling."""
         anatomy = self.model.anatomy
         names = {value.name for op in anatomy.forward for value in touched(op)}
@@ -165,8 +168,7 @@ class Trainer:
         names -= {*self.masters.values(), *(rate.name for rate in anatomy.rates)}
         if anatomy.scaling and anatomy.scaling.scale:
             names.discard(anatomy.scaling.scale.name)
-        wanted = (name for name in self.stored if name in names and self.session.has(name))
-        return ((name, self.get(name)) for name in wanted)
+        return [name for name in self.stored if name in names and self.session.has(name)]
 
     def _assume_state(self, parameter: Parameter) -> None:
         """Without a startup program, an optimizer starts as Paddle starts it by default."""
