@@ -6,7 +6,6 @@ python benchmarks/servers.py PYTHON_WITH_PADDLE_2_6_2 [growth] [fleet] [--steps 
 import argparse
 import json
 import os
-import socket
 import statistics
 import subprocess
 import sys
@@ -17,6 +16,8 @@ from pathlib import Path
 
 import numpy as np
 from measure import AMPIFY, compile_ampify, print_table, run
+
+from ampify.core.runtime.fleet.network import free_endpoints
 
 MODEL = Path(__file__).with_name("click_model.py")
 SERVERS, TRAINERS, BATCH = 2, 2, 1024
@@ -43,14 +44,6 @@ def on_ray(folder: Path, steps: int) -> dict:
     data = ["--data", folder / "data.npz", "--batch-size", str(BATCH), "--steps", str(steps)]
     command = [AMPIFY, "train", folder / "split", *data, "--json"]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-
-
-def free_endpoints(count: int) -> list[str]:
-    with ExitStack() as stack:
-        listeners = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [f"127.0.0.1:{listener.getsockname()[1]}" for listener in listeners]
 
 
 def on_fleet(folder: Path, python: str, rows: int, steps: int) -> float:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from ..ir.dataflow import Groups
+from ..ir.dataflow import Groups, with_blocks
 from ..ir.dtypes import FP32, LOW
 from ..ir.model import Op, Program, Value
 from ..ir.ports import CARRIERS, category, compute_outputs, is_gradient
@@ -82,19 +82,14 @@ def _outputs(program: Program, context: Context) -> list[Value]:
     return [value for values in results for value in values if value not in read]
 
 
-def _opaque_ops(program: Program) -> Iterator[tuple[Op, Op]]:
-    """Each op inside a block that is no plain loop or branch, with that block's owner."""
-    owners = [op for op in program.walk() if op.blocks and op.kind not in ("while", "if")]
-    for owner in owners:
-        yield from ((op, owner) for block in owner.blocks for op in block.walk())
+def _opaque_owners(program: Program) -> list[Op]:
+    """The ops whose blocks are no plain loop or branch."""
+    return [op for op in program.walk() if op.blocks and op.kind not in ("while", "if")]
 
 
 def _opaque_values(program: Program) -> Iterator[Value]:
-    for op, _ in _opaque_ops(program):
+    for op in with_blocks(_opaque_owners(program)):
         yield from (*op.operands(), *op.results())
-    for op in program.walk():
-        if op.blocks and op.kind not in ("while", "if"):
-            yield from (*op.operands(), *op.results())
 
 
 def _unchangeable(program: Program, context: Context) -> Iterator[Value]:
@@ -113,8 +108,9 @@ def _ruled(
     context: Context,
 ) -> dict[Op, Reason]:
     kept = dict(context.kept)
-    for op, owner in _opaque_ops(program):
-        kept.setdefault(op, Reason("unknown-op", f"it runs inside {owner.type}"))
+    for owner in _opaque_owners(program):
+        for op in (op for block in owner.blocks for op in block.walk()):
+            kept.setdefault(op, Reason("unknown-op", f"it runs inside {owner.type}"))
     converted = is_converted(program)
     for op in flow.ops:
         if op in kept:
