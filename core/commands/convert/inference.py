@@ -64,9 +64,9 @@ def _refuse_training_flags(job: Job) -> None:
 
 def _calibration(job: Job, weights: Weights, context: Context) -> "Calibration":
     from ...runtime.child import run_in_child
+    from ...runtime.feeds import checked_files
     from ...runtime.inference.calibration import calibrate
     from ...runtime.inference.comparison import SavedModel
-    from ...runtime.inference.feeds import checked_files
 
     files = checked_files(job.inputs, job.main.feeds())
     model = SavedModel(job.path, weights)

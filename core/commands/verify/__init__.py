@@ -10,7 +10,7 @@ from ...formats.folders import load_program
 from ...options import DEVICES, StrPath
 from ...progress import Progress
 from ...report.survey import Json
-from ...runtime.inference.seeding import Shapes
+from ...runtime.seeding import Shapes
 from ...split.cluster import is_fleet, is_split, main_program
 from ...training.anatomy import is_training
 from .inference import verify_inference

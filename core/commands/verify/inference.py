@@ -9,10 +9,10 @@ from ...ir.model import Program
 from ...report.survey import Json
 from ...runtime.child import run_in_child
 from ...runtime.emulation import is_emulated, uses_low_precision
+from ...runtime.feeds import checked_files
 from ...runtime.inference.comparison import Comparison, SavedModel, compare
-from ...runtime.inference.feeds import checked_files
 from ...runtime.inference.measures import TOLERANCES
-from ...runtime.inference.seeding import parse_shapes
+from ...runtime.seeding import parse_shapes
 from .trial import Trial, blank_report, type_failures
 
 

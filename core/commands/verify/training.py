@@ -9,6 +9,7 @@ from ...ir.dtypes import BF16, FP16
 from ...report.document import read_report
 from ...report.survey import Json
 from ...runtime.child import run_in_child
+from ...runtime.seeding import parse_shapes
 from ...runtime.training.comparison import TrainingComparison, TrainingTrial, compare_training
 from ...training.anatomy import is_training
 from ...training.schedule import COUNTER, Schedule, parse_schedule
@@ -35,15 +36,13 @@ def verify_training(trial: Trial) -> Json:
 
 
 def training_trial(trial: Trial, converted: Path, counts_steps: bool) -> TrainingTrial:
-    if trial.shape or trial.params:
-        raise InputError(
-            "--shape and --params are for inference programs.",
-            "Give the data with --inputs, and the parameters with --init.",
-        )
+    if trial.params:
+        raise InputError("--params is for inference programs.", "Give the parameters with --init.")
     return TrainingTrial(
         trial.original[0],
         converted,
         array_files(trial.inputs) if trial.inputs else [],
+        parse_shapes(trial.shape, trial.original[1].feeds()),
         trial.init,
         trial.steps or _STEPS,
         trial.batch_size,

@@ -10,7 +10,7 @@ from ...ir.dtypes import BF16, FP16
 from ...ir.model import Program
 from ...progress import Progress
 from ...report.survey import Json
-from ...runtime.inference.seeding import Shapes
+from ...runtime.seeding import Shapes
 
 
 @dataclass(frozen=True)

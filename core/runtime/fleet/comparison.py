@@ -13,7 +13,6 @@ from ...split.tables import store_densely
 from ...training.rates import filled_numbers
 from ..session import Session
 from ..training.comparison import TrainingComparison, TrainingTrial, measured, trial_batches
-from ..training.data import id_limits, needed_feeds
 from ..training.trainer import Model, load_model
 from .local_steps import Intercepted, check_ids, descend
 from .starting_values import read_starting_values, started_session, starting_rows
@@ -60,7 +59,7 @@ def compare_with_fleet(
     store_densely(original.main)
     rates, loss = _rates(original, folder, learning_rate), original.anatomy.seeds[0].loss
     found = TrainingComparison()
-    batches = trial_batches(trial, needed_feeds(original.main), id_limits(original.main))
+    batches = trial_batches(trial, original.main)
     with progress.task("Training both", trial.steps) as advance:
         for step, batch in enumerate(islice(batches, trial.steps)):
             factor = trial.schedule.at(step) if trial.schedule else 1

@@ -16,9 +16,9 @@ from ...ir.model import Op, Program, Value
 from ...ir.ports import CARRIERS, role
 from ...options import ConvertOptions, Region
 from ...progress import Progress
+from ..feeds import read_feeds
 from .blame import Contrast
 from .comparison import SavedModel, run_on_file
-from .feeds import read_feeds
 from .measures import TOLERANCES
 from .probes import Observer, Range
 from .runner import Runner

@@ -14,12 +14,12 @@ from ...formats.tensors import Array
 from ...formats.weights import Weights
 from ...progress import Progress
 from ..failures import REFUSALS, paddle_cause
+from ..feeds import Feeds, expected_feeds, feed_shapes, read_feeds
+from ..seeding import Shapes, seeded_feeds
 from .blame import Contrast, Culprit
-from .feeds import Feeds, expected_feeds, feed_shapes, read_feeds
 from .measures import error, flaw
 from .probes import Observer, Tripwire
 from .runner import Runner
-from .seeding import Shapes, seeded_feeds
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from ...ir.dtypes import FP32
 from ...ir.edit import Copier
 from ...ir.model import Op, Program, Value
 from ..emulation import MAIN_PORTS
-from .feeds import Feeds, feed_shapes
+from ..feeds import Feeds, feed_shapes
 from .measures import sample
 from .runner import Runner
 

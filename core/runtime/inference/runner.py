@@ -7,8 +7,8 @@ from ...formats.tensors import Array, numpy_dtype
 from ...formats.weights import Weights
 from ...ir.model import Program, Value
 from ..emulation import for_device, rounded
+from ..feeds import Feeds
 from ..session import Session
-from .feeds import Feeds
 
 
 class Runner:

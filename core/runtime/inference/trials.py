@@ -16,7 +16,7 @@ from ...formats.weights import Weights
 from ...ir.edit import copy_program
 from ...ir.model import Program
 from ...options import ConvertOptions, Region
-from .feeds import read_feeds
+from ..feeds import read_feeds
 from .measures import deviation, error, flaw, sample
 from .runner import Runner
 

@@ -42,7 +42,7 @@ def compare_split(trial: TrainingTrial, progress: Progress) -> TrainingCompariso
     task, trainers = _task_of(split, original, anatomy, trial), split.cluster.trainers
     assert anatomy is not None
     longer = replace(trial, steps=trial.steps * trainers)
-    batches = trial_batches(longer, list(split.feeds().values()), table_heights(split))
+    batches = trial_batches(longer, original, list(split.feeds().values()), table_heights(split))
     dealt = _Dealt(list(islice(batches, longer.steps)))
     team = Team(OneProcess(), split, Assignment(dealt, Path(), None, 0, trial.device, True))
     team.load(read_init(trial.init, whole_tensors(split)) if trial.init else {})

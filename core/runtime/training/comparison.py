@@ -8,21 +8,18 @@ from pathlib import Path
 
 import numpy as np
 
-from ...errors import InputError
 from ...formats.tensors import Array
-from ...ir.model import Value
+from ...ir.model import Program, Value
 from ...progress import Progress
 from ...training.rates import last_values
 from ...training.schedule import COUNTER, Schedule
 from ...training.state import stored_inputs
+from ..seeding import Shapes, index_limits, seeded_batches
 from ..session import Rows
-from .data import Batch, Table, id_limits, needed_feeds, open_data
+from .data import Batch, id_limits, needed_feeds, open_data
 from .job import TrainOptions
 from .parameter_files import read_init
 from .trainer import Model, Trainer, load_model
-
-_SEEDED_ROWS = 1024
-_SEEDED_NUMBERS = 2**24
 
 
 @dataclass(frozen=True)
@@ -30,6 +27,7 @@ class TrainingTrial:
     original: Path
     converted: Path
     files: list[Path]
+    shapes: Shapes
     init: Path | None
     steps: int
     batch_size: int | None
@@ -55,7 +53,7 @@ def compare_training(trial: TrainingTrial, progress: Progress) -> TrainingCompar
     start = dict(old.parameters())
     rates = {rate.name: old.get(rate.name) for rate in old.model.anatomy.rates}
     found = TrainingComparison(emulated=new.emulated)
-    batches = trial_batches(trial, needed_feeds(old.model.main), id_limits(old.model.main))
+    batches = trial_batches(trial, old.model.main)
     sums: tuple[dict[str, Array], ...] = ({}, {})
     with progress.task("Training both", trial.steps) as advance:
         for number, batch in enumerate(islice(batches, trial.steps)):
@@ -108,37 +106,21 @@ def _starts_itself(model: Model) -> bool:
 
 
 def trial_batches(
-    trial: TrainingTrial, feeds: list[Value], limits: Mapping[str, int]
+    trial: TrainingTrial,
+    original: Program,
+    feeds: list[Value] | None = None,
+    limits: Mapping[str, int] | None = None,
 ) -> Iterator[Batch]:
+    """`feeds` and the `limits` of their ids are the original's, unless a split needs more."""
+    feeds, limits = feeds or needed_feeds(original), limits or id_limits(original)
     fixed = (feed.shape[0] for feed in feeds if feed.shape and feed.shape[0] > 1)
     size = trial.batch_size or next(fixed, TrainOptions.batch_size)
     if not trial.files:
-        return Table("seeded data", _seeded(feeds, limits), feeds, size, limits).batches(
-            steps=trial.steps
-        )
+        return seeded_batches(feeds, {**limits, **index_limits(original)}, trial.shapes, size)
     if len(trial.files) == 1:
         return open_data(str(trial.files[0]), feeds, size, limits).batches(steps=trial.steps)
     tables = (open_data(str(file), feeds, size, limits) for file in cycle(trial.files))
     return chain.from_iterable(table.batches() for table in tables)
-
-
-def _seeded(feeds: list[Value], limits: Mapping[str, int]) -> dict[str, Array]:
-    """Numbers from 0 to 1, which suit features, masks and labels alike, and ids within tables."""
-    random, arrays = np.random.default_rng(0), {}
-    widest = max([1, *(math.prod((feed.shape or ())[1:]) for feed in feeds)])
-    rows = max(1, min(_SEEDED_ROWS, _SEEDED_NUMBERS // widest))
-    for feed in feeds:
-        row = (feed.shape or ())[1:]
-        if -1 in row or feed.lod_level:
-            raise InputError(f"the size of the feed {feed.name} is open.", "Give --inputs.")
-        shape = (rows, *row) if feed.shape else ()
-        if feed.is_float:
-            arrays[feed.name] = random.random(shape, np.float32)
-        else:
-            arrays[feed.name] = random.integers(0, limits.get(feed.name, 2), shape).astype(
-                feed.dtype
-            )
-    return arrays
 
 
 def _add(sums: dict[str, Array], gradients: Mapping[str, Array | Rows]) -> None:

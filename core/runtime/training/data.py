@@ -5,19 +5,21 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from dataclasses import replace
+from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ...errors import InputError, did_you_mean
-from ...formats.arrays import LOD_SUFFIX, Lod, lod_offsets, read_arrays, would_wrap
+from ...errors import InputError
+from ...formats.arrays import Lod, read_arrays
 from ...formats.tensors import Array, numpy_dtype
 from ...ir.dtypes import FP32, LOW
 from ...ir.model import Program, Value
+from ..feeds import Feeds, checked_feeds, values_of
 
-Batch = dict[str, Array | Lod]
+Batch = Feeds
 
 _GENERATOR = re.compile(r"(.+):([^\W\d]\w*)")
 
@@ -57,7 +59,7 @@ class Table:
         limits: Mapping[str, int],
     ) -> None:
         self.batch_size = batch_size
-        self.columns = {v.name: _tensor(origin, arrays, v, limits) for v in feeds}
+        self.columns = _columns(origin, arrays, feeds, limits)
         self.whole = {v.name for v in feeds if _is_whole(self.columns[v.name], v, batch_size)}
         lengths = {n: _length(c) for n, c in self.columns.items() if n not in self.whole}
         if len(set(lengths.values())) > 1 or 0 in lengths.values():
@@ -99,7 +101,7 @@ class Generator:
             if not isinstance(given, Mapping):
                 cause = f"{self.origin} yielded a {type(given).__name__}."
                 raise InputError(cause, "Yield a dict with an array for each feed.")
-            yield {v.name: _tensor(self.origin, given, v, self.limits) for v in self.feeds}
+            yield _columns(self.origin, given, self.feeds, self.limits)
 
     def _yielded(self, rank: int, trainers: int) -> Iterator[Any]:
         module, _, function = self.origin.rpartition(":")
@@ -117,46 +119,39 @@ class Generator:
             ) from error
 
 
-def _tensor(
-    origin: str, arrays: Mapping[str, Any], feed: Value, limits: Mapping[str, int]
-) -> Array | Lod:
-    name = feed.name
-    if name not in arrays:
-        hint = did_you_mean(name, map(str, arrays))
-        raise InputError(f"{origin} lacks the feed {name}.", f"{hint}Give an array for each feed.")
+def _columns(
+    origin: str, given: Mapping[str, Any], feeds: Sequence[Value], limits: Mapping[str, int]
+) -> Batch:
+    """Any number of rows for each feed."""
+    wanted = {feed.name: _column_of(feed) for feed in feeds}
+    arrays = {str(key): held for key, held in given.items()}
+    arrays |= {n: _array(origin, arrays[n], feed) for n, feed in wanted.items() if n in arrays}
+    columns = checked_feeds(origin, arrays, list(wanted.values()))
+    for name in sorted(limits.keys() & columns.keys()):
+        ids = values_of(columns[name])
+        if ids.size and not 0 <= ids.min() <= ids.max() < limits[name]:
+            cause = f"{origin} holds {name} from {ids.min()} to {ids.max()}"
+            raise InputError(f"{cause}, for a table of {limits[name]:,} rows.", "Check the ids.")
+    return columns
+
+
+def _column_of(feed: Value) -> Value:
+    """Offsets are optional: many programs declare a LoD level that none of their ops reads."""
+    shape = (-1, *feed.shape[1:]) if feed.shape else feed.shape
+    return replace(feed, dtype=FP32 if feed.dtype in LOW else feed.dtype, shape=shape, lod_level=0)
+
+
+def _array(origin: str, held: Any, feed: Value) -> Array:
+    """Admits what people write for labels: lists, a flat column, flags, integers for floats."""
     try:
-        array = np.asarray(arrays[name])
+        array = np.asarray(held)
     except ValueError as error:
-        raise InputError(f"{origin} holds no array under {name}.", "Pad its rows.") from error
-    wanted = numpy_dtype(FP32 if feed.dtype in LOW else str(feed.dtype))
-    shape = feed.shape or ()
-    if array.ndim + 1 == len(shape) and shape[-1] == 1:
+        raise InputError(f"{origin} holds no array under {feed.name}.", "Pad its rows.") from error
+    if feed.shape and feed.shape[array.ndim :] == (1,):
         array = array[..., None]
-    fits = array.ndim == len(shape) or (not shape and array.size == 1)
-    fits &= all(dim in (-1, held) for dim, held in zip(shape[1:], array.shape[1:], strict=False))
-    if not fits or not np.can_cast(array.dtype, wanted, "same_kind"):
-        raise InputError(
-            f"{origin} holds {name} as {array.dtype} {list(array.shape)}, "
-            f"but the program takes {feed.dtype} {list(shape)}.",
-            "Give arrays of that type and shape, with one row for each sample.",
-        )
-    if name in limits and array.size and not 0 <= array.min() <= array.max() < limits[name]:
-        cause = f"{origin} holds {name} from {array.min()} to {array.max()}"
-        raise InputError(f"{cause}, for a table of {limits[name]:,} rows.", "Check the ids.")
-    if would_wrap(array, wanted):
-        cause = f"{origin} holds numbers in {name} that {wanted} cannot."
-        raise InputError(cause, "Check the data, or build the program with a wider feed.")
-    array = array.astype(wanted, copy=False)
-    if name + LOD_SUFFIX in arrays:
-        return Lod(array, (_offsets(origin, name, arrays[name + LOD_SUFFIX], len(array)),))
+    if array.dtype.kind in ("biu" if feed.is_float else "b"):
+        array = array.astype(numpy_dtype(str(feed.dtype)))
     return array
-
-
-def _offsets(origin: str, name: str, given: Any, rows: int) -> tuple[int, ...]:
-    if (offsets := lod_offsets(given, rows)) is None:
-        cause = f"{origin} holds no valid offsets under {name}{LOD_SUFFIX}."
-        raise InputError(cause, f"Give one level of integers that rise from 0 to {rows:,}.")
-    return offsets
 
 
 def _is_whole(column: Array | Lod, feed: Value, batch_size: int) -> bool:
@@ -173,6 +168,9 @@ def _length(column: Array | Lod) -> int:
 def _take(column: Array | Lod, rows: Array) -> Array | Lod:
     if not isinstance(column, Lod):
         return column[rows]
-    offsets = column.offsets[0]
-    pieces = [column.values[offsets[row] : offsets[row + 1]] for row in rows]
-    return Lod(np.concatenate(pieces), ((0, *np.cumsum([len(p) for p in pieces]).tolist()),))
+    taken, levels = rows.tolist(), []
+    for offsets in column.offsets:
+        spans = [range(offsets[row], offsets[row + 1]) for row in taken]
+        levels.append((0, *accumulate(map(len, spans))))
+        taken = list(chain.from_iterable(spans))
+    return Lod(column.values[taken], tuple(levels))

@@ -30,15 +30,21 @@ def test_a_row_of_a_lod_feed_is_a_sequence(tmp_path):
     assert (ids.values.ravel().tolist(), ids.offsets) == ([3, 4, 5, 0], ((0, 3, 4),))
 
 
+def test_a_row_of_a_nested_feed_is_a_sequence_of_sequences(tmp_path):
+    offsets = {"ids.lod": [0, 1, 2, 4], "ids.lod.1": [0, 1, 3, 3, 6]}
+    ids = list(table(tmp_path, [IDS], ids=np.arange(6), **offsets).batches())[1]["ids"]
+    assert (ids.values.ravel().tolist(), ids.offsets) == ([3, 4, 5, 0], ((0, 2, 3), (0, 0, 3, 4)))
+
+
 @pytest.mark.parametrize(
     ("arrays", "cause"),
     [
         ({"id": [1], "x": [[1, 2]]}, "lacks the feed ids.\nDid you mean id"),
-        ({"ids": [1.5], "x": [[1, 2]]}, "the program takes int64"),
-        ({"ids": [1], "x": [[1, 2, 3]]}, r"the program takes float32 \[-1, 2\]"),
+        ({"ids": [1.5], "x": [[1, 2]]}, "holds ids as float64.\nThe model expects ids: int64"),
+        ({"ids": [1], "x": [[1, 2, 3]]}, r"shape \[1, 3\].\n.* x: float32 \[-1, 2\]"),
         ({"ids": [1, 2], "x": [[1, 2]]}, "ids has 2, x has 1"),
         ({"ids": [10], "x": [[1, 2]]}, "a table of 10 rows"),
-        ({"ids": [1], "ids.lod": [0, 2], "x": [[1, 2]]}, "no valid offsets"),
+        ({"ids": [1], "ids.lod": [0, 2], "x": [[1, 2]]}, "rise from 0 to 1"),
     ],
 )
 def test_data_that_does_not_fit_is_refused(arrays, cause, tmp_path):

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ...errors import InputError, did_you_mean
-from ...formats.arrays import LOD_SUFFIX, Lod, array_files, lod_offsets, read_arrays, would_wrap
-from ...formats.tensors import Array, numpy_dtype
-from ...ir.model import Value
+from ..errors import InputError, did_you_mean
+from ..formats.arrays import LOD_SUFFIX, Lod, array_files, lod_offsets, read_arrays, would_wrap
+from ..formats.tensors import Array, numpy_dtype
+from ..ir.model import Value
 
 Feeds = dict[str, Array | Lod]
 
@@ -29,16 +29,25 @@ def expected_feeds(feeds: Sequence[Value]) -> str:
 def read_feeds(path: Path, feeds: Sequence[Value]) -> Feeds:
     """The arrays of an .npz, in the dtypes of `feeds`."""
     arrays = read_arrays(path)
-    known = {feed.name: feed for feed in feeds}
+    known = [feed.name for feed in feeds]
     offsets = {key for feed in feeds for key in _lod_keys(feed, arrays)}
-    remedy = expected_feeds(feeds)
-    if strangers := sorted(arrays.keys() - known.keys() - offsets):
+    if strangers := sorted(arrays.keys() - {*known, *offsets}):
         cause = f"{path} holds {strangers[0]!r}, which is not a feed."
-        raise InputError(cause, did_you_mean(strangers[0], known) + remedy)
+        raise InputError(cause, did_you_mean(strangers[0], known) + expected_feeds(feeds))
+    if empty := [name for name in known if name in arrays and not arrays[name].size]:
+        raise InputError(f"{path} holds no values for {empty[0]}.", expected_feeds(feeds))
+    return checked_feeds(str(path), arrays, feeds)
+
+
+def checked_feeds(origin: str, arrays: Mapping[str, Array], feeds: Sequence[Value]) -> Feeds:
+    """The arrays that `feeds` name, in their dtypes and with their offsets."""
+    if missing := [feed.name for feed in feeds if feed.name not in arrays]:
+        hint = did_you_mean(missing[0], arrays.keys() - {feed.name for feed in feeds})
+        raise InputError(f"{origin} lacks the feed {missing[0]}.", hint + expected_feeds(feeds))
     try:
-        return {name: _feed(feed, arrays) for name, feed in known.items()}
+        return {feed.name: _feed(feed, arrays) for feed in feeds}
     except ValueError as problem:
-        raise InputError(f"{path} {problem}.", remedy) from None
+        raise InputError(f"{origin} {problem}.", expected_feeds(feeds)) from None
 
 
 def checked_files(inputs: Path | None, feeds: Sequence[Value]) -> list[Path]:
@@ -50,7 +59,11 @@ def checked_files(inputs: Path | None, feeds: Sequence[Value]) -> list[Path]:
 
 
 def feed_shapes(feeds: Feeds) -> dict[str, list[int]]:
-    return {name: list((t.values if isinstance(t, Lod) else t).shape) for name, t in feeds.items()}
+    return {name: list(values_of(tensor).shape) for name, tensor in feeds.items()}
+
+
+def values_of(tensor: Array | Lod) -> Array:
+    return tensor.values if isinstance(tensor, Lod) else tensor
 
 
 def fits(shape: Sequence[int], feed: Value) -> bool:
@@ -60,16 +73,12 @@ def fits(shape: Sequence[int], feed: Value) -> bool:
 
 
 def _feed(feed: Value, arrays: Mapping[str, Array]) -> Array | Lod:
-    if feed.name not in arrays:
-        raise ValueError(f"lacks the feed {feed.name}")
     array = arrays[feed.name]
     # Programs from before Paddle 2.5 declare a scalar as [1], and some leave the shape out.
     if feed.shape == (1,) and array.shape == ():
         array = array.reshape(1)
     if not fits(array.shape, feed) and (feed.shape or array.size != 1):
         raise ValueError(f"holds {feed.name} with the shape {list(array.shape)}")
-    if not array.size:
-        raise ValueError(f"holds no values for {feed.name}")
     array = _in_dtype(array, feed)
     keys = _lod_keys(feed, arrays)
     if len(keys) < feed.lod_level:

@@ -7,16 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...errors import InputError, did_you_mean
-from ...formats.arrays import Lod
-from ...formats.tensors import Array, numpy_dtype
-from ...ir.dataflow import Groups, readers
-from ...ir.model import Op, Program, Value
-from .feeds import Feeds, expected_feeds, fits
+from ..errors import InputError, did_you_mean
+from ..formats.arrays import Lod
+from ..formats.tensors import Array, numpy_dtype
+from ..ir.dataflow import readers
+from ..ir.model import Op, Program, Value
+from .feeds import Feeds, expected_feeds, feed_shapes, fits
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 _MOST_ELEMENTS = 2**28
+_KEEP_VALUES = ("cast", "reshape", "squeeze", "unsqueeze", "flatten")
 
 
 class _Sizes(NamedTuple):
@@ -50,23 +51,48 @@ def parse_shapes(given: str | Sequence[str] | Shapes, feeds: Sequence[Value]) ->
     return shapes
 
 
+def seeded_batches(
+    feeds: Sequence[Value], limits: Mapping[str, int], shapes: Shapes, batch: int
+) -> Iterator[Feeds]:
+    """One batch after another, without end."""
+    sizes, random = _sized(_SIZES[0]._replace(batch=batch), feeds, shapes), np.random.default_rng(0)
+    while True:
+        yield _drawn(feeds, limits, shapes, sizes, random)
+
+
 def seeded_feeds(program: Program, shapes: Shapes) -> Iterator[Feeds]:
     """Feeds with one size after another for the unknown dimensions, to try until one runs."""
-    feeds, limits, tried = program.feeds(), _index_limits(program), []
+    feeds, limits, tried = program.feeds(), index_limits(program), []
     for sizes in _SIZES:
-        batches = (shapes[f.name][0] for f in feeds if f.name in shapes and not f.lod_level)
-        sizes = sizes._replace(batch=next(batches, sizes.batch))
-        chosen = [shapes.get(feed.name) or _shape(feed, sizes) for feed in feeds]
-        if sum(map(math.prod, chosen)) > _MOST_ELEMENTS:
-            cause = f"the feeds would have more than {_MOST_ELEMENTS:,} elements."
-            raise InputError(cause, "Give a smaller --shape, or real data with --inputs.")
-        if chosen not in tried:
-            tried.append(chosen)
-            random = np.random.default_rng(0)
-            yield {
-                feed.name: _with_lod(feed, _array(feed, shape, limits, sizes, random), sizes.batch)
-                for feed, shape in zip(feeds, chosen, strict=True)
-            }
+        drawn = _drawn(
+            feeds, limits, shapes, _sized(sizes, feeds, shapes), np.random.default_rng(0)
+        )
+        if feed_shapes(drawn) not in tried:
+            tried.append(feed_shapes(drawn))
+            yield drawn
+
+
+def _sized(sizes: _Sizes, feeds: Sequence[Value], shapes: Shapes) -> _Sizes:
+    """A shape that was asked for sets the batch of the other feeds too."""
+    batches = (shapes[f.name][0] for f in feeds if f.name in shapes and not f.lod_level)
+    return sizes._replace(batch=next(batches, sizes.batch))
+
+
+def _drawn(
+    feeds: Sequence[Value],
+    limits: Mapping[str, int],
+    shapes: Shapes,
+    sizes: _Sizes,
+    random: np.random.Generator,
+) -> Feeds:
+    chosen = [shapes.get(feed.name) or _shape(feed, sizes) for feed in feeds]
+    if sum(map(math.prod, chosen)) > _MOST_ELEMENTS:
+        cause = f"the feeds would have more than {_MOST_ELEMENTS:,} elements."
+        raise InputError(cause, "Give a smaller --shape, or real data with --inputs.")
+    return {
+        feed.name: _with_lod(feed, _array(feed, shape, limits, sizes, random), sizes.batch)
+        for feed, shape in zip(feeds, chosen, strict=True)
+    }
 
 
 def _shape(feed: Value, sizes: _Sizes) -> tuple[int, ...]:
@@ -81,14 +107,14 @@ def _shape(feed: Value, sizes: _Sizes) -> tuple[int, ...]:
 def _array(
     feed: Value,
     shape: tuple[int, ...],
-    limits: Mapping[Value, int],
+    limits: Mapping[str, int],
     sizes: _Sizes,
     random: np.random.Generator,
 ) -> Array:
     name = feed.name.lower()
     data: Array
-    if feed in limits:
-        data = random.integers(0, limits[feed], shape)
+    if feed.name in limits:
+        data = random.integers(0, limits[feed.name], shape)
     elif name in ("im_shape", "im_size"):  # as PaddleDetection exports its models
         data = np.full(shape, sizes.side)
     elif not feed.is_float or "mask" in name or name == "scale_factor":
@@ -106,23 +132,28 @@ def _with_lod(feed: Value, array: Array, batch: int) -> Array | Lod:
     return Lod(array, (*[tuple(range(count + 1))] * (feed.lod_level - 1), innermost))
 
 
-def _index_limits(program: Program) -> dict[Value, int]:
+def index_limits(program: Program) -> dict[str, int]:
     """For each integer feed that picks rows or classes, how many there are to pick from."""
-    read_by, groups, limits = readers(program), Groups(program), {}
+    read_by, limits = readers(program), {}
     for feed in (feed for feed in program.feeds() if not feed.is_float):
         seen, pending, found = {feed}, [feed], []
         while pending:
             value = pending.pop()
-            for op in (op for member in groups.members(value) for op in read_by[member]):
+            for op in read_by[value]:
                 if (limit := _index_limit(op, value)) > 0:
                     found.append(limit)
                 elif not op.kind.startswith(("shape", "full")):
-                    onward = [v for v in op.results() if not v.is_float and v not in seen]
+                    onward = [v for v in op.results() if _carries(op, v) and v not in seen]
                     seen.update(onward)
                     pending += onward
         if found and feed.dtype != "bool":
-            limits[feed] = min(found)
+            limits[feed.name] = min(found)
     return limits
+
+
+def _carries(op: Op, result: Value) -> bool:
+    """Whether an index may live on in this result. A binary label is cast to floats first."""
+    return not result.is_float or op.kind in _KEEP_VALUES
 
 
 def _index_limit(op: Op, value: Value) -> int:
@@ -130,7 +161,12 @@ def _index_limit(op: Op, value: Value) -> int:
         return table.shape[0]
     if op.kind.startswith("one_hot") and (out := op.output("out")) and out.shape:
         return out.shape[-1]
+    if value is not op.input("label"):
+        return 0
     scores = op.input("input") or op.input("x")
-    if "cross_entropy" in op.kind and value is op.input("label") and scores and scores.shape:
-        return scores.shape[-1]
+    if value.is_float or op.kind == "auc":
+        return 2
+    if ("cross_entropy" in op.kind or op.kind == "nll_loss") and scores and scores.shape:
+        axis = 1 if op.kind == "nll_loss" else op.attrs.get("axis", -1)
+        return scores.shape[axis % len(scores.shape)] if isinstance(axis, int) else 0
     return 0

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from ampify.core.errors import InputError
-from ampify.core.runtime.inference.feeds import read_feeds
-from ampify.core.runtime.inference.seeding import parse_shapes, seeded_feeds
+from ampify.core.runtime.feeds import read_feeds
+from ampify.core.runtime.seeding import index_limits, parse_shapes, seeded_batches, seeded_feeds
 
 from support.text_programs import program_of
 
@@ -55,6 +55,26 @@ def test_seeded_ids_lie_in_their_table_and_shapes_are_as_asked(program):
     assert feeds["image"].shape == (9, 4)
     assert set(feeds["ids"].values.flat) == set(range(5))
     assert len(feeds["ids"].offsets[0]) == 10
+
+
+def test_seeded_batches_differ_and_have_a_sequence_for_each_row(program):
+    batches = seeded_batches(program.feeds(), index_limits(program), {}, 6)
+    first, second = next(batches), next(batches)
+    assert first["image"].shape == (6, 4)
+    assert len(first["ids"].offsets[0]) == 7
+    assert not np.array_equal(first["image"], second["image"])
+
+
+def test_a_label_that_is_cast_to_floats_is_binary():
+    program = program_of("""
+        x = feed([-1, 1])
+        label = feed([-1, 1], "int64")
+        length = feed([-1, 1], "int64")
+        target = cast(label, dtype="float32")
+        loss = log_loss(x, target)
+        fetch(loss)
+    """)
+    assert index_limits(program) == {"label": 2}
 
 
 @pytest.mark.parametrize("word", ["9,4", "image=9,5", "image=0,4", "imag=9,4", "image=nine"])
