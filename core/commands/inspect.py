@@ -44,7 +44,7 @@ def inspect(
     faults = [fault.describe(numbers) for fault in type_faults(program)]
     report: Json = {"program": name, "warnings": warnings, "type_faults": faults}
     if of_split:
-        report["split"] = _split(folder, earlier or {})
+        report["split"] = _split(folder, (earlier or {}).get("split"))
     elif training := _training(program):
         report["training"] = training
     survey = describe(program, reasons or {})
@@ -52,15 +52,17 @@ def inspect(
     return InspectResult(report | survey, tuple(failures))
 
 
-def _split(folder: Path, earlier: Json) -> Json | None:
+def _split(folder: Path, reported: object) -> Json:
     from ..split.fleet.folder import read_folder
+    from ..split.fleet.section import split_section
+    from ..split.modes import reported_estimate
     from ..split.servers.folder import read_split
     from ..split.servers.section import described_again
 
     if not is_fleet(folder):
-        return described_again(read_split(folder), earlier.get("split"))
-    read_folder(folder)
-    return earlier.get("split")
+        return described_again(read_split(folder), reported)
+    fleet = read_folder(folder)
+    return split_section(fleet.layout, fleet.main, reported_estimate(reported))
 
 
 def _training(program: Program) -> Json | None:

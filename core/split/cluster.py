@@ -5,12 +5,14 @@ That file holds no paths. Every program's file name follows from its role and it
 
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
 from ..errors import InputError
 from ..formats.files import read_bounded
-from ..ir.model import Format
+from ..formats.programs import read_program
+from ..ir.model import Format, Program
 from ..options import MOST_ROLES, RUNTIMES
 
 Mode = Literal["sync", "async", "geo"]
@@ -70,6 +72,23 @@ def read_document(folder: Path) -> dict[str, Any]:
             "Upgrade ampify, or convert the model again.",
         )
     return document
+
+
+def read_programs(folder: Path, names: Iterable[str], format: Format) -> dict[str, Program]:
+    programs = {}
+    for name in names:
+        path = folder / name
+        if not path.is_file() or not path.resolve().is_relative_to(folder.resolve()):
+            raise mismatch(folder, f"{name} is missing, or a link that leads out of the folder")
+        programs[name] = read_program(path)
+        if programs[name].format != format:
+            raise mismatch(folder, f"{name} is in another format")
+    return programs
+
+
+def mismatch(folder: Path, problem: str) -> InputError:
+    cause = f"{folder / CLUSTER_NAME} does not match its programs: {problem}."
+    return InputError(cause, CONVERT_AGAIN)
 
 
 def check_roles(servers: int, trainers: int) -> None:

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
+from ..formats.typed_json import parsed
 from ..ir.dtypes import ITEM_SIZE
 from ..ir.model import Value
 from ..training.anatomy import Anatomy
@@ -41,6 +43,14 @@ def estimate(
     reason = obstacle or "the optimizer is SGD, and the model fits in a trainer's memory"
     mode = "async" if obstacle else "geo"
     return Estimate(parameters, activations, needed, trainer_memory, mode, reason)
+
+
+def reported_estimate(section: Any) -> dict[str, Any] | None:
+    """The estimate in an earlier report's section on the split, if that is intact."""
+    try:
+        return asdict(parsed(Estimate, section["estimate"]))
+    except (LookupError, TypeError, ValueError):
+        return None
 
 
 def not_sgd(anatomies: Sequence[Anatomy]) -> str | None:

@@ -1,6 +1,6 @@
 """`convert --runtime fleet`: a split for Paddle's own parameter servers."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from ...ir.model import Program
 from ...options import ConvertOptions
@@ -48,7 +48,7 @@ def convert_fleet(job: Job) -> Rewrite:
         trains=True,
         origins=origins,
         files={name: text.encode() for name, text in files.items()},
-        sections={"split": split_section(split)},
+        sections={"split": split_section(split.layout, job.main, asdict(split.estimate))},
         notes=unsplit_checkpoint_notes(job),
         warnings=warnings,
     )

@@ -1,14 +1,15 @@
 """Turns a sparse table's lookups into pulls, and their gradients into one push."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...errors import InputError
 from ...ir.build import Builder
 from ...ir.dtypes import FP32
-from ...ir.model import Op, Value
+from ...ir.model import Op, Program, Value
 from ..tables import SUMS, Embedding
 from .layout import Table
-from .remote_ops import NO_PADDING, look_up
+from .remote_ops import LOOKUP, NO_PADDING, look_up
 
 _INT64 = "int64"
 
@@ -74,6 +75,16 @@ class Lookups:
         builder = self._builder
         size = builder.value("ampify.size", "int32", (1,))
         return builder.call("gather", size, x=shape, index=builder.full(axis, "int32"), axis=0)
+
+
+def ids_looked_up(trainer: Program, table: Table) -> Iterator[Value]:
+    """The model's own tensors of ids, from before they were put in one row."""
+    for op in trainer.walk():
+        if op.kind == LOOKUP and op.attrs.get("table_id") == table.id:
+            for ids in op.inputs.get("ids", ()):
+                while ids.producer and ids.producer.added and ids.producer.operands():
+                    ids = ids.producer.operands()[-1]
+                yield ids
 
 
 def row_gradient(builder: Builder, op: Op, table: Table) -> RowGradient:

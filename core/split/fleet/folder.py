@@ -7,7 +7,6 @@ from pathlib import Path
 
 from ...errors import InputError
 from ...formats.files import read_bounded
-from ...formats.programs import read_program
 from ...ir.model import Op, Program, Value
 from ...training.rates import last_values
 from ...training.schedule import COUNTER
@@ -15,8 +14,10 @@ from ..cluster import (
     CLUSTER_NAME,
     CONVERT_AGAIN,
     TRAINER,
+    mismatch,
     program_file,
     read_document,
+    read_programs,
     roles,
     server_role,
 )
@@ -60,9 +61,9 @@ def read_folder(folder: Path) -> FleetFolder:
     except ValueError as error:
         raise InputError(f"{path} is not valid: {error}.", CONVERT_AGAIN) from None
     names = [file(role) for role in roles(layout.servers) for file in (main_file, startup_file)]
-    found = FleetFolder(layout, {name: read_program(folder / name) for name in names})
-    if mismatch := next(_mismatches(found), None):
-        raise InputError(f"{path} does not match its programs: {mismatch}.", CONVERT_AGAIN)
+    found = FleetFolder(layout, read_programs(folder, names, "desc"))
+    if problem := next(_mismatches(found), None):
+        raise mismatch(folder, problem)
     # Paddle runs the commands that a table config may name, so only a generated one is used.
     config = read_bounded(folder / CONFIG_NAME, _MOST_CONFIG_BYTES)
     if config.split() != table_config(layout).encode().split():
@@ -72,7 +73,6 @@ def read_folder(folder: Path) -> FleetFolder:
 
 def _mismatches(folder: FleetFolder) -> Iterator[str]:
     layout, main = folder.layout, folder.main
-    yield from (f"{n} is not ProgramDesc" for n, p in folder.programs.items() if p.format != "desc")
     if not any(value.name == layout.loss for value in main.values()):
         yield f"the trainer computes no {layout.loss}"
     remote = [op for op in main.walk() if op.kind in (LOOKUP, PUSH, SEND)]

@@ -4,9 +4,10 @@ import math
 from dataclasses import asdict
 from typing import Any
 
+from ...ir.model import Program
 from .. import modes
+from .embeddings import ids_looked_up
 from .layout import RUNTIME, Layout, Table
-from .splitter import FleetSplit
 
 Json = dict[str, Any]
 
@@ -16,8 +17,7 @@ _KEPT_WITH_ROW, _PUSHED_WITH_ROW = 5, 3
 _ADAM_POWERS = 4
 
 
-def split_section(split: FleetSplit) -> Json:
-    layout = split.layout
+def split_section(layout: Layout, trainer: Program, estimate: Json | None) -> Json:
     placed = [
         entry
         for table in layout.tables
@@ -32,7 +32,7 @@ def split_section(split: FleetSplit) -> Json:
         "mode": layout.mode,
         "trainers": layout.trainers,
         "k_steps": layout.k_steps if layout.mode == "geo" else None,
-        "estimate": asdict(split.estimate),
+        "estimate": estimate,
         "parameters": placed,
         "servers": [
             {
@@ -44,7 +44,7 @@ def split_section(split: FleetSplit) -> Json:
             for n, sizes in enumerate(held)
         ],
         "on_trainers": [name for name in layout.parameters if name not in on_servers],
-        "traffic": _traffic(split),
+        "traffic": _traffic(layout, trainer),
     }
 
 
@@ -81,12 +81,12 @@ def _elements(table: Table, layout: Layout) -> list[Json]:
     return entries
 
 
-def _traffic(split: FleetSplit) -> Json:
-    layout = split.layout
+def _traffic(layout: Layout, trainer: Program) -> Json:
     every = layout.k_steps if layout.mode == "geo" else 1
     pulled = pushed = _FLOAT_BYTES * sum(table.size for table in layout.dense)
     for table in layout.sparse:
-        rows = min(every * split.ids_looked_up[table.name], table.height)
+        count = sum(map(modes.elements_at_batch, ids_looked_up(trainer, table)))
+        rows = min(every * count, table.height)
         pulled += rows * (_ID_BYTES + _FLOAT_BYTES * table.width)
         if table.rule.rate:
             pushed += rows * (_ID_BYTES + _FLOAT_BYTES * (table.width + _PUSHED_WITH_ROW))

@@ -45,8 +45,6 @@ class FleetSplit:
     estimate: modes.Estimate
     # Each role's main and startup programs, the trainer's first.
     roles: dict[str, tuple[Program, Program]]
-    # Of one trainer's step at the estimate's batch, by table.
-    ids_looked_up: dict[str, int]
     warnings: list[str] = field(default_factory=list)
 
 
@@ -80,10 +78,6 @@ def split_for_fleet(
         parameters={name: value.shape or () for name, value in stored.items()},
     )
     _check_sizes(layout)
-    ids = {
-        name: sum(modes.elements_at_batch(op.inputs["x"][0]) for op in embedding.lookups)
-        for name, embedding in embeddings.items()
-    }
     for value in stored.values():
         startup.require(value)
     own = startup.part({name: None for name in stored if name not in embeddings})
@@ -92,7 +86,7 @@ def split_for_fleet(
     rewrite.cut(embeddings, treatment)
     _push(rewrite, state, layout, schedule)
     servers = {server_role(n): _server(startup, layout, n) for n in range(layout.servers)}
-    return FleetSplit(layout, estimate, {TRAINER: (main, own), **servers}, ids, warnings)
+    return FleetSplit(layout, estimate, {TRAINER: (main, own), **servers}, warnings)
 
 
 def _check_precision(main: Program, anatomy: Anatomy, options: ConvertOptions) -> None:

@@ -5,10 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from ...errors import InputError
-from ...formats.programs import read_program
 from ...ir.model import Cell, Op, Program, Value
-from ..cluster import CLUSTER_NAME, CONVERT_AGAIN, TRAINER, roles, server_role
+from ..cluster import TRAINER, mismatch, read_programs, roles, server_role
 from ..tables import padding_row
 from .layout import OVERFLOW_FEED, Cluster, Task, gradient_feed, read_cluster, rows_feed
 
@@ -70,23 +68,11 @@ def role_files(cluster: Cluster, role: str) -> list[str]:
 
 def read_split(folder: Path) -> Split:
     cluster = read_cluster(folder)
-    programs = {}
-    for name in (name for role in roles(cluster.servers) for name in role_files(cluster, role)):
-        path = folder / name
-        if not path.is_file() or not path.resolve().is_relative_to(folder.resolve()):
-            raise _mismatch(folder, f"{name} is missing, or a link that leads out of the folder")
-        programs[name] = read_program(path)
-        if programs[name].format != cluster.format:
-            raise _mismatch(folder, f"{name} is in another format")
-    split = Split(cluster, programs)
+    names = (name for role in roles(cluster.servers) for name in role_files(cluster, role))
+    split = Split(cluster, read_programs(folder, names, cluster.format))
     if problem := next(mismatches(split), None):
-        raise _mismatch(folder, problem)
+        raise mismatch(folder, problem)
     return split
-
-
-def _mismatch(folder: Path, problem: str) -> InputError:
-    cause = f"{folder / CLUSTER_NAME} does not match its programs: {problem}."
-    return InputError(cause, CONVERT_AGAIN)
 
 
 def mismatches(split: Split) -> Iterator[str]:

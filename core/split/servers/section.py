@@ -6,10 +6,9 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from ...formats.typed_json import parsed
 from ...ir.dtypes import ITEM_SIZE
 from ..cluster import TRAINER, server_role
-from ..modes import BATCH, Estimate, elements_at_batch
+from ..modes import BATCH, elements_at_batch, reported_estimate
 from .folder import Split
 from .layout import Placed, Task
 
@@ -56,14 +55,12 @@ def split_section(split: Split, estimate: Json | None, whole: Mapping[str, str])
     }
 
 
-def described_again(split: Split, reported: object) -> Json:
+def described_again(split: Split, reported: Any) -> Json:
     """The section for a written split. Only the reasons are taken from its earlier report."""
-    estimate, whole = None, {}
-    with suppress(LookupError, TypeError, ValueError):
-        earlier: Any = reported
-        estimate = asdict(parsed(Estimate, earlier["estimate"]))
-        whole = {p["name"]: str(p["whole"]) for p in earlier["parameters"] if p["whole"]}
-    return split_section(split, estimate, whole)
+    whole = {}
+    with suppress(LookupError, TypeError):
+        whole = {p["name"]: str(p["whole"]) for p in reported["parameters"] if p["whole"]}
+    return split_section(split, reported_estimate(reported), whole)
 
 
 def _traffic(split: Split) -> Json:

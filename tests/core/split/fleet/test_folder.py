@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ampify.core import inspect
 from ampify.core.errors import InputError
 from ampify.core.split.fleet.folder import read_folder
 
@@ -51,6 +52,20 @@ def test_servers_that_changed_places_are_refused(folder):
     shutil.copy(folder / "server-0/main.pdmodel", folder / "server-1/main.pdmodel")
     with pytest.raises(InputError, match="server-1 is not server 1"):
         read_folder(folder)
+
+
+def test_a_program_that_links_out_of_the_folder_is_refused(converted, folder):
+    (folder / "server-0/main.pdmodel").unlink()
+    (folder / "server-0/main.pdmodel").symlink_to(converted / "server-0/main.pdmodel")
+    with pytest.raises(InputError, match="leads out of the folder"):
+        read_folder(folder)
+
+
+def test_the_placement_is_shown_from_the_programs_and_not_the_report(folder):
+    report = json.loads((folder / "report.json").read_text())
+    assert inspect(folder).report["split"] == report["split"]
+    (folder / "report.json").write_text(json.dumps(report | {"split": {"servers": 1}}))
+    assert inspect(folder).report["split"] == report["split"] | {"estimate": None}
 
 
 @fuzzing
