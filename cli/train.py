@@ -7,6 +7,7 @@ import click
 
 from ampify import core
 from ampify.core.options import DEVICES
+from ampify.core.report.units import counted
 
 from .console import common_options, console, finish, print_json, terminal_progress, warn
 from .flags import PATH, GroupedCommand, Word, flag, group
@@ -58,7 +59,7 @@ def command(folder: Path, **flags: Any) -> None:
         print_json(result.report)
     # Of a fleet job's roles, a process may play just one.
     role = result.details.get("role") or ""
-    trained = f"Trained {len(result.losses):,} steps in {result.seconds:.3g} s"
+    trained = f"Trained {counted(len(result.losses), 'step')} in {result.seconds:.3g} s"
     console.line(f"Served as {role}" if role.startswith("server") else trained, bold=True)
     console.fields(_rows(result))
     if result.emulated:

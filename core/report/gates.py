@@ -2,6 +2,7 @@
 
 from ..options import ConvertOptions
 from .survey import Json
+from .units import counted
 
 
 def gate_failures(survey: Json, options: ConvertOptions) -> list[str]:
@@ -9,7 +10,7 @@ def gate_failures(survey: Json, options: ConvertOptions) -> list[str]:
     casts, coverage = len(survey["casts"]), survey["coverage"]
     if options.max_casts is not None and casts > options.max_casts:
         failures.append(
-            f"the program has {casts} casts, and --max-casts allows {options.max_casts}"
+            f"the program has {counted(casts, 'cast')}, and --max-casts allows {options.max_casts}"
         )
     if options.min_coverage is not None and coverage < options.min_coverage:
         wanted = f"{options.min_coverage:.1%}"

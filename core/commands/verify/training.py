@@ -8,6 +8,7 @@ from ...formats.arrays import array_files
 from ...ir.dtypes import BF16, FP16
 from ...report.document import read_report
 from ...report.survey import Json
+from ...report.units import counted
 from ...runtime.child import run_in_child
 from ...runtime.seeding import parse_shapes
 from ...runtime.training.comparison import TrainingComparison, TrainingTrial, compare_training
@@ -88,14 +89,14 @@ def _loss_error(found: TrainingComparison) -> float:
 def _failures(found: TrainingComparison, tolerance: float) -> list[str]:
     if not found.losses:
         return [
-            f"all {found.skipped} steps overflowed and were skipped; "
+            "every step overflowed and was skipped; "
             "give more --steps, or convert with a lower --init-loss-scaling"
         ]
     failures = []
     if found.error > tolerance:
         worst = max(found.parameters, key=found.parameters.__getitem__)
         failures.append(
-            f"after {len(found.losses)} steps the {found.compared} have an error of "
+            f"after {counted(len(found.losses), 'step')} the {found.compared} have an error of "
             f"{found.error:.3g}, above {tolerance:g}; the furthest is {worst}"
         )
     if not _loss_error(found) <= tolerance:
