@@ -134,9 +134,9 @@ def test_sequences_of_ids_keep_their_offsets(tmp_path):
     offsets = np.cumsum([0, *random.integers(1, 5, 256)])
     ids, label = random.integers(0, 1000, (offsets[-1], 1)), random.random((256, 1), np.float32)
     np.savez(data, **{"ids": ids, "ids.lod": offsets, "label": label})
-    assert (
-        core.verify(programs("sequences", "desc")[0], tmp_path / "split", inputs=data).error < 1e-4
-    )
+    main = programs("sequences", "desc")[0]
+    assert core.verify(main, tmp_path / "split", inputs=data).error < 1e-4
+    assert core.verify(main, tmp_path / "split", shape="ids=200,1").error < 1e-4
 
 
 def test_a_table_declared_for_paddles_own_servers_trains(tmp_path):
