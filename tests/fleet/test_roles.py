@@ -73,7 +73,10 @@ class Job:
         addresses = {f"socket:[{row[9]}]": row[1].split(":")[0] for row in rows if row[3] == "0A"}
         found = {}
         for process in self.processes():
-            for descriptor in Path(f"/proc/{process}/fd").iterdir():
+            descriptors = []
+            with suppress(OSError):  # It may have ended meanwhile.
+                descriptors = list(Path(f"/proc/{process}/fd").iterdir())
+            for descriptor in descriptors:
                 with suppress(OSError, KeyError):
                     address = addresses[str(descriptor.readlink())]
                     found.setdefault(process, []).append(address)
