@@ -248,9 +248,11 @@ def index_arithmetic(survey: Survey) -> Findings:
 
 def _delivering(counted: set[Value], survey: Survey) -> Iterator[Op]:
     """The ops that hand whole numbers to an output or a cast, as in rows of label, score, box."""
+    if not counted:
+        return
     flow, holding = survey.flow, set(counted)
     handing = [op for op in flow.ops if has_trait(op, "moves") or op.kind == "scale"]
-    for op in handing if counted else ():
+    for op in handing:
         if not holding.isdisjoint(flow.sources(op)):
             holding.update(flow.results(op))
     wanted = survey.outputs | flow.cast_from

@@ -12,7 +12,7 @@ from ..formats.arrays import Lod
 from ..formats.tensors import Array, numpy_dtype
 from ..ir.dataflow import readers
 from ..ir.model import Op, Program, Value
-from .feeds import Feeds, expected_feeds, feed_shapes, fits
+from .feeds import Feeds, expected_feeds, fits
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -55,21 +55,18 @@ def seeded_batches(
     feeds: Sequence[Value], limits: Mapping[str, int], shapes: Shapes, batch: int
 ) -> Iterator[Feeds]:
     """One batch after another, without end."""
-    sizes, random = _sized(_SIZES[0]._replace(batch=batch), feeds, shapes), np.random.default_rng(0)
-    while True:
-        yield _drawn(feeds, limits, shapes, sizes, random)
+    sizes = _sized(_SIZES[0]._replace(batch=batch), feeds, shapes)
+    return _draws(_chosen(feeds, shapes, sizes), limits, sizes)
 
 
 def seeded_feeds(program: Program, shapes: Shapes) -> Iterator[Feeds]:
     """Feeds with one size after another for the unknown dimensions, to try until one runs."""
     feeds, limits, tried = program.feeds(), index_limits(program), []
-    for sizes in _SIZES:
-        drawn = _drawn(
-            feeds, limits, shapes, _sized(sizes, feeds, shapes), np.random.default_rng(0)
-        )
-        if feed_shapes(drawn) not in tried:
-            tried.append(feed_shapes(drawn))
-            yield drawn
+    for sizes in (_sized(sizes, feeds, shapes) for sizes in _SIZES):
+        chosen = _chosen(feeds, shapes, sizes)
+        if chosen not in tried:
+            tried.append(chosen)
+            yield next(_draws(chosen, limits, sizes))
 
 
 def _sized(sizes: _Sizes, feeds: Sequence[Value], shapes: Shapes) -> _Sizes:
@@ -78,21 +75,23 @@ def _sized(sizes: _Sizes, feeds: Sequence[Value], shapes: Shapes) -> _Sizes:
     return sizes._replace(batch=next(batches, sizes.batch))
 
 
-def _drawn(
-    feeds: Sequence[Value],
-    limits: Mapping[str, int],
-    shapes: Shapes,
-    sizes: _Sizes,
-    random: np.random.Generator,
-) -> Feeds:
-    chosen = [shapes.get(feed.name) or _shape(feed, sizes) for feed in feeds]
-    if sum(map(math.prod, chosen)) > _MOST_ELEMENTS:
+def _chosen(feeds: Sequence[Value], shapes: Shapes, sizes: _Sizes) -> dict[Value, tuple[int, ...]]:
+    chosen = {feed: shapes.get(feed.name) or _shape(feed, sizes) for feed in feeds}
+    if sum(map(math.prod, chosen.values())) > _MOST_ELEMENTS:
         cause = f"the feeds would have more than {_MOST_ELEMENTS:,} elements."
         raise InputError(cause, "Give a smaller --shape, or real data with --inputs.")
-    return {
-        feed.name: _with_lod(feed, _array(feed, shape, limits, sizes, random), sizes.batch)
-        for feed, shape in zip(feeds, chosen, strict=True)
-    }
+    return chosen
+
+
+def _draws(
+    chosen: Mapping[Value, tuple[int, ...]], limits: Mapping[str, int], sizes: _Sizes
+) -> Iterator[Feeds]:
+    random = np.random.default_rng(0)
+    while True:
+        yield {
+            feed.name: _with_lod(feed, _array(feed, shape, limits, sizes, random), sizes.batch)
+            for feed, shape in chosen.items()
+        }
 
 
 def _shape(feed: Value, sizes: _Sizes) -> tuple[int, ...]:
