@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 
 from ..ir.dataflow import Groups
 from ..ir.model import Op, Value
-from ..ir.ports import FILLS, has_trait, role
+from ..ir.ports import FILLS, has_trait, listed_numbers, role
 from ..ops import spec
 
 # In place, these name the tensor that they fill, but do not read it.
@@ -29,7 +29,7 @@ def exact(value: Value) -> float | None:
     while op is not None and (op.kind in ("cast", "assign", "reshape")) and (x := op.input("x")):
         op = x.producer
     if op is not None and op.kind == "assign_value":
-        numbers = {*(op.attrs.get("values") or op.attrs.get("fp32_values") or ())}
+        numbers = set(listed_numbers(op))
         return float(numbers.pop()) if len(numbers) == 1 else None
     if op is None or op.kind not in FILLS:
         return None

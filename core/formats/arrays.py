@@ -36,6 +36,10 @@ class Lod(NamedTuple):
     offsets: tuple[tuple[int, ...], ...]
 
 
+def values_of(tensor: Array | Lod) -> Array:
+    return tensor.values if isinstance(tensor, Lod) else tensor
+
+
 def lod_offsets(given: Any, rows: int) -> tuple[int, ...] | None:
     """One level of offsets, if these are whole numbers that rise from 0 to `rows`."""
     offsets = np.squeeze(given)

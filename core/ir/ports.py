@@ -1,6 +1,6 @@
 """How an op's ports depend on the precision in which it runs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Literal
 
@@ -69,6 +69,11 @@ def missing_port(op: Op) -> str | None:
     firsts += [(port, op.outputs) for port in known.outputs[:1]]
     required = ((port.name, has) for port, has in firsts if not (port.optional or port.attribute))
     return next((name for name, has in required if not has.get(name)), None)
+
+
+def listed_numbers(op: Op) -> Sequence[float]:
+    """What an `assign_value` op of floats holds. Paddle 2 names the list by its dtype."""
+    return op.attrs.get("values") or op.attrs.get("fp32_values") or ()
 
 
 def has_trait(op: Op, trait: str) -> bool:

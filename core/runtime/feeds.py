@@ -6,7 +6,15 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import InputError, did_you_mean
-from ..formats.arrays import LOD_SUFFIX, Lod, array_files, lod_offsets, read_arrays, would_wrap
+from ..formats.arrays import (
+    LOD_SUFFIX,
+    Lod,
+    array_files,
+    lod_offsets,
+    read_arrays,
+    values_of,
+    would_wrap,
+)
 from ..formats.tensors import Array, numpy_dtype
 from ..ir.model import Value
 
@@ -60,10 +68,6 @@ def checked_files(inputs: Path | None, feeds: Sequence[Value]) -> list[Path]:
 
 def feed_shapes(feeds: Feeds) -> dict[str, list[int]]:
     return {name: list(values_of(tensor).shape) for name, tensor in feeds.items()}
-
-
-def values_of(tensor: Array | Lod) -> Array:
-    return tensor.values if isinstance(tensor, Lod) else tensor
 
 
 def fits(shape: Sequence[int], feed: Value) -> bool:

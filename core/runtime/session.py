@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import RunError
-from ..formats.arrays import Lod
+from ..formats.arrays import Lod, values_of
 from ..formats.desc_schema import DTYPES
 from ..formats.programs import serialise_program
 from ..formats.tensors import Array, numpy_dtype
@@ -129,7 +129,7 @@ class Session:
             sparse.get_tensor().set(_for_paddle(given.values), self._place)
             return
         tensor = variable.get_tensor()
-        tensor.set(_for_paddle(given.values if isinstance(given, Lod) else given), self._place)
+        tensor.set(_for_paddle(values_of(given)), self._place)
         tensor.set_lod([list(level) for level in given.offsets] if isinstance(given, Lod) else [])
 
     def update(self, tensors: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]) -> None:

@@ -86,6 +86,10 @@ def read_programs(folder: Path, names: Iterable[str], format: Format) -> dict[st
     return programs
 
 
+def invalid(folder: Path, problem: ValueError) -> InputError:
+    return InputError(f"{folder / CLUSTER_NAME} is not valid: {problem}.", CONVERT_AGAIN)
+
+
 def mismatch(folder: Path, problem: str) -> InputError:
     cause = f"{folder / CLUSTER_NAME} does not match its programs: {problem}."
     return InputError(cause, CONVERT_AGAIN)

@@ -5,6 +5,7 @@ import math
 from ..errors import InputError
 from ..ir.build import Builder
 from ..ir.model import Cell, Program, Value
+from ..ir.ports import listed_numbers
 from .stages import constant
 
 
@@ -25,8 +26,7 @@ def assigned_peaks(startup: Program) -> dict[str, float]:
     peaks = {}
     for name, value in last_values(startup).items():
         if (op := value.producer) and op.kind == "assign_value" and value.is_float:
-            numbers = op.attrs.get("values") or op.attrs.get("fp32_values") or ()
-            peaks[name] = max((abs(n) for n in numbers if math.isfinite(n)), default=0.0)
+            peaks[name] = max(map(abs, filter(math.isfinite, listed_numbers(op))), default=0.0)
     return peaks
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from ...errors import InputError
-from ...formats.arrays import Lod
+from ...formats.arrays import values_of
 from ...formats.tensors import Array, numpy_dtype
 from ...ir.ports import has_trait
 from ...split.cluster import TRAINER
@@ -180,7 +180,7 @@ class Trainer:
         rows, slots = {}, {}
         for table in dict.fromkeys(lookup.table for lookup in task.lookups):
             lookups = [lookup for lookup in task.lookups if lookup.table == table]
-            ids = [_values(found[lookup.ids]) for lookup in lookups]
+            ids = [values_of(found[lookup.ids]) for lookup in lookups]
             joined = np.concatenate([own.ravel() for own in ids], dtype=np.int64)
             rows[table], places = np.unique(joined, return_inverse=True)
             self._check_ids(table, rows[table])
@@ -205,10 +205,6 @@ class Trainer:
 def _peak_memory() -> int:
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-
-
-def _values(given: Array | Lod) -> Array:
-    return given.values if isinstance(given, Lod) else given
 
 
 def _without_paddings(gradient: Array, rows: Array, paddings: list[int]) -> Array:

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from ...errors import InputError
-from ...formats.arrays import Lod, read_arrays
+from ...formats.arrays import Lod, read_arrays, values_of
 from ...formats.tensors import Array, numpy_dtype
 from ...ir.dtypes import FP32, LOW
 from ...ir.model import Program, Value
-from ..feeds import Feeds, checked_feeds, values_of
+from ..feeds import Feeds, checked_feeds
 
 Batch = Feeds
 

@@ -14,6 +14,7 @@ from ..cluster import (
     CLUSTER_NAME,
     CONVERT_AGAIN,
     TRAINER,
+    invalid,
     mismatch,
     program_file,
     read_document,
@@ -55,11 +56,10 @@ def startup_file(role: str) -> str:
 
 
 def read_folder(folder: Path) -> FleetFolder:
-    path = folder / CLUSTER_NAME
     try:
         layout = parse_layout(read_document(folder))
     except ValueError as error:
-        raise InputError(f"{path} is not valid: {error}.", CONVERT_AGAIN) from None
+        raise invalid(folder, error) from None
     names = [file(role) for role in roles(layout.servers) for file in (main_file, startup_file)]
     found = FleetFolder(layout, read_programs(folder, names, "desc"))
     if problem := next(_mismatches(found), None):

@@ -4,19 +4,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ...errors import InputError
 from ...formats.typed_json import parsed
 from ...ir.dtypes import FLOATS
 from ...ir.model import Format
-from ..cluster import (
-    CLUSTER_NAME,
-    CONVERT_AGAIN,
-    SCHEMA_VERSION,
-    Mode,
-    check_roles,
-    program_file,
-    read_document,
-)
+from ..cluster import SCHEMA_VERSION, Mode, check_roles, invalid, program_file, read_document
 from ..placement import Shard
 
 OVERFLOW_FEED = "ampify.overflow"
@@ -99,7 +90,7 @@ def read_cluster(folder: Path) -> Cluster:
         cluster: Cluster = parsed(Cluster, read_document(folder))
         _check(cluster)
     except ValueError as error:
-        raise InputError(f"{folder / CLUSTER_NAME} is not valid: {error}.", CONVERT_AGAIN) from None
+        raise invalid(folder, error) from None
     return cluster
 
 
