@@ -3,15 +3,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
+SUITE := $(BIN)/pytest -n 2 --dist worksteal --ignore tests/fleet --ignore tests/install
 
-.PHONY: demo test test-fleet test-fleet-3.0 test-install lint clean
+.PHONY: demo test test-slow test-fleet test-fleet-3.0 test-install lint clean
 
 demo: $(VENV)/.paddle
 	$(BIN)/ampify convert sample_models/cnn/desc -o build/demo --force
 	$(BIN)/ampify verify sample_models/cnn/desc build/demo --inputs sample_models/cnn/inputs.npz
 
 test: $(VENV)/.all
-	$(BIN)/pytest -n 2 --dist worksteal --ignore tests/fleet --ignore tests/install
+	$(SUITE) -m "not slow"
+
+test-slow: $(VENV)/.all
+	$(SUITE) -m slow
 
 test-fleet: .venv-paddle-2.6.2/.all
 	.venv-paddle-2.6.2/bin/pytest tests/fleet

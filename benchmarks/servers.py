@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 from measure import AMPIFY, compile_ampify, print_table, run
 
-from ampify.core.runtime.fleet.network import free_endpoints
+from ampify.core.training.fleet.network import free_endpoints
 
 MODEL = Path(__file__).with_name("click_model.py")
 SERVERS, TRAINERS, BATCH = 2, 2, 1024

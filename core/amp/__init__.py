@@ -1,1 +1,1 @@
-"""Mixed precision: a plan decides and gives reasons, and other passes carry it out."""
+"""The mixed-precision plan: a precision and a reason for each op."""

@@ -8,7 +8,6 @@ from ..ir.model import Op, Program, Value
 from ..ir.ports import CARRIERS, category, compute_outputs, is_gradient
 from ..options import ConvertOptions
 from . import hazards, rules
-from .apply import enables_cudnn
 from .flow import Flow, is_retargetable
 from .painting import Canvas, Shade, bind, follow_readers, paint
 from .plan import Context, Plan, Reason
@@ -171,7 +170,7 @@ def _paint_backward(canvas: Canvas, backward: set[Op], forward_of: Mapping[Op, O
 
 
 def _note_cudnn(plan: Plan, program: Program) -> None:
-    switched = [op for op in plan.low_ops if enables_cudnn(op, program, plan.dtype)]
+    switched = [op for op in plan.low_ops if rules.enables_cudnn(op, program, plan.dtype)]
     why = f"use_cudnn was set, since only cuDNN has its {plan.dtype} kernel"
     for op in switched:
         reason = plan.reasons[op]

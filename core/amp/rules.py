@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..ir.dtypes import FP32, LOW
-from ..ir.model import Format, Op
+from ..ir.model import Format, Op, Program
 from ..ir.ports import category, compute_inputs, compute_outputs, has_trait
-from ..ops import has_kernel
+from ..ops import has_kernel, needs_cudnn
 from .plan import Reason
 from .policy import Setting
 
@@ -99,3 +99,8 @@ RULES: tuple[Rule, ...] = (
 
 def reason_to_keep(op: Op, setting: Setting, target: Target) -> Reason | None:
     return next((reason for rule in RULES if (reason := rule(op, setting, target))), None)
+
+
+def enables_cudnn(op: Op, program: Program, dtype: str) -> bool:
+    """Whether lowering the op means switching it to cuDNN, which alone has the kernel."""
+    return op.attrs.get("use_cudnn") is False and needs_cudnn(op.type, program.format, dtype)

@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..analysis.anatomy import is_training
 from ..formats.folders import load_program
 from ..ir.check import type_faults
 from ..ir.model import Program
 from ..options import ConvertOptions, StrPath
+from ..partition.cluster import is_fleet, is_split, main_program
 from ..report.document import REPORT_NAME, read_report, reported_reasons
 from ..report.gates import gate_failures
 from ..report.survey import Json, describe
-from ..split.cluster import is_fleet, is_split, main_program
-from ..training.anatomy import is_training
 
 
 @dataclass(frozen=True)
@@ -53,11 +53,11 @@ def inspect(
 
 
 def _split(folder: Path, reported: object) -> Json:
-    from ..split.fleet.folder import read_folder
-    from ..split.fleet.section import split_section
-    from ..split.modes import reported_estimate
-    from ..split.servers.folder import read_split
-    from ..split.servers.section import described_again
+    from ..partition.fleet.folder import read_folder
+    from ..partition.fleet.section import split_section
+    from ..partition.modes import reported_estimate
+    from ..partition.servers.folder import read_split
+    from ..partition.servers.section import described_again
 
     if not is_fleet(folder):
         return described_again(read_split(folder), reported)

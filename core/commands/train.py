@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
+from ..execution.child import run_in_child
 from ..options import StrPath, known_keys
+from ..partition.cluster import is_fleet, is_split
 from ..progress import Progress
-from ..runtime.child import run_in_child
-from ..runtime.training.job import TrainOptions, TrainResult
-from ..runtime.training.one_process import train_in_one_process
-from ..split.cluster import is_fleet, is_split
+from ..training.job import TrainOptions, TrainResult
+from ..training.one_process import train_in_one_process
 
 __all__ = ["TrainResult", "train"]
 
@@ -37,12 +37,12 @@ def train(
 def _dispatch(folder: Path, options: TrainOptions, progress: Progress) -> TrainResult:
     # A split's runtime is imported on demand: it is large, and some of it loads only on Unix.
     if is_fleet(folder):
-        from ..runtime.fleet.launcher import train_on_fleet
+        from ..training.fleet.launcher import train_on_fleet
 
         return run_in_child(train_on_fleet, folder, options, progress=progress)
 
     if is_split(folder):
-        from ..runtime.servers.job import train_on_ray
+        from ..training.ray.job import train_on_ray
 
         return run_in_child(train_on_ray, folder, options, progress=progress)
 

@@ -2,11 +2,11 @@
 
 from collections import Counter
 
-from ..amp.masters import master_names
-from ..amp.scaling import VARIABLES
+from ..analysis.anatomy import LossScaling, analyse
 from ..ir.model import Program, Value
-from ..training.anatomy import LossScaling, analyse
-from ..training.schedule import COUNTER
+from ..passes.masters import master_names
+from ..passes.scaling import VARIABLES
+from ..passes.schedule import COUNTER
 from .survey import Json
 
 _PORTS = {"good_steps": "in_good_steps", "bad_steps": "in_bad_steps", "stop_update": "stop_update"}

@@ -1,1 +1,1 @@
-"""What a saved training program is made of, and its learning rate."""
+"""Training in one process, and the options, data and files that every runtime shares."""

@@ -6,7 +6,7 @@ import pytest
 from ampify.core.formats.programs import read_program, serialise_program
 from ampify.core.ir.build import Builder
 from ampify.core.ir.edit import remove_ops
-from ampify.core.training.rates import last_values
+from ampify.core.passes.rates import last_values
 
 from support.command import ampify
 from support.paths import SAMPLES, training_file, training_programs

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from ampify.core.runtime.fleet.network import free_endpoints
+from ampify.core.training.fleet.network import free_endpoints
 
 from support.command import INSTALLED
 from support.fleet import OneProcess, arrays, convert, distance, needs_servers

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from ampify.core.errors import InputError
-from ampify.core.runtime.session import Session
+from ampify.core.execution.session import Session
 
 
 def noisy_sum(a, b, progress):

@@ -3,7 +3,7 @@
 import pytest
 
 from ampify.core.commands.verify import inference
-from ampify.core.runtime import child
+from ampify.core.execution import child
 
 
 @pytest.fixture(autouse=True)

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from ampify.core.execution.emulation import emulate
+from ampify.core.execution.session import Session
 from ampify.core.formats.folders import load_program
 from ampify.core.formats.weights import require_weights
-from ampify.core.runtime.emulation import emulate
-from ampify.core.runtime.session import Session
 
 
 def run_program(program, feeds=(), weights=(), fetch=None, session=None):

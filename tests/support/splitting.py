@@ -3,11 +3,11 @@
 import numpy as np
 
 from ampify import core
+from ampify.core.partition.servers.folder import read_split
 from ampify.core.progress import Progress
-from ampify.core.runtime.servers.hosting import OneProcess
-from ampify.core.runtime.servers.job import Job
-from ampify.core.runtime.training.job import TrainOptions
-from ampify.core.split.servers.folder import read_split
+from ampify.core.training.job import TrainOptions
+from ampify.core.training.ray.hosting import OneProcess
+from ampify.core.training.ray.job import Job
 
 from .paths import ROOT, SAMPLES, SUFFIX, training_programs
 

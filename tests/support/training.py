@@ -3,10 +3,10 @@
 import numpy as np
 
 from ampify import core
+from ampify.core.data.batches import needed_feeds, open_data
 from ampify.core.formats.programs import read_program
-from ampify.core.runtime.training.data import needed_feeds, open_data
-from ampify.core.runtime.training.parameter_files import read_init
-from ampify.core.runtime.training.trainer import Trainer, load_model
+from ampify.core.training.parameter_files import read_init
+from ampify.core.training.trainer import Trainer, load_model
 
 from .paths import training_file, training_programs
 

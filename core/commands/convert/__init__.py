@@ -6,6 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from ...analysis.anatomy import is_training
 from ...config import FILE_KEYS, read_config
 from ...errors import CheckError
 from ...formats.folders import model_name
@@ -16,7 +17,6 @@ from ...progress import Progress
 from ...report.diff import keyed_listing
 from ...report.gates import gate_failures
 from ...report.survey import Json, count_casts
-from ...training.anatomy import is_training
 from .inference import convert_inference
 from .job import Job, read_job
 from .reporting import diff_of, report_of

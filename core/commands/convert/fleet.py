@@ -2,17 +2,17 @@
 
 from dataclasses import asdict, replace
 
+from ...analysis.anatomy import analyse
 from ...ir.model import Program
 from ...options import ConvertOptions
+from ...partition.cluster import CLUSTER_NAME, TRAINER
+from ...partition.fleet.folder import main_file, startup_file
+from ...partition.fleet.layout import layout_document
+from ...partition.fleet.section import split_section
+from ...partition.fleet.splitter import split_for_fleet
+from ...partition.fleet.table_config import CONFIG_NAME, table_config
+from ...partition.fleet.updates import refusal
 from ...report.document import json_text
-from ...split.cluster import CLUSTER_NAME, TRAINER
-from ...split.fleet.folder import main_file, startup_file
-from ...split.fleet.layout import layout_document
-from ...split.fleet.section import split_section
-from ...split.fleet.splitter import split_for_fleet
-from ...split.fleet.table_config import CONFIG_NAME, table_config
-from ...split.fleet.updates import refusal
-from ...training.anatomy import analyse
 from .job import Job
 from .preparation import checked_startup, refuse_inputs, required_startup, unsplit_checkpoint_notes
 from .rewrite import Rewrite

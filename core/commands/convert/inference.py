@@ -3,21 +3,21 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ...amp.apply import apply_plan
 from ...amp.plan import Context
 from ...amp.planner import make_plan
+from ...analysis.anatomy import AFTER_MINIMIZE
 from ...errors import InputError
 from ...formats.output import Stage
 from ...formats.streaming import peaks, write_weights
 from ...formats.weights import Weights, find_weights, require_weights
 from ...ir.dtypes import FP32, ITEM_SIZE
 from ...options import TRAINING_OPTIONS
-from ...training.anatomy import AFTER_MINIMIZE
+from ...passes.casts import apply_plan
 from .job import Job, changed_flags
 from .rewrite import Rewrite
 
 if TYPE_CHECKING:
-    from ...runtime.inference.calibration import Calibration
+    from ...verification.calibration import Calibration
 
 
 def convert_inference(job: Job) -> Rewrite:
@@ -63,10 +63,10 @@ def _refuse_training_flags(job: Job) -> None:
 
 
 def _calibration(job: Job, weights: Weights, context: Context) -> "Calibration":
-    from ...runtime.child import run_in_child
-    from ...runtime.feeds import checked_files
-    from ...runtime.inference.calibration import calibrate
-    from ...runtime.inference.comparison import SavedModel
+    from ...data.feeds import checked_files
+    from ...execution.child import run_in_child
+    from ...verification.calibration import calibrate
+    from ...verification.comparison import SavedModel
 
     files = checked_files(job.inputs, job.main.feeds())
     model = SavedModel(job.path, weights)

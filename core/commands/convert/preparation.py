@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
+from ...analysis.anatomy import Anatomy, analyse, is_training
 from ...errors import InputError
 from ...formats.checkpoints import checkpoint_files
 from ...ir.edit import empty_like
 from ...ir.model import Program, Value
-from ...training.anatomy import Anatomy, analyse, is_training
-from ...training.rates import last_values, refuse_zero_rate, set_rates
-from ...training.schedule import COUNTER, add_schedule, parse_schedule
-from ...training.state import State
+from ...passes.rates import last_values, refuse_zero_rate, set_rates
+from ...passes.schedule import COUNTER, add_schedule, parse_schedule
+from ...passes.state import State
 from .job import Job
 from .rewrite import Rewrite
 

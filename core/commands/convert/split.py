@@ -3,12 +3,12 @@
 from dataclasses import asdict
 
 from ...ir.build import Builder
+from ...partition.cluster import CLUSTER_NAME, TRAINER
+from ...partition.servers.section import split_section
+from ...partition.servers.splitter import prepare, split_programs
+from ...passes.rates import filled_numbers
+from ...passes.state import State
 from ...report.document import json_text
-from ...split.cluster import CLUSTER_NAME, TRAINER
-from ...split.servers.section import split_section
-from ...split.servers.splitter import prepare, split_programs
-from ...training.rates import filled_numbers
-from ...training.state import State
 from .job import Job
 from .preparation import (
     checked_startup,

@@ -4,8 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...amp.masters import master_names
-from ...amp.training import mix_training
+from ...analysis.stages import is_optimizer
 from ...errors import InputError
 from ...formats.checkpoints import checkpoint_files, fitted, read_checkpoint, write_checkpoint
 from ...formats.output import Stage
@@ -14,10 +13,11 @@ from ...formats.tensors import Array, numpy_dtype
 from ...ir.build import Builder
 from ...ir.dtypes import FP32
 from ...ir.model import Value
+from ...passes.masters import master_names
+from ...passes.rates import assigned_peaks, filled_numbers, last_values
+from ...passes.state import State, stored_inputs
+from ...passes.training import mix_training
 from ...report.training import training_section
-from ...training.rates import assigned_peaks, filled_numbers, last_values
-from ...training.stages import is_optimizer
-from ...training.state import State, stored_inputs
 from .job import Job
 from .preparation import checked_startup, refuse_inputs, with_rates
 from .rewrite import Rewrite

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...analysis.anatomy import is_training
+from ...data.seeding import Shapes
 from ...errors import InputError, did_you_mean
 from ...formats.folders import load_program
 from ...options import DEVICES, StrPath
+from ...partition.cluster import is_fleet, is_split, main_program
 from ...progress import Progress
 from ...report.survey import Json
-from ...runtime.seeding import Shapes
-from ...split.cluster import is_fleet, is_split, main_program
-from ...training.anatomy import is_training
 from .inference import verify_inference
 from .training import verify_training
 from .trial import Trial

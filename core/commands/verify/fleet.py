@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
+from ...analysis.anatomy import Anatomy, analyse
 from ...errors import InputError
+from ...execution.child import run_in_child
 from ...ir.model import Program
+from ...partition.fleet.folder import read_folder
+from ...partition.fleet.layout import Layout
 from ...report.document import read_report
 from ...report.survey import Json
-from ...runtime.child import run_in_child
-from ...runtime.fleet.comparison import compare_with_fleet
-from ...split.fleet.folder import read_folder
-from ...split.fleet.layout import Layout
-from ...training.anatomy import Anatomy, analyse
+from ...training.fleet.comparison import compare_with_fleet
 from .training import judged, training_trial
 from .trial import Trial, blank_report, folder_type_failures
 

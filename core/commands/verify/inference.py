@@ -3,16 +3,16 @@
 from dataclasses import asdict
 from pathlib import Path
 
+from ...data.feeds import checked_files
+from ...data.seeding import parse_shapes
 from ...errors import InputError
+from ...execution.child import run_in_child
+from ...execution.emulation import is_emulated, uses_low_precision
 from ...formats.weights import Weights, find_weights, require_weights
 from ...ir.model import Program
 from ...report.survey import Json
-from ...runtime.child import run_in_child
-from ...runtime.emulation import is_emulated, uses_low_precision
-from ...runtime.feeds import checked_files
-from ...runtime.inference.comparison import Comparison, SavedModel, compare
-from ...runtime.inference.measures import TOLERANCES
-from ...runtime.seeding import parse_shapes
+from ...verification.comparison import Comparison, SavedModel, compare
+from ...verification.measures import TOLERANCES
 from .trial import Trial, blank_report, type_failures
 
 

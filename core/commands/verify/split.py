@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from ...execution.child import run_in_child
+from ...execution.emulation import uses_low_precision
+from ...partition.servers.folder import read_split
 from ...report.survey import Json
-from ...runtime.child import run_in_child
-from ...runtime.emulation import uses_low_precision
-from ...runtime.servers.comparison import compare_split
-from ...split.servers.folder import read_split
+from ...training.ray.comparison import compare_split
 from .training import TOLERANCES, judged, training_trial
 from .trial import Trial, blank_report, folder_type_failures
 

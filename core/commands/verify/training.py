@@ -3,17 +3,17 @@
 import math
 from pathlib import Path
 
+from ...analysis.anatomy import is_training
+from ...data.seeding import parse_shapes
 from ...errors import InputError
+from ...execution.child import run_in_child
 from ...formats.arrays import array_files
 from ...ir.dtypes import BF16, FP16
+from ...passes.schedule import COUNTER, Schedule, parse_schedule
 from ...report.document import read_report
 from ...report.survey import Json
 from ...report.units import counted
-from ...runtime.child import run_in_child
-from ...runtime.seeding import parse_shapes
-from ...runtime.training.comparison import TrainingComparison, TrainingTrial, compare_training
-from ...training.anatomy import is_training
-from ...training.schedule import COUNTER, Schedule, parse_schedule
+from ...training.comparison import TrainingComparison, TrainingTrial, compare_training
 from .trial import Trial, blank_report, type_failures
 
 _STEPS = 20

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...data.seeding import Shapes
 from ...formats.programs import source_line
 from ...ir.check import type_faults
 from ...ir.dtypes import BF16, FP16
 from ...ir.model import Program
 from ...progress import Progress
 from ...report.survey import Json
-from ...runtime.seeding import Shapes
 
 
 @dataclass(frozen=True)

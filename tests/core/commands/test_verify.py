@@ -3,8 +3,8 @@ import pytest
 
 from ampify.core import InputError, convert, verify
 from ampify.core.formats.arrays import read_arrays
-from ampify.core.runtime.inference import probes
-from ampify.core.runtime.inference.measures import error
+from ampify.core.verification import probes
+from ampify.core.verification.measures import error
 
 from support.in_process import in_process  # noqa: F401
 from support.onnx import onnx_outputs

@@ -1,0 +1,1 @@
+"""What a saved training program is made of."""

@@ -1,0 +1,1 @@
+"""What programs are fed: arrays and files, checked and cut into batches."""

@@ -1,0 +1,230 @@
+"""Makes the programs and the layout of a split for Paddle's own servers."""
+
+from dataclasses import dataclass, field
+from typing import cast
+
+from ...analysis.anatomy import AFTER_MINIMIZE, Anatomy, Parameter
+from ...errors import InputError
+from ...ir.build import LR_SCHEDULE, Builder
+from ...ir.dataflow import touched, written
+from ...ir.dtypes import FP32, ITEM_SIZE, LOW
+from ...ir.edit import empty_like
+from ...ir.model import Program, Value
+from ...options import ConvertOptions
+from ...passes.rates import filled_numbers, refuse_zero_rate
+from ...passes.schedule import COUNTER, Schedule, parse_schedule
+from ...passes.state import State
+from .. import modes
+from ..cluster import TRAINER, Mode, server_role
+from ..startup import Startup
+from ..tables import Embedding, find_tables
+from . import updates
+from .embeddings import check_complete
+from .layout import SHARE, Layout, Rule, Table, default_endpoints, parse_endpoints
+from .remote_ops import listen
+from .table_config import MOST_MESSAGE_BYTES
+from .trainer import TrainerRewrite
+from .updates import refusal
+
+# The servers count updates by descending along -1 at this rate.
+_COUNTING = Rule("sgd", 1.0)
+_FROZEN = Rule("sgd", 0.0)
+
+_ADAM_WARNING = (
+    "the Adam of Paddle's servers is not the one in this program, so the weights will differ: "
+    "for dense parameters it corrects the bias as if each step were ten, which makes the first "
+    "step 0.6 times as large and the tenth twice; for a sparse table it moves only the rows looked "
+    "up, counts each row's steps apart, and takes each trainer's gradient as a step of its own. "
+    "--runtime ray runs the program's own Adam"
+)
+
+
+@dataclass
+class FleetSplit:
+    layout: Layout
+    estimate: modes.Estimate
+    # Each role's main and startup programs, the trainer's first.
+    roles: dict[str, tuple[Program, Program]]
+    warnings: list[str] = field(default_factory=list)
+
+
+def split_for_fleet(
+    main: Program, started: Program, anatomy: Anatomy, options: ConvertOptions
+) -> FleetSplit:
+    """Rewrites `main` in place, into the trainer's."""
+    _check_precision(main, anatomy, options)
+    startup, schedule = Startup(started), _schedule(options)
+    parameters = _trained(anatomy)
+    rates = _stored_rates(anatomy, started, options)
+    rules = {name: updates.rule_for(parameter, rates) for name, parameter in parameters.items()}
+    estimate = modes.estimate([anatomy], options.trainer_memory)
+    mode = estimate.mode if options.mode == "auto" else options.mode
+    treatment = updates.treatment(anatomy, list(parameters.values()))
+    if mode == "sync" and options.trainers > 1:
+        updates.check_commutes_with_mean(treatment, anatomy)
+    warnings = _adam_warnings(rules, mode, schedule)
+    embeddings, whole = _embeddings(main, anatomy, startup)
+    warnings += [f"each trainer holds all of {name}, since {why}" for name, why in whole.items()]
+
+    stored = _model_tensors(anatomy) | startup.unread_parameters([main])
+    layout = Layout(
+        mode=cast(Mode, mode),
+        trainers=options.trainers,
+        endpoints=_endpoints(options),
+        k_steps=options.k_steps,
+        loss=anatomy.loss.name if anatomy.loss else "",
+        tables=_tables(stored, rules, embeddings, counts=schedule is not None),
+        statistics=_statistics(anatomy),
+        parameters={name: value.shape or () for name, value in stored.items()},
+    )
+    _check_sizes(layout)
+    for value in stored.values():
+        startup.require(value)
+    own = startup.part({name: None for name in stored if name not in embeddings})
+    state = State(Builder(main), own)
+    rewrite = TrainerRewrite(state.main, anatomy, layout)
+    rewrite.cut(embeddings, treatment)
+    _push(rewrite, state, layout, schedule)
+    servers = {server_role(n): _server(startup, layout, n) for n in range(layout.servers)}
+    return FleetSplit(layout, estimate, {TRAINER: (main, own), **servers}, warnings)
+
+
+def _check_precision(main: Program, anatomy: Anatomy, options: ConvertOptions) -> None:
+    if main.format != "desc":
+        raise refusal("split a PIR program", "Paddle's servers work only with ProgramDesc")
+    why = "Paddle's servers can neither share a loss scale nor skip an overflowing step"
+    levels = {options.level, *(region.level for region in options.region)} - {None, "O0"}
+    if levels or options.loss_scaling != "none":
+        flag = f"--level {min(map(str, levels))}" if levels else "--loss-scaling"
+        raise refusal(f"train in mixed precision ({flag})", why)
+    if anatomy.scaling or any(value.dtype in LOW for value in main.values()):
+        raise refusal("train a program that is already in mixed precision", why)
+
+
+def _schedule(options: ConvertOptions) -> Schedule | None:
+    return parse_schedule(options.lr_schedule) if options.lr_schedule else None
+
+
+def _endpoints(options: ConvertOptions) -> tuple[str, ...]:
+    servers = options.servers or 1
+    if not options.endpoints:
+        return default_endpoints(servers)
+    try:
+        return parse_endpoints(options.endpoints, servers)
+    except ValueError as error:
+        remedy = "Name each server once, as in 10.0.0.1:6170,10.0.0.2:6170."
+        raise InputError(f"--endpoints cannot be used: {error}.", remedy) from None
+
+
+def _trained(anatomy: Anatomy) -> dict[str, Parameter]:
+    trained = [parameter for parameter in anatomy.parameters if parameter.optimizer]
+    if not trained or anatomy.loss is None or anatomy.loss.producer not in anatomy.forward:
+        raise InputError(
+            f"the program has no {'loss' if trained else 'optimizer'}, so it cannot be split.",
+            AFTER_MINIMIZE,
+        )
+    found = {parameter.name: parameter for parameter in trained}
+    if len(found) < len(trained):
+        raise refusal("update a parameter twice in a step", "each table has one optimizer")
+    return found
+
+
+def _stored_rates(anatomy: Anatomy, started: Program, options: ConvertOptions) -> dict[str, float]:
+    if options.learning_rate is not None:
+        return {rate.name: options.learning_rate for rate in anatomy.rates}
+    saved = filled_numbers(started)
+    refuse_zero_rate(anatomy.rates, saved)
+    if missing := [rate.name for rate in anatomy.rates if rate.name not in saved]:
+        raise InputError(
+            f"the startup program does not fill {missing[0]} with a learning rate.",
+            "Give --startup the one that was saved with the main program, or --learning-rate.",
+        )
+    return saved
+
+
+def _adam_warnings(rules: dict[str, Rule], mode: str, schedule: Schedule | None) -> list[str]:
+    if all(rule.optimizer == "sgd" for rule in rules.values()):
+        return []
+    if schedule:
+        why = "the servers' rate is fixed, and Adam undoes any scaling of the gradient"
+        raise refusal("follow --lr-schedule with Adam", why)
+    if mode == "geo":
+        raise InputError("geo mode needs SGD, and the optimizer is Adam.", "Use --mode async.")
+    return [_ADAM_WARNING]
+
+
+def _embeddings(
+    main: Program, anatomy: Anatomy, startup: Startup
+) -> tuple[dict[str, Embedding], dict[str, str]]:
+    """The tables to shard by row, and why the other sparse ones are treated as dense."""
+    found, whole = find_tables(main, anatomy)
+    decayed = {value.name for op in anatomy.decay for value in op.operands()}
+    for name, embedding in found.items():
+        startup.require(embedding.value)
+        check_complete(embedding)
+        if name in decayed:
+            whole[name] = "weight decay changes every row of it at every step"
+        elif not startup.can_slice(name):
+            whole[name] = "its initialiser cannot make one server's rows alone"
+        elif embedding.value.dtype != FP32:
+            whole[name] = "Paddle's tables are float32"
+    return {name: table for name, table in found.items() if name not in whole}, whole
+
+
+def _model_tensors(anatomy: Anatomy) -> dict[str, Value]:
+    """What the model stores, as opposed to its optimizer."""
+    ops = (*anatomy.forward, *anatomy.backward, *anatomy.clipping, *anatomy.decay)
+    read = (value for op in ops for value in touched(op))
+    found = {v.name: v for v in read if v.cell.persistable and v.producer is None}
+    return {name: found[name] for name in sorted(found) if found[name].form in ("dense", "rows")}
+
+
+def _statistics(anatomy: Anatomy) -> dict[str, int]:
+    changed = (value for op in anatomy.forward + anatomy.backward for value in written(op))
+    stored = _model_tensors(anatomy)
+    return {v.name: v.size for v in changed if v.name in stored and v.is_float and v.size}
+
+
+def _tables(
+    stored: dict[str, Value], rules: dict[str, Rule], embeddings: dict[str, Embedding], counts: bool
+) -> tuple[Table, ...]:
+    """A table for each embedding, and one for all dense parameters that have the same rule."""
+    shapes = {name: value.shape or () for name, value in stored.items()}
+    contents = [(True, rules.get(n, _FROZEN), {n: shapes[n]}) for n in sorted(embeddings)]
+    dense: dict[Rule, dict[str, tuple[int, ...]]] = {}
+    for name in (name for name in shapes if name in rules and name not in embeddings):
+        dense.setdefault(rules[name], {})[name] = shapes[name]
+    contents += [(False, rule, tensors) for rule, tensors in dense.items()]
+    if counts:
+        contents.append((False, _COUNTING, {COUNTER: (1,)}))
+    return tuple(Table(n, *content) for n, content in enumerate(contents))
+
+
+def _check_sizes(layout: Layout) -> None:
+    for table in layout.dense:
+        part = ITEM_SIZE[FP32] * layout.dense_part(table.size)
+        if part >= MOST_MESSAGE_BYTES or table.size >= 2**31:
+            why = "Paddle counts them in 32 bits, and sends each server its part in one message"
+            raise refusal(f"hold {table.size:,} dense values on {layout.servers} servers", why)
+
+
+def _push(rewrite: TrainerRewrite, state: State, layout: Layout, schedule: Schedule | None) -> None:
+    builder, factor, share, extra = state.main, None, None, {}
+    if taken := {COUNTER, SHARE}.intersection(layout.parameters):
+        cause = f"the program already stores {min(taken)}, so it was converted before."
+        raise InputError(cause, "Split the original program.")
+    if schedule:
+        with builder.in_role(LR_SCHEDULE):
+            counter = state.create(COUNTER, FP32, 0)
+            factor = schedule.factor(builder, builder.cast(counter, "int64"))
+            extra[COUNTER] = builder.full(-1)
+    if layout.mode == "sync" and layout.sparse:
+        # A dense table takes the mean by itself; a sparse one applies whatever arrives.
+        share = state.create(SHARE, FP32, 1 / layout.trainers)
+    rewrite.push(factor, share, extra)
+
+
+def _server(startup: Startup, layout: Layout, index: int) -> tuple[Program, Program]:
+    main = empty_like(startup.program)
+    listen(Builder(main), layout, index)
+    return main, startup.part({table.name: shard for table, shard in layout.shards_on(index)})

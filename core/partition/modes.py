@@ -1,0 +1,73 @@
+"""The choice between geo and async that `--mode auto` makes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ..analysis.anatomy import Anatomy
+from ..formats.typed_json import parsed
+from ..ir.dtypes import ITEM_SIZE
+from ..ir.model import Value
+
+BATCH = 1024
+# A geo trainer holds the weights, their last merged state, gradients, deltas and a message.
+_COPIES = 5
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What a geo trainer would need, in bytes, and the mode that follows from it."""
+
+    parameter_bytes: int
+    activation_bytes: int
+    needed_bytes: int
+    trainer_memory: int
+    mode: str
+    reason: str
+
+
+def estimate(
+    anatomies: Sequence[Anatomy], trainer_memory: int, obstacle: str | None = None
+) -> Estimate:
+    """`obstacle` is what else rules geo out, if anything does."""
+    parameters = sum({p.name: p.value.nbytes for a in anatomies for p in a.parameters}.values())
+    activations = max(
+        sum(bytes_at_batch(v) for op in anatomy.forward for v in _activations(op.outputs))
+        for anatomy in anatomies
+    )
+    needed = _COPIES * parameters + activations
+    obstacle = not_sgd(anatomies) or obstacle
+    if not obstacle and needed > trainer_memory:
+        obstacle = "the model does not fit in a trainer's memory"
+    reason = obstacle or "the optimizer is SGD, and the model fits in a trainer's memory"
+    mode = "async" if obstacle else "geo"
+    return Estimate(parameters, activations, needed, trainer_memory, mode, reason)
+
+
+def reported_estimate(section: Any) -> dict[str, Any] | None:
+    """The estimate in an earlier report's section on the split, if that is intact."""
+    try:
+        return asdict(parsed(Estimate, section["estimate"]))
+    except (LookupError, TypeError, ValueError):
+        return None
+
+
+def not_sgd(anatomies: Sequence[Anatomy]) -> str | None:
+    others = sorted({op.kind for a in anatomies for op in a.optimizers} - {"sgd"})
+    return f"the optimizer is {others[0]}, not SGD" if others else None
+
+
+def elements_at_batch(value: Value) -> int:
+    """The first unknown dimension is taken for the batch, and any other for 1."""
+    shape = value.shape or ()
+    return math.prod(dim for dim in shape if dim >= 0) * (BATCH if min(shape, default=0) < 0 else 1)
+
+
+def bytes_at_batch(value: Value) -> int:
+    return elements_at_batch(value) * ITEM_SIZE.get(value.dtype or "", 0)
+
+
+def _activations(outputs: dict[str, list[Value]]) -> list[Value]:
+    results = (v for port, values in outputs.items() if port != "xshape" for v in values)
+    return [value for value in results if not value.cell.persistable]

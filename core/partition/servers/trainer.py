@@ -1,0 +1,153 @@
+"""Cuts a training program down to what a trainer runs: the passes, on its batch's rows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ...amp.plan import Plan
+from ...analysis.anatomy import Anatomy
+from ...ir.build import BACKWARD, Builder, native_type
+from ...ir.dataflow import readers, upstream
+from ...ir.dtypes import FP32, LOW
+from ...ir.edit import Copier, drop_unread_inputs, empty_like, remove_ops
+from ...ir.model import Op, Program, Value
+from ...options import ConvertOptions
+from ...passes.guard import Statistics
+from ...passes.lowering import lower_passes
+from ...passes.scaling import VARIABLES, require_scalable, scale_seeds, unscale
+from ..tables import LOOKUP_GRADIENTS, Embedding, gradient_makers, open_height, padding_row
+from .layout import Lookup
+from .update import unsound
+
+LOSS_OUTPUT = "ampify.loss"
+
+
+@dataclass(frozen=True)
+class Lookups:
+    entries: tuple[Lookup, ...]
+    # Computes the ids, where they are not feeds as they stand.
+    program: Program | None
+
+
+def densify(name: str, gradient: Value) -> None:
+    """Makes the lookups' gradient ops add up their rows in a dense tensor."""
+    makers = gradient_makers(gradient)
+    terms = [v for op in makers if op.kind not in LOOKUP_GRADIENTS for v in op.operands()]
+    for value in (v for v in (gradient, *terms) if v.form == "rows"):
+        op = value.producer
+        if op is None or op not in makers:
+            raise unsound(f"the gradient of {name} is sparse, and comes from no embedding")
+        value.form = "dense"
+        if op.kind == "embedding_sparse_grad":
+            op.kind, op.type = "embedding_grad", native_type("embedding_grad", "pir")
+        elif op.kind == "embedding_grad":
+            # Paddle's sparse kernel, unlike its dense one, gives the padding row a gradient.
+            op.attrs |= {"sparse": False, "padding_idx": -1}
+
+
+def localise(program: Program, tables: Mapping[str, Embedding]) -> Lookups:
+    """Each table shrinks to the batch's rows, and its lookups read their places among those."""
+    keys = {op: _key(name, op) for name, t in tables.items() for op in _indexed(t)}
+    ids = list(dict.fromkeys(ids for _, ids, _ in keys.values()))
+    computes = any(value.producer for value in ids)
+    ids_program, names = (
+        _ids_program(program, ids) if computes else (None, {v: v.name for v in ids})
+    )
+    builder = Builder(program)
+    slots: dict[tuple[str, Value, int | None], Value] = {}
+    entries = []
+    with builder.rewriting(program.body) as ops:
+        for op in program.body.ops:
+            if (key := keys.get(op)) and key not in slots:
+                name, given, padding = key
+                fed = builder.input(f"{name}@SLOTS", str(given.dtype), given.shape or ())
+                entries.append(Lookup(name, names[given], fed.name, padding))
+                slots[key] = _with_sequences(builder, fed, given)
+            ops.append(op)
+    for op, (name, _, padding) in keys.items():
+        op.inputs["x"] = [slots[keys[op]]]
+        if padding is not None:
+            paddings = {p for table, _, p in slots if table == name and p is not None}
+            op.attrs["padding_idx"] = sorted(paddings).index(padding)
+    for table in tables.values():
+        for value in (table.value, *(v for op in table.gradient_ops for v in op.results())):
+            open_height(value)
+    return Lookups(tuple(entries), ids_program)
+
+
+def _indexed(table: Embedding) -> list[Op]:
+    return table.lookups + [op for op in table.gradient_ops if op.kind in LOOKUP_GRADIENTS]
+
+
+def _key(table: str, op: Op) -> tuple[str, Value, int | None]:
+    return table, op.inputs["x"][0], padding_row(op)
+
+
+def _with_sequences(builder: Builder, slots: Value, ids: Value) -> Value:
+    if not ids.lod_level:
+        return slots
+    return builder.call("lod_reset", ids.like(builder.cell(slots.name)), x=slots, y=ids)
+
+
+def _ids_program(program: Program, ids: list[Value]) -> tuple[Program, dict[Value, str]]:
+    copier, part, needed = Copier(), empty_like(program), upstream(ids)
+    part.body.ops += [copier.op(op) for op in program.body.ops if op in needed]
+    sources = [copier.value(value) for value in ids]
+    part.inputs += [copier.values[value] for value in program.inputs if value in copier.values]
+    builder, names = Builder(part), {}
+    for value, source in zip(ids, sources, strict=True):
+        out = builder.call("assign", source.like(builder.cell("ampify.ids")), x=source)
+        builder.fetch(out)
+        names[value] = out.name
+    return part, names
+
+
+def cut_trainer(
+    program: Program, anatomy: Anatomy, gradients: Mapping[str, Value], options: ConvertOptions
+) -> tuple[Plan, dict[str, str]]:
+    """Leaves the passes, which return the loss, the gradients and, if scaled, an overflow flag.
+
+    Returns the plan of their precisions, and the dtype in which each gradient travels.
+    """
+    scales = options.loss_scaling != "none"
+    if scales:
+        require_scalable(anatomy)
+    # The servers' float32 parameters are the master weights of O2. Frozen ones have no master.
+    frozen = [v for v in program.inputs if v.cell.persistable and v.name not in gradients]
+    plan = lower_passes(
+        program,
+        anatomy,
+        options,
+        low_gradients=True,
+        low_parameters=options.level == "O2",
+        pinned=frozen,
+    )
+    remove_ops(program, anatomy.update)
+    builder = Builder(program, BACKWARD)
+    # A geo trainer applies its own gradients, so that they do not travel.
+    wire = options.dtype if plan.low_ops and options.mode != "geo" else None
+    read_by = readers(program)
+    unwidened = {name: _unwidened(value, read_by) for name, value in gradients.items()}
+    remove_ops(
+        program, [g.producer for n, g in gradients.items() if g.producer and unwidened[n] is not g]
+    )
+    sent = [builder.cast(g, wire) if wire and g.dtype == FP32 else g for g in unwidened.values()]
+    flags = []
+    if scales:
+        scale_seeds(builder, anatomy.seeds, builder.input(VARIABLES["scale"], FP32, [1], True))
+        # Small gradients would vanish on their way if they were unscaled here.
+        checked, overflow = unscale(builder, dict.fromkeys(sent), builder.full(1))
+        sent, flags = [checked[gradient] for gradient in sent], [overflow]
+        Statistics(builder, anatomy.forward).restore_if(overflow)
+    builder.fetch(anatomy.seeds[0].loss, LOSS_OUTPUT)
+    for value in (*sent, *flags):
+        builder.fetch(value, f"ampify.output.{len(builder.ops)}")
+    drop_unread_inputs(program)
+    return plan, {name: str(value.dtype) for name, value in zip(gradients, sent, strict=True)}
+
+
+def _unwidened(gradient: Value, read_by: Mapping[Value, list[Op]]) -> Value:
+    op = gradient.producer
+    if op and op.added and op.kind == "cast" and not read_by[gradient]:
+        source = op.inputs["x"][0]
+        return source if source.dtype in LOW else gradient
+    return gradient

@@ -1,0 +1,175 @@
+"""Loss scaling as ops: scale the seed, check and unscale the gradients, adjust the scale."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ..analysis.anatomy import Anatomy
+from ..analysis.stages import LINEAR_KINDS, Seed
+from ..errors import InputError
+from ..ir.build import BACKWARD, Builder
+from ..ir.dataflow import touched, written
+from ..ir.dtypes import FP32
+from ..ir.model import Op, Value
+from ..ir.ports import category, has_trait, is_gradient
+from ..options import ConvertOptions
+from .state import State
+
+# The report's key for each variable, and the variable's name.
+VARIABLES = {
+    "scale": "ampify.loss_scaling",
+    "found_inf": "ampify.found_inf",
+    "good_steps": "ampify.good_steps",
+    "bad_steps": "ampify.bad_steps",
+    "stop_update": "ampify.stop_update",
+}
+# What else may carry a gradient through the backward pass without changing its proportion.
+_PROPORTIONAL = LINEAR_KINDS.union(
+    """add subtract multiply divide matmul sum mean full full_like full_with_tensor fill_zeros_like
+    shape shape64 scatter scatter_nd_add put_along_axis index_add merge_selected_rows
+    get_tensor_from_selected_rows""".split()  # noqa: SIM905
+)
+_UNSCALED = "Use --dtype bfloat16, which needs no scaling, or --loss-scaling none."
+
+
+@dataclass(frozen=True)
+class Scaler:
+    """The stored tensors of loss scaling. A static scale has no counters and no flag."""
+
+    scale: Value
+    found_inf: Value
+    good_steps: Value | None = None
+    bad_steps: Value | None = None
+    stop_update: Value | None = None
+
+
+def create_scaler(state: State, options: ConvertOptions) -> Scaler:
+    scale = state.create(VARIABLES["scale"], FP32, options.init_loss_scaling)
+    found_inf = state.create(VARIABLES["found_inf"], "bool", 0)
+    if options.loss_scaling != "dynamic":
+        return Scaler(scale, found_inf)
+    good, bad = (state.create(VARIABLES[key], "int32", 0) for key in ("good_steps", "bad_steps"))
+    return Scaler(scale, found_inf, good, bad, state.create(VARIABLES["stop_update"], "bool", 0))
+
+
+def require_scalable(anatomy: Anatomy) -> None:
+    """Refuses a backward pass whose results would not be in proportion to the scale."""
+    if not anatomy.seeds:
+        raise InputError("the loss cannot be scaled: its gradient seed was not found.", _UNSCALED)
+    scaled = {seed.value for seed in anatomy.seeds}
+    for op in anatomy.backward:
+        if scaled.isdisjoint(touched(op)):
+            continue
+        stored = {v.cell for v in op.operands() if v.cell.persistable and v not in scaled}
+        if any(value.cell in stored for value in op.results()):
+            raise InputError(
+                f"the loss cannot be scaled: {op.type} adds up gradients over several steps.",
+                _UNSCALED,
+            )
+        is_known = is_gradient(op) or op.kind in _PROPORTIONAL or has_trait(op, "moves")
+        if not (is_known or category(op) == "structure" or "reduce" in op.type):
+            raise InputError(
+                f"the loss cannot be scaled: the backward pass applies {op.type} to a gradient.",
+                _UNSCALED,
+            )
+        if op.kind not in ("shape", "shape64", "full_like", "fill_zeros_like"):
+            scaled.update(written(op))
+
+
+def successor(builder: Builder, value: Value) -> Value:
+    """Where an op may put a changed `value`. ProgramDesc's users know tensors by name."""
+    if builder.program.format == "desc":
+        return value.again()
+    return value.like(builder.cell(value.name))
+
+
+def scale_seeds(builder: Builder, seeds: Iterable[Seed], scale: Value) -> None:
+    """Scaling the seed, and not the loss, leaves the loss as users fetch it."""
+    seed_of = {seed.op: seed.value for seed in seeds}
+    body = builder.program.body
+    with builder.in_role(BACKWARD), builder.rewriting(body) as ops:
+        for op in body.ops:
+            ops.append(op)
+            if seed := seed_of.get(op):
+                ones = successor(builder, seed)
+                op.set_output("out", ones)
+                builder.scale(ones, scale, out=seed)
+
+
+def unscale(
+    builder: Builder, gradients: Iterable[Value], scale: Value
+) -> tuple[dict[Value, Value], Value]:
+    """Appends the ops that unscale. Returns each new gradient, and whether any is not finite."""
+    unscaled: dict[Value, Value] = {}
+    groups: dict[str | None, list[Value]] = {}
+    sparse = []
+    for gradient in gradients:
+        if gradient.form == "rows":
+            # Paddle's check takes no SelectedRows, so it sees a copy of the rows.
+            sparse.append(gradient)
+            shape = (-1, *(gradient.shape or ())[1:])
+            rows = builder.value(f"{gradient.name}.rows", str(gradient.dtype), shape)
+            gradient = builder.call("get_tensor_from_selected_rows", rows, x=gradient)
+        groups.setdefault(gradient.dtype, []).append(gradient)
+    unscaled.update(divided(builder, sparse, scale))
+    flags = []
+    for dtype, group in groups.items():
+        # The kernel reads the scale as float32, except beside float64 gradients.
+        divisor = builder.cast(scale, dtype) if dtype == "float64" else scale
+        results = [gradient.again() for gradient in group]
+        flags.append(builder.value("ampify.overflow", "bool", (1,)))
+        outputs = {"out": results, "found_infinite": [flags[-1]]}
+        builder.op("check_finite_and_unscale", outputs, x=group, scale=divisor)
+        unscaled.update(zip(group, results, strict=True))
+    return unscaled, any_of(builder, flags)
+
+
+def divided(builder: Builder, gradients: list[Value], scale: Value) -> dict[Value, Value]:
+    """Unscales without a check."""
+    if not gradients:
+        return {}
+    inverse = builder.call("reciprocal", x=scale)
+    return {g: builder.scale(g, inverse, out=successor(builder, g)) for g in gradients}
+
+
+def any_of(builder: Builder, flags: list[Value]) -> Value:
+    joined = flags[0] if flags else builder.full(0, "bool")
+    for flag in flags[1:]:
+        joined = builder.call("logical_or", x=joined, y=flag)
+    return joined
+
+
+def update_scale(builder: Builder, scaler: Scaler, found: Value, options: ConvertOptions) -> None:
+    """Appends the ops that record whether the step overflowed, and adjust a dynamic scale."""
+    builder.call("assign", scaler.found_inf.again(), x=found)
+    if not (scaler.good_steps and scaler.bad_steps):
+        return
+    # The op zeroes its operands after an overflow. A skipped update needs none of that.
+    spare = builder.full(0)
+    builder.op(
+        "update_loss_scaling",
+        {
+            "out": [spare.again()],
+            "loss_scaling": scaler.scale.again(),
+            "out_good_steps": scaler.good_steps.again(),
+            "out_bad_steps": scaler.bad_steps.again(),
+        },
+        x=[spare],
+        found_infinite=found,
+        prev_loss_scaling=scaler.scale,
+        in_good_steps=scaler.good_steps,
+        in_bad_steps=scaler.bad_steps,
+        stop_update=scaler.stop_update,
+        incr_every_n_steps=options.incr_every_n_steps,
+        decr_every_n_nan_or_inf=options.decr_every_n_nan_or_inf,
+        incr_ratio=options.incr_ratio,
+        decr_ratio=options.decr_ratio,
+    )
+
+
+def unless(builder: Builder, found: Value, ops: list[Op]) -> Op:
+    """Runs `ops` only after a step without overflow.
+
+    A branch serves every optimizer. `SkipUpdate` exists for three, and with zeroed gradients
+    momentum and weight decay would still move the weights.
+    """
+    return builder.when(builder.call("logical_not", x=found), ops)

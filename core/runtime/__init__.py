@@ -1,1 +1,0 @@
-"""All that needs Paddle or Ray. They are imported only inside a child process or an actor."""

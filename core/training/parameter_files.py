@@ -1,0 +1,77 @@
+"""The files of `--init` and `--save`: whole fp32 tensors under their names."""
+
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+from numpy.lib import format as npy
+
+from ..errors import InputError
+from ..formats.arrays import read_arrays
+from ..formats.checkpoints import SUFFIXES, fitted, read_checkpoint, write_checkpoint
+from ..formats.output import replacing
+from ..formats.tensors import Array, numpy_dtype
+from ..ir.dtypes import FP32, LOW
+from ..ir.model import Program, Value
+
+
+def read_init(path: Path, stored: Mapping[str, Value]) -> dict[str, Array]:
+    """The file's arrays that are among `stored`, checked against them. Low ones come as fp32."""
+    arrays = read_checkpoint(path) if path.suffix in SUFFIXES else read_arrays(path)
+    found = matching(arrays, stored, path)
+    if not found:
+        some = ", ".join(list(stored)[:3])
+        raise InputError(
+            f"{path} holds none of the program's parameters.",
+            f"Name its arrays as the program does, such as {some}.",
+        )
+    return found
+
+
+def matching(
+    arrays: Mapping[str, Array], stored: Mapping[str, Value], path: Path
+) -> dict[str, Array]:
+    return {
+        name: fitted(arrays[name], value, path).astype(
+            numpy_dtype(FP32 if value.dtype in LOW else str(value.dtype)), copy=False
+        )
+        for name, value in stored.items()
+        if name in arrays
+    }
+
+
+def with_fused(
+    arrays: Iterable[tuple[str, Array]], programs: Iterable[Program]
+) -> Iterator[tuple[str, Array]]:
+    """Joins each fused parameter from its parts, as an LSTM's startup program does.
+
+    They share their memory in the original, so that loading a stale one would undo the training.
+    """
+    fused = {
+        whole.name: [part.name for part in op.outputs["output"]]
+        for program in programs
+        for op in program.body.ops
+        if op.kind == "coalesce_tensor" and not op.attrs.get("use_align")
+        for whole in op.outputs["fused_output"]
+    }
+    wanted, kept = set(fused).union(*fused.values()), {}
+    for name, array in arrays:
+        if name in wanted:
+            kept[name] = array
+        if name not in fused:
+            yield name, array
+    for name in (name for name in fused if name in kept):
+        yield name, np.concatenate([kept[part].ravel() for part in fused[name]])
+
+
+def write_save(path: Path, arrays: Iterable[tuple[str, Array]]) -> None:
+    """Writes an .npz or a .pdparams, one array at a time, whole or not at all."""
+    with replacing(path) as partial:
+        if path.suffix in SUFFIXES:
+            write_checkpoint(partial, arrays)
+            return
+        with zipfile.ZipFile(partial, "w") as archive:
+            for name, array in arrays:
+                with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                    npy.write_array(member, np.asarray(array), allow_pickle=False)

@@ -1,0 +1,223 @@
+"""Hosts the roles as Ray actors, on a Ray of our own or on the user's cluster."""
+
+import os
+import site
+import socket
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from ...errors import AmpifyError, InputError, RunError
+from ...execution.failures import as_ampify_error
+from .hosting import Call, LostError, Role
+
+_POLL_SECONDS = 1.0
+# A role that answers no ping for this long is frozen, or its machine is gone.
+_SILENT_SECONDS = 20
+_START_SECONDS = 300
+# The longest that one step, checkpoint or batch of a generator may take.
+_STALL_SECONDS = 900
+_CONNECT_SECONDS = 5
+
+_LOOPBACK = "127.0.0.1"
+_LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_NO_STATISTICS = {"RAY_USAGE_STATS_ENABLED": "0"}
+_LOCAL_SETTINGS = {
+    # Ray would put messages above 100 KB into its object store, which costs more than copying.
+    "max_direct_call_object_size": 2**22,
+    "task_events_report_interval_ms": 0,
+    "enable_metrics_collection": False,
+}
+# Ray's sockets lie some 75 characters deep in its folder, and a socket's path has at most 103.
+_LONGEST_TEMPORARY_ROOT = 12
+_RESTART = (
+    "With --checkpoint, --resume goes on from the last one, and --max-restarts does so at once."
+)
+
+
+@contextmanager
+def ray_host(address: str | None, roles: int, gpu_roles: Sequence[str] = ()) -> Iterator["RayHost"]:
+    """Call it in a process of its own: it changes the environment, which Ray reads on import."""
+    os.environ.update(_NO_STATISTICS)
+    home = None if address else os.environ.get("HOME")
+    with ExitStack() as stack:
+        settings = _joining(address) if address else stack.enter_context(on_loopback(roles))
+        import ray
+
+        stack.callback(ray.shutdown)
+        try:
+            ray.init(log_to_driver=bool(os.environ.get("AMPIFY_DEBUG")), **settings)
+        except Exception as error:
+            what = f"join the Ray cluster at {address}" if address else "start Ray"
+            remedy = "Every node needs the same Python, Ray and ampify." if address else ""
+            raise RunError(f"could not {what}: {error}", remedy) from error
+        if ray.cluster_resources().get("GPU", 0) < len(gpu_roles):
+            cause = f"--device gpu needs {len(gpu_roles)} GPUs, one a trainer, and Ray has fewer."
+            raise RunError(cause, "Leave the option out to emulate low precision on the CPU.")
+        yield RayHost(home, gpu_roles)
+
+
+@contextmanager
+def on_loopback(roles: int) -> Iterator[dict[str, Any]]:
+    """The settings, and the environment, with which a new Ray contacts no other machine."""
+    root = tempfile.gettempdir()
+    root = root if len(root) <= _LONGEST_TEMPORARY_ROOT else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="ampify", dir=root, ignore_cleanup_errors=True) as home:
+        # Without this file, Ray asks the clouds' metadata services where it runs.
+        Path(home, "ray_bootstrap_config.yaml").write_text("cluster_name: local\n")
+        # Packages that were installed with --user must still be found once HOME has moved.
+        os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
+        os.environ.update(_LOOPBACK_ONLY | _NO_STATISTICS, HOME=home, RAY_TMPDIR=home)
+        yield {
+            "address": "local",
+            "num_cpus": roles,
+            "include_dashboard": False,
+            "_node_ip_address": _LOOPBACK,
+            "_system_config": _LOCAL_SETTINGS,
+        }
+
+
+def _joining(address: str) -> dict[str, Any]:
+    if address == "auto":
+        return {"address": address}
+    try:
+        parts = urlsplit(f"//{address}")
+        host, port = parts.hostname, parts.port
+    except ValueError:
+        host = port = None
+    if not host or not port:
+        raise InputError(f"{address!r} is not a valid address.", "Give HOST:PORT of Ray's head.")
+    try:
+        # Ray itself would keep trying for minutes.
+        socket.create_connection((host, port), _CONNECT_SECONDS).close()
+    except OSError as error:
+        cause = f"no Ray cluster answers at {address}: {error.strerror or error}."
+        raise RunError(cause, "Give the address that `ray start --head` printed.") from error
+    if host in (_LOOPBACK, "localhost"):
+        os.environ.update(_LOOPBACK_ONLY)
+    return {"address": address}
+
+
+class _Actor:
+    """Returns errors, since Ray would wrap a raised one in a class and a traceback of its own."""
+
+    def call(self, name: str, method: str, arguments: tuple[Any, ...]) -> Any:
+        try:
+            return getattr(self if method == "become" else self.role, method)(*arguments)
+        except AmpifyError as error:
+            return error
+        except Exception as error:
+            known = as_ampify_error(error)
+            return RunError(f"on {name}, {known.cause}", known.remedy)
+
+    def become(self, make: Callable[[], object], home: str | None) -> None:
+        if home:
+            os.environ["HOME"] = home
+        self.role: object = make()
+
+    def ping(self) -> None:
+        pass
+
+
+def _lost(name: str, how: str) -> LostError:
+    return LostError(f"{name} was lost: {how}.", _RESTART)
+
+
+@dataclass(frozen=True, eq=False)
+class _RayCall:
+    name: str
+    reference: Any
+    began: float = field(default_factory=time.monotonic)
+
+    def result(self) -> Any:
+        import ray
+
+        try:
+            answer = ray.get(self.reference)
+        except ray.exceptions.RayError as error:
+            is_memory = isinstance(error, ray.exceptions.OutOfMemoryError)
+            how = "its machine ran out of memory" if is_memory else "its process or machine died"
+            raise _lost(self.name, how) from None
+        if isinstance(answer, AmpifyError):
+            raise answer
+        return answer
+
+
+@dataclass(frozen=True)
+class _RayRole:
+    name: str
+    actor: Any
+
+    def call(self, method: str, *arguments: Any) -> _RayCall:
+        return _RayCall(self.name, self.actor.call.remote(self.name, method, arguments))
+
+    def ping(self) -> _RayCall:
+        return _RayCall(self.name, self.actor.ping.options(concurrency_group="ping").remote())
+
+
+class RayHost:
+    turn_seconds = 0.5
+
+    def __init__(self, home: str | None, gpu_roles: Sequence[str]) -> None:
+        import ray
+
+        self._ray, self._home, self._gpu_roles = ray, home, gpu_roles
+        self._roles: list[_RayRole] = []
+        self._pings: dict[str, _RayCall] = {}
+        self._checked = 0.0
+
+    def start(self, makers: dict[str, Callable[[], object]]) -> list[Role]:
+        roles = [_RayRole(name, self._actor(name)) for name in makers]
+        self._roles += roles
+        starts = [role.call("become", makers[role.name], self._home) for role in roles]
+        while starts:
+            starts.remove(call := self._wait(starts, _START_SECONDS, "it did not start"))
+            call.result()
+        self._pings = {role.name: role.ping() for role in self._roles}
+        return list(roles)
+
+    def first(self, calls: Sequence[Any]) -> Call:
+        return self._wait(calls, _STALL_SECONDS, "it did not finish a step")
+
+    def stop(self) -> None:
+        for role in self._roles:
+            self._ray.kill(role.actor)
+        self._roles, self._pings = [], {}
+
+    def _actor(self, name: str) -> Any:
+        # An actor that reserves no CPU never waits for one.
+        declare = self._ray.remote(
+            num_cpus=0,
+            num_gpus=int(name in self._gpu_roles),
+            scheduling_strategy="SPREAD",
+            concurrency_groups={"ping": 1},
+        )
+        # `ps` and Ray's dashboard show an actor under the name of its class.
+        return declare(type(name, (_Actor,), {})).remote()
+
+    def _wait(self, calls: Sequence[_RayCall], seconds: int, failure: str) -> _RayCall:
+        by_reference = {call.reference: call for call in calls}
+        while True:
+            ready, _ = self._ray.wait(list(by_reference), timeout=_POLL_SECONDS)
+            if time.monotonic() - self._checked > _POLL_SECONDS:
+                self._check_pings()
+            if ready:
+                return by_reference[ready[0]]
+            for call in calls:
+                if time.monotonic() - call.began > seconds:
+                    raise _lost(call.name, f"{failure} in {seconds} s")
+
+    def _check_pings(self) -> None:
+        self._checked = now = time.monotonic()
+        for role in self._roles if self._pings else ():
+            ping = self._pings[role.name]
+            if self._ray.wait([ping.reference], timeout=0)[0]:
+                ping.result()
+                self._pings[role.name] = role.ping()
+            elif now - ping.began > _SILENT_SECONDS:
+                raise _lost(role.name, f"it has not answered for {_SILENT_SECONDS} s")

@@ -1,0 +1,40 @@
+import pytest
+
+from ampify.core.errors import InputError
+from ampify.core.partition.fleet.layout import Layout
+from ampify.core.training.fleet.environment import Assignment, assignment
+
+LAYOUT = Layout("sync", 2, ("a:1", "b:1"), 1, "loss", (), {}, {})
+LISTED = {"PADDLE_PSERVERS_IP_PORT_LIST": "c:5,c:6", "PADDLE_TRAINERS_NUM": "2"}
+SERVER = LISTED | {"TRAINING_ROLE": "PSERVER", "POD_IP": "c", "PADDLE_PORT": "6"}
+TRAINER = LISTED | {"TRAINING_ROLE": "TRAINER", "PADDLE_TRAINER_ID": "1"}
+
+
+def test_without_a_role_all_of_them_run():
+    assert assignment({}, LAYOUT) is None
+
+
+def test_the_variables_name_one_role():
+    assert assignment(SERVER, LAYOUT) == Assignment(True, 1, ("c:5", "c:6"))
+    assert assignment(TRAINER, LAYOUT) == Assignment(False, 1, ("c:5", "c:6"))
+
+
+def test_without_a_list_the_folders_endpoints_hold():
+    found = assignment({"TRAINING_ROLE": "PSERVER", "POD_IP": "b"}, LAYOUT)
+    assert found == Assignment(True, 1, LAYOUT.endpoints)
+
+
+@pytest.mark.parametrize(
+    ("variables", "named"),
+    [
+        (LISTED, "TRAINING_ROLE"),
+        (TRAINER | {"TRAINING_ROLE": "HETER_TRAINER"}, "TRAINING_ROLE"),
+        (TRAINER | {"PADDLE_TRAINER_ID": "2"}, "PADDLE_TRAINER_ID"),
+        (TRAINER | {"PADDLE_TRAINERS_NUM": "3"}, "PADDLE_TRAINERS_NUM"),
+        (TRAINER | {"PADDLE_PSERVERS_IP_PORT_LIST": "c:5"}, "PADDLE_PSERVERS_IP_PORT_LIST"),
+        (SERVER | {"PADDLE_PORT": "7"}, "PADDLE_PORT"),
+    ],
+)
+def test_a_variable_that_does_not_fit_the_split_is_named(variables, named):
+    with pytest.raises(InputError, match=named):
+        assignment(variables, LAYOUT)
