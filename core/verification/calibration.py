@@ -10,6 +10,8 @@ from typing import Any
 
 from ..amp.plan import Context
 from ..data.feeds import read_feeds
+from ..execution.executor import ExecutorRunner
+from ..execution.runtime import Runtime
 from ..formats.programs import read_program
 from ..ir.dataflow import Groups, readers
 from ..ir.dtypes import LARGEST, SMALLEST_NORMAL
@@ -21,7 +23,6 @@ from .blame import Contrast
 from .comparison import SavedModel, run_on_file
 from .measures import TOLERANCES
 from .probes import Observer, Range
-from .runner import Runner
 from .search import search
 from .trials import Conversion, Trials, fp32_region
 
@@ -46,11 +47,12 @@ def calibrate(
     files: list[Path],
     tolerance: float | None,
     progress: Progress,
+    runtime: Runtime | None = None,
 ) -> Calibration:
     """Runs in a child process. `options` are resolved."""
     program = read_program(model.path)
-    conversion = Conversion(program, model.weights, options, context)
-    original = Runner(program, model.weights)
+    conversion = Conversion(program, model.weights, options, context, runtime)
+    original = ExecutorRunner(program, model.weights)
     observer = Observer(original)
     ranges: dict[Value, Range] = defaultdict(Range)
     with tempfile.TemporaryDirectory() as folder:
@@ -69,7 +71,8 @@ def calibrate(
             found, error = search(conversion.keeping(regions), trials, tolerance, progress)
             regions += found
 
-    converted, feeds = conversion.keeping(regions).runner(), read_feeds(files[0], program.feeds())
+    converted = ExecutorRunner(conversion.keeping(regions).converted(), model.weights)
+    feeds = read_feeds(files[0], program.feeds())
     sights = observer.observe(feeds), Observer(converted).observe(feeds)
     contrast = Contrast(program, converted.program, *sights)
     ops = list(_op_entries(program, ranges, contrast))

@@ -11,7 +11,9 @@ import numpy as np
 from ..data.feeds import Feeds, expected_feeds, feed_shapes, read_feeds
 from ..data.seeding import Shapes, seeded_feeds
 from ..errors import AmpifyError, CheckError, InputError, RunError
+from ..execution.executor import ExecutorRunner
 from ..execution.failures import REFUSALS, paddle_cause
+from ..execution.runtime import Runner, Runtime
 from ..formats.programs import read_program
 from ..formats.tensors import Array
 from ..formats.weights import Weights
@@ -19,7 +21,6 @@ from ..progress import Progress
 from .blame import Contrast, Culprit
 from .measures import error, flaw
 from .probes import Observer, Tripwire
-from .runner import Runner
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,10 @@ def compare(
     tolerance: float,
     device: str,
     progress: Progress,
+    runtime: Runtime | None = None,
 ) -> Comparison:
-    """Without `files`, on seeded feeds."""
-    judge = _Judge(original, converted, tolerance, device)
+    """Without `files`, on seeded feeds. A `runtime` runs the conversion in the executor's place."""
+    judge = _Judge(original, converted, tolerance, device, runtime)
     with progress.task("Comparing", len(files) or 1) as advance:
         for file, feeds, expected in _cases(judge.original, files, shapes):
             judge.judge(file, feeds, expected)
@@ -60,7 +62,7 @@ def compare(
     return judge.found
 
 
-def run_on_file(runner: Runner, file: Path) -> tuple[Feeds, list[Array]]:
+def run_on_file(runner: ExecutorRunner, file: Path) -> tuple[Feeds, list[Array]]:
     """The file's feeds and the outputs. Where Paddle finds fault with them, that is bad input."""
     wanted = runner.program.feeds()
     feeds = read_feeds(file, wanted)
@@ -74,7 +76,7 @@ def run_on_file(runner: Runner, file: Path) -> tuple[Feeds, list[Array]]:
 
 
 def _cases(
-    runner: Runner, files: list[Path], shapes: Shapes
+    runner: ExecutorRunner, files: list[Path], shapes: Shapes
 ) -> Iterator[tuple[Path | None, Feeds, list[Array]]]:
     if files:
         yield from ((file, *run_on_file(runner, file)) for file in files)
@@ -98,10 +100,18 @@ def _cases(
 
 class _Judge:
     def __init__(
-        self, original: SavedModel, converted: SavedModel, tolerance: float, device: str
+        self,
+        original: SavedModel,
+        converted: SavedModel,
+        tolerance: float,
+        device: str,
+        runtime: Runtime | None,
     ) -> None:
-        self.original = Runner(read_program(original.path), original.weights, device)
-        self.converted = Runner(read_program(converted.path), converted.weights, device)
+        self.original = ExecutorRunner(read_program(original.path), original.weights, device)
+        self.converted = ExecutorRunner(read_program(converted.path), converted.weights, device)
+        self.judged: Runner = (
+            runtime.load(self.converted.program, converted.weights) if runtime else self.converted
+        )
         self.tolerance = tolerance
         self.outputs = [value for _, value in self.converted.program.fetches()]
         self.found = Comparison([0.0] * len(self.outputs), [None] * len(self.outputs))
@@ -118,7 +128,7 @@ class _Judge:
         found = self.found
         renamed = {self.feed_names[name]: tensor for name, tensor in feeds.items()}
         try:
-            pairs = list(zip(self.converted.run(renamed), expected, strict=True))
+            pairs = list(zip(self.judged.run(renamed), expected, strict=True))
         except REFUSALS as refusal:
             raise CheckError(
                 f"Paddle runs the original, but not the conversion: {paddle_cause(str(refusal))}",

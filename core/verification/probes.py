@@ -8,6 +8,7 @@ import numpy as np
 
 from ..data.feeds import Feeds, feed_shapes
 from ..execution.emulation import MAIN_PORTS
+from ..execution.executor import ExecutorRunner
 from ..formats.tensors import Array
 from ..ir.build import Builder
 from ..ir.dataflow import readers
@@ -15,7 +16,6 @@ from ..ir.dtypes import FP32
 from ..ir.edit import Copier
 from ..ir.model import Op, Program, Value
 from .measures import sample
-from .runner import Runner
 
 # Where a run's tensors are more than this, the program runs again for each share of them.
 _ELEMENTS_A_RUN = 2**26
@@ -70,7 +70,7 @@ def watched_values(program: Program) -> list[Value]:
 class Tripwire:
     """Tells whether any tensor holds a NaN or an infinity, for one added sum each."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: ExecutorRunner) -> None:
         self._runner, copier = runner, Copier()
         self._probed = copier.program(runner.runnable)
         builder = Builder(self._probed)
@@ -100,7 +100,7 @@ class Observer:
     """Tensors of the top block are fetched whole. Those in loops and branches cannot be, so added
     ops append a summary of each to a trace, once a turn."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: ExecutorRunner) -> None:
         self._runner, copier = runner, Copier()
         self._probed = copier.program(runner.runnable)
         top = {None, *runner.program.body.ops}

@@ -10,6 +10,8 @@ import numpy as np
 from ..amp.plan import Context, Plan
 from ..amp.planner import make_plan
 from ..data.feeds import read_feeds
+from ..execution.executor import ExecutorRunner
+from ..execution.runtime import Runner, Runtime
 from ..formats.arrays import read_arrays
 from ..formats.tensors import Array
 from ..formats.weights import Weights
@@ -18,7 +20,6 @@ from ..ir.model import Program
 from ..options import ConvertOptions, Region
 from ..passes.casts import apply_plan
 from .measures import deviation, error, flaw, sample
-from .runner import Runner
 
 _DEVIATION_SAMPLE = 2**18
 
@@ -31,6 +32,8 @@ class Conversion:
     weights: Weights
     options: ConvertOptions
     context: Context
+    # What judges it, in place of the executor.
+    runtime: Runtime | None = None
 
     def keeping(self, regions: Sequence[Region]) -> "Conversion":
         options = replace(self.options, region=(*self.options.region, *regions))
@@ -45,9 +48,14 @@ class Conversion:
         return [number for op, number in self.program.numbered().items() if op in low]
 
     def runner(self) -> Runner:
+        return (self.runtime.load if self.runtime else ExecutorRunner)(
+            self.converted(), self.weights
+        )
+
+    def converted(self) -> Program:
         program = copy_program(self.program)
         apply_plan(program, make_plan(program, self.options, self.context))
-        return Runner(program, self.weights)
+        return program
 
 
 def fp32_region(numbers: Sequence[int], reason: str) -> Region:

@@ -1,17 +1,17 @@
-"""An inference program with its weights, ready to run the same way again and again."""
+"""An inference program in Paddle's executor, where its tensors can be looked at."""
 
 from collections.abc import Sequence
 
 from ..data.feeds import Feeds
-from ..execution.emulation import for_device, rounded
-from ..execution.session import Session
 from ..formats.arrays import Lod
 from ..formats.tensors import Array, numpy_dtype
 from ..formats.weights import Weights
 from ..ir.model import Program, Value
+from .emulation import for_device, rounded
+from .session import Session
 
 
-class Runner:
+class ExecutorRunner:
     """`program` is the written one, and `runnable` what Paddle is given in its place."""
 
     def __init__(self, program: Program, weights: Weights, device: str = "cpu") -> None:
