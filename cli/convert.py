@@ -94,6 +94,6 @@ def command(models: tuple[Path, ...], **flags: Any) -> None:
     if console.json:
         output = result.output and str(result.output)
         outcome = {"passed": result.passed, "failures": result.failures, "output": output}
-        print_json(outcome | result.report)
+        print_json({**outcome, **result.report})
     show_conversion(result.report, result.output)
     finish(result.failures)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +10,13 @@ import click
 
 from ampify import core
 from ampify.core.ir.dtypes import SHORT
-from ampify.core.report.survey import Json
+from ampify.core.report.schema import CastEntry, Inspection, Mention, OpEntry, Survey, Tensor
+from ampify.core.report.survey import each_program
 from ampify.core.report.units import counted
 
 from .console import common_options, console, finish, labelled, print_json, warn
 from .flags import PATH, GroupedCommand, gates
-from .summary import coverage, section_rows
+from .summary import coverage_rows, section_rows
 
 _TENSORS_SHOWN = 8
 _READERS_SHOWN = 3
@@ -53,10 +54,9 @@ def command(model: Path, with_ops: bool, layout: str, **gates: Any) -> None:
     report = result.report
     warn(report["warnings"])
     if console.json:
-        print_json({"passed": result.passed, "failures": result.failures} | report)
+        print_json({"passed": result.passed, "failures": result.failures, **report})
     else:
-        tables = [_casts(report), *([_ops(report)] if with_ops else [])]
-        tables = [table for table in tables if table.rows]
+        tables = _tables(report, with_ops)
         if layout == "markdown":
             _show_markdown(report["program"], _facts(report), tables, result.failures)
         else:
@@ -64,32 +64,41 @@ def command(model: Path, with_ops: bool, layout: str, **gates: Any) -> None:
     finish(result.failures)
 
 
-def _facts(report: Json) -> list[tuple[str, str]]:
-    faults = len(report["type_faults"])
+def _tables(report: Inspection, with_ops: bool) -> list[_Table]:
+    tables = []
+    for survey in each_program(report):
+        place = f" of {survey['program']}" if report["other_programs"] else ""
+        for table in (_casts(survey), *([_ops(survey)] if with_ops else [])):
+            tables.append(replace(table, title=table.title + place))
+    return [table for table in tables if table.rows]
+
+
+def _facts(report: Inspection) -> list[tuple[str, str]]:
+    faults, programs = len(report["type_faults"]), each_program(report)
     return [
         ("format", "PIR" if report["format"] == "pir" else "ProgramDesc"),
-        ("ops", f"{len(report['ops']):,}"),
+        ("ops", f"{sum(len(survey['ops']) for survey in programs):,}"),
         *_tensors("feeds", report["feeds"]),
         *_tensors("fetches", report["fetches"]),
-        ("casts", str(len(report["casts"]))),
-        ("coverage", coverage(report)),
+        ("casts", str(sum(len(survey["casts"]) for survey in programs))),
+        *coverage_rows(report),
         ("types", counted(faults, "fault") if faults else "sound"),
         *section_rows(report),
     ]
 
 
-def _tensors(label: str, tensors: list[Json]) -> list[tuple[str, str]]:
+def _tensors(label: str, tensors: list[Tensor]) -> list[tuple[str, str]]:
     lines = [f"{t['name']} {t['dtype']} {t['shape']}" for t in tensors[:_TENSORS_SHOWN]]
     return labelled(label, lines, len(tensors))
 
 
-def _mention(op: Json | None) -> str:
+def _mention(op: Mention | None) -> str:
     if op is None:
         return "-"
-    return str(op["type"]) if op["number"] is None else f"{op['number']} {op['type']}"
+    return op["type"] if op["number"] is None else f"{op['number']} {op['type']}"
 
 
-def _with_reasons(table: _Table, entries: list[Json]) -> _Table:
+def _with_reasons(table: _Table, entries: Sequence[CastEntry | OpEntry]) -> _Table:
     if not any(entry["reason"] for entry in entries):
         return table
     reasons = (entry["reason"]["text"] if entry["reason"] else "" for entry in entries)
@@ -97,14 +106,16 @@ def _with_reasons(table: _Table, entries: list[Json]) -> _Table:
     return _Table(table.title, (*table.header, "reason"), rows)
 
 
-def _casts(report: Json) -> _Table:
+def _casts(report: Survey) -> _Table:
     rows = []
     for cast in report["casts"]:
         block, after = cast["place"]["block"], cast["place"]["after_op"]
         place = "start" if after is None else f"after op {after}"
         if block:
             place += f", block {block}"
-        dtypes = " -> ".join(SHORT.get(cast[key], str(cast[key])) for key in ("from", "to"))
+        dtypes = " -> ".join(
+            SHORT.get(str(dtype), str(dtype)) for dtype in (cast["from"], cast["to"])
+        )
         readers = [_mention(op) for op in cast["readers"][:_READERS_SHOWN]]
         if more := len(cast["readers"][_READERS_SHOWN:]):
             readers.append(f"{more} more")
@@ -113,7 +124,7 @@ def _casts(report: Json) -> _Table:
     return _with_reasons(table, report["casts"])
 
 
-def _ops(report: Json) -> _Table:
+def _ops(report: Survey) -> _Table:
     rows = [
         (op["number"], op["block"], op["type"], op["precision"] or "-", "".join(op["outputs"][:1]))
         for op in report["ops"]
@@ -152,7 +163,11 @@ def _show_markdown(
         console.line()
     grid(("", ""), facts)
     for table in tables:
-        for line in ("", f"<details><summary>{table.title} ({len(table.rows)})</summary>", ""):
+        for line in (
+            "",
+            f"<details><summary>{_escaped(table.title)} ({len(table.rows)})</summary>",
+            "",
+        ):
             console.line(line)
         grid(table.header, table.rows)
         console.line()

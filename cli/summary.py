@@ -4,25 +4,26 @@ import math
 from pathlib import Path
 
 from ampify.core.report.grouping import kept_groups
-from ampify.core.report.survey import Json
+from ampify.core.report.schema import Json, Report, Sections, Survey, Surveys
+from ampify.core.report.survey import each_program
 from ampify.core.report.units import counted, size
 
-from .console import console
+from .console import console, labelled
 from .split_summary import split_rows
 from .training_summary import training_rows
 
 _TYPES_SHOWN = 4
 
 
-def show_conversion(report: Json, output: Path | None) -> None:
+def show_conversion(report: Report, output: Path | None) -> None:
     options, totals = report["options"], report["totals"]
     how = "with no change of precision" if options["level"] == "O0" else f"to {options['dtype']}"
     console.line(f"Converted {report['model']} {how} at {options['level']}", bold=True)
     rows = [("casts", f"{totals['casts_before']} -> {totals['casts_after']}")]
-    if totals["weight_bytes_before"]:
-        before, after = size(totals["weight_bytes_before"]), size(totals["weight_bytes_after"])
-        rows.insert(0, ("weights", f"{before} -> {after}"))
-    console.fields([*rows, ("coverage", coverage(report)), *section_rows(report)])
+    before, after = totals["weight_bytes_before"], totals["weight_bytes_after"]
+    if before and after:
+        rows.insert(0, ("weights", f"{size(before)} -> {size(after)}"))
+    console.fields([*rows, *coverage_rows(report), *section_rows(report)])
     if options["level"] != "O0" and (kept := _kept_rows(report)):
         console.line("Stayed in float32", bold=True)
         console.table(kept)
@@ -31,14 +32,20 @@ def show_conversion(report: Json, output: Path | None) -> None:
     console.line(f"Wrote {output}" if output else "Nothing was written", bold=True)
 
 
-def coverage(report: Json) -> str:
+def coverage_rows(report: Surveys) -> list[tuple[str, str]]:
+    programs = each_program(report) if report["other_programs"] else []
+    parts = [f"{survey['program']}: {_coverage(survey)}" for survey in programs]
+    return labelled("coverage", [_coverage(report), *parts])
+
+
+def _coverage(report: Survey) -> str:
     low, total = report["contractions"]["low"], report["contractions"]["total"]
     if not total:
         return "the program has no convolutions or matmuls"
     return f"{report['coverage']:.1%} ({low} of {total} convolutions and matmuls)"
 
 
-def section_rows(report: Json) -> list[tuple[str, str]]:
+def section_rows(report: Sections) -> list[tuple[str, str]]:
     """A labelled line for each fact of the sections that only some reports have."""
     rows = training_rows(report["training"]) if report.get("training") else []
     rows += split_rows(report["split"]) if report.get("split") else []
@@ -54,7 +61,7 @@ def error_figure(error: float | None) -> str:
     return f"{error:.2e}" if error is not None and math.isfinite(error) else "unbounded"
 
 
-def _kept_rows(report: Json) -> list[tuple[str, str, str]]:
+def _kept_rows(report: Report) -> list[tuple[str, str, str]]:
     rows = []
     for kept in kept_groups(report):
         common = kept.types.most_common(_TYPES_SHOWN)

@@ -3,22 +3,24 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..amp.plan import Reason
 from ..analysis.anatomy import is_training
 from ..formats.folders import load_program
 from ..ir.check import type_faults
-from ..ir.model import Program
+from ..ir.model import Op, Program
 from ..options import ConvertOptions, StrPath
 from ..partition.cluster import is_fleet, is_split, main_program
-from ..report.document import REPORT_NAME, read_report, reported_reasons
+from ..report.document import REPORT_NAME, StoredReport, read_report, reported_reasons
 from ..report.gates import gate_failures
-from ..report.survey import Json, describe
+from ..report.schema import Inspection, Json, Sections
+from ..report.survey import describe_all
 
 
 @dataclass(frozen=True)
 class InspectResult:
     """`report` has the keys that report.json has for a program; `failures`, gates and types."""
 
-    report: Json
+    report: Inspection
     failures: tuple[str, ...]
 
     @property
@@ -31,25 +33,39 @@ def inspect(
 ) -> InspectResult:
     """Lists and type-checks a saved program. Writes nothing."""
     gates = ConvertOptions(max_casts=max_casts, min_coverage=min_coverage)
-    path, program = load_program(main_program(Path(model)))
-    reasons, warnings = None, []
+    loaded = dict([load_program(main_program(Path(model)))])
     of_split = is_split(Path(model))
-    folder = Path(model) if of_split else path.parent
-    earlier, name = read_report(folder), path.relative_to(folder).as_posix()
-    if earlier is not None and earlier.get("program") == name:
-        reasons = reported_reasons(earlier, program)
-        if reasons is None:
-            warnings.append(f"{REPORT_NAME} is about another program, so its reasons are not shown")
-    numbers = program.numbered()
-    faults = [fault.describe(numbers) for fault in type_faults(program)]
-    report: Json = {"program": name, "warnings": warnings, "type_faults": faults}
+    folder = Path(model) if of_split else next(iter(loaded)).parent
+    programs = {path.relative_to(folder).as_posix(): program for path, program in loaded.items()}
+    earlier = read_report(folder)
+    reasons, warnings = _reasons(earlier, programs) if earlier else ({}, [])
+    faults = _type_faults(programs)
+    sections = Sections()
     if of_split:
-        report["split"] = _split(folder, (earlier or {}).get("split"))
-    elif training := _training(program):
-        report["training"] = training
-    survey = describe(program, reasons or {})
-    failures = [f"ill-typed: {fault}" for fault in faults] + gate_failures(survey, gates)
-    return InspectResult(report | survey, tuple(failures))
+        sections["split"] = _split(folder, earlier and earlier.split)
+    elif training := _training(*programs.values()):
+        sections["training"] = training
+    surveys = describe_all(programs, reasons)
+    failures = [f"ill-typed: {fault}" for fault in faults] + gate_failures(surveys, gates)
+    report: Inspection = {"warnings": warnings, "type_faults": faults, **sections, **surveys}
+    return InspectResult(report, tuple(failures))
+
+
+def _reasons(
+    report: StoredReport, programs: dict[str, Program]
+) -> tuple[dict[Op, Reason], list[str]]:
+    found = [reported_reasons(report, name, program) for name, program in programs.items()]
+    stale = f"{REPORT_NAME} is about another program, so its reasons are not shown"
+    reasons = {op: reason for each in found for op, reason in (each or {}).items()}
+    return reasons, [stale] if None in found else []
+
+
+def _type_faults(programs: dict[str, Program]) -> list[str]:
+    faults = []
+    for name, program in programs.items():
+        numbers, place = program.numbered(), f"{name}: " if len(programs) > 1 else ""
+        faults += [place + fault.describe(numbers) for fault in type_faults(program)]
+    return faults
 
 
 def _split(folder: Path, reported: object) -> Json:

@@ -2,15 +2,17 @@
 
 import json
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from ..amp.plan import Reason
 from ..errors import InputError
 from ..formats.files import inside_folder, read_bounded
 from ..ir.model import Op, Program
 from ..ir.ports import precision
-from .survey import Json
 
 REPORT_NAME = "report.json"
 SCHEMA_VERSION = 1
@@ -26,7 +28,7 @@ def json_line(value: Any) -> str:
         return _ENCODER.encode(_finite(value))
 
 
-def json_text(document: Json) -> str:
+def json_text(document: Mapping[str, object]) -> str:
     """One key a line, and one line for each item of a list, so that grep and diff work on it."""
 
     def entry(value: Any) -> str:
@@ -46,33 +48,48 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def read_report(folder: Path) -> Json | None:
+class _StoredOp(msgspec.Struct):
+    type: str
+    precision: str | None
+    reason: Reason | None
+
+
+class _StoredProgram(msgspec.Struct):
+    program: str = ""
+    ops: list[_StoredOp] = []
+
+
+class StoredReport(_StoredProgram, kw_only=True):
+    """What a later command takes from a report.json of any version."""
+
+    schema_version: int
+    files: list[str] = []
+    other_programs: list[_StoredProgram] = []
+    split: Any = None
+
+
+def read_report(folder: Path) -> StoredReport | None:
     """The report of the conversion that wrote `folder`, or None if it holds none that is ours."""
     try:
-        report = json.loads(read_bounded(folder / REPORT_NAME, _MOST_BYTES))
+        document = json.loads(read_bounded(folder / REPORT_NAME, _MOST_BYTES))
+        return msgspec.convert(document, StoredReport)
     except (InputError, ValueError, RecursionError):
         return None
-    is_ours = isinstance(report, dict) and isinstance(report.get("schema_version"), int)
-    return report if is_ours else None
 
 
 def written_files(folder: Path) -> set[str]:
     """The files that an earlier conversion wrote into `folder`."""
-    names = (read_report(folder) or {}).get("files")
-    if not isinstance(names, list):
-        return set()
-    return {inside_folder(str(name), folder / REPORT_NAME).as_posix() for name in names}
+    report = read_report(folder)
+    names = report.files if report else []
+    return {inside_folder(name, folder / REPORT_NAME).as_posix() for name in names}
 
 
-def reported_reasons(report: Json, program: Program) -> dict[Op, Reason] | None:
-    """Each op's reason, or None if the report is not about this program."""
-    reasons = {}
-    try:
-        for op, entry in zip(program.numbered(), report["ops"], strict=True):
-            if (op.type, precision(op)) != (entry["type"], entry["precision"]):
-                return None
-            if reason := entry["reason"]:
-                reasons[op] = Reason(str(reason["code"]), str(reason["text"]))
-    except (LookupError, TypeError, ValueError):
+def reported_reasons(report: StoredReport, name: str, program: Program) -> dict[Op, Reason] | None:
+    """Each op's reason, or None if what the report says of the file `name` is not this program."""
+    stored = next((s.ops for s in (report, *report.other_programs) if s.program == name), None)
+    if stored is None:
+        return {}
+    ops = list(program.numbered())
+    if [(op.type, precision(op)) for op in ops] != [(op.type, op.precision) for op in stored]:
         return None
-    return reasons
+    return {op: entry.reason for op, entry in zip(ops, stored, strict=True) if entry.reason}

@@ -4,7 +4,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from ..ir.dtypes import FP32
-from .survey import Json
+from .schema import Surveys
+from .survey import each_program
 
 TITLES = {
     "backward-control-flow": "in a loop or branch with a gradient",
@@ -47,13 +48,15 @@ class KeptGroup:
     casts: int
 
 
-def kept_groups(report: Json) -> list[KeptGroup]:
+def kept_groups(report: Surveys) -> list[KeptGroup]:
     """The largest group first."""
     types: dict[str, Counter[str]] = defaultdict(Counter)
-    for op in report["ops"]:
+    programs = each_program(report)
+    for op in (op for survey in programs for op in survey["ops"]):
         reason = op["reason"]
         if op["precision"] == FP32 and reason and reason["code"] not in _UNREMARKABLE:
             types[reason["code"]][op["type"]] += 1
-    casts = Counter(cast["reason"]["code"] for cast in report["casts"] if cast["reason"])
+    reasons = (cast["reason"] for survey in programs for cast in survey["casts"])
+    casts = Counter(reason["code"] for reason in reasons if reason)
     groups = [KeptGroup(c, TITLES.get(c, c), kept, casts[c]) for c, kept in types.items()]
     return sorted(groups, key=lambda group: -group.types.total())

@@ -1,23 +1,46 @@
 """A program's casts and precisions as plain data: what `inspect` shows and the report stores."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from ..amp.plan import Reason
 from ..ir.dataflow import readers
 from ..ir.dtypes import LOW
 from ..ir.model import Op, Program, Value
 from ..ir.ports import contractions, precision
+from .schema import BlockEntry, CastEntry, Mention, OpEntry, ReasonEntry, Survey, Surveys, Tensor
+from .schema import Json as Json
 
-Json = dict[str, Any]
+
+def describe_all(programs: Mapping[str, Program], reasons: Mapping[Op, Reason]) -> Surveys:
+    """`programs` are the main programs, by their files' names."""
+    first, *others = (_describe(name, program, reasons) for name, program in programs.items())
+    low, total = contractions(op for program in programs.values() for op in program.walk())
+    return {
+        **first,
+        "coverage": low / total if total else 1.0,
+        "contractions": {"low": low, "total": total},
+        "other_programs": others,
+    }
 
 
-def describe(program: Program, reasons: Mapping[Op, Reason]) -> Json:
+def each_program(surveys: Surveys) -> Sequence[Survey]:
+    """Every program with its own coverage."""
+    others = surveys["other_programs"]
+    low = surveys["contractions"]["low"] - sum(s["contractions"]["low"] for s in others)
+    total = surveys["contractions"]["total"] - sum(s["contractions"]["total"] for s in others)
+    first = surveys.copy()
+    first["coverage"] = low / total if total else 1.0
+    first["contractions"] = {"low": low, "total": total}
+    return [first, *others]
+
+
+def _describe(name: str, program: Program, reasons: Mapping[Op, Reason]) -> Survey:
     """`reasons` explains the ops; the reason for each cast follows from its neighbours'."""
     numbers = program.numbered()
     blocks = {op: index for index, block in enumerate(program.blocks()) for op in block.ops}
     low, total = contractions(program.walk())
     return {
+        "program": name,
         "format": program.format,
         "coverage": low / total if total else 1.0,
         "contractions": {"low": low, "total": total},
@@ -33,15 +56,15 @@ def count_casts(program: Program) -> int:
     return sum(op.kind == "cast" for op in program.walk())
 
 
-def _tensor(name: str, value: Value) -> Json:
+def _tensor(name: str, value: Value) -> Tensor:
     return {"name": name, "dtype": value.dtype, "shape": list(value.shape or ())}
 
 
-def _reason(reason: Reason | None) -> Json | None:
+def _reason(reason: Reason | None) -> ReasonEntry | None:
     return None if reason is None else {"code": reason.code, "text": reason.text}
 
 
-def _op(op: Op, number: int, block: int, reason: Reason | None) -> Json:
+def _op(op: Op, number: int, block: int, reason: Reason | None) -> OpEntry:
     return {
         "number": number,
         "type": op.type,
@@ -54,15 +77,17 @@ def _op(op: Op, number: int, block: int, reason: Reason | None) -> Json:
     }
 
 
-def _mention(op: Op, numbers: Mapping[Op, int]) -> Json:
+def _mention(op: Op, numbers: Mapping[Op, int]) -> Mention:
     return {"number": numbers.get(op), "type": op.type}
 
 
-def _blocks(program: Program, numbers: Mapping[Op, int], blocks: Mapping[Op, int]) -> list[Json]:
+def _blocks(
+    program: Program, numbers: Mapping[Op, int], blocks: Mapping[Op, int]
+) -> list[BlockEntry]:
     """For each block, the op that runs it and that op's block."""
     owners = (op for op in program.walk() for _ in op.blocks)
-    inner = ({"parent": blocks[op], "op": _mention(op, numbers)} for op in owners)
-    return [{"parent": None, "op": None}, *inner]
+    inner = (BlockEntry(parent=blocks[op], op=_mention(op, numbers)) for op in owners)
+    return [BlockEntry(parent=None, op=None), *inner]
 
 
 def _casts(
@@ -70,8 +95,9 @@ def _casts(
     numbers: Mapping[Op, int],
     blocks: Mapping[Op, int],
     reasons: Mapping[Op, Reason],
-) -> list[Json]:
-    read_by, casts, previous = readers(program), [], None
+) -> list[CastEntry]:
+    read_by, previous = readers(program), None
+    casts: list[CastEntry] = []
     for op in program.walk():
         x, out = op.input("x"), op.output("out")
         if op.kind == "cast":
@@ -79,10 +105,10 @@ def _casts(
             casts.append(
                 {
                     "place": {"block": blocks[op], "after_op": previous},
-                    "from": x and x.dtype,
-                    "to": out and out.dtype,
-                    "tensor": x and x.name,
-                    "result": out and out.name,
+                    "from": x.dtype if x else None,
+                    "to": out.dtype if out else None,
+                    "tensor": x.name if x else None,
+                    "result": out.name if out else None,
                     "producer": _mention(x.producer, numbers) if x and x.producer else None,
                     "readers": [_mention(reader, numbers) for reader in consumers],
                     "added": op.added,

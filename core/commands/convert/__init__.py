@@ -16,7 +16,8 @@ from ...options import ConvertOptions, StrPath, known_keys
 from ...progress import Progress
 from ...report.diff import keyed_listing
 from ...report.gates import gate_failures
-from ...report.survey import Json, count_casts
+from ...report.schema import Report
+from ...report.survey import count_casts
 from .inference import convert_inference
 from .job import Job, read_job
 from .reporting import diff_of, report_of
@@ -28,7 +29,7 @@ from .writing import write_folder
 class ConvertResult:
     """`report` is what report.json holds. `output` is None after a dry run or a failed gate."""
 
-    report: Json
+    report: Report
     output: Path | None
     failures: tuple[str, ...]
 
@@ -62,7 +63,7 @@ def convert(
         check_target(target, bool(settings.get("force")), job.originals)
 
     before = {} if is_dry else {path: keyed_listing(p) for path, p in job.originals.items()}
-    casts_before = count_casts(job.main)
+    casts_before = sum(map(count_casts, job.mains.values()))
     rewrite = _rewritten(job)
     _check_types(rewrite)
     report = report_of(job, rewrite, casts_before)

@@ -7,26 +7,29 @@ from ...config import options_table
 from ...formats.folders import model_name
 from ...report.diff import Listing, keyed_listing, unified_diff
 from ...report.document import SCHEMA_VERSION
-from ...report.survey import Json, describe
+from ...report.schema import Report
+from ...report.survey import describe_all, each_program
 from .job import Job
 from .rewrite import Rewrite
 
 
-def report_of(job: Job, rewrite: Rewrite, casts_before: int) -> Json:
-    name, program = next(iter(rewrite.programs.items()))
-    survey = describe(program, rewrite.reasons)
+def report_of(job: Job, rewrite: Rewrite, casts_before: int) -> Report:
+    origins = {path.name: path for path in job.mains} | rewrite.origins
+    mains = {n: program for n, program in rewrite.programs.items() if origins.get(n) in job.mains}
+    surveys = describe_all(mains, rewrite.reasons)
+    programs = each_program(surveys)
+    ops = [op for survey in programs for op in survey["ops"]]
     bytes_before, bytes_after = rewrite.weight_bytes or (None, None)
-    precisions = Counter(op["precision"] for op in survey["ops"] if op["precision"])
+    precisions = Counter(op["precision"] for op in ops if op["precision"])
     return {
         "schema_version": SCHEMA_VERSION,
         "model": model_name(job.path),
-        "program": name,
         "options": options_table(rewrite.options, rewrite.trains),
         "totals": {
-            "ops": len(survey["ops"]),
+            "ops": len(ops),
             "ops_by_precision": dict(sorted(precisions.items())),
             "casts_before": casts_before,
-            "casts_after": len(survey["casts"]),
+            "casts_after": sum(len(survey["casts"]) for survey in programs),
             "weight_bytes_before": bytes_before,
             "weight_bytes_after": bytes_after,
         },
@@ -34,7 +37,7 @@ def report_of(job: Job, rewrite: Rewrite, casts_before: int) -> Json:
         "warnings": rewrite.warnings,
         "files": [],
         **rewrite.sections,
-        **survey,
+        **surveys,
     }
 
 

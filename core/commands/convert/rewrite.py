@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from ...amp.plan import Reason
 from ...formats.output import Stage
 from ...ir.model import Op, Program
 from ...options import ConvertOptions
+from ...report.schema import Sections
 
 
 @dataclass
 class Rewrite:
-    # By file name within the output. The report describes the first.
+    # By file name within the output.
     programs: dict[str, Program]
     reasons: dict[Op, Reason]
     # The options that repeat this conversion, with whatever was chosen on the way.
@@ -30,6 +30,6 @@ class Rewrite:
     # The bytes of weights before and after.
     weight_bytes: tuple[int, int] | None = None
     # Further sections of report.json.
-    sections: dict[str, Any] = field(default_factory=dict)
+    sections: Sections = field(default_factory=Sections)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

@@ -11,7 +11,7 @@ from ...formats.output import check_replaceable, staged
 from ...formats.programs import serialise_program
 from ...report.document import REPORT_NAME, json_text, written_files
 from ...report.page import PAGE_NAME, render_page
-from ...report.survey import Json
+from ...report.schema import Report
 from .job import Job
 from .rewrite import Rewrite
 
@@ -19,7 +19,7 @@ _DIFF_NAME = "report.diff"
 _SIDE_FILE_BYTES = 2**26
 
 
-def write_folder(target: Path, job: Job, rewrite: Rewrite, report: Json, diff: str) -> None:
+def write_folder(target: Path, job: Job, rewrite: Rewrite, report: Report, diff: str) -> None:
     ours = [*rewrite.programs, *rewrite.streamed, *rewrite.files]
     ours += [REPORT_NAME, PAGE_NAME, _DIFF_NAME, CONFIG_NAME]
     if clashes := [name for name, count in Counter(ours).items() if count > 1]:
@@ -43,7 +43,7 @@ def write_folder(target: Path, job: Job, rewrite: Rewrite, report: Json, diff: s
             stage.path(name).write_bytes(data)
 
 
-def _config(job: Job, report: Json) -> bytes:
+def _config(job: Job, report: Report) -> bytes:
     """Other paths belong to this machine, and stay out of the file."""
     paths = {"params": job.params, "startup": job.startup[0] if job.startup else None}
     folder = job.path.parent.resolve()

@@ -5,7 +5,7 @@ from string import Template
 
 from ...ir.dtypes import LARGEST, SMALLEST, SMALLEST_NORMAL
 from ..document import json_line
-from ..survey import Json
+from ..schema import Report
 from .markup import Html, joined
 from .summary import heading, summary
 
@@ -14,7 +14,7 @@ PAGE_NAME = "report.html"
 _SCRIPTS = ("base.js", "lists.js", "picture.js", "charts.js")
 
 
-def render_page(report: Json, diff: str) -> str:
+def render_page(report: Report, diff: str) -> str:
     """The summary is plain HTML. Scripts draw all that grows with the program, from its JSON."""
     dtype = report["options"]["dtype"]
     limits = {"largest": LARGEST, "normal": SMALLEST_NORMAL, "smallest": SMALLEST}
@@ -36,6 +36,6 @@ def _asset(name: str) -> str:
     return Path(__file__).with_name(name).read_text(encoding="utf-8")
 
 
-def _embedded(document: Json) -> Html:
+def _embedded(document: object) -> Html:
     """Only `<` can end a script element early, or keep it from ending."""
     return Html(json_line(document).replace("<", "\\u003c"))

@@ -4,20 +4,20 @@ import json
 
 from ...ir.dtypes import LOW
 from ..grouping import KeptGroup, kept_groups
-from ..survey import Json
+from ..schema import Json, Report, Tensor
 from ..units import counted, size
 from .markup import Html, facts, joined, listed, meter, section, table, tag
 from .training import split_section, training_section
 
 
-def heading(report: Json) -> Html:
+def heading(report: Report) -> Html:
     options = report["options"]
     how = "with no change of precision" if options["level"] == "O0" else f"to {options['dtype']}"
     lead = joined([tag("code", report["program"]), f" converted {how} at {options['level']}"])
     return joined([tag("h1", report["model"]), tag("p", lead, class_="muted")])
 
 
-def summary(report: Json) -> Html:
+def summary(report: Report) -> Html:
     messages = [("Warning", text) for text in report["warnings"]]
     messages += [("Note", text) for text in report["notes"]]
     return joined(
@@ -37,11 +37,11 @@ def _figure(label: str, value: str, detail: str, share: float | None = None) -> 
     return tag("div", *parts, "" if share is None else meter(share))
 
 
-def _figures(report: Json) -> list[Html]:
+def _figures(report: Report) -> list[Html]:
     totals, dtype = report["totals"], report["options"]["dtype"]
     figures = []
-    if before := totals["weight_bytes_before"]:
-        after = totals["weight_bytes_after"]
+    before, after = totals["weight_bytes_before"], totals["weight_bytes_after"]
+    if before and after:
         detail = f"{size(before)} before"
         figures.append(_figure("Weights", size(after), detail, min(after / before, 1)))
     low, total = report["contractions"]["low"], report["contractions"]["total"]
@@ -68,7 +68,7 @@ def _error(data: Json) -> Html:
     )
 
 
-def _kept(report: Json) -> Html:
+def _kept(report: Report) -> Html:
     groups = kept_groups(report)
     if report["options"]["level"] == "O0" or not groups:
         return Html()
@@ -87,16 +87,16 @@ def _kept_row(group: KeptGroup) -> list[str]:
     ]
 
 
-def _tensors(tensors: list[Json]) -> str:
-    def typed(tensor: Json) -> str:
+def _tensors(tensors: list[Tensor]) -> str:
+    def typed(tensor: Tensor) -> str:
         dims = ",".join("?" if dim < 0 else str(dim) for dim in tensor["shape"])
         return f"{tensor['name']}: {tensor['dtype']}[{dims}]"
 
     return listed([typed(tensor) for tensor in tensors])
 
 
-def _settings(report: Json) -> Html:
-    rows = [(key, _tensors(report[key])) for key in ("feeds", "fetches")]
+def _settings(report: Report) -> Html:
+    rows = [("feeds", _tensors(report["feeds"])), ("fetches", _tensors(report["fetches"]))]
     rows += [(key, json.dumps(v, ensure_ascii=False)) for key, v in report["options"].items()]
     settings = facts((label, tag("code", text)) for label, text in rows)
     return tag("details", tag("summary", "Feeds, fetches and options"), settings)

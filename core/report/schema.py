@@ -1,0 +1,119 @@
+"""The keys of report.json, and of what `inspect` shows. Keys are only ever added."""
+
+from typing import Any, TypedDict
+
+Json = dict[str, Any]
+
+
+class Tensor(TypedDict):
+    name: str
+    dtype: str | None
+    shape: list[int]
+
+
+class ReasonEntry(TypedDict):
+    code: str
+    text: str
+
+
+class Mention(TypedDict):
+    """An op that ampify added has no number."""
+
+    number: int | None
+    type: str
+
+
+class OpEntry(TypedDict):
+    number: int
+    type: str
+    block: int
+    scope: str
+    precision: str | None
+    inputs: list[str]
+    outputs: list[str]
+    reason: ReasonEntry | None
+
+
+class BlockEntry(TypedDict):
+    parent: int | None
+    op: Mention | None
+
+
+class Place(TypedDict):
+    block: int
+    after_op: int | None
+
+
+# `from` is a keyword, which the class syntax cannot spell.
+CastEntry = TypedDict(
+    "CastEntry",
+    {
+        "place": Place,
+        "from": str | None,
+        "to": str | None,
+        "tensor": str | None,
+        "result": str | None,
+        "producer": Mention | None,
+        "readers": list[Mention],
+        "added": bool,
+        "reason": ReasonEntry | None,
+    },
+)
+
+
+class Contractions(TypedDict):
+    low: int
+    total: int
+
+
+class Survey(TypedDict):
+    """One program."""
+
+    program: str
+    format: str
+    coverage: float
+    contractions: Contractions
+    feeds: list[Tensor]
+    fetches: list[Tensor]
+    blocks: list[BlockEntry]
+    casts: list[CastEntry]
+    ops: list[OpEntry]
+
+
+class Sections(TypedDict, total=False):
+    """What only some kinds of program have."""
+
+    data: Json
+    training: Json
+    split: Json
+
+
+class Surveys(Survey):
+    """The first main program, with the others under it. Its coverage is that of them all."""
+
+    other_programs: list[Survey]
+
+
+class Totals(TypedDict):
+    ops: int
+    ops_by_precision: dict[str, int]
+    casts_before: int
+    casts_after: int
+    weight_bytes_before: int | None
+    weight_bytes_after: int | None
+
+
+class Report(Surveys, Sections):
+    schema_version: int
+    model: str
+    # The fields of ConvertOptions, as ampify.toml holds them.
+    options: dict[str, Any]
+    totals: Totals
+    notes: list[str]
+    warnings: list[str]
+    files: list[str]
+
+
+class Inspection(Surveys, Sections):
+    warnings: list[str]
+    type_faults: list[str]
