@@ -9,7 +9,7 @@ from ampify import core
 from ampify.core.options import DTYPES, LEVELS, LOSS_SCALINGS, MODES, RUNTIMES
 
 from .console import common_options, console, finish, print_json, terminal_progress, warn
-from .flags import PATH, GroupedCommand, Word, flag, gates, given, group
+from .flags import PATH, GroupedCommand, Word, flag, gates, given, group, target_flag
 from .summary import show_conversion
 
 _FLAGS = [
@@ -25,6 +25,7 @@ _FLAGS = [
     ),
     *group(
         "Precision",
+        target_flag("[gpu]"),
         flag("--level", type=Word(LEVELS), help="How much to lower. [O1]"),
         flag("--dtype", type=Word(DTYPES), help="The low precision. [float16]"),
         flag("--promote/--no-promote", help="Run ops with mixed inputs in fp32. [on; off at O2]"),

@@ -7,6 +7,8 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem
 
+from ampify.core.options import TARGETS
+
 # Whether a path exists or can be read is for core to say, in its own words.
 PATH = click.Path(path_type=Path, readable=False)
 
@@ -55,6 +57,10 @@ def group(title: str, *flags: Flag) -> list[click.Parameter]:
     for member in flags:
         member.group = title
     return list(flags)
+
+
+def target_flag(default: str) -> Flag:
+    return flag("--target", type=Word(TARGETS), help=f"The runtime that it is for. {default}")
 
 
 def gates() -> list[click.Parameter]:

@@ -15,8 +15,8 @@ from ampify.core.report.survey import each_program
 from ampify.core.report.units import counted
 
 from .console import common_options, console, finish, labelled, print_json, warn
-from .flags import PATH, GroupedCommand, gates
-from .summary import coverage_rows, section_rows
+from .flags import PATH, GroupedCommand, gates, target_flag
+from .summary import coverage_rows, section_rows, target_row
 
 _TENSORS_SHOWN = 8
 _READERS_SHOWN = 3
@@ -29,7 +29,7 @@ class _Table:
     rows: Sequence[Sequence[object]]
 
 
-@click.command("inspect", cls=GroupedCommand, params=gates())
+@click.command("inspect", cls=GroupedCommand, params=[target_flag("[the folder's own]"), *gates()])
 @click.argument("model", type=PATH)
 @click.option("--ops", "with_ops", is_flag=True, help="List every op with its precision.")
 @click.option(
@@ -40,7 +40,7 @@ class _Table:
     help="markdown suits a pull-request comment.",
 )
 @common_options
-def command(model: Path, with_ops: bool, layout: str, **gates: Any) -> None:
+def command(model: Path, with_ops: bool, layout: str, **flags: Any) -> None:
     """List a program's casts and precisions, and check its types.
 
     MODEL is a program file, or a folder that holds one. Nothing is written.
@@ -50,7 +50,7 @@ def command(model: Path, with_ops: bool, layout: str, **gates: Any) -> None:
       ampify inspect det_amp --ops
       ampify inspect det_amp --max-casts 6 --min-coverage 0.9 --json
     """
-    result = core.inspect(model, **gates)
+    result = core.inspect(model, **flags)
     report = result.report
     warn(report["warnings"])
     if console.json:
@@ -77,6 +77,7 @@ def _facts(report: Inspection) -> list[tuple[str, str]]:
     faults, programs = len(report["type_faults"]), each_program(report)
     return [
         ("format", "PIR" if report["format"] == "pir" else "ProgramDesc"),
+        target_row(report),
         ("ops", f"{sum(len(survey['ops']) for survey in programs):,}"),
         *_tensors("feeds", report["feeds"]),
         *_tensors("fetches", report["fetches"]),

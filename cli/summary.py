@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 
 from ampify.core.report.grouping import kept_groups
-from ampify.core.report.schema import Json, Report, Sections, Survey, Surveys
+from ampify.core.report.schema import Destination, Json, Report, Sections, Survey, Surveys
 from ampify.core.report.survey import each_program
 from ampify.core.report.units import counted, size
 
@@ -23,13 +23,17 @@ def show_conversion(report: Report, output: Path | None) -> None:
     before, after = totals["weight_bytes_before"], totals["weight_bytes_after"]
     if before and after:
         rows.insert(0, ("weights", f"{size(before)} -> {size(after)}"))
-    console.fields([*rows, *coverage_rows(report), *section_rows(report)])
+    console.fields([target_row(report), *rows, *coverage_rows(report), *section_rows(report)])
     if options["level"] != "O0" and (kept := _kept_rows(report)):
         console.line("Stayed in float32", bold=True)
         console.table(kept)
     for note in report["notes"]:
         console.line(f"Note: {note}")
     console.line(f"Wrote {output}" if output else "Nothing was written", bold=True)
+
+
+def target_row(report: Destination) -> tuple[str, str]:
+    return "target", f"{report['target']}: for {report['target_runtime']}"
 
 
 def coverage_rows(report: Surveys) -> list[tuple[str, str]]:

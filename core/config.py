@@ -2,6 +2,7 @@
 
 import codecs
 import sys
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,14 @@ def read_config(path: Path) -> dict[str, Any]:
     except InputError as error:
         raise InputError(f"{path}: {error.cause}", error.remedy) from None
     return table
+
+
+def configured_target(folder: Path) -> str:
+    """The target in the folder's own config, or the default if it has none that can be read."""
+    with suppress(InputError):
+        if given := read_config(folder / CONFIG_NAME).get("target"):
+            return ConvertOptions(target=given).target
+    return ConvertOptions().target
 
 
 def _parse(path: Path) -> dict[str, Any]:

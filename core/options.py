@@ -13,6 +13,7 @@ StrPath = str | PathLike[str]
 
 LEVELS = ("O0", "OD", "O1", "O2")
 DTYPES = ("float16", "bfloat16")
+TARGETS = ("gpu", "cpu", "openvino", "onnx")
 LOSS_SCALINGS = ("dynamic", "static", "none")
 MODES = ("sync", "async", "geo", "auto")
 RUNTIMES = ("ray", "fleet")
@@ -182,6 +183,7 @@ class Region:
 class ConvertOptions:
     """Each field is the flag of the same name. None leaves the choice to `resolved`."""
 
+    target: str = _option("gpu", _choice(TARGETS))
     level: str | None = _option(None, _choice(LEVELS))
     dtype: str = _option("float16", _choice(DTYPES))
     promote: bool | None = _option(None, _flag)

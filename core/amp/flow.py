@@ -1,12 +1,12 @@
 """The float tensors of a program as the planner sees them: one node for each dtype group."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from ..ir.dataflow import Groups
 from ..ir.dtypes import FP32
 from ..ir.model import Op, Value
-from ..ir.ports import CARRIERS, CONTROL_FLOW, category, role
+from ..ir.ports import CARRIERS, CONTROL_FLOW, Role, category, role
 
 
 def is_retargetable(op: Op) -> bool:
@@ -15,15 +15,17 @@ def is_retargetable(op: Op) -> bool:
     return op.kind == "cast" and bool(x and out and out.dtype == FP32 and x.dtype in (FP32, "bool"))
 
 
-def result_role(op: Op, port: str) -> str:
-    return "compute" if is_retargetable(op) else role(op.kind, port)
+def _usual_role(op: Op, port: str) -> Role:
+    return role(op.kind, port)
 
 
 class Flow:
     """A node is the leader of its group. Only ports that share the op's precision are edges."""
 
-    def __init__(self, ops: Iterable[Op], groups: Groups) -> None:
-        self.groups = groups
+    def __init__(
+        self, ops: Iterable[Op], groups: Groups, role_of: Callable[[Op, str], Role] = _usual_role
+    ) -> None:
+        self.groups, self._role_of = groups, role_of
         # Every op that touches floats, but for control flow, feeds and fetches.
         self.ops: list[Op] = []
         self.inputs: dict[Op, list[Value]] = {}
@@ -47,7 +49,7 @@ class Flow:
         touches_floats = False
         for port, values in op.inputs.items():
             for node in (leader(value) for value in values if value.is_float):
-                port_role = role(op.kind, port)
+                port_role = self._role_of(op, port)
                 touches_floats |= port_role != "any" or op.kind == "cast"
                 if op.kind == "cast":
                     self.cast_from.add(node)
@@ -58,7 +60,7 @@ class Flow:
         for port, values in op.outputs.items():
             for node in (leader(value) for value in values if value.is_float):
                 touches_floats = True
-                if result_role(op, port) == "compute":
+                if is_retargetable(op) or self._role_of(op, port) == "compute":
                     outputs[node] = None
                 else:
                     self.written_as_is.add(node)

@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from ..ir.model import Op, Value
+from ..ir.ports import Role
+from ..targets import Target
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,18 @@ class Context:
 
 @dataclass
 class Plan:
+    target: Target
     dtype: str
     # The ops that change to `dtype`, and the values that are then stored in it.
     low_ops: set[Op] = field(default_factory=set)
     low_values: set[Value] = field(default_factory=set)
+    # Ports that are fp32 on their own op, but follow its precision because the op is fused.
+    low_ports: set[tuple[Op, str]] = field(default_factory=set)
     keeps_io: bool = True
     # For every op that computes in floats.
     reasons: dict[Op, Reason] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    def role(self, op: Op, port: str) -> Role:
+        return "compute" if (op, port) in self.low_ports else self.target.role(op, port)

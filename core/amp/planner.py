@@ -1,17 +1,20 @@
-"""Makes the plan: rules keep ops in fp32, painting spreads low precision, trimming saves casts."""
+"""Makes the plan: rules keep ops in fp32, low precision spreads, trimming saves casts."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
+from ..ir.conventions import conventions
 from ..ir.dataflow import Groups, with_blocks
 from ..ir.dtypes import FP32, LOW
 from ..ir.model import Op, Program, Value
 from ..ir.ports import CARRIERS, category, compute_outputs, is_gradient
 from ..options import ConvertOptions
+from ..targets import target_named
 from . import hazards, rules
 from .flow import Flow, is_retargetable
-from .painting import Canvas, Shade, bind, follow_readers, paint
 from .plan import Context, Plan, Reason
 from .policy import Setting, settings
+from .propagation import Assignment, Precision, bind, follow_readers, propagate
 from .trimming import trim
 
 _CONVERTED = Reason("converted", "an earlier conversion left it in float32")
@@ -21,26 +24,28 @@ _OWN_CAST = Reason("own-cast", "it is one of the model's own casts")
 def make_plan(program: Program, options: ConvertOptions, context: Context) -> Plan:
     """`options` must be resolved."""
     op_settings, warnings = settings(program, options)
+    target = target_named(options.target)
+    plan = Plan(target, options.dtype, keeps_io=options.keep_io_types, warnings=warnings)
     groups = Groups(program)
     backward = set(context.backward)
     ops = list(program.walk())
     forward_ops = [op for op in ops if op not in backward]
-    forward = Flow(forward_ops, groups)
-    whole = Flow(ops, groups) if backward else forward
+    forward = Flow(forward_ops, groups, plan.role)
+    whole = Flow(ops, groups, plan.role) if backward else forward
 
     outputs = _outputs(program, context)
     pinned = {*context.pinned, *_opaque_values(program)}
     pinned.update(v for v in program.values() if v.cell.persistable and v.producer is not None)
     if options.keep_io_types:
         # PIR names an output in its fetch op, so that the tensor itself is free to change.
-        is_named = program.format == "desc"
+        is_named = conventions(program).declares_variables
         pinned.update(v for v in outputs if is_named or not groups.is_shared(v))
         whole.wanted_as_is.update(map(groups.leader, outputs))
     feeds = {groups.leader(value) for value in program.feeds()} if options.keep_io_types else set()
     fixed = {groups.leader(v) for v in (*pinned, *_unchangeable(program, context))} | feeds
 
-    target = rules.Target(options.dtype, program.format, trains=bool(backward))
-    kept = _ruled(program, whole, op_settings, target, context)
+    request = rules.Request(target, options.dtype, program.format, trains=bool(backward))
+    kept = _ruled(program, whole, op_settings, request, context)
     survey = hazards.Survey(
         forward_ops, forward, options.dtype, context.peaks, set(map(groups.leader, outputs))
     )
@@ -48,19 +53,19 @@ def make_plan(program: Program, options: ConvertOptions, context: Context) -> Pl
         kept.setdefault(op, reason)
     ruled = set(kept)
 
-    canvas = Canvas(forward, options.dtype, op_settings, kept, fixed)
-    paint(canvas, feeds)
-    trim(canvas, ruled)
+    assignment = Assignment(forward, options.dtype, op_settings, kept, fixed)
+    propagate(assignment, feeds)
+    trim(assignment, ruled)
     if backward:
-        canvas.flow = whole
-        _paint_backward(canvas, backward, context.forward_of)
+        assignment.flow = whole
+        _propagate_backward(assignment, backward, context.forward_of)
 
-    plan = Plan(options.dtype, set(canvas.low), keeps_io=options.keep_io_types, warnings=warnings)
-    plan.reasons = {op: canvas.low.get(op) or canvas.kept[op] for op in whole.ops}
+    plan.low_ops = set(assignment.low)
+    plan.reasons = {op: assignment.low.get(op) or assignment.kept[op] for op in whole.ops}
     for node in {*whole.readers, *whole.writers}:
-        if node.dtype == FP32 and canvas.is_stored_low(node):
+        if node.dtype == FP32 and assignment.is_stored_low(node):
             plan.low_values.update(groups.members(node))
-    _note_cudnn(plan, program)
+    _note_switches(plan, program)
     plan.warnings.extend(_warnings(plan, op_settings, options))
     return plan
 
@@ -103,7 +108,7 @@ def _ruled(
     program: Program,
     flow: Flow,
     op_settings: Mapping[Op, Setting],
-    target: rules.Target,
+    request: rules.Request,
     context: Context,
 ) -> dict[Op, Reason]:
     kept = dict(context.kept)
@@ -120,11 +125,11 @@ def _ruled(
         elif partner is not None:
             # A pair runs in one precision, so what the gradient op lacks holds back its partner.
             for rule in (rules.other_dtype, rules.unknown_op, rules.missing_kernel):
-                if reason := rule(op, op_settings[op], target):
+                if reason := rule(op, op_settings[op], request):
                     kept[op] = reason
                     kept.setdefault(partner, reason)
                     break
-        elif reason := rules.reason_to_keep(op, op_settings[op], target):
+        elif reason := rules.reason_to_keep(op, op_settings[op], request):
             kept[op] = reason
         elif converted:
             kept[op] = _CONVERTED
@@ -144,41 +149,45 @@ def _hazards(survey: hazards.Survey, op_settings: Mapping[Op, Setting]) -> hazar
                 yield op, reason
 
 
-def _paint_backward(canvas: Canvas, backward: set[Op], forward_of: Mapping[Op, Op]) -> None:
-    flow, constants = canvas.flow, dict[Op, None]()
-    for op in (op for op in flow.ops if op in backward and op not in canvas.kept):
+def _propagate_backward(
+    assignment: Assignment, backward: set[Op], forward_of: Mapping[Op, Op]
+) -> None:
+    flow, constants = assignment.flow, dict[Op, None]()
+    for op in (op for op in flow.ops if op in backward and op not in assignment.kept):
         sources = flow.sources(op)
         if partner := forward_of.get(op):
-            if partner in canvas.low:
-                canvas.low[op] = Reason("gradient", f"its forward op runs in {canvas.dtype}")
+            if partner in assignment.low:
+                assignment.low[op] = Reason(
+                    "gradient", f"its forward op runs in {assignment.dtype}"
+                )
             else:
-                canvas.keep(op, Reason("gradient", "its forward op runs in float32"))
+                assignment.keep(op, Reason("gradient", "its forward op runs in float32"))
         elif not sources:
             constants[op] = None
         elif high := [
-            n for n in sources if n.producer not in canvas.low and n.producer not in constants
+            n for n in sources if n.producer not in assignment.low and n.producer not in constants
         ]:
-            canvas.keep(op, Reason("fp32-input", f"it reads {high[0].name}, which is float32"))
-        elif not all(map(canvas.can_change, flow.outputs[op])):
-            canvas.keep(op, Reason("fp32-reader", "its result is wanted in float32"))
+            assignment.keep(op, Reason("fp32-input", f"it reads {high[0].name}, which is float32"))
+        elif not all(map(assignment.can_change, flow.outputs[op])):
+            assignment.keep(op, Reason("fp32-reader", "its result is wanted in float32"))
         else:
-            canvas.low[op] = Reason("follows", f"it reads only {canvas.dtype} tensors")
-    shades: dict[Value, Shade] = {}
+            assignment.low[op] = Reason("follows", f"it reads only {assignment.dtype} tensors")
+    precisions: dict[Value, Precision] = {}
     for op in constants:
-        follow_readers(op, canvas, shades)
-    bind(canvas)
+        follow_readers(op, assignment, precisions)
+    bind(assignment)
 
 
-def _note_cudnn(plan: Plan, program: Program) -> None:
-    switched = [op for op in plan.low_ops if rules.enables_cudnn(op, program, plan.dtype)]
-    why = f"use_cudnn was set, since only cuDNN has its {plan.dtype} kernel"
-    for op in switched:
-        reason = plan.reasons[op]
-        plan.reasons[op] = Reason(reason.code, f"{reason.text}; {why}")
-    if switched:
-        plan.notes.append(
-            f"use_cudnn was set on {len(switched)} ops: only cuDNN has their {plan.dtype} kernel"
-        )
+def _note_switches(plan: Plan, program: Program) -> None:
+    counts = Counter[tuple[str, str]]()
+    for op in filter(plan.low_ops.__contains__, program.walk()):
+        for name, why in plan.target.switches(op, program.format, plan.dtype).items():
+            reason = plan.reasons[op]
+            plan.reasons[op] = Reason(reason.code, f"{reason.text}; {name} was set, since {why}")
+            counts[name, why] += 1
+    plan.notes += [
+        f"{name} was set on {n} ops: for each, {why}" for (name, why), n in counts.items()
+    ]
 
 
 def _warnings(plan: Plan, op_settings: Mapping[Op, Setting], options: ConvertOptions) -> list[str]:

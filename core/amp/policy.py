@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from fnmatch import translate
 
 from ..errors import InputError, did_you_mean
+from ..ir.conventions import conventions
 from ..ir.model import Op, Program
 from ..ops import desc_signature, known_names, pir_signature
 from ..options import ConvertOptions, Region, op_ranges
 
 # The name scope that paddle.static.amp.fp16_guard opens.
 _GUARD_SCOPE = "__use_fp16__"
-_PIR_GUARD = "Paddle saves no fp16_guard in a PIR program; choose ops with a [[region]]"
+_UNSAVED_GUARD = "Paddle saves no fp16_guard in a {} program; choose ops with a [[region]]"
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,9 @@ def settings(program: Program, options: ConvertOptions) -> tuple[dict[Op, Settin
         outside = [op for op in ops if _GUARD_SCOPE not in op.scope]
         found.update((op, replace(found[op], unguarded=True)) for op in outside)
         if len(outside) == len(ops):
-            why = _PIR_GUARD if program.format == "pir" else "no op was built inside an fp16_guard"
+            saved, why = conventions(program), "no op was built inside an fp16_guard"
+            if not saved.saves_guards:
+                why = _UNSAVED_GUARD.format(saved.title)
             warnings.append(f"--fp16-guard was given, but {why}")
     return found, warnings
 

@@ -4,24 +4,27 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..ir.dtypes import FP32, LOW
-from ..ir.model import Format, Op, Program
+from ..ir.model import Format, Op
 from ..ir.ports import category, compute_inputs, compute_outputs, has_trait
-from ..ops import has_kernel, needs_cudnn
+from ..targets import Target
 from .plan import Reason
 from .policy import Setting
 
 
 @dataclass(frozen=True)
-class Target:
+class Request:
+    """What a plan is being made for."""
+
+    target: Target
     dtype: str
     format: Format
     trains: bool
 
 
-Rule = Callable[[Op, Setting, Target], Reason | None]
+Rule = Callable[[Op, Setting, Request], Reason | None]
 
 
-def other_dtype(op: Op, setting: Setting, target: Target) -> Reason | None:
+def other_dtype(op: Op, setting: Setting, request: Request) -> Reason | None:
     dtypes = {str(value.dtype) for value in compute_inputs(op) + compute_outputs(op)} - {FP32}
     if not dtypes:
         return None
@@ -29,7 +32,7 @@ def other_dtype(op: Op, setting: Setting, target: Target) -> Reason | None:
     return Reason(code, f"{op.type} already runs in {min(dtypes)}")
 
 
-def level_zero(op: Op, setting: Setting, target: Target) -> Reason | None:
+def level_zero(op: Op, setting: Setting, request: Request) -> Reason | None:
     if setting.level != "O0":
         return None
     if setting.region is None:
@@ -37,7 +40,7 @@ def level_zero(op: Op, setting: Setting, target: Target) -> Reason | None:
     return Reason("region", setting.region.reason or "it lies in a region at O0")
 
 
-def user_choice(op: Op, setting: Setting, target: Target) -> Reason | None:
+def user_choice(op: Op, setting: Setting, request: Request) -> Reason | None:
     if setting.listed == "black":
         return Reason("user-black-list", f"{op.type} is on your black list")
     if setting.black_var is not None:
@@ -47,25 +50,26 @@ def user_choice(op: Op, setting: Setting, target: Target) -> Reason | None:
     return None
 
 
-def unknown_op(op: Op, setting: Setting, target: Target) -> Reason | None:
+def unknown_op(op: Op, setting: Setting, request: Request) -> Reason | None:
     if category(op) is None:
         return Reason("unknown-op", f"ampify does not know {op.type}")
     return None
 
 
-def missing_kernel(op: Op, setting: Setting, target: Target) -> Reason | None:
-    if category(op) == "structure" or has_kernel(op.type, target.format, target.dtype):
+def missing_kernel(op: Op, setting: Setting, request: Request) -> Reason | None:
+    missing = request.target.missing_kernel(op, request.format, request.dtype)
+    if category(op) == "structure" or missing is None:
         return None
-    return Reason("no-kernel", f"{op.type} has no {target.dtype} GPU kernel")
+    return Reason("no-kernel", f"{op.type} has no {request.dtype} {missing}")
 
 
-def fp32_constants(op: Op, setting: Setting, target: Target) -> Reason | None:
+def fp32_constants(op: Op, setting: Setting, request: Request) -> Reason | None:
     if op.attrs.get("fp32_values"):
         return Reason("no-kernel", f"this {op.type} can hold its constants only as float32")
     return None
 
 
-def op_class(op: Op, setting: Setting, target: Target) -> Reason | None:
+def op_class(op: Op, setting: Setting, request: Request) -> Reason | None:
     kind = category(op)
     if kind in ("quantize", "optimizer"):
         return Reason("fp32-only", f"{op.type} always runs in float32")
@@ -81,8 +85,8 @@ def op_class(op: Op, setting: Setting, target: Target) -> Reason | None:
         return Reason("level", "OD lowers only the white list")
     if setting.level == "O1" and kind == "black":
         return Reason("black-list", f"{op.type} is on the black list at O1")
-    if setting.level == "O1" and target.trains and has_trait(op, "slow_grad"):
-        return Reason("black-list", f"the gradient of {op.type} is slow in {target.dtype}")
+    if setting.level == "O1" and request.trains and has_trait(op, "slow_grad"):
+        return Reason("black-list", f"the gradient of {op.type} is slow in {request.dtype}")
     return None
 
 
@@ -97,10 +101,5 @@ RULES: tuple[Rule, ...] = (
 )
 
 
-def reason_to_keep(op: Op, setting: Setting, target: Target) -> Reason | None:
-    return next((reason for rule in RULES if (reason := rule(op, setting, target))), None)
-
-
-def enables_cudnn(op: Op, program: Program, dtype: str) -> bool:
-    """Whether lowering the op means switching it to cuDNN, which alone has the kernel."""
-    return op.attrs.get("use_cudnn") is False and needs_cudnn(op.type, program.format, dtype)
+def reason_to_keep(op: Op, setting: Setting, request: Request) -> Reason | None:
+    return next((reason for rule in RULES if (reason := rule(op, setting, request))), None)

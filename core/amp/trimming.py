@@ -5,30 +5,36 @@ from collections.abc import Collection, Iterator
 
 from ..ir.model import Op, Value
 from ..ir.ports import has_trait
-from .painting import Canvas, bind
 from .plan import Reason
+from .propagation import Assignment, bind
 
 
-def trim(canvas: Canvas, ruled: Collection[Op]) -> None:
+def trim(assignment: Assignment, ruled: Collection[Op]) -> None:
     """`ruled` are the ops that a rule keeps in fp32."""
-    for island in list(_islands(canvas)):
-        if not any(map(canvas.is_white, island)) and (cause := _neighbour(island, canvas, ruled)):
+    for island in list(_islands(assignment)):
+        if not any(map(assignment.is_white, island)) and (
+            cause := _neighbour(island, assignment, ruled)
+        ):
             text = f"it lies beside {cause.type} in float32, with no convolution or matmul to gain"
             for op in island:
-                canvas.keep(op, Reason("saves-casts", text))
-    tally = _Tally(canvas)
-    for op in (*reversed(canvas.flow.ops), *canvas.flow.ops):
-        if op in canvas.low and not canvas.is_white(op) and not canvas.flow.bound_to(op):
+                assignment.keep(op, Reason("saves-casts", text))
+    tally = _Tally(assignment)
+    for op in (*reversed(assignment.flow.ops), *assignment.flow.ops):
+        if (
+            op in assignment.low
+            and not assignment.is_white(op)
+            and not assignment.flow.bound_to(op)
+        ):
             tally.raise_if_cheaper(op)
-    bind(canvas)
+    bind(assignment)
 
 
-def _islands(canvas: Canvas) -> Iterator[list[Op]]:
+def _islands(assignment: Assignment) -> Iterator[list[Op]]:
     """The sets of low ops that are joined by tensors."""
-    flow = canvas.flow
+    flow = assignment.flow
     seen: set[Op | Value] = set()
     for start in flow.ops:
-        if start in canvas.low and start not in seen:
+        if start in assignment.low and start not in seen:
             seen.add(start)
             island = [start]
             for op in island:
@@ -37,16 +43,16 @@ def _islands(canvas: Canvas) -> Iterator[list[Op]]:
                         seen.add(node)
                         beside = (*flow.readers.get(node, ()), *flow.writers.get(node, ()))
                         joined = dict.fromkeys(
-                            o for o in beside if o in canvas.low and o not in seen
+                            o for o in beside if o in assignment.low and o not in seen
                         )
                         seen.update(joined)
                         island.extend(joined)
             yield island
 
 
-def _neighbour(island: list[Op], canvas: Canvas, ruled: Collection[Op]) -> Op | None:
+def _neighbour(island: list[Op], assignment: Assignment, ruled: Collection[Op]) -> Op | None:
     """An fp32 op that writes what the island reads, or reads what it writes."""
-    flow = canvas.flow
+    flow = assignment.flow
     before = {node: None for op in island for node in flow.inputs[op]}
     after = {node: None for op in island for node in flow.outputs[op]}
     beside = [node.producer for node in before] + [
@@ -58,19 +64,19 @@ def _neighbour(island: list[Op], canvas: Canvas, ruled: Collection[Op]) -> Op | 
 class _Tally:
     """Counts the casts that each node needs, as ops change sides."""
 
-    def __init__(self, canvas: Canvas) -> None:
-        self.canvas, self.flow = canvas, canvas.flow
-        self.low_readers = Counter(node for op in canvas.low for node in self.flow.inputs[op])
-        self.low_writers = Counter(node for op in canvas.low for node in self.flow.outputs[op])
+    def __init__(self, assignment: Assignment) -> None:
+        self.assignment, self.flow = assignment, assignment.flow
+        self.low_readers = Counter(node for op in assignment.low for node in self.flow.inputs[op])
+        self.low_writers = Counter(node for op in assignment.low for node in self.flow.outputs[op])
 
     def casts(self, node: Value) -> int:
         reads, writes = self.low_readers[node], self.low_writers[node]
         has_high_reader = reads < len(self.flow.readers.get(node, ()))
         writers = len(self.flow.writers.get(node, ()))
-        if self.canvas.can_change(node):
+        if self.assignment.can_change(node):
             if writers and writes == writers:
                 return has_high_reader or node in self.flow.wanted_as_is
-            if not writers and not has_high_reader and not self.canvas.is_wanted_as_is(node):
+            if not writers and not has_high_reader and not self.assignment.is_wanted_as_is(node):
                 return 0
         return writes + (reads > 0 and (writes == 0 or self.flow.groups.is_shared(node)))
 
@@ -79,11 +85,13 @@ class _Tally:
         nodes = {*inputs, *outputs}
         before = sum(map(self.casts, nodes))
         # Casting what a lookup picks out is cheaper than casting the whole table.
-        picks = op in self.canvas.free and has_trait(op, "moves") and any(map(self.casts, inputs))
+        picks = (
+            op in self.assignment.free and has_trait(op, "moves") and any(map(self.casts, inputs))
+        )
         self.low_readers.subtract(inputs)
         self.low_writers.subtract(outputs)
         if sum(map(self.casts, nodes)) < before + picks:
-            self.canvas.keep(op, Reason("saves-casts", "lowering it would only add casts"))
+            self.assignment.keep(op, Reason("saves-casts", "lowering it would only add casts"))
         else:
             self.low_readers.update(inputs)
             self.low_writers.update(outputs)

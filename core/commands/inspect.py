@@ -6,7 +6,6 @@ from pathlib import Path
 from ..amp.plan import Reason
 from ..analysis.anatomy import is_training
 from ..formats.folders import load_program
-from ..ir.check import type_faults
 from ..ir.model import Op, Program
 from ..options import ConvertOptions, StrPath
 from ..partition.cluster import is_fleet, is_split, main_program
@@ -14,6 +13,8 @@ from ..report.document import REPORT_NAME, StoredReport, read_report, reported_r
 from ..report.gates import gate_failures
 from ..report.schema import Inspection, Json, Sections
 from ..report.survey import describe_all
+from ..targets import Target, target_named, target_of
+from ..targets.check import type_faults
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,11 @@ class InspectResult:
 
 
 def inspect(
-    model: StrPath, *, max_casts: int | None = None, min_coverage: float | None = None
+    model: StrPath,
+    *,
+    target: str | None = None,
+    max_casts: int | None = None,
+    min_coverage: float | None = None,
 ) -> InspectResult:
     """Lists and type-checks a saved program. Writes nothing."""
     gates = ConvertOptions(max_casts=max_casts, min_coverage=min_coverage)
@@ -39,7 +44,8 @@ def inspect(
     programs = {path.relative_to(folder).as_posix(): program for path, program in loaded.items()}
     earlier = read_report(folder)
     reasons, warnings = _reasons(earlier, programs) if earlier else ({}, [])
-    faults = _type_faults(programs)
+    judge = target_named(target) if target else target_of(next(iter(loaded.values())), folder)
+    faults = _type_faults(programs, judge)
     sections = Sections()
     if of_split:
         sections["split"] = _split(folder, earlier and earlier.split)
@@ -47,7 +53,14 @@ def inspect(
         sections["training"] = training
     surveys = describe_all(programs, reasons)
     failures = [f"ill-typed: {fault}" for fault in faults] + gate_failures(surveys, gates)
-    report: Inspection = {"warnings": warnings, "type_faults": faults, **sections, **surveys}
+    report: Inspection = {
+        "target": judge.name,
+        "target_runtime": judge.runtime,
+        "warnings": warnings,
+        "type_faults": faults,
+        **sections,
+        **surveys,
+    }
     return InspectResult(report, tuple(failures))
 
 
@@ -60,11 +73,11 @@ def _reasons(
     return reasons, [stale] if None in found else []
 
 
-def _type_faults(programs: dict[str, Program]) -> list[str]:
+def _type_faults(programs: dict[str, Program], target: Target) -> list[str]:
     faults = []
     for name, program in programs.items():
         numbers, place = program.numbered(), f"{name}: " if len(programs) > 1 else ""
-        faults += [place + fault.describe(numbers) for fault in type_faults(program)]
+        faults += [place + fault.describe(numbers) for fault in type_faults(program, target)]
     return faults
 
 

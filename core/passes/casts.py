@@ -3,13 +3,11 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ..amp.flow import result_role
 from ..amp.plan import Plan
-from ..amp.rules import enables_cudnn
 from ..ir.build import FORWARD, LOSS, Builder
 from ..ir.dtypes import FP32, SHORT
 from ..ir.model import Block, Cell, Op, Program, Value
-from ..ir.ports import compute_inputs, role
+from ..ir.ports import compute_inputs
 from ..ops import spec
 
 
@@ -34,7 +32,7 @@ class _Frame:
 class _Rewriter:
     def __init__(self, program: Program, plan: Plan) -> None:
         self.program, self.plan = program, plan
-        self.builder = Builder(program)
+        self.builder = Builder(program, scope=plan.target.scope)
         self.frames: list[_Frame] = []
         self.writes = Counter(value.cell for value in program.values())
         # Nothing feeds, stores or computes these. A loop may declare one, unseen from outside.
@@ -91,7 +89,7 @@ class _Rewriter:
         self._keep_attributes_true(op, is_low)
 
     def _operand(self, op: Op, port: str, value: Value, is_low: bool) -> Value:
-        port_role = role(op.kind, port)
+        port_role = self.plan.role(op, port)
         if is_low and port_role == "compute" and value.dtype == FP32:
             return self._as(value, self.plan.dtype)
         if value not in self.plan.low_values or port_role == "any":
@@ -144,7 +142,7 @@ class _Rewriter:
         """A result that must be stored in fp32 is produced low under another name, then cast."""
         dtype = self.plan.dtype
         for port, values in op.outputs.items():
-            is_computed = result_role(op, port) == "compute" or op.kind == "cast"
+            is_computed = self.plan.role(op, port) == "compute" or op.kind == "cast"
             for position, value in enumerate(values):
                 if value.dtype != FP32:
                     continue
@@ -161,8 +159,9 @@ class _Rewriter:
         known, x, out = spec(op.kind), op.input("x"), op.output("out")
         if known is None:
             return
-        if is_low and enables_cudnn(op, self.program, self.plan.dtype):
-            op.attrs["use_cudnn"] = True
+        if is_low:
+            switches = self.plan.target.switches(op, self.program.format, self.plan.dtype)
+            op.attrs.update(dict.fromkeys(switches, True))
         states_input = isinstance(op.attrs.get("in_dtype"), str) and (op.kind == "cast" or is_low)
         if states_input and x and x.dtype and not (out and out.cell is x.cell):
             op.attrs["in_dtype"] = x.dtype

@@ -23,7 +23,7 @@ TITLES = {
     "large-value": "handle values that are too large",
     "level": "not lowered at this level",
     "loss": "compute the loss",
-    "no-kernel": "no GPU kernel",
+    "no-kernel": "no kernel in the target",
     "quantised": "feed a quantiser",
     "region": "kept by a region or by --inputs",
     "saves-casts": "would only add casts",

@@ -103,7 +103,14 @@ class Totals(TypedDict):
     weight_bytes_after: int | None
 
 
-class Report(Surveys, Sections):
+class Destination(TypedDict):
+    """What a program is for: the word after --target, and the runtime that it stands for."""
+
+    target: str
+    target_runtime: str
+
+
+class Report(Surveys, Sections, Destination):
     schema_version: int
     model: str
     # The fields of ConvertOptions, as ampify.toml holds them.
@@ -114,6 +121,6 @@ class Report(Surveys, Sections):
     files: list[str]
 
 
-class Inspection(Surveys, Sections):
+class Inspection(Surveys, Sections, Destination):
     warnings: list[str]
     type_faults: list[str]

@@ -9,11 +9,11 @@ from ampify import core
 from ampify.core.amp.plan import Context
 from ampify.core.amp.planner import make_plan
 from ampify.core.formats.programs import read_program
-from ampify.core.ir.check import type_faults
 from ampify.core.ir.listing import listing
 from ampify.core.ir.ports import precision
 from ampify.core.options import ConvertOptions
 from ampify.core.passes.casts import apply_plan
+from ampify.core.targets.check import type_faults
 
 from .text_programs import program_of, save_model
 

@@ -8,16 +8,17 @@ from typing import Any
 
 from ...analysis.anatomy import is_training
 from ...config import FILE_KEYS, read_config
-from ...errors import CheckError
+from ...errors import CheckError, InputError
 from ...formats.folders import model_name
 from ...formats.output import check_target
-from ...ir.check import type_faults
 from ...options import ConvertOptions, StrPath, known_keys
 from ...progress import Progress
 from ...report.diff import keyed_listing
 from ...report.gates import gate_failures
 from ...report.schema import Report
 from ...report.survey import count_casts
+from ...targets import GPU, Target
+from ...targets.check import type_faults
 from .inference import convert_inference
 from .job import Job, read_job
 from .reporting import diff_of, report_of
@@ -57,26 +58,35 @@ def convert(
     models = [model] if isinstance(model, str | PathLike) else model
     job = read_job([Path(path) for path in models], configured, given, progress or Progress())
     settings = configured | given
-    target = Path(settings.get("output") or f"{model_name(job.path)}_amp")
+    folder = Path(settings.get("output") or f"{model_name(job.path)}_amp")
     is_dry = bool(settings.get("dry_run"))
     if not is_dry:
-        check_target(target, bool(settings.get("force")), job.originals)
+        check_target(folder, bool(settings.get("force")), job.originals)
 
     before = {} if is_dry else {path: keyed_listing(p) for path, p in job.originals.items()}
     casts_before = sum(map(count_casts, job.mains.values()))
     rewrite = _rewritten(job)
-    _check_types(rewrite)
+    _check_types(rewrite, job.target)
+    first = next(iter(rewrite.programs.values()))
+    rewrite.notes += job.target.notes(first)
+    rewrite.warnings += job.target.warnings(first)
     report = report_of(job, rewrite, casts_before)
     failures = tuple(gate_failures(report, job.options))
     if failures or is_dry:
         return ConvertResult(report, None, failures)
-    write_folder(target, job, rewrite, report, diff_of(rewrite, before))
-    return ConvertResult(report, target, ())
+    write_folder(folder, job, rewrite, report, diff_of(rewrite, before))
+    return ConvertResult(report, folder, ())
 
 
 def _rewritten(job: Job) -> Rewrite:
     if not is_training(job.main):
+        job.target.refuse(job.main, job.options.dtype)
         return convert_inference(job)
+    if job.target is not GPU:
+        raise InputError(
+            f"--target {job.target.name} is for inference models, and {job.path} trains.",
+            "Leave --target out, or give the model that was saved for inference.",
+        )
     # Imported on demand, since a small inference model converts in less time than these load.
     if job.options.runtime == "fleet":
         from .fleet import convert_fleet
@@ -91,9 +101,9 @@ def _rewritten(job: Job) -> Rewrite:
     return convert_training(job)
 
 
-def _check_types(rewrite: Rewrite) -> None:
+def _check_types(rewrite: Rewrite, target: Target) -> None:
     for name, program in rewrite.programs.items():
-        if faults := type_faults(program):
+        if faults := type_faults(program, target):
             more = f" (and {len(faults) - 1} more faults)" if faults[1:] else ""
             raise CheckError(
                 f"{name} would be ill-typed: {faults[0].describe(program.numbered())}{more}.",

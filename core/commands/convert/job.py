@@ -13,6 +13,7 @@ from ...formats.programs import read_program
 from ...ir.model import Program
 from ...options import SPLIT_OPTIONS, ConvertOptions
 from ...progress import Progress
+from ...targets import Target, target_named
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,10 @@ class Job:
     @property
     def path(self) -> Path:
         return next(iter(self.mains))
+
+    @property
+    def target(self) -> Target:
+        return target_named(self.options.target)
 
     @property
     def originals(self) -> dict[Path, Program]:

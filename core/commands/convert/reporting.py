@@ -24,6 +24,8 @@ def report_of(job: Job, rewrite: Rewrite, casts_before: int) -> Report:
     return {
         "schema_version": SCHEMA_VERSION,
         "model": model_name(job.path),
+        "target": job.target.name,
+        "target_runtime": job.target.runtime,
         "options": options_table(rewrite.options, rewrite.trains),
         "totals": {
             "ops": len(ops),

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from ...data.seeding import Shapes
 from ...formats.programs import source_line
-from ...ir.check import type_faults
 from ...ir.dtypes import BF16, FP16
 from ...ir.model import Program
 from ...progress import Progress
 from ...report.survey import Json
+from ...targets import Target
+from ...targets.check import type_faults
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,9 @@ def blank_report(tolerance: float) -> Json:
     return {"tolerance": tolerance, "outputs": [], "culprit": None}
 
 
-def type_failures(path: Path, program: Program) -> list[str]:
+def type_failures(path: Path, program: Program, target: Target | None = None) -> list[str]:
     numbers, failures = program.numbered(), []
-    for fault in type_faults(program):
+    for fault in type_faults(program, target):
         line = source_line(fault.op) if fault.op else None
         failures.append(
             f"{path} is ill-typed: {fault.describe(numbers)}" + (f". From {line}" if line else "")

@@ -1,7 +1,8 @@
 import pytest
 
-from ampify.core.ir.check import type_faults, undefined_values
+from ampify.core.ir.check import undefined_values
 from ampify.core.ir.listing import printable
+from ampify.core.targets.check import type_faults
 
 from support.text_programs import program_of
 

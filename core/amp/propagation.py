@@ -14,7 +14,7 @@ from .policy import Setting
 _MOST_TURNS = 8
 
 
-class Shade(IntEnum):
+class Precision(IntEnum):
     """Weights and constants are free: they take the precision that their readers want."""
 
     FREE = 0
@@ -23,11 +23,13 @@ class Shade(IntEnum):
 
 
 @dataclass
-class Canvas:
+class Assignment:
+    """Each op's precision, while it is being decided."""
+
     flow: Flow
     dtype: str
     settings: Mapping[Op, Setting]
-    # Why each fp32 op is one. An op that is not here, once painted, is low.
+    # Why each fp32 op is one. An op that is not here, after propagation, is low.
     kept: dict[Op, Reason]
     # Nodes that must be stored as they are.
     fixed: set[Value]
@@ -60,83 +62,90 @@ class Canvas:
         )
 
 
-def paint(canvas: Canvas, high_inputs: set[Value]) -> None:
-    flow = canvas.flow
-    shades = dict.fromkeys(high_inputs | flow.written_as_is, Shade.HIGH)
-    shades.update((n, Shade.HIGH) for n in canvas.fixed if flow.groups.is_shared(n))
-    chosen: dict[Op, tuple[Shade, Reason | None]] = {}
+def propagate(assignment: Assignment, high_inputs: set[Value]) -> None:
+    flow = assignment.flow
+    precisions = dict.fromkeys(high_inputs | flow.written_as_is, Precision.HIGH)
+    precisions.update((n, Precision.HIGH) for n in assignment.fixed if flow.groups.is_shared(n))
+    chosen: dict[Op, tuple[Precision, Reason | None]] = {}
     for _ in range(_MOST_TURNS if flow.has_cycles else 1):
-        before = dict(shades)
+        before = dict(precisions)
         for op in flow.ops:
-            chosen[op] = _choose(op, canvas, shades)
+            chosen[op] = _choose(op, assignment, precisions)
             for node in flow.outputs[op]:
                 earlier = (
-                    shades.get(node, Shade.FREE) if flow.groups.is_shared(node) else Shade.FREE
+                    precisions.get(node, Precision.FREE)
+                    if flow.groups.is_shared(node)
+                    else Precision.FREE
                 )
-                shades[node] = max(chosen[op][0], earlier)
-        if shades == before:
+                precisions[node] = max(chosen[op][0], earlier)
+        if precisions == before:
             break
-    for op, (shade, reason) in chosen.items():
+    for op, (precision, reason) in chosen.items():
         if reason is not None:
-            (canvas.low if shade is Shade.LOW else canvas.kept)[op] = reason
+            (assignment.low if precision is Precision.LOW else assignment.kept)[op] = reason
     for op in reversed(flow.ops):
-        if chosen[op][0] is Shade.FREE:
-            follow_readers(op, canvas, shades)
-    bind(canvas)
+        if chosen[op][0] is Precision.FREE:
+            follow_readers(op, assignment, precisions)
+    bind(assignment)
 
 
-def _choose(op: Op, canvas: Canvas, shades: dict[Value, Shade]) -> tuple[Shade, Reason | None]:
-    flow, setting = canvas.flow, canvas.settings[op]
-    if op in canvas.kept:
-        return Shade.HIGH, canvas.kept[op]
-    if any(shades.get(node) is Shade.HIGH for node in flow.bound_to(op)):
-        return Shade.HIGH, _SHARED
-    if canvas.is_white(op):
+def _choose(
+    op: Op, assignment: Assignment, precisions: dict[Value, Precision]
+) -> tuple[Precision, Reason | None]:
+    flow, setting = assignment.flow, assignment.settings[op]
+    if op in assignment.kept:
+        return Precision.HIGH, assignment.kept[op]
+    if any(precisions.get(node) is Precision.HIGH for node in flow.bound_to(op)):
+        return Precision.HIGH, _SHARED
+    if assignment.is_white(op):
         whose = "your" if setting.listed else "the"
-        return Shade.LOW, Reason("white-list", f"{op.type} is on {whose} white list")
+        return Precision.LOW, Reason("white-list", f"{op.type} is on {whose} white list")
     sources = flow.sources(op)
-    high = [node for node in sources if shades.get(node) is Shade.HIGH]
-    has_low = any(shades.get(node) is Shade.LOW for node in sources)
+    high = [node for node in sources if precisions.get(node) is Precision.HIGH]
+    has_low = any(precisions.get(node) is Precision.LOW for node in sources)
     if not high and not has_low:
-        return Shade.FREE, None
+        return Precision.FREE, None
     if has_low and not (high and setting.promote):
-        return Shade.LOW, Reason("follows", f"it reads a {canvas.dtype} tensor")
+        return Precision.LOW, Reason("follows", f"it reads a {assignment.dtype} tensor")
     # Rearranging in fp32 is exact, and leaves the cast to an op that gains from it.
     merely_moves = op.kind in CARRIERS or op.kind == "cast" or has_trait(op, "moves")
     gains = not merely_moves or len(flow.outputs[op]) > len(high)
     if setting.level == "O2" and not setting.promote and gains:
-        return Shade.LOW, Reason("level", "O2 lowers every op that has a kernel")
-    return Shade.HIGH, Reason("fp32-input", f"it reads {high[0].name}, which is float32")
+        return Precision.LOW, Reason("level", "O2 lowers every op that has a kernel")
+    return Precision.HIGH, Reason("fp32-input", f"it reads {high[0].name}, which is float32")
 
 
-def follow_readers(op: Op, canvas: Canvas, shades: Mapping[Value, Shade]) -> None:
+def follow_readers(op: Op, assignment: Assignment, precisions: Mapping[Value, Precision]) -> None:
     """Lowers an op on weights and constants if all that reads its results is low."""
-    flow, wishes = canvas.flow, []
+    flow, wishes = assignment.flow, []
     for node in flow.outputs[op]:
         readers = [reader for reader in flow.readers.get(node, ()) if reader is not op]
-        if not canvas.can_change(node):
+        if not assignment.can_change(node):
             wishes.append(False)
-        elif flow.groups.is_shared(node) and shades.get(node, Shade.FREE) is not Shade.FREE:
-            wishes.append(shades[node] is Shade.LOW)
-        elif readers or canvas.is_wanted_as_is(node):
+        elif (
+            flow.groups.is_shared(node)
+            and precisions.get(node, Precision.FREE) is not Precision.FREE
+        ):
+            wishes.append(precisions[node] is Precision.LOW)
+        elif readers or assignment.is_wanted_as_is(node):
             wishes.append(
-                not canvas.is_wanted_as_is(node) and all(r in canvas.low for r in readers)
+                not assignment.is_wanted_as_is(node) and all(r in assignment.low for r in readers)
             )
     if wishes and all(wishes):
-        canvas.free.add(op)
-        canvas.low[op] = Reason("follows", f"only {canvas.dtype} ops read its result")
+        assignment.free.add(op)
+        assignment.low[op] = Reason("follows", f"only {assignment.dtype} ops read its result")
     elif not flow.inputs[op] and not any(flow.readers.get(node) for node in flow.outputs[op]):
-        canvas.keep(op, Reason("operand", "it is a constant that its readers take as it is"))
+        assignment.keep(op, Reason("operand", "it is a constant that its readers take as it is"))
     else:
-        canvas.keep(op, Reason("fp32-reader", "its result is wanted in float32"))
+        assignment.keep(op, Reason("fp32-reader", "its result is wanted in float32"))
 
 
 _SHARED = Reason("shared-storage", "it updates or hands on a tensor that is stored in float32")
 
 
-def bind(canvas: Canvas) -> None:
+def bind(assignment: Assignment) -> None:
     """An op that works on a tensor in place cannot be given a cast copy of it."""
-    flow = canvas.flow
+    flow = assignment.flow
     bound: dict[Value, list[Op]] = {}
     for op in flow.ops:
         for node in flow.bound_to(op):
@@ -144,7 +153,7 @@ def bind(canvas: Canvas) -> None:
     pending = list(bound)
     while pending:
         node = pending.pop()
-        if node in bound and not canvas.is_stored_low(node):
+        if node in bound and not assignment.is_stored_low(node):
             for op in bound.pop(node):
-                canvas.keep(op, _SHARED)
+                assignment.keep(op, _SHARED)
                 pending.extend(flow.outputs[op])

@@ -1,0 +1,23 @@
+"""What a format can and cannot say, as the layers above the readers and writers need it."""
+
+from typing import NamedTuple
+
+from .model import Format, Program
+
+
+class Conventions(NamedTuple):
+    title: str
+    # Ops and callers find a tensor by its variable, which is declared once and with one dtype.
+    declares_variables: bool
+    # Whether the name scope of paddle.static.amp.fp16_guard survives saving.
+    saves_guards: bool
+
+
+_CONVENTIONS: dict[Format, Conventions] = {
+    "desc": Conventions("ProgramDesc", declares_variables=True, saves_guards=True),
+    "pir": Conventions("PIR", declares_variables=False, saves_guards=False),
+}
+
+
+def conventions(program: Program) -> Conventions:
+    return _CONVENTIONS[program.format]

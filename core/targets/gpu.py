@@ -1,0 +1,35 @@
+"""Paddle on a GPU: its kernels, and what the Predictor's default passes make of a program."""
+
+from collections.abc import Iterator, Mapping
+
+from ..ir.dtypes import BF16
+from ..ir.model import ADDED_SCOPE, Format, Op, Program
+from ..ops import has_kernel, needs_cudnn
+from .target import Target
+
+# These kernels take their scale and bias in fp32 or in the input's own dtype.
+_EITHER_DTYPE = {"layer_norm": ("scale", "bias", "scale_grad", "bias_grad")}
+
+
+class Gpu(Target):
+    name = "gpu"
+    runtime = "Paddle on a GPU"
+
+    @property
+    def scope(self) -> str:
+        return ADDED_SCOPE  # as it was before there were other targets
+
+    def missing_kernel(self, op: Op, format: Format, dtype: str) -> str | None:
+        return None if has_kernel(op.type, format, dtype) else "GPU kernel"
+
+    def switches(self, op: Op, format: Format, dtype: str) -> Mapping[str, str]:
+        if op.attrs.get("use_cudnn") is False and needs_cudnn(op.type, format, dtype):
+            return {"use_cudnn": f"only cuDNN has its {dtype} kernel"}
+        return {}
+
+    def takes_either(self, op: Op, port: str) -> bool:
+        return port in _EITHER_DTYPE.get(op.kind.removesuffix("_grad"), ())
+
+    def notes(self, program: Program) -> Iterator[str]:
+        if any(value.dtype == BF16 for value in program.values()):
+            yield "bfloat16 needs a GPU of compute capability 8.0 or more (Ampere or later)"

@@ -1,0 +1,69 @@
+"""What one runtime runs: its kernels, its port rules and the patterns that it fuses."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from ..ir.model import ADDED_SCOPE, Format, Op, Program
+from ..ir.ports import Role, role
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """Ops that the runtime replaces with one, and that must therefore share a precision."""
+
+    # As a report names it, such as "attention".
+    name: str
+    ops: tuple[Op, ...]
+    # Ports that are fp32 on their own op, and that the fused op reads in its compute dtype.
+    low_ports: frozenset[tuple[Op, str]] = frozenset()
+    # Why the fused op cannot run in the low dtype, if it cannot.
+    obstacle: str | None = None
+
+
+class Target(ABC):
+    """The planner, the rewrite and the type checker ask this, and assume no runtime."""
+
+    # The word after --target.
+    name: str
+    # What the output is for, as the summary says it.
+    runtime: str
+
+    @property
+    def scope(self) -> str:
+        """The name scope of the ops that a conversion adds, by which a program names its target."""
+        return f"{ADDED_SCOPE}{self.name}/"
+
+    @abstractmethod
+    def missing_kernel(self, op: Op, format: Format, dtype: str) -> str | None:
+        """What the runtime lacks to run the op in `dtype`, such as "GPU kernel"."""
+
+    def switches(self, op: Op, format: Format, dtype: str) -> Mapping[str, str]:
+        """The op's attributes that are false and must be true in `dtype`, each with the reason."""
+        return {}
+
+    def role(self, op: Op, port: str) -> Role:
+        """How the port's dtype depends on the op's precision."""
+        return role(op.kind, port)
+
+    def takes_either(self, op: Op, port: str) -> bool:
+        """Whether a port whose role is fp32 may also have the op's low dtype."""
+        return False
+
+    def fusions(self, program: Program, dtype: str) -> Iterable[Fusion]:
+        """The patterns that the runtime fuses in an inference program. They may share ops."""
+        return ()
+
+    def folds_batch_norm(self, format: Format, dtype: str) -> bool:
+        """Whether batch norms are folded into their convolutions before the plan is made."""
+        return False
+
+    def refuse(self, program: Program, dtype: str) -> None:  # noqa: B027 - most refuse nothing
+        """Raises InputError if no conversion of this program could run in the runtime."""
+
+    def notes(self, program: Program) -> Iterable[str]:
+        """What whoever deploys the converted `program` should know."""
+        return ()
+
+    def warnings(self, program: Program) -> Iterable[str]:
+        return ()
