@@ -11,7 +11,7 @@ from ampify.core.report.survey import Json
 from ampify.core.report.units import counted
 
 from .console import common_options, console, finish, labelled, print_json, terminal_progress, warn
-from .flags import PATH, GroupedCommand, Word, flag, given, group
+from .flags import PATH, GroupedCommand, Word, flag, given, group, target_flag
 from .summary import error_figure
 
 _SHOWN = 8
@@ -19,6 +19,7 @@ _SHOWN = 8
 _FLAGS = [
     *group(
         "Comparison",
+        target_flag("[CONVERTED's own]"),
         flag("--inputs", type=PATH, help="An .npz of feeds, or a folder of them. [seeded feeds]"),
         flag("--tolerance", type=float, metavar="T", help="[1e-2; 1e-1 for bfloat16]"),
         flag("--shape", multiple=True, metavar="NAME=1,3,..", help="A seeded feed's shape."),

@@ -13,6 +13,7 @@ from ...options import DEVICES, StrPath
 from ...partition.cluster import is_fleet, is_split, main_program
 from ...progress import Progress
 from ...report.survey import Json
+from ...targets import target_named, target_of
 from .inference import verify_inference
 from .training import verify_training
 from .trial import Trial
@@ -43,6 +44,7 @@ def verify(
     original: StrPath,
     converted: StrPath,
     *,
+    target: str | None = None,
     inputs: StrPath | None = None,
     tolerance: float | None = None,
     shape: str | Sequence[str] | Shapes = (),
@@ -58,21 +60,24 @@ def verify(
     for name, count in (("steps", steps), ("batch-size", batch_size)):
         if count is not None and not 0 < count < 2**31:
             raise InputError(f"{count!r} is not a valid {name}.", "Give a whole number above 0.")
+    old, (path, program) = load_program(Path(original)), load_program(main_program(Path(converted)))
     trial = Trial(
-        load_program(Path(original)),
-        load_program(main_program(Path(converted))),
+        old,
+        (path, program),
         Path(params) if params else None,
         Path(inputs) if inputs else None,
         shape,
         tolerance,
         device.lower(),
         progress or Progress(),
+        target_named(target) if target else target_of(program, path.parent),
         steps,
         batch_size,
         Path(init) if init else None,
         Path(converted) if is_split(Path(converted)) else None,
     )
     report: Json = {"error": None, "failures": [], "warnings": [], "device": trial.device}
+    report["target"] = trial.target.name
     report |= _verified(trial)
     return VerifyResult({"passed": not report["failures"], **report})
 

@@ -25,7 +25,7 @@ def verify_inference(trial: Trial) -> Json:
         raise InputError(f"{old_path} has no outputs.", "Give a model saved for inference.")
     tolerance = trial.tolerance_or(TOLERANCES)
     report = blank_report(tolerance)
-    if failures := type_failures(new_path, new) or _interface_failures(old, new):
+    if failures := type_failures(new_path, new, trial.target) or _interface_failures(old, new):
         return report | {"failures": failures}
 
     shapes = parse_shapes(trial.shape, old.feeds())

@@ -26,6 +26,7 @@ class Trial:
     tolerance: float | None
     device: str
     progress: Progress
+    target: Target
     # For training programs.
     steps: int | None = None
     batch_size: int | None = None
