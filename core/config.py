@@ -9,7 +9,8 @@ from typing import Any
 
 from .errors import InputError
 from .formats.files import read_bounded
-from .options import SPLIT_OPTIONS, TRAINING_OPTIONS, ConvertOptions, known_keys
+from .options import SPLIT_OPTIONS, TRAINING_OPTIONS, ConvertOptions
+from .validation import known_keys
 
 CONFIG_NAME = "ampify.toml"
 SCHEMA_VERSION = 1

@@ -1,13 +1,23 @@
 """The options that decide what a conversion writes. `ampify.toml` holds exactly these."""
 
-import math
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 from os import PathLike
 from typing import Any
 
-from .errors import InputError, did_you_mean
+from .errors import InputError
+from .validation import (
+    choice,
+    count,
+    flag,
+    known_keys,
+    number,
+    option,
+    parse_fields,
+    positive,
+    text,
+    words,
+)
 
 StrPath = str | PathLike[str]
 
@@ -20,81 +30,11 @@ RUNTIMES = ("ray", "fleet")
 DEVICES = ("cpu", "gpu")
 MOST_ROLES = 1024
 
-_ALIASES = {
-    "fp16": "float16",
-    "f16": "float16",
-    "half": "float16",
-    "bf16": "bfloat16",
-    "0": "O0",
-    "1": "O1",
-    "2": "O2",
-    "00": "O0",
-    "01": "O1",
-    "02": "O2",
-}
 _UNITS = {"": 1, "b": 1} | {
     unit: base**power
     for power, prefix in enumerate("kmgt", 1)
     for unit, base in ((prefix, 1024), (f"{prefix}ib", 1024), (f"{prefix}b", 1000))
 }
-_INT32_MAX = 2**31 - 1
-_FLOAT32_MAX = 3.4e38
-
-# Turns what a user typed into the option's value, or raises ValueError with the remedy.
-Parser = Callable[[Any], Any]
-
-
-def _choice(choices: tuple[str, ...]) -> Parser:
-    spellings = {choice.lower(): choice for choice in choices}
-    spellings |= {alias: choice for alias, choice in _ALIASES.items() if choice in choices}
-
-    def parse(given: Any) -> str:
-        word = str(given).strip()
-        if word.lower() not in spellings:
-            raise ValueError(f"{did_you_mean(word, choices)}Use one of {', '.join(choices)}.")
-        return spellings[word.lower()]
-
-    return parse
-
-
-def _number(kind: type, wanted: str, holds: Callable[[float], bool]) -> Parser:
-    def parse(given: Any) -> Any:
-        try:
-            number = math.nan if isinstance(given, bool) else float(given)
-        except (TypeError, ValueError, OverflowError):
-            number = math.nan
-        if not (abs(number) <= _FLOAT32_MAX and kind(number) == number and holds(number)):
-            raise ValueError(f"Give {wanted}.")
-        return kind(number)
-
-    return parse
-
-
-def _count(least: int, most: int = _INT32_MAX) -> Parser:
-    return _number(int, f"a whole number from {least} to {most:,}", lambda n: least <= n <= most)
-
-
-_positive = _number(float, "a number above 0 that float32 can hold", lambda n: n >= 2.0**-126)
-
-
-def _flag(given: Any) -> bool:
-    if not isinstance(given, bool):
-        raise ValueError("Give true or false, without quotes.")
-    return given
-
-
-def _text(given: Any) -> str:
-    if not isinstance(given, str):
-        raise ValueError("Give text, in quotes.")
-    return given.strip()
-
-
-def _words(given: Any) -> tuple[str, ...]:
-    items = [given] if isinstance(given, str) else given
-    if not isinstance(items, list | tuple | set) or not all(isinstance(i, str) for i in items):
-        raise ValueError("Give a list of names.")
-    words = (word.strip() for item in items for word in item.split(","))
-    return tuple(sorted({word for word in words if word}))
 
 
 def _size(given: Any) -> int:
@@ -126,55 +66,28 @@ def _regions(given: Any) -> tuple["Region", ...]:
     return tuple(r if isinstance(r, Region) else Region(**known_keys(Region, r)) for r in given)
 
 
-def _option(default: Any, parse: Parser) -> Any:
-    return field(default=default, metadata={"parse": parse})
-
-
-def _parse_fields(options: Any) -> None:
-    for option in fields(options):
-        given = getattr(options, option.name)
-        if given is None and option.default is None:
-            continue
-        try:
-            object.__setattr__(options, option.name, option.metadata["parse"](given))
-        except ValueError as remedy:
-            name = option.name.replace("_", "-")
-            raise InputError(f"{given!r} is not a valid {name}.", str(remedy)) from None
+def _check_lists(options: "Region | ConvertOptions") -> None:
     if both := set(options.white_list) & set(options.black_list):
         cause = f"{min(both)} is on both the white list and the black list."
         raise InputError(cause, "Take it off one of them.")
-
-
-def known_keys(kind: type, table: dict[str, Any], also: Iterable[str] = ()) -> dict[str, Any]:
-    """A table's entries under the names of `kind`'s fields; hyphens stand for underscores."""
-    names = [*also, *(option.name for option in fields(kind))]
-    found: dict[str, Any] = {}
-    for key, value in table.items():
-        name = key.strip().lower().replace("-", "_")
-        if name not in names:
-            remedy = f"{did_you_mean(name, names)}The options are {', '.join(names)}."
-            raise InputError(f"{key!r} is not an option.", remedy)
-        if name in found:
-            raise InputError(f"{name} is given twice.", "Remove one of them.")
-        found[name] = value
-    return found
 
 
 @dataclass(frozen=True, kw_only=True)
 class Region:
     """Options for the ops that match every one of `scope`, `vars` and `ops` that is given."""
 
-    scope: str | None = _option(None, _text)
-    vars: tuple[str, ...] = _option((), _words)
-    ops: str | None = _option(None, _ops)
-    level: str | None = _option(None, _choice(LEVELS))
-    promote: bool | None = _option(None, _flag)
-    white_list: tuple[str, ...] = _option((), _words)
-    black_list: tuple[str, ...] = _option((), _words)
-    reason: str | None = _option(None, _text)
+    scope: str | None = option(None, text)
+    vars: tuple[str, ...] = option((), words)
+    ops: str | None = option(None, _ops)
+    level: str | None = option(None, choice(LEVELS))
+    promote: bool | None = option(None, flag)
+    white_list: tuple[str, ...] = option((), words)
+    black_list: tuple[str, ...] = option((), words)
+    reason: str | None = option(None, text)
 
     def __post_init__(self) -> None:
-        _parse_fields(self)
+        parse_fields(self)
+        _check_lists(self)
         if not (self.scope or self.vars or self.ops):
             raise InputError("a region selects no ops.", "Give it a scope, vars or ops.")
 
@@ -183,48 +96,47 @@ class Region:
 class ConvertOptions:
     """Each field is the flag of the same name. None leaves the choice to `resolved`."""
 
-    target: str = _option("gpu", _choice(TARGETS))
-    level: str | None = _option(None, _choice(LEVELS))
-    dtype: str = _option("float16", _choice(DTYPES))
-    promote: bool | None = _option(None, _flag)
-    keep_io_types: bool = _option(True, _flag)
-    no_params: bool = _option(False, _flag)
+    target: str = option("gpu", choice(TARGETS))
+    level: str | None = option(None, choice(LEVELS))
+    dtype: str = option("float16", choice(DTYPES))
+    promote: bool | None = option(None, flag)
+    keep_io_types: bool = option(True, flag)
+    no_params: bool = option(False, flag)
 
-    white_list: tuple[str, ...] = _option((), _words)
-    black_list: tuple[str, ...] = _option((), _words)
-    black_vars: tuple[str, ...] = _option((), _words)
-    fp16_guard: bool = _option(False, _flag)
+    white_list: tuple[str, ...] = option((), words)
+    black_list: tuple[str, ...] = option((), words)
+    black_vars: tuple[str, ...] = option((), words)
+    fp16_guard: bool = option(False, flag)
 
-    max_casts: int | None = _option(None, _count(0))
-    min_coverage: float | None = _option(
-        None, _number(float, "a share from 0 to 1, such as 0.9", lambda n: 0 <= n <= 1)
+    max_casts: int | None = option(None, count(0))
+    min_coverage: float | None = option(
+        None, number(float, "a share from 0 to 1, such as 0.9", lambda n: 0 <= n <= 1)
     )
 
-    loss_scaling: str | None = _option(None, _choice(LOSS_SCALINGS))
-    init_loss_scaling: float = _option(65536.0, _positive)
-    incr_every_n_steps: int = _option(2000, _count(1))
-    decr_every_n_nan_or_inf: int = _option(1, _count(1))
-    incr_ratio: float = _option(2.0, _number(float, "a number above 1", lambda n: n > 1))
-    decr_ratio: float = _option(
-        0.5, _number(float, "a number between 0 and 1", lambda n: 0 < n < 1)
-    )
-    master_grad: bool = _option(False, _flag)
-    learning_rate: float | None = _option(None, _positive)
-    lr_schedule: str | None = _option(None, _text)
+    loss_scaling: str | None = option(None, choice(LOSS_SCALINGS))
+    init_loss_scaling: float = option(65536.0, positive)
+    incr_every_n_steps: int = option(2000, count(1))
+    decr_every_n_nan_or_inf: int = option(1, count(1))
+    incr_ratio: float = option(2.0, number(float, "a number above 1", lambda n: n > 1))
+    decr_ratio: float = option(0.5, number(float, "a number between 0 and 1", lambda n: 0 < n < 1))
+    master_grad: bool = option(False, flag)
+    learning_rate: float | None = option(None, positive)
+    lr_schedule: str | None = option(None, text)
 
-    servers: int | None = _option(None, _count(1, MOST_ROLES))
-    trainers: int = _option(1, _count(1, MOST_ROLES))
-    mode: str = _option("sync", _choice(MODES))
-    k_steps: int = _option(800, _count(1))
-    trainer_memory: int = _option(8 * 2**30, _size)
-    min_block_size: int = _option(81920, _count(1))
-    runtime: str = _option("ray", _choice(RUNTIMES))
-    endpoints: str | None = _option(None, lambda v: _text(",".join(v) if _is_texts(v) else v))
+    servers: int | None = option(None, count(1, MOST_ROLES))
+    trainers: int = option(1, count(1, MOST_ROLES))
+    mode: str = option("sync", choice(MODES))
+    k_steps: int = option(800, count(1))
+    trainer_memory: int = option(8 * 2**30, _size)
+    min_block_size: int = option(81920, count(1))
+    runtime: str = option("ray", choice(RUNTIMES))
+    endpoints: str | None = option(None, lambda v: text(",".join(v) if _is_texts(v) else v))
 
-    region: tuple[Region, ...] = _option((), _regions)
+    region: tuple[Region, ...] = option((), _regions)
 
     def __post_init__(self) -> None:
-        _parse_fields(self)
+        parse_fields(self)
+        _check_lists(self)
 
     def resolved(self) -> "ConvertOptions":
         """These options, with the defaults that depend on other options filled in."""
@@ -242,7 +154,7 @@ def _is_texts(given: Any) -> bool:
 
 
 def _names_from(first: str, stop: str) -> tuple[str, ...]:
-    names = [option.name for option in fields(ConvertOptions)]
+    names = [member.name for member in fields(ConvertOptions)]
     return tuple(names[names.index(first) : names.index(stop)])
 
 

@@ -7,11 +7,12 @@ from typing import Any
 
 from ..errors import InputError
 from ..execution.child import run_in_child
-from ..options import StrPath, known_keys
+from ..options import StrPath
 from ..partition.cluster import is_fleet, is_split
 from ..progress import Progress
 from ..training.job import TrainOptions, TrainResult
 from ..training.one_process import train_in_one_process
+from ..validation import known_keys
 
 __all__ = ["TrainResult", "train"]
 

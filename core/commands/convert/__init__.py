@@ -11,7 +11,7 @@ from ...config import FILE_KEYS, read_config
 from ...errors import CheckError, InputError
 from ...formats.folders import model_name
 from ...formats.output import check_target
-from ...options import ConvertOptions, StrPath, known_keys
+from ...options import ConvertOptions, StrPath
 from ...progress import Progress
 from ...report.diff import keyed_listing
 from ...report.gates import gate_failures
@@ -19,6 +19,7 @@ from ...report.schema import Report
 from ...report.survey import count_casts
 from ...targets import GPU, Target
 from ...targets.check import type_faults
+from ...validation import known_keys
 from .inference import convert_inference
 from .job import Job, read_job
 from .reporting import diff_of, report_of
