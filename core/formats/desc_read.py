@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 from .. import ops as op_tables
 from ..ir.model import Block, Cell, Op, Ports, Program, Value
 from . import desc_attrs
+from .desc_fluid import upgrade_variable
 from .desc_schema import DTYPES, EMPTY_NAME, FORMS, tensor_of
 from .desc_wire import parse_op, split_ops
 from .limits import RANK, Budget, MalformedError
@@ -73,6 +74,7 @@ class _Reader:
         self.message = message
         self.types: dict[Cell, Value] = {}
         self.persistent: dict[str, Cell] = {}
+        self.is_early_fluid = False
         self.declared = [self._declare(index, block) for index, block in enumerate(message.blocks)]
         self.scopes = [{cell.name: cell for cell in cells} for cells in self.declared]
         self.current: dict[Cell, Value] = {}
@@ -81,7 +83,8 @@ class _Reader:
 
     def read(self) -> Program:
         body = self._block(0, [], 0)
-        for cell in self.persistent.values():
+        # Early Fluid left the optimizer's state declared, and saved only what the ops read.
+        for cell in () if self.is_early_fluid else self.persistent.values():
             if not cell.source.used and self.types[cell].form != "other":
                 self.inputs.append(self.types[cell].again())
         unreached = {n: ops for n, ops in enumerate(self.ops) if n not in self.reached}
@@ -96,6 +99,9 @@ class _Reader:
         return [self._cell(index, var) for var in block.vars]
 
     def _cell(self, index: int, var: Any) -> Cell:
+        if not var.HasField("type"):
+            upgrade_variable(var)
+            self.is_early_fluid = True
         name, persistable = _text(var.name), var.persistable
         # Sub-blocks declare the weights that they use once more.
         if persistable and name in self.persistent:

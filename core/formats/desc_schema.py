@@ -77,7 +77,7 @@ DTYPES = {
 }
 DTYPE_CODES = {name: code for code, name in DTYPES.items()}
 
-DENSE, ROWS, FEED_LIST, FETCH_LIST, STEP_SCOPES, ARRAY, RAW = 7, 8, 9, 10, 11, 13, 17
+DENSE, ROWS, FEED_LIST, FETCH_LIST, STEP_SCOPES, ARRAY, RAW, VOCAB = 7, 8, 9, 10, 11, 13, 17, 27
 FORMS: dict[int, Form] = {DENSE: "dense", ROWS: "rows", ARRAY: "array"}
 FORM_CODES = {form: code for code, form in FORMS.items()}
 

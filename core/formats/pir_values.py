@@ -1,5 +1,6 @@
 """Numbers PIR values while writing, and emits the ops that declare, pack and store them."""
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -65,6 +66,13 @@ class Values:
         self.top: list[Json] = []
         self.ops = self.top
         self._declared: dict[Value, int] = {}
+        self._feeds = deque(value for value in program.inputs if _is_feed(value))
+        read = program.body.source.sequence if program.body.source else ()
+        self._as_read = {
+            folded.subject: folded.json
+            for folded in read
+            if isinstance(folded, Folded) and folded.json["#"] in DECLARATIONS
+        }
         self._input_of = {value.cell: value for value in reversed(program.inputs)}
 
     @contextmanager
@@ -131,7 +139,7 @@ class Values:
         if op["#"] in DECLARATIONS:
             value = self.inputs.get(folded.subject) if folded.subject else None
             if value is not None and value not in self._declared:
-                self._declare(value, op)
+                self._declare(value, self.ops, op)
             return
         operands = [self.meanings.get(operand["%"]) for operand in op["I"]]
         if op["#"] == "0.combine":
@@ -154,7 +162,7 @@ class Values:
         """Declares the inputs that nothing read, and stores the results that must persist."""
         for value in self.inputs.values():
             if value not in self._declared:
-                self._declare(value)
+                self._declare(value, self.top)
         for value in results:
             cell = value.cell
             if cell.persistable and cell not in self.stored and cell not in self._input_of:
@@ -182,7 +190,7 @@ class Values:
         if value in self.numbers:
             return self.numbers[value]
         if self.inputs.get(value.source or value) is value:
-            return self._declare(value)
+            return self._declare(value, self.top)
         # A value that a branch wrote is seen outside it through its cell.
         number = self.storage(value.cell)
         if number is None:
@@ -195,7 +203,15 @@ class Values:
         self.ops.append(plain_op("0.combine", [], operands, [result]))
         return int(result["%"])
 
-    def _declare(self, value: Value, original: Json | None = None) -> int:
+    def _declare(self, value: Value, ops: list[Json], original: Json | None = None) -> int:
+        """Callers feed by the order of the declarations, so no feed overtakes another."""
+        if _is_feed(value):
+            while (earlier := self._feeds.popleft()) is not value:
+                self._declaration(earlier, self.top, self._as_read.get(earlier.source))
+            original = original or self._as_read.get(value.source)
+        return self._declaration(value, ops, original)
+
+    def _declaration(self, value: Value, ops: list[Json], original: Json | None) -> int:
         is_compact = original["#"] == "p" if original else value.cell.is_parameter
         old_result = None if original is None else original["O"] if is_compact else original["O"][0]
         result = self.define(value, old_result)
@@ -218,9 +234,13 @@ class Values:
             op = plain_op("1.data", _data_attrs(value), [], [result])
             if value.cell.persistable:
                 op["OA"].insert(0, named("persistable", "0.a_array", (True,)))
-        (self.ops if original else self.top).append(op)
+        ops.append(op)
         self._declared[value] = result["%"]
         return int(result["%"])
+
+
+def _is_feed(value: Value) -> bool:
+    return not (value.cell.persistable or value.cell.is_parameter)
 
 
 def _data_attrs(value: Value) -> list[Json]:

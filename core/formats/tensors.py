@@ -37,8 +37,8 @@ class Record:
     path: Path
     dtype: str
     shape: tuple[int, ...]
-    # The bytes before the tensor's description: versions and LoD.
-    prefix: bytes
+    # The bytes before the tensor's description: versions and LoD. A vocabulary has neither.
+    prefix: bytes | None
     data_start: int
 
     @property
@@ -54,7 +54,9 @@ class Record:
         return flat.reshape(self.shape)
 
 
-def header(dtype: str, shape: tuple[int, ...], prefix: bytes = bytes(16)) -> bytes:
+def header(dtype: str, shape: tuple[int, ...], prefix: bytes | None = bytes(16)) -> bytes:
+    if prefix is None:
+        return b""
     desc: bytes = TensorDesc(data_type=DTYPE_CODES[dtype], dims=shape).SerializeToString()
     return prefix + struct.pack("<i", len(desc)) + desc
 

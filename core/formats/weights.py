@@ -9,9 +9,14 @@ from ..errors import InputError
 from ..ir.model import Program, Value
 from .files import inside_folder, unreadable
 from .tensors import Array, Record, read_record
+from .vocabularies import read_vocabulary, vocabulary_names
 
 _COMBINED_NAMES = ("__params__", "params", "__params", "__variables__")
 _MISMATCH = "These are another model's weights; give the right ones with --params."
+
+
+# What the program declares under each name: a tensor, or None for a vocabulary.
+_Wanted = dict[str, Value | None]
 
 
 @dataclass(frozen=True)
@@ -33,13 +38,15 @@ class Weights:
         return self.combined.name if self.combined else record.name
 
     def arrays(self) -> Iterator[tuple[str, Array]]:
-        return ((name, record.read()) for name, record in self.records.items())
+        tensors = (record for record in self.records.values() if record.prefix is not None)
+        return ((record.name, record.read()) for record in tensors)
 
 
 def find_weights(program: Program, path: Path, params: Path | None = None) -> Weights | None:
     """The weights of the program at `path`, or None if none lie beside it or at `params`."""
+    tensors = program.persistables()
     # Paddle sorts by bytes, which is the order of code points.
-    wanted = dict(sorted(program.persistables().items()))
+    wanted = {name: tensors.get(name) for name in sorted({*tensors, *vocabulary_names(program)})}
     if params is not None and not params.exists():
         raise InputError(f"{params} does not exist.", "Check the path given to --params.")
     if not wanted:
@@ -52,7 +59,7 @@ def find_weights(program: Program, path: Path, params: Path | None = None) -> We
         files = {name: folder / inside_folder(name, path) for name in wanted}
         if not any(map(os.path.lexists, files.values())):
             return None
-        records = {name: _read_separate(file, wanted[name]) for name, file in files.items()}
+        records = {name: _read_separate(file, name, wanted[name]) for name, file in files.items()}
         return Weights(records, None)
     except OSError as error:
         raise unreadable(Path(error.filename or path), error) from error
@@ -83,23 +90,25 @@ def _combined_file(path: Path) -> Path | None:
     return found
 
 
-def _read_combined(path: Path, wanted: dict[str, Value]) -> dict[str, Record]:
+def _read_combined(path: Path, wanted: _Wanted) -> dict[str, Record]:
     size = path.stat().st_size
     with path.open("rb") as file:
         records = {
-            name: _matching(read_record(file, path, size, name), value)
+            name: read_vocabulary(file, path, size, name)
+            if value is None
+            else _matching(read_record(file, path, size, name), value)
             for name, value in wanted.items()
         }
         _expect_end(path, size - file.tell())
     return records
 
 
-def _read_separate(path: Path, value: Value) -> Record:
+def _read_separate(path: Path, name: str, value: Value | None) -> Record:
     if not path.is_file():
         raise InputError(
             f"the weight file {path} is missing.", "Copy the whole model folder again."
         )
-    return _read_combined(path, {value.name: value})[value.name]
+    return _read_combined(path, {name: value})[name]
 
 
 def _expect_end(path: Path, left: int) -> None:

@@ -1,8 +1,10 @@
 import json
 import resource
 
+import numpy as np
 import pytest
 
+from ampify import core
 from ampify.core import InputError
 from ampify.core.formats import limits
 from ampify.core.formats.desc_schema import ProgramDesc
@@ -10,7 +12,9 @@ from ampify.core.formats.programs import parse_program, read_program, serialise_
 from ampify.core.ir.edit import copy_program
 
 from support.command import installed_ampify
+from support.converting import convert_text
 from support.paths import MANIFEST, ROOT, SAMPLES, TRAINING_FIXTURES, corpus_program
+from support.running import run_model
 from support.text_programs import program_of
 
 OURS = [
@@ -142,6 +146,10 @@ def _feeds_through_another_port(message):
     message.blocks[0].ops[0].outputs[0].parameter = "x"
 
 
+def _untyped(message):
+    message.blocks[0].vars[0].ClearField("type")
+
+
 def _missing_block(message):
     del message.blocks[1]
 
@@ -155,6 +163,7 @@ def _missing_block(message):
         (_fetches_into_a_tensor, "does not join one tensor"),
         (_feeds_through_another_port, "does not join one tensor"),
         (_missing_block, "does not exist"),
+        (_untyped, "has no type"),
     ],
 )
 def test_a_malformed_program_desc_is_refused(damage, cause, tmp_path):
@@ -199,3 +208,43 @@ def test_a_block_that_no_op_runs_is_kept():
     del message.blocks[0].ops[2]
     data = message.SerializeToString()
     assert serialise_program(parse_program(data)) == data
+
+
+@pytest.mark.parametrize("keep_io_types", [True, False])
+def test_feeds_keep_their_order_when_a_later_one_is_cast_first(keep_io_types, format, tmp_path):
+    text = """
+        q = feed([4, 4])
+        ref = feed([4, 4])
+        x = feed([4, 4])
+        a = matmul(x, x)
+        b = matmul(a, q)
+        c = add(b, ref)
+        fetch(c)
+    """
+    conversion = convert_text(text, format, tmp_path, level="O2", keep_io_types=keep_io_types)
+    for path in (conversion.original, conversion.path):
+        assert [feed.name for feed in read_program(path).feeds()] == ["q", "ref", "x"]
+
+
+def _as_early_fluid(var, persistable_field, tensor_field):
+    tensor = var.type.lod_tensor.SerializeToString()
+    record = bytes([0x0A, len(var.name), *var.name.encode(), 0x10, var.type.type - 6])
+    record += bytes([persistable_field << 3, var.persistable])
+    var.ParseFromString(record + bytes([tensor_field << 3 | 2, len(tensor)]) + tensor)
+
+
+@pytest.mark.parametrize("fields", [(5, 3), (3, 4)], ids=["january", "february"])
+def test_a_model_of_early_2018_converts_as_todays_does(fields, tmp_path):
+    text = "x = feed([-1, 4])\nw = weight([4, 4])\ny = matmul(x, w)\nfetch(y)"
+    today = convert_text(text, "desc", tmp_path)
+    message = ProgramDesc.FromString(today.original.read_bytes())
+    unsaved = message.blocks[0].vars.add()
+    unsaved.CopyFrom(next(var for var in message.blocks[0].vars if var.name == "w"))
+    unsaved.name = "velocity_0"
+    for var in message.blocks[0].vars:
+        _as_early_fluid(var, *fields)
+    today.original.write_bytes(message.SerializeToString())
+    old = core.convert(today.original, tmp_path / "old")
+    assert old.report["coverage"] == 1
+    feeds = {"x": np.ones((2, 4), "float32")}
+    assert np.array_equal(run_model(old.output, feeds), run_model(today.path, feeds))
