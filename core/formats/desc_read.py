@@ -11,6 +11,7 @@ from ..ir.model import Block, Cell, Op, Ports, Program, Value
 from . import desc_attrs
 from .desc_fluid import upgrade_variable
 from .desc_schema import DTYPES, EMPTY_NAME, FORMS, tensor_of
+from .desc_stored import stored_weights
 from .desc_wire import parse_op, split_ops
 from .limits import RANK, Budget, MalformedError
 
@@ -89,7 +90,10 @@ class _Reader:
                 self.inputs.append(self.types[cell].again())
         unreached = {n: ops for n, ops in enumerate(self.ops) if n not in self.reached}
         source = ProgramSource(self.message, self.declared, self.reached, unreached)
-        return Program("desc", body, self.inputs, source)
+        program = Program("desc", body, self.inputs, source)
+        for weight, copy in stored_weights(program):
+            weight.dtype = copy.dtype
+        return program
 
     def _declare(self, index: int, block: Any) -> list[Cell]:
         if not block.HasField("idx") or block.idx != index:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import ops as op_tables
+from ..ir.dtypes import FP32
 from ..ir.model import Block, Cell, Op, Ports, Program, Value
 from . import desc_attrs
 from .desc_read import (
@@ -26,6 +27,7 @@ from .desc_schema import (
     ProgramDesc,
     tensor_of,
 )
+from .desc_stored import stored_weights
 from .desc_wire import join_ops
 
 
@@ -57,6 +59,8 @@ class _Writer:
         for value in self.program.inputs:
             self._note(value, 0)
         self._survey(self.program.body)
+        for weight, _ in stored_weights(self.program):
+            self.types[weight.cell] = weight.like(weight.cell, FP32)
         ops = {index: list(map(self._op, block.ops)) for block, index in self.index.items()}
         self._declare()
         return join_ops(self.message, ops | (self.source.unreached if self.source else {}))

@@ -9,10 +9,14 @@ from ..ir.dtypes import FP32, SHORT
 from ..ir.model import Block, Cell, Op, Program, Value
 from ..ir.ports import compute_inputs
 from ..ops import spec
+from .widening import widen_weights
 
 
 def apply_plan(program: Program, plan: Plan) -> None:
     """Rewrites `program` in place."""
+    if not plan.target.computes_low:
+        widen_weights(program, plan)
+        return
     rewriter = _Rewriter(program, plan)
     rewriter.retype()
     rewriter.block(program.body, None)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ..ir.model import ADDED_SCOPE, Format, Op, Program
 from ..ir.ports import Role, role
+from ..options import ConvertOptions
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Target(ABC):
     name: str
     # What the output is for, as the summary says it.
     runtime: str
+    # If not, a conversion changes only how the weights are stored.
+    computes_low = True
 
     @property
     def scope(self) -> str:
@@ -58,7 +61,7 @@ class Target(ABC):
         """Whether batch norms are folded into their convolutions before the plan is made."""
         return False
 
-    def refuse(self, program: Program, dtype: str) -> None:  # noqa: B027 - most refuse nothing
+    def refuse(self, program: Program, options: ConvertOptions) -> None:  # noqa: B027 - optional
         """Raises InputError if no conversion of this program could run in the runtime."""
 
     def notes(self, program: Program) -> Iterable[str]:

@@ -81,7 +81,7 @@ def convert(
 
 def _rewritten(job: Job) -> Rewrite:
     if not is_training(job.main):
-        job.target.refuse(job.main, job.options.dtype)
+        job.target.refuse(job.main, job.options)
         return convert_inference(job)
     if job.target is not GPU:
         raise InputError(
