@@ -1,6 +1,7 @@
 """The ways a command can fail, each with its exit code."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class AmpifyError(Exception):
@@ -33,6 +34,16 @@ class RunError(AmpifyError):
     """The environment failed: a missing package, a crashed worker, a full disk."""
 
     exit_code = 3
+
+
+@contextmanager
+def renaming(temporary: str, name: str) -> Iterator[None]:
+    """Makes errors call a temporary path by the name that the user knows."""
+    try:
+        yield
+    except AmpifyError as error:
+        texts = (text.replace(temporary, name) for text in (error.cause, error.remedy))
+        raise type(error)(*texts) from error
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

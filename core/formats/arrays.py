@@ -13,14 +13,12 @@ from numpy.lib import format as npy
 
 from ..errors import InputError
 from .files import require_file, unreadable
+from .limits import most_expanded
 from .tensors import Array
 
 LOD_SUFFIX = ".lod"
 
 _MOST_ARRAYS = 100_000
-# An archive may expand to this size, or to that many times its own, whichever is more.
-_FREE_BYTES = 2**30
-_MOST_EXPANSION = 20
 _CHUNK_BYTES = 2**22
 _RESAVE = "Save the arrays again with numpy.savez(path, NAME=array)."
 _DAMAGE = (
@@ -92,7 +90,7 @@ def _check_sizes(path: Path, members: list[zipfile.ZipInfo]) -> None:
     if any(m.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for m in members):
         raise ValueError("it is compressed in a way that NumPy does not write")
     packed, expanded = path.stat().st_size, sum(member.file_size for member in members)
-    if expanded > max(_FREE_BYTES, _MOST_EXPANSION * packed):
+    if expanded > most_expanded(packed):
         raise InputError(
             f"{path} would expand from {packed:,} to {expanded:,} bytes, past ampify's limit.",
             "If the data is real, save it uncompressed with numpy.savez, or in several files.",

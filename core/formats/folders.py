@@ -1,6 +1,7 @@
 """Finding a model's files in the folder that a user names."""
 
 import os
+import re
 from pathlib import Path
 
 from ..errors import InputError
@@ -11,16 +12,15 @@ from .programs import looks_like_program, read_program
 
 _SIDE_SUFFIXES = (".yml", ".yaml", ".prototxt", ".info")
 _GENERIC_STEMS = ("inference", "__model__")
+_OWN_NAME = re.compile(r".*\.(pdmodel|pdiparams)|__model__|inference\.json")
+_ARCHIVE_NAME = re.compile(r"(\.*[^.].*?)\.(?:tar|tar\.gz|tgz)", re.IGNORECASE)
 
 
 def find_program(model: Path) -> Path:
     """`model` itself, or the one main program in that folder."""
     if not os.path.isdir(model):  # noqa: PTH112 - Path.is_dir raises on a name that is too long
         return model
-    try:
-        files = sorted(path for path in model.iterdir() if path.is_file())
-    except OSError as error:
-        raise unreadable(model, error) from error
+    files = _files_in(model)
     found = [path for path in files if looks_like_program(path)]
     # Reading a file that is only named like a program tells the user what it is instead.
     found = found or [p for p in files if p.suffix == ".pdmodel" or p.stem in _GENERIC_STEMS][:1]
@@ -34,6 +34,24 @@ def find_program(model: Path) -> Path:
         names = ", ".join(path.name for path in found)
         raise InputError(f"{model} holds several programs: {names}.", "Name the one that you mean.")
     return found[0]
+
+
+def holds_model(folder: Path) -> bool:
+    """Whether a model's own files lie in `folder`, even if they are damaged."""
+    return any(_OWN_NAME.fullmatch(p.name) or looks_like_program(p) for p in _files_in(folder))
+
+
+def _files_in(folder: Path) -> list[Path]:
+    try:
+        return sorted(p for p in folder.iterdir() if p.is_file() and not p.name.startswith("._"))
+    except OSError as error:
+        raise unreadable(folder, error) from error
+
+
+def archive_stem(path: Path) -> str | None:
+    """The name without its suffix, if `path` is named as a tar file and is no folder."""
+    match = _ARCHIVE_NAME.fullmatch(path.name)
+    return match[1] if match and not os.path.isdir(path) else None  # noqa: PTH112
 
 
 def load_program(model: Path) -> tuple[Path, Program]:

@@ -13,6 +13,11 @@ NESTING = 64
 RANK = 64
 
 
+def most_expanded(packed: int) -> int:
+    """An archive may expand to 1 GiB, or to 20 times its own size, whichever is more."""
+    return max(2**30, 20 * packed)
+
+
 class MalformedError(Exception):
     """What is wrong inside a file. Whoever knows the file's name turns it into an InputError."""
 

@@ -1,0 +1,119 @@
+"""The files beside a program that its loader needs: dictionaries, tokenizers, configs, labels."""
+
+import os
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .files import unreadable
+from .folders import holds_model
+from .programs import looks_like_program
+
+_FILE_BYTES = 2**27
+_TOTAL_BYTES = 2**29
+_MOST_FILES = 1000
+_MOST_DEPTH = 2
+_MOST_FOLDERS = 200
+_NAMES_SHOWN = 5
+
+# Carried under any name.
+_SUFFIXES = re.compile(
+    r"\.(ya?ml|json|toml|ini|cfg|conf|config|properties|prototxt|pbtxt|info|jinja|md"
+    r"|txt|dic|dict|vocab|model|spm|bpe|tiktoken|names|labels?|list|lst|map)"
+)
+# Carried under any suffix but those below, and so is what a folder of such a name holds.
+_WORDS = re.compile(
+    r"vocab|token|lexicon|(sentence|s)piece|(?<!pre)dict|(?<![a-z])(labels?|merges|conf|configs?"
+    r"|cfg|class(es)?|keys|chars?|charset|phones?|assets|mean|std|stats|cmvn|licen[cs]e|notice)"
+    r"(?![a-z])"
+)
+_FOREIGN_SUFFIXES = re.compile(
+    r"\.(pd[a-z]*|onnx|bin|safetensors|pth?|ckpt|h5|pb|tflite|nb|gguf|engine|trt|msgpack"
+    r"|tar|t?gz|zip|pyc|jpe?g|png|bmp)"
+)
+
+
+@dataclass
+class Companions:
+    """Names are relative to the model's folder. `warnings` tell of those that should be carried."""
+
+    carried: dict[str, Path] = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def find_companions(folder: Path, own: Collection[Path]) -> Companions:
+    """`own` are the files and folders that a conversion reads or writes in some other way."""
+    found, left = Companions(), _TOTAL_BYTES
+    root, taken = folder.resolve(), {_place(path) for path in own}
+    missed: dict[str, list[str]] = {}
+    try:
+        for path in _entries(folder, taken):
+            name = path.relative_to(folder).as_posix()
+            problem = None
+            if not Path(os.path.realpath(path)).is_relative_to(root):
+                problem = "a link out of the folder" if _is_wanted(name) else None
+            elif path.is_file() and _is_wanted(name) and not _is_of_a_model(path, taken):
+                size = path.stat().st_size
+                if not os.access(path, os.R_OK):
+                    problem = "unreadable"
+                elif size > min(_FILE_BYTES, left) or len(found.carried) == _MOST_FILES:
+                    problem = "past ampify's limits for such files"
+                else:
+                    found.carried[name], left = path, left - size
+                    continue
+            found.left_out.append(name)
+            if problem:
+                missed.setdefault(problem, []).append(name)
+    except OSError as error:
+        raise unreadable(Path(error.filename or folder), error) from error
+    for problem, names in missed.items():
+        more = f" and {len(names) - _NAMES_SHOWN} more" if names[_NAMES_SHOWN:] else ""
+        found.warnings.append(f"not copied, as {problem}: {', '.join(names[:_NAMES_SHOWN])}{more}")
+    return found
+
+
+def _place(path: Path) -> Path:
+    """Where a name stands, even if it is a link."""
+    return path.absolute().parent.resolve() / path.name
+
+
+def _entries(top: Path, taken: set[Path]) -> Iterator[Path]:
+    """The files near `top`, and each folder that is not entered."""
+    folders = [(top, 0)]
+    for folder, depth in folders:
+        place = folder.resolve()
+        for path in sorted(folder.iterdir()):
+            if path.name.startswith((".", "__pycache__")) or place / path.name in taken:
+                continue
+            is_near = depth < _MOST_DEPTH and len(folders) < _MOST_FOLDERS
+            is_open = not path.is_symlink() and path.is_dir() and os.access(path, os.R_OK | os.X_OK)
+            if is_near and is_open and _may_help(path, top):
+                folders.append((path, depth + 1))
+            else:
+                yield path
+
+
+def _may_help(folder: Path, top: Path) -> bool:
+    """Whether a folder is no model's own, and its name or one of its files' says that it helps."""
+    names = [folder.relative_to(top).as_posix(), *(path.name for path in folder.iterdir())]
+    return any(_WORDS.search(name.lower()) for name in names) and not holds_model(folder)
+
+
+def _is_wanted(name: str) -> bool:
+    suffix = Path(name).suffix.lower()
+    if _WORDS.search(name.lower()):
+        return not _FOREIGN_SUFFIXES.fullmatch(suffix)
+    return "/" not in name and bool(_SUFFIXES.fullmatch(suffix))
+
+
+def _is_of_a_model(path: Path, taken: set[Path]) -> bool:
+    """Whether this is another program, a weight that has a file of its own, or their notes."""
+    if path.name.endswith(".pdiparams.info"):
+        stems = {file.stem for file in taken}
+        return path.name.removesuffix(".pdiparams.info") not in stems
+    if not os.access(path, os.R_OK):
+        return False
+    with path.open("rb") as file:
+        return file.read(12) == bytes(12) or looks_like_program(path)
