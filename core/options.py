@@ -138,10 +138,14 @@ class ConvertOptions:
         parse_fields(self)
         _check_lists(self)
 
+    @property
+    def lowers(self) -> bool:
+        return self.level != "O0" or any(r.level not in (None, "O0") for r in self.region)
+
     def resolved(self) -> "ConvertOptions":
         """These options, with the defaults that depend on other options filled in."""
         level = self.level or ("O0" if self.runtime == "fleet" else "O1")
-        lowers = level != "O0" or any(region.level not in (None, "O0") for region in self.region)
+        lowers = replace(self, level=level).lowers
         scaling = "dynamic" if lowers and self.dtype == "float16" else "none"
         promote = level != "O2" if self.promote is None else self.promote
         return replace(

@@ -48,9 +48,14 @@ class _Lane:
 
     def read(self, chunk: _Chunk) -> Array:
         record, data = chunk.record, self.buffer[: chunk.nbytes]
+        if record.held is not None:
+            data[:] = record.held.ravel().view(np.uint8)[chunk.offset :][: chunk.nbytes]
+            return data
         file = self.file(record.path, "rb", record.data_start + chunk.offset)
         if file.readinto(data) != chunk.nbytes:  # type: ignore[attr-defined]
             raise InputError(f"{record.path} shrank while it was read.", "Run the command again.")
+        if record.factors is not None:
+            record.scale(data.view(np.float32), chunk.offset // ITEM_SIZE[FP32])
         return data
 
     def close(self) -> None:

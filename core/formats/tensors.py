@@ -2,7 +2,7 @@
 
 import math
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -40,6 +40,10 @@ class Record:
     # The bytes before the tensor's description: versions and LoD. A vocabulary has neither.
     prefix: bytes | None
     data_start: int
+    # A pass's changes, made as the tensor is read: elements that replace those on disk, and
+    # factors, each of which multiplies an equal run of the elements.
+    held: Array | None = field(default=None, compare=False)
+    factors: Array | None = field(default=None, compare=False)
 
     @property
     def size(self) -> int:
@@ -50,8 +54,29 @@ class Record:
         return self.size * ITEM_SIZE[self.dtype]
 
     def read(self) -> Array:
+        if self.held is not None:
+            return self.held.copy()
         flat = np.fromfile(self.path, numpy_dtype(self.dtype), self.size, offset=self.data_start)
+        self.scale(flat, 0)
         return flat.reshape(self.shape)
+
+    def holding(self, array: Array) -> "Record":
+        """For a small tensor, which then stays in memory."""
+        return replace(self, dtype=array.dtype.name, shape=array.shape, held=array, factors=None)
+
+    def scaled(self, factors: Array) -> "Record":
+        if self.held is None:
+            return replace(self, factors=factors)
+        runs = self.held.reshape(len(factors), -1) * factors[:, None]
+        return self.holding(runs.reshape(self.shape))
+
+    def scale(self, elements: Array, start: int) -> None:
+        """Applies the factors, in place, to the elements from number `start` on."""
+        if self.factors is not None:
+            run = self.size // len(self.factors)
+            first, skipped = divmod(start, run)
+            factors = self.factors[first : (start + len(elements) - 1) // run + 1]
+            elements *= factors.repeat(run)[skipped : skipped + len(elements)]
 
 
 def header(dtype: str, shape: tuple[int, ...], prefix: bytes | None = bytes(16)) -> bytes:

@@ -11,11 +11,17 @@ class Conventions(NamedTuple):
     declares_variables: bool
     # Whether the name scope of paddle.static.amp.fp16_guard survives saving.
     saves_guards: bool
+    # Whether an elementwise op can align its second operand with any axis of the first.
+    broadcasts_from_axis: bool
 
 
 _CONVENTIONS: dict[Format, Conventions] = {
-    "desc": Conventions("ProgramDesc", declares_variables=True, saves_guards=True),
-    "pir": Conventions("PIR", declares_variables=False, saves_guards=False),
+    "desc": Conventions(
+        "ProgramDesc", declares_variables=True, saves_guards=True, broadcasts_from_axis=True
+    ),
+    "pir": Conventions(
+        "PIR", declares_variables=False, saves_guards=False, broadcasts_from_axis=False
+    ),
 }
 
 

@@ -30,6 +30,9 @@ class Gpu(Target):
     def takes_either(self, op: Op, port: str) -> bool:
         return port in _EITHER_DTYPE.get(op.kind.removesuffix("_grad"), ())
 
+    def folds_batch_norm(self, format: Format, dtype: str) -> bool:
+        return dtype == BF16  # the Predictor's own folding knows only float32 and float16
+
     def notes(self, program: Program) -> Iterator[str]:
         if any(value.dtype == BF16 for value in program.values()):
             yield "bfloat16 needs a GPU of compute capability 8.0 or more (Ampere or later)"

@@ -9,9 +9,10 @@ from difflib import SequenceMatcher
 import numpy as np
 
 from ..formats.programs import source_line
-from ..ir.dataflow import links
+from ..ir.dataflow import links, upstream
 from ..ir.dtypes import LARGEST, LOW, SMALLEST_NORMAL
 from ..ir.model import Op, Program, Value
+from ..ir.ports import has_trait
 from .measures import error
 from .probes import Range, Sight
 
@@ -32,7 +33,9 @@ class Culprit:
 def pair_ops(original: Program, converted: Program) -> dict[Op, Op]:
     """Each converted op's original. Other converters add unmarked casts, and reorder ops."""
     old, new = list(original.numbered()), list(converted.numbered())
-    if [op.kind for op in old] == [op.kind for op in new]:
+    if len(old) == len(new) and all(
+        a.kind == b.kind or _is_folded(a, b) for a, b in zip(old, new, strict=True)
+    ):
         return dict(zip(new, old, strict=True))
 
     def key(op: Op) -> tuple[str, ...]:
@@ -47,6 +50,17 @@ def pair_ops(original: Program, converted: Program) -> dict[Op, Op]:
     for first, second, size in matcher.get_matching_blocks():
         pairs.update(zip(new[first : first + size], old[second : second + size], strict=True))
     return pairs
+
+
+def _is_folded(original: Op, converted: Op) -> bool:
+    return original.kind == "batch_norm" and converted.kind in ("add", "scale")
+
+
+def _rescaled(pairs: Mapping[Op, Op]) -> set[Value]:
+    """What lies between a convolution and the place of the batch norm that was folded into it."""
+    starts = [v for op, old in pairs.items() if _is_folded(old, op) for v in op.operands()]
+    between = upstream(starts, lambda op: not has_trait(op, "convolution"))
+    return {*starts, *(value for op in between for value in op.operands())}
 
 
 class Contrast:
@@ -70,6 +84,8 @@ class Contrast:
             elif op.kind == "cast" and (source := op.input("x")) in self._twins:
                 self._twins.update(dict.fromkeys(op.results(), self._twins[source]))
         self.expected = {v: expected[t] for v, t in self._twins.items() if t in expected}
+        for value in _rescaled(self._pairs):
+            self.expected.pop(value, None)
 
     def error(self, value: Value, turns: slice = slice(None)) -> float | None:
         """Estimated from a sample of the elements."""

@@ -1,18 +1,24 @@
 """Converting an inference program and its weights."""
 
 from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from ...amp.plan import Context
 from ...amp.planner import make_plan
 from ...analysis.anatomy import AFTER_MINIMIZE
+from ...analysis.folds import find_folds
 from ...errors import InputError
 from ...formats.output import Stage
+from ...formats.programs import serialise_program
 from ...formats.streaming import peaks, write_weights
 from ...formats.weights import Weights, find_weights, require_weights
 from ...ir.dtypes import FP32, ITEM_SIZE
 from ...options import TRAINING_OPTIONS
 from ...passes.casts import apply_plan
+from ...passes.folding import apply_folds, overflowing_peaks, wanted_folds
+from ...report.units import counted
 from .job import Job, changed_flags
 from .rewrite import Rewrite
 
@@ -24,10 +30,9 @@ def convert_inference(job: Job) -> Rewrite:
     _refuse_training_flags(job)
     program, options = job.main, job.options
     weights = _weights(job)
-    found = {}
+    originals, found, notes = weights, dict[str, float](), list[str]()
     if weights is not None:
-        with job.progress.task("Checking weights", weights.nbytes) as advance:
-            found = peaks(weights, advance)
+        weights, found, notes = _folded(job, weights)
     context = Context(found, stores_low=not options.no_params)
     calibration = _calibration(job, weights, context) if job.inputs and weights else None
     if calibration:
@@ -36,17 +41,17 @@ def convert_inference(job: Job) -> Rewrite:
     plan = make_plan(program, options, context)
     apply_plan(program, plan)
     rewrite = Rewrite({job.path.name: program}, plan.reasons, options)
-    rewrite.notes += plan.notes
+    rewrite.notes += notes + plan.notes
     rewrite.warnings += plan.warnings
     if calibration:
         rewrite.warnings += calibration.warnings
         rewrite.sections["data"] = calibration.section
-    if weights is None:
+    if weights is None or originals is None:
         rewrite.warnings.append("no weights were read, so none was checked for overflow")
     else:
-        rewrite.read += weights.paths()
+        rewrite.read += originals.paths()
         if not options.no_params:
-            _add_weights(rewrite, weights, job)
+            _add_weights(rewrite, weights, originals.nbytes, job)
     unused = [name for name in TRAINING_OPTIONS if name != "loss_scaling"]
     if flags := changed_flags(job.options, unused):
         rewrite.warnings.append(f"{', '.join(flags)}: ignored, since this program does not train")
@@ -62,6 +67,19 @@ def _refuse_training_flags(job: Job) -> None:
         )
 
 
+def _folded(job: Job, weights: Weights) -> tuple[Weights, dict[str, float], list[str]]:
+    """Folds what the target needs. Returns the weights, their peaks as it will see them, notes."""
+    folds = find_folds(job.main, weights)
+    wanted = wanted_folds(job.main, folds, job.options)
+    folded = apply_folds(job.main, weights, wanted)
+    with job.progress.task("Checking weights", folded.nbytes) as advance:
+        found = peaks(folded, advance)
+    left = [fold for fold in folds if fold not in wanted]
+    found |= overflowing_peaks(left, folded, found, job.options.dtype)
+    count = counted(len(wanted), "batch norm")
+    return folded, found, [f"folded {count} into convolutions, in float32"] if wanted else []
+
+
 def _calibration(job: Job, weights: Weights, context: Context) -> "Calibration":
     from ...data.feeds import checked_files
     from ...execution.child import run_in_child
@@ -69,10 +87,12 @@ def _calibration(job: Job, weights: Weights, context: Context) -> "Calibration":
     from ...verification.comparison import SavedModel
 
     files = checked_files(job.inputs, job.main.feeds())
-    model = SavedModel(job.path, weights)
-    return run_in_child(
-        calibrate, model, job.options, context, files, job.tolerance, progress=job.progress
-    )
+    with TemporaryDirectory() as folder:
+        model = SavedModel(Path(folder, job.path.name), weights)
+        model.path.write_bytes(serialise_program(job.main))
+        return run_in_child(
+            calibrate, model, job.options, context, files, job.tolerance, progress=job.progress
+        )
 
 
 def _weights(job: Job) -> Weights | None:
@@ -84,7 +104,7 @@ def _weights(job: Job) -> Weights | None:
         return None  # --no-params asks for the program alone, whatever lies beside it
 
 
-def _add_weights(rewrite: Rewrite, weights: Weights, job: Job) -> None:
+def _add_weights(rewrite: Rewrite, weights: Weights, bytes_before: int, job: Job) -> None:
     declared = {name: value.dtype for name, value in job.main.persistables().items()}
     dtype = job.options.dtype
     records = weights.records.values()
@@ -97,4 +117,4 @@ def _add_weights(rewrite: Rewrite, weights: Weights, job: Job) -> None:
     rewrite.streamed += list(dict.fromkeys(map(weights.file_name, records)))
     rewrite.stream = stream
     after = sum(r.size * ITEM_SIZE[lowered.get(r.name, r.dtype)] for r in records)
-    rewrite.weight_bytes = (weights.nbytes, after)
+    rewrite.weight_bytes = (bytes_before, after)
