@@ -14,6 +14,8 @@ class Reason:
 
     code: str
     text: str
+    # The op from which this one has its reason, where that is another.
+    cause: Op | None = None
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,15 @@ from . import hazards, rules
 from .flow import Flow, is_retargetable
 from .plan import Context, Plan, Reason
 from .policy import Setting, settings
-from .propagation import Assignment, Precision, bind, follow_readers, propagate
+from .propagation import (
+    Assignment,
+    Precision,
+    bind,
+    follow_readers,
+    propagate,
+    read_in_fp32,
+    reads_fp32,
+)
 from .trimming import trim
 
 _CONVERTED = Reason("converted", "an earlier conversion left it in float32")
@@ -161,15 +169,15 @@ def _propagate_backward(
                     "gradient", f"its forward op runs in {assignment.dtype}"
                 )
             else:
-                assignment.keep(op, Reason("gradient", "its forward op runs in float32"))
+                assignment.keep(op, Reason("gradient", "its forward op runs in float32", partner))
         elif not sources:
             constants[op] = None
         elif high := [
             n for n in sources if n.producer not in assignment.low and n.producer not in constants
         ]:
-            assignment.keep(op, Reason("fp32-input", f"it reads {high[0].name}, which is float32"))
+            assignment.keep(op, reads_fp32(high[0]))
         elif not all(map(assignment.can_change, flow.outputs[op])):
-            assignment.keep(op, Reason("fp32-reader", "its result is wanted in float32"))
+            assignment.keep(op, read_in_fp32(op, assignment))
         else:
             assignment.low[op] = Reason("follows", f"it reads only {assignment.dtype} tensors")
     precisions: dict[Value, Precision] = {}

@@ -112,7 +112,18 @@ def _choose(
     gains = not merely_moves or len(flow.outputs[op]) > len(high)
     if setting.level == "O2" and not setting.promote and gains:
         return Precision.LOW, Reason("level", "O2 lowers every op that has a kernel")
-    return Precision.HIGH, Reason("fp32-input", f"it reads {high[0].name}, which is float32")
+    return Precision.HIGH, reads_fp32(high[0])
+
+
+def reads_fp32(node: Value) -> Reason:
+    return Reason("fp32-input", f"it reads {node.name}, which is float32", node.producer)
+
+
+def read_in_fp32(op: Op, assignment: Assignment) -> Reason:
+    flow = assignment.flow
+    readers = (reader for node in flow.outputs[op] for reader in flow.readers.get(node, ()))
+    cause = next((r for r in readers if r is not op and r not in assignment.low), None)
+    return Reason("fp32-reader", "its result is wanted in float32", cause)
 
 
 def follow_readers(op: Op, assignment: Assignment, precisions: Mapping[Value, Precision]) -> None:
@@ -137,7 +148,7 @@ def follow_readers(op: Op, assignment: Assignment, precisions: Mapping[Value, Pr
     elif not flow.inputs[op] and not any(flow.readers.get(node) for node in flow.outputs[op]):
         assignment.keep(op, Reason("operand", "it is a constant that its readers take as it is"))
     else:
-        assignment.keep(op, Reason("fp32-reader", "its result is wanted in float32"))
+        assignment.keep(op, read_in_fp32(op, assignment))
 
 
 _SHARED = Reason("shared-storage", "it updates or hands on a tensor that is stored in float32")

@@ -17,7 +17,7 @@ def trim(assignment: Assignment, ruled: Collection[Op]) -> None:
         ):
             text = f"it lies beside {cause.type} in float32, with no convolution or matmul to gain"
             for op in island:
-                assignment.keep(op, Reason("saves-casts", text))
+                assignment.keep(op, Reason("saves-casts", text, cause))
     tally = _Tally(assignment)
     for op in (*reversed(assignment.flow.ops), *assignment.flow.ops):
         if (
@@ -91,7 +91,10 @@ class _Tally:
         self.low_readers.subtract(inputs)
         self.low_writers.subtract(outputs)
         if sum(map(self.casts, nodes)) < before + picks:
-            self.assignment.keep(op, Reason("saves-casts", "lowering it would only add casts"))
+            cause = _neighbour([op], self.assignment, self.assignment.kept)
+            self.assignment.keep(
+                op, Reason("saves-casts", "lowering it would only add casts", cause)
+            )
         else:
             self.low_readers.update(inputs)
             self.low_writers.update(outputs)

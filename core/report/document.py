@@ -48,10 +48,16 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+class _StoredReason(msgspec.Struct):
+    code: str
+    text: str
+    cause: int | None = None
+
+
 class _StoredOp(msgspec.Struct):
     type: str
     precision: str | None
-    reason: Reason | None
+    reason: _StoredReason | None
 
 
 class _StoredProgram(msgspec.Struct):
@@ -92,4 +98,6 @@ def reported_reasons(report: StoredReport, name: str, program: Program) -> dict[
     ops = list(program.numbered())
     if [(op.type, precision(op)) for op in ops] != [(op.type, op.precision) for op in stored]:
         return None
-    return {op: entry.reason for op, entry in zip(ops, stored, strict=True) if entry.reason}
+    numbered: dict[int | None, Op] = dict(enumerate(ops))
+    reasons = zip(ops, (entry.reason for entry in stored), strict=True)
+    return {op: Reason(r.code, r.text, numbered.get(r.cause)) for op, r in reasons if r}

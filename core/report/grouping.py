@@ -35,8 +35,15 @@ TITLES = {
     "unpaired": "gradients without a forward op",
     "user-black-list": "on your black list",
 }
-# These were never candidates.
-_UNREMARKABLE = ("operand", "own-cast", "update", "master-weight")
+# These were never candidates. The last two are no reasons, but what an op without one is.
+_UNREMARKABLE = {
+    "operand": "constants that are read as they are",
+    "own-cast": "the model's own casts",
+    "update": "the update",
+    "master-weight": "update a master weight",
+    "added": "added by ampify",
+    "none": "compute nothing: feeds, fetches, weights and sizes",
+}
 
 
 @dataclass(frozen=True)
@@ -49,14 +56,22 @@ class KeptGroup:
 
 
 def kept_groups(report: Surveys) -> list[KeptGroup]:
-    """The largest group first."""
+    """The ops that might have been lowered, the largest group first."""
+    return [group for group in fp32_groups(report) if group.code not in _UNREMARKABLE]
+
+
+def fp32_groups(report: Surveys) -> list[KeptGroup]:
+    """Every fp32 op but the added casts, with those that were never candidates last."""
     types: dict[str, Counter[str]] = defaultdict(Counter)
-    programs = each_program(report)
-    for op in (op for survey in programs for op in survey["ops"]):
-        reason = op["reason"]
-        if op["precision"] == FP32 and reason and reason["code"] not in _UNREMARKABLE:
-            types[reason["code"]][op["type"]] += 1
-    reasons = (cast["reason"] for survey in programs for cast in survey["casts"])
-    casts = Counter(reason["code"] for reason in reasons if reason)
-    groups = [KeptGroup(c, TITLES.get(c, c), kept, casts[c]) for c, kept in types.items()]
-    return sorted(groups, key=lambda group: -group.types.total())
+    casts = Counter[str]()
+    for survey in each_program(report):
+        for op in survey["ops"]:
+            if op["precision"] == FP32:
+                types[op["reason"]["code"] if op["reason"] else "none"][op["type"]] += 1
+        for added in survey["added_ops"]:
+            if added["precision"] == FP32:
+                types["added"][added["type"]] += 1
+        casts.update(cast["reason"]["code"] for cast in survey["casts"] if cast["reason"])
+    titles = TITLES | _UNREMARKABLE
+    groups = [KeptGroup(c, titles.get(c, c), kept, casts[c]) for c, kept in types.items()]
+    return sorted(groups, key=lambda group: (group.code in _UNREMARKABLE, -group.types.total()))

@@ -14,6 +14,8 @@ class Tensor(TypedDict):
 class ReasonEntry(TypedDict):
     code: str
     text: str
+    # The number of the op from which it follows.
+    cause: int | None
 
 
 class Mention(TypedDict):
@@ -23,14 +25,19 @@ class Mention(TypedDict):
     type: str
 
 
-class OpEntry(TypedDict):
-    number: int
+class AddedOpEntry(TypedDict):
+    # In the program's listing, as report.diff counts lines.
+    line: int
     type: str
     block: int
     scope: str
     precision: str | None
     inputs: list[str]
     outputs: list[str]
+
+
+class OpEntry(AddedOpEntry):
+    number: int
     reason: ReasonEntry | None
 
 
@@ -42,6 +49,7 @@ class BlockEntry(TypedDict):
 class Place(TypedDict):
     block: int
     after_op: int | None
+    line: int
 
 
 # `from` is a keyword, which the class syntax cannot spell.
@@ -78,6 +86,8 @@ class Survey(TypedDict):
     blocks: list[BlockEntry]
     casts: list[CastEntry]
     ops: list[OpEntry]
+    # Those that ampify added, but for casts.
+    added_ops: list[AddedOpEntry]
 
 
 class Sections(TypedDict, total=False):

@@ -7,7 +7,16 @@ from ..ir.dataflow import readers
 from ..ir.dtypes import LOW
 from ..ir.model import Op, Program, Value
 from ..ir.ports import contractions, precision
-from .schema import BlockEntry, CastEntry, Mention, OpEntry, ReasonEntry, Survey, Surveys, Tensor
+from .schema import (
+    AddedOpEntry,
+    BlockEntry,
+    CastEntry,
+    Mention,
+    ReasonEntry,
+    Survey,
+    Surveys,
+    Tensor,
+)
 from .schema import Json as Json
 
 
@@ -38,6 +47,7 @@ def _describe(name: str, program: Program, reasons: Mapping[Op, Reason]) -> Surv
     """`reasons` explains the ops; the reason for each cast follows from its neighbours'."""
     numbers = program.numbered()
     blocks = {op: index for index, block in enumerate(program.blocks()) for op in block.ops}
+    lines = {op: line for line, op in enumerate(program.walk(), len(program.inputs) + 1)}
     low, total = contractions(program.walk())
     return {
         "program": name,
@@ -47,8 +57,20 @@ def _describe(name: str, program: Program, reasons: Mapping[Op, Reason]) -> Surv
         "feeds": [_tensor(value.name, value) for value in program.feeds()],
         "fetches": [_tensor(name, value) for name, value in program.fetches()],
         "blocks": _blocks(program, numbers, blocks),
-        "casts": _casts(program, numbers, blocks, reasons),
-        "ops": [_op(op, number, blocks[op], reasons.get(op)) for op, number in numbers.items()],
+        "casts": _casts(program, numbers, blocks, lines, reasons),
+        "ops": [
+            {
+                "number": n,
+                **_op(op, blocks[op], lines[op]),
+                "reason": _reason(reasons.get(op), numbers),
+            }
+            for op, n in numbers.items()
+        ],
+        "added_ops": [
+            _op(op, blocks[op], line)
+            for op, line in lines.items()
+            if op.added and op.kind != "cast"
+        ],
     }
 
 
@@ -60,20 +82,22 @@ def _tensor(name: str, value: Value) -> Tensor:
     return {"name": name, "dtype": value.dtype, "shape": list(value.shape or ())}
 
 
-def _reason(reason: Reason | None) -> ReasonEntry | None:
-    return None if reason is None else {"code": reason.code, "text": reason.text}
+def _reason(reason: Reason | None, numbers: Mapping[Op, int]) -> ReasonEntry | None:
+    if reason is None:
+        return None
+    cause = numbers.get(reason.cause) if reason.cause else None
+    return {"code": reason.code, "text": reason.text, "cause": cause}
 
 
-def _op(op: Op, number: int, block: int, reason: Reason | None) -> OpEntry:
+def _op(op: Op, block: int, line: int) -> AddedOpEntry:
     return {
-        "number": number,
         "type": op.type,
+        "line": line,
         "block": block,
         "scope": op.scope,
         "precision": precision(op),
         "inputs": [value.name for value in op.operands()],
         "outputs": [value.name for value in op.results()],
-        "reason": _reason(reason),
     }
 
 
@@ -94,17 +118,18 @@ def _casts(
     program: Program,
     numbers: Mapping[Op, int],
     blocks: Mapping[Op, int],
+    lines: Mapping[Op, int],
     reasons: Mapping[Op, Reason],
 ) -> list[CastEntry]:
     read_by, previous = readers(program), None
     casts: list[CastEntry] = []
-    for op in program.walk():
-        x, out = op.input("x"), op.output("out")
+    for op, line in lines.items():
         if op.kind == "cast":
+            x, out = op.input("x"), op.output("out")
             consumers = read_by[out] if out else []
             casts.append(
                 {
-                    "place": {"block": blocks[op], "after_op": previous},
+                    "place": {"block": blocks[op], "after_op": previous, "line": line},
                     "from": x.dtype if x else None,
                     "to": out.dtype if out else None,
                     "tensor": x.name if x else None,
@@ -112,7 +137,7 @@ def _casts(
                     "producer": _mention(x.producer, numbers) if x and x.producer else None,
                     "readers": [_mention(reader, numbers) for reader in consumers],
                     "added": op.added,
-                    "reason": _reason(_cast_reason(op, consumers, numbers, reasons)),
+                    "reason": _reason(_cast_reason(op, consumers, numbers, reasons), numbers),
                 }
             )
         previous = numbers.get(op, previous)
@@ -132,7 +157,7 @@ def _cast_reason(
     for op in neighbours:
         if op in reasons and op and op in numbers and precision(op) not in LOW:
             text = f"op {numbers[op]} ({op.type}) stays float32: {reasons[op].text}"
-            return Reason(reasons[op].code, text)
+            return Reason(reasons[op].code, text, op)
     if out.dtype in LOW and x.cell.persistable:
         return Reason("weight", f"{x.name} is stored in float32")
     if out.dtype in LOW and (x.producer is None or x.producer.kind == "feed") and x.form == "dense":

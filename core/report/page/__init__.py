@@ -7,11 +7,23 @@ from ...ir.dtypes import LARGEST, SMALLEST, SMALLEST_NORMAL
 from ..document import json_line
 from ..schema import Report
 from .markup import Html, joined
-from .summary import heading, summary
+from .summary import heading, links, summary
 
 PAGE_NAME = "report.html"
 
-_SCRIPTS = ("base.js", "lists.js", "picture.js", "charts.js")
+# In the order in which they build on each other.
+_SCRIPTS = [
+    "elements",
+    "graph",
+    "address",
+    "drawing",
+    "list",
+    "tables",
+    "diff",
+    "selection",
+    "picture",
+    "charts",
+]
 
 
 def render_page(report: Report, diff: str) -> str:
@@ -24,16 +36,17 @@ def render_page(report: Report, diff: str) -> str:
         model=joined([report["model"]]),
         dtype=joined([dtype]),
         heading=heading(report),
+        links=links(report),
         summary=summary(report),
         report=_embedded(report),
         extras=_embedded(extras),
         style=_asset("page.css"),
-        script="\n".join(map(_asset, _SCRIPTS)),
+        script="\n".join(_asset(f"scripts/{name}.js") for name in _SCRIPTS),
     )
 
 
 def _asset(name: str) -> str:
-    return Path(__file__).with_name(name).read_text(encoding="utf-8")
+    return (Path(__file__).parent / name).read_text(encoding="utf-8")
 
 
 def _embedded(document: object) -> Html:

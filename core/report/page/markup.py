@@ -1,11 +1,9 @@
 """HTML in which every string is text unless it was built here."""
 
 from collections.abc import Iterable, Sequence
+from html import escape
 
 from ...ir.listing import printable
-
-# html.escape would load its table of 2,000 entities at every start.
-_ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", '"': "&quot;"})
 
 
 class Html(str):
@@ -13,7 +11,7 @@ class Html(str):
 
 
 def joined(children: Iterable[str]) -> Html:
-    parts = (c if isinstance(c, Html) else printable(c).translate(_ESCAPES) for c in children)
+    parts = (c if isinstance(c, Html) else escape(printable(c)) for c in children)
     return Html("".join(parts))
 
 
@@ -34,7 +32,9 @@ def facts(rows: Iterable[tuple[str, str]]) -> Html:
     return tag("dl", *(joined([tag("dt", label), tag("dd", text)]) for label, text in rows))
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Html:
+def table(
+    headings: Sequence[str], rows: Iterable[Sequence[str]], total: Sequence[str] = ()
+) -> Html:
     """A heading that starts with `#` marks a column of numbers."""
     kinds = ["number" if heading.startswith("#") else "text" for heading in headings]
 
@@ -43,13 +43,20 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Html:
 
     head = tag("thead", row("th", (heading.lstrip("#") for heading in headings)))
     body = tag("tbody", *(row("td", texts) for texts in rows))
-    return tag("div", tag("table", head, body), class_="scroll")
+    foot = tag("tfoot", row("td", total)) if total else ""
+    return tag("div", tag("table", head, body, foot), class_="scroll")
 
 
 def meter(share: float, kind: str = "low") -> Html:
     return tag("span", tag("span", class_=kind, style=f"width:{share:.1%}"), class_="meter")
 
 
-def listed(texts: Sequence[str], most: int = 8) -> str:
-    more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
-    return ", ".join(texts[:most]) + more or "none"
+def folded(count: int, *children: str) -> Html:
+    """`count` further items, which open on a click."""
+    summary = tag("summary", f"and {count:,} more")
+    return tag("details", summary, *children) if count > 0 else Html()
+
+
+def listed(texts: Sequence[str], most: int = 8) -> Html:
+    rest = folded(len(texts) - most, ", ".join(texts[most:]))
+    return joined([", ".join(texts[:most]) or "none", rest])

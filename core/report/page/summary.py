@@ -1,9 +1,10 @@
 """The part of the page that reads without scripts."""
 
 import json
+import math
 
 from ...ir.dtypes import LOW
-from ..grouping import KeptGroup, kept_groups
+from ..grouping import KeptGroup, fp32_groups
 from ..schema import Json, Report, Tensor
 from ..units import counted, size
 from .markup import Html, facts, joined, listed, meter, section, table, tag
@@ -14,7 +15,14 @@ def heading(report: Report) -> Html:
     options = report["options"]
     how = "with no change of precision" if options["level"] == "O0" else f"to {options['dtype']}"
     lead = joined([tag("code", report["program"]), f" converted {how} at {options['level']}"])
+    lead = joined([lead, f", for {report['target_runtime']}"])
     return joined([tag("h1", report["model"]), tag("p", lead, class_="muted")])
+
+
+def links(report: Report) -> Html:
+    """To the sections that only some reports have."""
+    titles = {"training": "Training", "split": "Servers"}
+    return joined(tag("a", title, href=f"#{key}") for key, title in titles.items() if key in report)
 
 
 def summary(report: Report) -> Html:
@@ -23,6 +31,7 @@ def summary(report: Report) -> Html:
     return joined(
         [
             tag("div", *_figures(report), class_="figures"),
+            _extremes(report),
             *(tag("p", tag("b", kind), " ", text, class_=kind.lower()) for kind, text in messages),
             _settings(report),
             _kept(report),
@@ -42,7 +51,8 @@ def _figures(report: Report) -> list[Html]:
     figures = []
     before, after = totals["weight_bytes_before"], totals["weight_bytes_after"]
     if before and after:
-        detail = f"{size(before)} before"
+        change = f"{size(abs(before - after))} {'more' if after > before else 'saved'}"
+        detail = f"{size(before)} before: {change}"
         figures.append(_figure("Weights", size(after), detail, min(after / before, 1)))
     low, total = report["contractions"]["low"], report["contractions"]["total"]
     if total:
@@ -63,25 +73,49 @@ def _error(data: Json) -> Html:
     detail = f"on {counted(data['files'], 'input file')}"
     if data["tolerance"]:
         detail += f", with a tolerance of {data['tolerance']:g}"
-    return _figure(
-        "Error", "not finite" if data["error"] is None else f"{data['error']:.2g}", detail
-    )
+    return _figure("Error", _scientific(data["error"]), detail)
+
+
+def _extremes(report: Report) -> Html:
+    """The ops at which the data showed the largest value and the largest error."""
+    measures = report["data"]["ops"] if "data" in report else []
+    # A magnitude that is not finite is null once stored; an error is null where none was taken.
+    values = {m["number"]: math.inf if m["largest"] is None else m["largest"] for m in measures}
+    errors = {m["number"]: m["error"] for m in measures if m["error"]}
+    rows = []
+    for label, found in (("Largest value", values), ("Largest error", errors)):
+        if found:
+            number = max(found, key=found.__getitem__)
+            op = tag("a", f"op {number} {report['ops'][number]['type']}", href=f"#op={number}")
+            rows.append((label, joined([f"{_scientific(found[number])}, at ", op])))
+    return facts(rows) if rows else Html()
+
+
+def _scientific(number: float | None) -> str:
+    """As the page's scripts write numbers."""
+    if number is None or not math.isfinite(number):
+        return "not finite"
+    digits, power = f"{number:.1e}".split("e")
+    return f"{digits}e{int(power):+}"
 
 
 def _kept(report: Report) -> Html:
-    groups = kept_groups(report)
+    groups = fp32_groups(report)
     if report["options"]["level"] == "O0" or not groups:
         return Html()
-    rows = table(["#Ops", "Reason", "Types", "#Cost in casts"], map(_kept_row, groups))
+    ops, casts = sum(g.types.total() for g in groups), sum(g.casts for g in groups)
+    total = [f"{ops:,}", "in all", "", f"{casts:,}"]
+    rows = table(["#Ops", "Reason", "Types", "#Cost in casts"], map(_kept_row, groups), total)
     return section("kept", "What stayed in float32", rows)
 
 
 def _kept_row(group: KeptGroup) -> list[str]:
     common = group.types.most_common()
     types = [name if count == 1 else f"{name} ({count:,})" for name, count in common]
+    filters = f"precision=float32&reason={group.code}&opsFilter=&opsPage="
     return [
         f"{group.types.total():,}",
-        tag("a", group.title, href="#ops", data_reason=group.code),
+        tag("a", group.title, href=f"#to=ops&{filters}"),
         listed(types),
         f"{group.casts:,}",
     ]

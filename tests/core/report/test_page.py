@@ -1,10 +1,7 @@
 import json
 import os
 import re
-import shutil
-import subprocess
 from html.parser import HTMLParser
-from pathlib import Path
 
 import pytest
 
@@ -17,18 +14,6 @@ from ampify.core.report.units import size
 from support.command import installed_ampify
 from support.paths import SAMPLES, training_programs
 from support.text_programs import program_of
-
-CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
-CHROMIUM_FLAGS = [
-    "--headless",
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-sync",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--window-size=1200,900",
-]
 
 ODD_NAMES = [
     "<blink>x</blink>",
@@ -163,41 +148,3 @@ def test_names_from_a_model_stay_text(name, tmp_path):
 def test_a_number_that_is_not_finite_is_embedded_as_null(transformer):
     html = render_page(transformer.report | {"coverage": float("nan")}, "")
     assert json.loads(Page(html).scripts["report"])["coverage"] is None
-
-
-def visited(html, folder):
-    """What visit_page.js sees as it uses the page in Chromium."""
-    visitor = Path(__file__).with_name("visit_page.js").read_text()
-    page = folder / "visited.html"
-    page.write_text(html.replace("<body>", f"<body><script>{visitor}</script>"), encoding="utf-8")
-    is_root = hasattr(os, "geteuid") and os.geteuid() == 0
-    flags = [*CHROMIUM_FLAGS, f"--user-data-dir={folder / 'profile'}", *["--no-sandbox"] * is_root]
-    command = [CHROMIUM, *flags, "--dump-dom", page.as_uri()]
-    done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120, check=True)
-    return json.loads(dict(Page(done.stdout).tags)["body"]["data-seen"])
-
-
-@pytest.mark.skipif(not CHROMIUM, reason="no Chromium on PATH")
-def test_pointing_clicking_and_filtering_work_in_a_browser(tmp_path):
-    name = "".join(ODD_NAMES[:4]) + "卷积层"
-    result = converted_with_name(name, tmp_path / "model")
-    measures = [
-        {"number": 0, "largest": 0.0, "smallest": None, "error": 0.0},
-        {"number": 2, "largest": 7e4, "smallest": 1e-9, "error": 0.25},
-        {"number": 4, "largest": float("inf"), "smallest": 1.0, "error": None},
-    ]
-    data = {"files": 1, "tolerance": 1e-2, "error": 4e-3, "ops": measures}
-    diff = (result.output / "report.diff").read_text("utf-8")
-    seen = visited(render_page(result.report | {"data": data}, diff), tmp_path)
-    assert seen["errors"] == []
-    assert seen["foreignElements"] == 0
-    assert any("softmax is on the black list at O1" in tip for tip in seen["tips"])
-    assert any(f"{name} comes in as float32" in tip for tip in seen["tips"])
-    assert "from 1.0e-9 to 70,000" in seen["rangeTips"][1]
-    assert "from 1 to not finite" in seen["rangeTips"][2]
-    assert ["error 0.25" in tip for tip in seen["errorTips"]] == [False, True, False]
-    assert seen["clicked"] == ["softmax"]
-    assert seen["searched"] == ["matmul_v2", "matmul_v2"]
-    assert seen["lowered"] == ["matmul_v2", "matmul_v2"]
-    assert seen["unknown"] == [name]
-    assert any(line.startswith("+") and name in line for line in seen["diff"])

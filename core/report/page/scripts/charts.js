@@ -2,15 +2,15 @@
 
 const CHART = { height: 250, left: 44, top: 14, bottom: 226 };
 
-// Splits the measures into at most `count` runs. A run is shown by its worst op.
+// Splits the measured ops into at most `count` runs. A run is shown by its worst op.
 function binned(count, height) {
-  const all = [...measures.values()];
-  const size = Math.ceil(all.length / count);
+  const size = Math.ceil(measured.length / count);
   const bins = [];
-  for (let start = 0; start < all.length; start += size) {
-    const run = all.slice(start, start + size);
-    const worst = run.reduce((a, b) => (height(b) > height(a) ? b : a));
-    bins.push({ run, op: ops[worst.number], top: height(worst) });
+  for (let start = 0; start < measured.length; start += size) {
+    const run = measured.slice(start, start + size);
+    const node = run.reduce((a, b) => (height(b) > height(a) ? b : a));
+    const remark = run[1] && `the highest of ${run.length} ops here`;
+    bins.push({ run, node, remark, top: height(node) });
   }
   return bins;
 }
@@ -29,7 +29,8 @@ function logChart({ height, foot, lowest, highest, lines }) {
     right = width;
     bins = binned(Math.max(1, Math.floor((right - CHART.left) / 3)), height);
     pitch = (right - CHART.left) / bins.length;
-    bins.forEach((bin, index) => (bin.x = CHART.left + index * pitch));
+    const box = { y: CHART.top, width: pitch, height: CHART.bottom - CHART.top };
+    bins.forEach((bin, index) => Object.assign(bin, box, { x: CHART.left + index * pitch }));
     return CHART.height;
   }
 
@@ -64,36 +65,31 @@ function logChart({ height, foot, lowest, highest, lines }) {
     const width = Math.min(pitch - (pitch > 5 ? 1.5 : 0.5), 24);
     for (const bin of bins.filter((bin) => bin.top > 0)) {
       const [x, top] = [bin.x + (pitch - width) / 2, y(bin.top)];
-      pen.fillStyle = colours[`${shade(bin.op.precision)}-tint`];
+      pen.fillStyle = colours[`${tone(bin.node.precision)}-tint`];
       pen.fillRect(x, top, width, y(foot(bin)) - top);
-      pen.fillStyle = colours[shade(bin.op.precision)];
+      pen.fillStyle = colours[tone(bin.node.precision)];
       pen.fillRect(x, top - 1.5, width, 3);
     }
     for (const line of lines) paintLine(pen, colours, line);
   }
 
-  function mark(pen, colours, bin) {
-    pen.strokeStyle = colours.ink;
-    pen.strokeRect(bin.x, CHART.top, pitch, CHART.bottom - CHART.top);
-  }
-
   const at = (x) => bins[Math.floor((x - CHART.left) / pitch)];
-  const among = (run) => (run.length > 1 ? small(`the highest of ${run.length} ops here`) : null);
-  const tip = (bin) => [...opTip(bin.op), among(bin.run)];
-  return { layOut, paint, mark, at, tip, open: (bin) => opList.reveal(bin.op) };
+  const itemOf = (node) => bins.find((bin) => bin.run.includes(node));
+  const beside = (bin, step) => bins[bins.indexOf(bin) + step];
+  return { layOut, paint, items: () => bins, itemOf, at, beside };
 }
 
-// The finite values above 0 that the measures have under `key`, and `others`, in order.
+// The finite values above 0 that the ops have under `key`, and `others`, in order.
 function spread(key, ...others) {
-  const values = [...measures.values()].map((measure) => measure[key]);
-  return [...values, ...others].filter((value) => value > 0).sort((a, b) => a - b);
+  const values = measured.map((op) => op[key]);
+  return [...values, ...others].filter((n) => n > 0 && n < Infinity).sort((a, b) => a - b);
 }
 
 function rangeChart() {
   // On bfloat16's axis the two lower limits lie too close for both to be named.
   const subnormal = [limits.normal, `loses digits below ${figure(limits.normal)}`];
   return logChart({
-    height: ({ largest }) => largest ?? Infinity,
+    height: ({ largest }) => largest,
     foot: ({ run }) =>
       Math.min(...run.map(({ smallest }) => smallest ?? Infinity), Number.MAX_VALUE),
     lowest: limits.smallest / 10,
@@ -118,7 +114,7 @@ function errorChart() {
   });
 }
 
-if (measures.size) {
+if (measured.length) {
   byId("errors").hidden = !spread("error").length;
   mountDrawing(byId("range-chart"), rangeChart());
   if (!byId("errors").hidden) mountDrawing(byId("error-chart"), errorChart());
