@@ -60,6 +60,7 @@ SHARED = """
         k = conv2d(g, w, groups=1, CONV)
         y = batch_norm(k, NORM)
 """
+WRITTEN = {"desc": "y, m, v,", "pir": "y, new_m, new_v,"}
 CASES = {
     "plain": lambda format: model(layer()),
     "channels last": lambda format: model(layer(), layout="NHWC"),
@@ -67,7 +68,8 @@ CASES = {
     "transposed": lambda format: model(layer("conv2d_transpose")),
     "transposed in groups": lambda format: model(layer("conv2d_transpose", 2), "[4, 2, 1, 1]"),
     "with a bias": lambda format: model(biased(format)),
-    "shared": lambda format: model(SHARED),
+    # PIR goes on reading the stored statistics, where ProgramDesc reads them as rewritten.
+    "shared": lambda format: model(SHARED).replace("y, m, v,", WRITTEN[format]),
 }
 
 
