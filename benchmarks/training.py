@@ -59,16 +59,14 @@ def casts(model: Path, level: str) -> int:
 
 def rewrite_seconds(model: Path) -> float:
     """From programs in memory to programs in memory, which is all that the peer is timed on."""
-    from ampify.core.analysis.anatomy import analyse
     from ampify.core.formats.programs import read_program
-    from ampify.core.ir.build import Builder
     from ampify.core.options import ConvertOptions
-    from ampify.core.passes.state import State
-    from ampify.core.passes.training import mix_training
+    from ampify.core.passes.pipeline import TrainingProgram
+    from ampify.core.passes.training import UNSPLIT
 
     main, startup = (read_program(model / f"{stem}.pdmodel") for stem in ("main", "startup"))
     start = time.perf_counter()
-    mix_training(analyse(main), State(Builder(main), startup), ConvertOptions().resolved(), {})
+    TrainingProgram(model, main, startup, ConvertOptions().resolved()).run(*UNSPLIT)
     return time.perf_counter() - start
 
 

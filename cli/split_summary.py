@@ -1,6 +1,6 @@
 """A split in a few lines: the roles, the placement and the traffic."""
 
-from ampify.core.report.survey import Json
+from ampify.core.report.sections import PlacedEntry, SplitSection, Traffic
 from ampify.core.report.units import counted, size
 
 from .console import labelled
@@ -8,7 +8,7 @@ from .console import labelled
 _PARAMETERS_SHOWN = 8
 
 
-def split_rows(split: Json) -> list[tuple[str, str]]:
+def split_rows(split: SplitSection) -> list[tuple[str, str]]:
     roles = (
         f"{counted(split['trainers'], 'trainer')} and {counted(len(split['servers']), 'server')}"
     )
@@ -28,13 +28,13 @@ def split_rows(split: Json) -> list[tuple[str, str]]:
     return [*rows, *_placement(split["parameters"]), ("traffic", _traffic(split["traffic"]))]
 
 
-def _placement(parameters: list[Json]) -> list[tuple[str, str]]:
+def _placement(parameters: list[PlacedEntry]) -> list[tuple[str, str]]:
     largest = sorted(parameters, key=lambda p: -sum(shard["bytes"] for shard in p["shards"]))
     lines = [f"{p['name']} {p['shape']}: {_where(p)}" for p in largest[:_PARAMETERS_SHOWN]]
     return labelled("placement", lines, len(largest))
 
 
-def _where(parameter: Json) -> str:
+def _where(parameter: PlacedEntry) -> str:
     shards = parameter["shards"]
     if len(shards) == 1:
         why = f" ({parameter['whole']})" if parameter["whole"] else ""
@@ -44,7 +44,7 @@ def _where(parameter: Json) -> str:
     return ", ".join(f"{s['start']}:{s['stop']} on server-{s['server']}" for s in shards)
 
 
-def _traffic(traffic: Json) -> str:
+def _traffic(traffic: Traffic) -> str:
     when = "a step" if traffic["every"] == 1 else f"in {counted(traffic['every'], 'step')}"
     pushed = f"{size(traffic['push_bytes'])} of {traffic['gradient_dtype']}"
     return (

@@ -1,10 +1,10 @@
 """The report's section on training, in a few lines."""
 
-from ampify.core.report.survey import Json
+from ampify.core.report.sections import TrainingSection
 from ampify.core.report.units import counted
 
 
-def training_rows(training: Json) -> list[tuple[str, str]]:
+def training_rows(training: TrainingSection) -> list[tuple[str, str]]:
     ops, scaling = training["ops"], training["loss_scaling"]
     parameters = counted(training["parameters"], "parameter")
     if sparse := training["sparse_parameters"]:

@@ -1,6 +1,9 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
+from ampify.core.passes.pipeline import CHECKS
+from ampify.core.targets.check import type_faults
+
 from support.paths import FORMATS
 
 settings.register_profile(
@@ -11,6 +14,14 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def check_types(training):
+    for program in (training.main, training.startup):
+        assert [fault.describe(program.numbered()) for fault in type_faults(program)] == []
+
+
+CHECKS.append(check_types)
 
 
 @pytest.fixture(params=FORMATS, scope="session")

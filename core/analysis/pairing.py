@@ -7,7 +7,7 @@ from itertools import islice
 from ..ir.model import Op, Value
 from ..ir.ports import is_gradient
 from ..ops import spec
-from .stages import Seed
+from .op_roles import Seed
 
 # The ordinary op that Paddle writes as the gradient of each of these.
 _WRITTEN_AS = {

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..amp.plan import Reason
-from ..analysis.anatomy import is_training
+from ..analysis.graph import is_training
 from ..formats.folders import load_program
 from ..ir.model import Op, Program
 from ..options import ConvertOptions, StrPath
-from ..partition.cluster import is_fleet, is_split, main_program
+from ..partition.folder import is_split, main_program, read_split
 from ..report.document import REPORT_NAME, StoredReport, read_report, reported_reasons
 from ..report.gates import gate_failures
-from ..report.schema import Inspection, Json, Sections
+from ..report.schema import Inspection, Sections
 from ..report.survey import describe_all
 from ..targets import Target, target_named, target_of
 from ..targets.check import type_faults
@@ -46,11 +46,7 @@ def inspect(
     reasons, warnings = _reasons(earlier, programs) if earlier else ({}, [])
     judge = target_named(target) if target else target_of(next(iter(loaded.values())), folder)
     faults = _type_faults(programs, judge)
-    sections = Sections()
-    if of_split:
-        sections["split"] = _split(folder, earlier and earlier.split)
-    elif training := _training(*programs.values()):
-        sections["training"] = training
+    sections = _sections(next(iter(programs.values())), folder if of_split else None, earlier)
     surveys = describe_all(programs, reasons)
     failures = [f"ill-typed: {fault}" for fault in faults] + gate_failures(surveys, gates)
     report: Inspection = {
@@ -81,22 +77,13 @@ def _type_faults(programs: dict[str, Program], target: Target) -> list[str]:
     return faults
 
 
-def _split(folder: Path, reported: object) -> Json:
-    from ..partition.fleet.folder import read_folder
-    from ..partition.fleet.section import split_section
-    from ..partition.modes import reported_estimate
-    from ..partition.servers.folder import read_split
-    from ..partition.servers.section import described_again
+def _sections(program: Program, split: Path | None, earlier: StoredReport | None) -> Sections:
+    if split:
+        from ..report.split import described_again
 
-    if not is_fleet(folder):
-        return described_again(read_split(folder), reported)
-    fleet = read_folder(folder)
-    return split_section(fleet.layout, fleet.main, reported_estimate(reported))
+        return {"split": described_again(read_split(split), earlier and earlier.split)}
+    if is_training(program):
+        from ..report.training import training_section
 
-
-def _training(program: Program) -> Json | None:
-    if not is_training(program):
-        return None
-    from ..report.training import training_section
-
-    return training_section(program)
+        return {"training": training_section(program)}
+    return {}

@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import InputError
 from ..execution.child import run_in_child
 from ..options import StrPath
-from ..partition.cluster import is_fleet, is_split
+from ..partition.folder import is_split, read_plan
 from ..progress import Progress
 from ..training.job import TrainOptions, TrainResult
 from ..training.one_process import train_in_one_process
@@ -37,7 +37,7 @@ def train(
 
 def _dispatch(folder: Path, options: TrainOptions, progress: Progress) -> TrainResult:
     # A split's runtime is imported on demand: it is large, and some of it loads only on Unix.
-    if is_fleet(folder):
+    if is_split(folder) and read_plan(folder).runtime == "fleet":
         from ..training.fleet.launcher import train_on_fleet
 
         return run_in_child(train_on_fleet, folder, options, progress=progress)

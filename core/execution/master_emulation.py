@@ -1,6 +1,6 @@
 """Optimizers with master weights, on CPU kernels, which ignore them."""
 
-from ..analysis.stages import is_optimizer
+from ..analysis.op_roles import is_optimizer
 from ..ir.build import OPTIMIZE, Builder
 from ..ir.model import Op, Program
 

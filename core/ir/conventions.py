@@ -7,23 +7,39 @@ from .model import Format, Program
 
 class Conventions(NamedTuple):
     title: str
+    suffix: str
     # Ops and callers find a tensor by its variable, which is declared once and with one dtype.
     declares_variables: bool
     # Whether the name scope of paddle.static.amp.fp16_guard survives saving.
     saves_guards: bool
     # Whether an elementwise op can align its second operand with any axis of the first.
     broadcasts_from_axis: bool
+    # What ends the type of an op that overwrites its operand.
+    in_place: str
+    runs_on_fleet: bool
 
 
-_CONVENTIONS: dict[Format, Conventions] = {
+CONVENTIONS: dict[Format, Conventions] = {
     "desc": Conventions(
-        "ProgramDesc", declares_variables=True, saves_guards=True, broadcasts_from_axis=True
+        "ProgramDesc",
+        ".pdmodel",
+        declares_variables=True,
+        saves_guards=True,
+        broadcasts_from_axis=True,
+        in_place="",
+        runs_on_fleet=True,
     ),
     "pir": Conventions(
-        "PIR", declares_variables=False, saves_guards=False, broadcasts_from_axis=False
+        "PIR",
+        ".json",
+        declares_variables=False,
+        saves_guards=False,
+        broadcasts_from_axis=False,
+        in_place="_",
+        runs_on_fleet=False,
     ),
 }
 
 
 def conventions(program: Program) -> Conventions:
-    return _CONVENTIONS[program.format]
+    return CONVENTIONS[program.format]

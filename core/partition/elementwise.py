@@ -1,6 +1,6 @@
 """The ops that give the same result on a tensor's shards as on the whole."""
 
-from ..analysis.stages import constant
+from ..analysis.op_roles import constant
 from ..ir.model import Op
 
 _ELEMENTWISE = frozenset(

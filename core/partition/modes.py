@@ -2,11 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
-from ..analysis.anatomy import Anatomy
-from ..formats.typed_json import parsed
+from ..analysis.graph import TrainingGraph
 from ..ir.dtypes import ITEM_SIZE
 from ..ir.model import Value
 
@@ -28,16 +26,16 @@ class Estimate:
 
 
 def estimate(
-    anatomies: Sequence[Anatomy], trainer_memory: int, obstacle: str | None = None
+    graphs: Sequence[TrainingGraph], trainer_memory: int, obstacle: str | None = None
 ) -> Estimate:
     """`obstacle` is what else rules geo out, if anything does."""
-    parameters = sum({p.name: p.value.nbytes for a in anatomies for p in a.parameters}.values())
+    parameters = sum({p.name: p.value.nbytes for a in graphs for p in a.parameters}.values())
     activations = max(
-        sum(bytes_at_batch(v) for op in anatomy.forward for v in _activations(op.outputs))
-        for anatomy in anatomies
+        sum(bytes_at_batch(v) for op in graph.forward for v in _activations(op.outputs))
+        for graph in graphs
     )
     needed = _COPIES * parameters + activations
-    obstacle = not_sgd(anatomies) or obstacle
+    obstacle = not_sgd(graphs) or obstacle
     if not obstacle and needed > trainer_memory:
         obstacle = "the model does not fit in a trainer's memory"
     reason = obstacle or "the optimizer is SGD, and the model fits in a trainer's memory"
@@ -45,16 +43,8 @@ def estimate(
     return Estimate(parameters, activations, needed, trainer_memory, mode, reason)
 
 
-def reported_estimate(section: Any) -> dict[str, Any] | None:
-    """The estimate in an earlier report's section on the split, if that is intact."""
-    try:
-        return asdict(parsed(Estimate, section["estimate"]))
-    except (LookupError, TypeError, ValueError):
-        return None
-
-
-def not_sgd(anatomies: Sequence[Anatomy]) -> str | None:
-    others = sorted({op.kind for a in anatomies for op in a.optimizers} - {"sgd"})
+def not_sgd(graphs: Sequence[TrainingGraph]) -> str | None:
+    others = sorted({op.kind for a in graphs for op in a.optimizers} - {"sgd"})
     return f"the optimizer is {others[0]}, not SGD" if others else None
 
 

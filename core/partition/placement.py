@@ -3,16 +3,20 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
-@dataclass(frozen=True)
-class Shard:
+class Shard(Struct, frozen=True):
     """The rows `start:stop:step` of a tensor. A server has at most one shard of each."""
 
-    server: int
-    start: int
-    stop: int
-    step: int = 1
+    server: Count
+    start: Count
+    stop: Count
+    step: Count = 1
 
     @property
     def rows(self) -> slice:

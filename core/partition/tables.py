@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..analysis.anatomy import Anatomy
+from ..analysis.graph import TrainingGraph
 from ..ir.dataflow import readers, upstream
 from ..ir.model import Cell, Op, Program, Value
 from ..ir.ports import category, has_trait
@@ -22,11 +22,13 @@ class Embedding:
     gradient: Value | None
 
 
-def find_tables(program: Program, anatomy: Anatomy) -> tuple[dict[str, Embedding], dict[str, str]]:
+def find_tables(
+    program: Program, graph: TrainingGraph
+) -> tuple[dict[str, Embedding], dict[str, str]]:
     """The sparse tables that can be pulled by row, and why each other one cannot."""
-    read_by, update = readers(program), set(anatomy.update)
-    passes = {*anatomy.forward, *anatomy.backward}
-    gradients = {p.name: p.gradient for p in anatomy.parameters}
+    read_by, update = readers(program), set(graph.update)
+    passes = {*graph.forward, *graph.backward}
+    gradients = {p.name: p.gradient for p in graph.parameters}
     weights = [op.input("weight") for op in program.walk() if _is_sparse_lookup(op)]
     tables, refused = {}, {}
     for value in dict.fromkeys(v for v in weights if v and v.cell.persistable):
@@ -36,7 +38,7 @@ def find_tables(program: Program, anatomy: Anatomy) -> tuple[dict[str, Embedding
         table = Embedding(
             value,
             [op for op in uses if op.kind == "embedding"],
-            [op for op in anatomy.backward if op in makers],
+            [op for op in graph.backward if op in makers],
             gradient,
         )
         if reason := _obstacle(table, uses, passes):

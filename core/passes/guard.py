@@ -3,36 +3,29 @@
 from collections.abc import Iterable
 from itertools import groupby
 
-from ..analysis.anatomy import Anatomy
 from ..ir.build import FORWARD, OPTIMIZE, Builder
 from ..ir.dataflow import touched, upstream, with_blocks, written
 from ..ir.dtypes import FP32
 from ..ir.model import Cell, Op, Value
-from ..options import ConvertOptions
-from .scaling import Scaler, any_of, divided, scale_seeds, unless, unscale, update_scale
+from .pipeline import TrainingProgram
+from .scaling import any_of, create_scaler, divided, scale_seeds, unless, unscale, update_scale
 
 
-def add_loss_scaling(
-    builder: Builder,
-    anatomy: Anatomy,
-    update: list[Op],
-    gradients: list[Value],
-    scaler: Scaler,
-    options: ConvertOptions,
-) -> int:
-    """`update` and `gradients` are as master weights left them. Returns the number of phases.
-
-    A phase is an update that must be applied before a later pass reads the parameters.
-    """
-    body = builder.program.body
-    scale_seeds(builder, anatomy.seeds, scaler.scale)
-    statistics = Statistics(builder, anatomy.forward)
-    phases = _phases(body.ops, set(update), set(anatomy.backward), set(gradients))
-    phases = phases or {_empty_phase(body.ops, anatomy.backward): []}
+def guard_update(training: TrainingProgram) -> None:
+    """Works by phases: updates that must be applied before a later pass reads the parameters."""
+    if not training.scales:
+        return
+    builder, graph, options = training.state.main, training.graph, training.options
+    body, update, gradients = training.main.body, graph.update, graph.gradients
+    scaler = create_scaler(training.state, options)
+    scale_seeds(builder, graph.seeds, scaler.scale)
+    statistics = Statistics(builder, graph.forward)
+    phases = _phases(body.ops, set(update), set(graph.backward), set(gradients))
+    phases = phases or {_empty_phase(body.ops, graph.backward): []}
     members = {op for phase in phases.values() for op in phase}
     due = _first_readers(phases, gradients)
     # A feed's gradient moves no weight, so its overflow skips no step.
-    deciding = {p.gradient for p in anatomy.parameters} | {v for op in update for v in touched(op)}
+    deciding = {p.gradient for p in graph.parameters} | {v for op in update for v in touched(op)}
     flags: list[Value] = []
     builder.role = OPTIMIZE
     with builder.rewriting(body) as ops:
@@ -51,7 +44,11 @@ def add_loss_scaling(
                 _guard(builder, flags[0], phases[op], later)
             elif op not in members:
                 ops.append(op)
-    return len(phases)
+    if len(phases) > 1:
+        training.warnings.append(
+            "a backward pass reads parameters that an earlier optimizer has updated, so an "
+            "overflow in that pass cannot take the earlier update back"
+        )
 
 
 def rewire(ops: Iterable[Op], replaced: dict[Value, Value]) -> None:

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 
-from ..analysis.anatomy import Anatomy
-from ..analysis.stages import is_optimizer
+from ..analysis.graph import TrainingGraph
+from ..analysis.op_roles import is_optimizer
 from ..ir.build import OPTIMIZE, Builder
 from ..ir.check import MASTER_GRAD
+from ..ir.conventions import conventions
 from ..ir.dataflow import touched, with_blocks, written
 from ..ir.dtypes import FP16, FP32, LOW, SMALLEST_NORMAL
 from ..ir.model import Cell, Op, Program, Value
@@ -31,10 +32,10 @@ def master_names(program: Program) -> dict[str, str]:
     return found
 
 
-def add_masters(anatomy: Anatomy, lowered: list[Value], state: State) -> dict[Cell, Value]:
+def add_masters(graph: TrainingGraph, lowered: list[Value], state: State) -> dict[Cell, Value]:
     """Has the startup program make the `lowered` parameters low, and returns their masters."""
     startup = state.startup
-    trained = {p.value.cell for p in anatomy.parameters if p.optimizer}
+    trained = {p.value.cell for p in graph.parameters if p.optimizer}
     started: dict[str, list[Value]] = {}
     for value in (v for op in startup.program.walk() for v in op.results() if v.cell.persistable):
         started.setdefault(value.name, []).append(value)
@@ -60,7 +61,7 @@ def add_masters(anatomy: Anatomy, lowered: list[Value], state: State) -> dict[Ce
 def _copy_from_scope(startup: Builder, parameter: Value, full: Value) -> Cell:
     """Fills `full` from what the model's own startup program, or a checkpoint, left behind."""
     cell = Cell(parameter.name, persistable=True, is_parameter=True)
-    if startup.program.format == "desc":
+    if conventions(startup.program).declares_variables:
         # A variable has one declaration, and a cast takes the dtype that it finds at run time.
         found = parameter.like(cell)
         startup.cast(found, FP32, out=full)
@@ -92,12 +93,12 @@ class UpdateRewriter:
         self.widened: dict[Value, Value] = {}
         self._moved: dict[Cell, Cell] = {}
 
-    def rewrite(self, anatomy: Anatomy) -> None:
+    def rewrite(self, graph: TrainingGraph) -> None:
         """Afterwards `update` holds the update's ops, and `widened` the gradients made fp32."""
         builder, body = self.builder, self.builder.program.body
         builder.role = OPTIMIZE
-        wide = self._gradients_to_widen(anatomy)
-        updating = set(anatomy.update)
+        wide = self._gradients_to_widen(graph)
+        updating = set(graph.update)
         with builder.rewriting(body) as ops:
             for op in body.ops:
                 ops.append(op)
@@ -109,12 +110,12 @@ class UpdateRewriter:
                 for gradient in filter(wide.__contains__, op.results()):
                     self._widen(gradient, op)
 
-    def _gradients_to_widen(self, anatomy: Anatomy) -> set[Value]:
-        low = {gradient for gradient in anatomy.gradients if gradient.dtype in LOW}
+    def _gradients_to_widen(self, graph: TrainingGraph) -> set[Value]:
+        low = {gradient for gradient in graph.gradients if gradient.dtype in LOW}
         if self.master_grad:
             return low
         wide: set[Value] = set()
-        for op in anatomy.update:
+        for op in graph.update:
             if not (self._is_fused(op) and low.issuperset(op.inputs["grad"])):
                 wide.update(low.intersection(touched(op)))
         return wide

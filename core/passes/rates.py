@@ -1,12 +1,13 @@
 """Reading and replacing the learning rates that a startup program fills in."""
 
 import math
+from collections.abc import Mapping
 
-from ..analysis.stages import constant
+from ..analysis.op_roles import constant
 from ..errors import InputError
-from ..ir.build import Builder
 from ..ir.model import Cell, Program, Value
 from ..ir.ports import listed_numbers
+from .pipeline import TrainingProgram
 
 
 def last_values(startup: Program) -> dict[str, Value]:
@@ -30,7 +31,7 @@ def assigned_peaks(startup: Program) -> dict[str, float]:
     return peaks
 
 
-def refuse_zero_rate(rates: list[Value], saved: dict[str, float]) -> None:
+def refuse_zero_rate(rates: list[Value], saved: Mapping[str, float]) -> None:
     for rate in rates:
         if saved.get(rate.name) == 0:
             raise InputError(
@@ -40,13 +41,19 @@ def refuse_zero_rate(rates: list[Value], saved: dict[str, float]) -> None:
             )
 
 
-def set_rates(startup: Builder, rates: list[Value], number: float) -> None:
+def set_learning_rate(training: TrainingProgram) -> None:
+    rates, number = training.graph.rates, training.options.learning_rate
+    if number is None:
+        refuse_zero_rate(rates, training.numbers)
+        return
+    if len(rates) > 1:
+        training.warnings.append(f"--learning-rate replaced all {len(rates)} rates")
     if not rates:
         raise InputError(
             "--learning-rate does not apply: no optimizer in this program reads a stored rate.",
             "Leave the option out.",
         )
-    started = last_values(startup.program)
+    startup, started = training.state.startup, last_values(training.startup)
     for rate in rates:
         old = started.get(rate.name)
         fill = old.producer if old else None

@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..analysis.anatomy import Anatomy
-from ..analysis.stages import LINEAR_KINDS, Seed
+from ..analysis.graph import TrainingGraph
+from ..analysis.op_roles import LINEAR_KINDS, Seed
 from ..errors import InputError
 from ..ir.build import BACKWARD, Builder
+from ..ir.conventions import conventions
 from ..ir.dataflow import touched, written
 from ..ir.dtypes import FP32
 from ..ir.model import Op, Value
@@ -51,12 +52,12 @@ def create_scaler(state: State, options: ConvertOptions) -> Scaler:
     return Scaler(scale, found_inf, good, bad, state.create(VARIABLES["stop_update"], "bool", 0))
 
 
-def require_scalable(anatomy: Anatomy) -> None:
+def require_scalable(graph: TrainingGraph) -> None:
     """Refuses a backward pass whose results would not be in proportion to the scale."""
-    if not anatomy.seeds:
+    if not graph.seeds:
         raise InputError("the loss cannot be scaled: its gradient seed was not found.", _UNSCALED)
-    scaled = {seed.value for seed in anatomy.seeds}
-    for op in anatomy.backward:
+    scaled = {seed.value for seed in graph.seeds}
+    for op in graph.backward:
         if scaled.isdisjoint(touched(op)):
             continue
         stored = {v.cell for v in op.operands() if v.cell.persistable and v not in scaled}
@@ -77,7 +78,7 @@ def require_scalable(anatomy: Anatomy) -> None:
 
 def successor(builder: Builder, value: Value) -> Value:
     """Where an op may put a changed `value`. ProgramDesc's users know tensors by name."""
-    if builder.program.format == "desc":
+    if conventions(builder.program).declares_variables:
         return value.again()
     return value.like(builder.cell(value.name))
 

@@ -3,14 +3,13 @@
 import math
 from dataclasses import dataclass
 
-from ..analysis.anatomy import Anatomy
-from ..analysis.stages import is_optimizer
+from ..analysis.op_roles import is_optimizer
 from ..errors import InputError, did_you_mean
 from ..ir.build import LR_SCHEDULE, Builder
 from ..ir.dataflow import touched, with_blocks
 from ..ir.dtypes import FP32
 from ..ir.model import Op, Program, Value
-from .state import State
+from .pipeline import TrainingProgram
 
 COUNTER = "ampify.step"
 
@@ -37,8 +36,11 @@ class Schedule:
     d_model: float = 1
     warmup_steps: float = 1
 
+    def rate(self, base: float, updates: int) -> float:
+        """The rate after that many updates, where the stored one is `base`."""
+        return base * self.at(updates)
+
     def at(self, updates: int) -> float:
-        """What multiplies the rate after that many updates."""
         step, decays = updates + 1, updates // self.decay_steps
         if self.kind == "noam":
             return float(self.d_model**-0.5 * min(step**-0.5, step * self.warmup_steps**-1.5))
@@ -97,15 +99,24 @@ def _scheduled(builder: Builder, rate: Value, factor: Value) -> Value:
     return builder.call("multiply", out, x=rate, y=factor)
 
 
-def add_schedule(anatomy: Anatomy, schedule: Schedule, state: State) -> None:
-    """Makes every optimizer follow the schedule. `anatomy` is then stale."""
-    builder, program = state.main, state.main.program
-    counter = state.create(COUNTER, "int64", 0)
+def add_schedule(training: TrainingProgram) -> None:
+    """Makes every optimizer follow --lr-schedule."""
+    if training.options.lr_schedule is None:
+        return
+    schedule, graph = parse_schedule(training.options.lr_schedule), training.graph
+    read = {p.learning_rate: None for p in graph.parameters if p.learning_rate}
+    if not read:
+        cause = "--lr-schedule does not apply: no optimizer that ampify knows reads a rate."
+        raise InputError(cause, "Leave the option out.")
+    builder, program = training.state.main, training.main
+    if COUNTER in program.persistables():
+        training.warnings.append("this program has a schedule already, so --lr-schedule is ignored")
+        return
+    counter = training.state.create(COUNTER, "int64", 0)
     builder.role = LR_SCHEDULE
-    read = {p.learning_rate: None for p in anatomy.parameters if p.learning_rate}
     # From the stored rate, the schedule also reaches a decay that is computed from it.
-    rates = set(anatomy.rates if len(anatomy.rates) == 1 else read)
-    updating = set(anatomy.update)
+    rates = set(graph.rates if len(graph.rates) == 1 else read)
+    updating = set(graph.update)
     replaced: dict[Value, Value] = {}
     factor = None
     with builder.rewriting(program.body) as ops:
@@ -120,6 +131,7 @@ def add_schedule(anatomy: Anatomy, schedule: Schedule, state: State) -> None:
     with builder.into([]) as counting:
         builder.call("add", counter.again(), x=counter, y=builder.full(1, "int64"))
     _insert_after_last_optimizer(program, counting)
+    training.invalidate()
 
 
 def _insert_after_last_optimizer(program: Program, ops: list[Op]) -> None:

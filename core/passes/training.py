@@ -1,83 +1,88 @@
-"""Mixed precision for a training program: the passes, master weights and loss scaling, in turn."""
+"""The passes that every training program goes through, split or not."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import replace
 
-from ..amp.plan import Plan, Reason
-from ..analysis.anatomy import Anatomy
+from ..amp.plan import Reason
 from ..ir.dtypes import LOW
-from ..ir.model import Value
-from ..options import ConvertOptions
-from .guard import add_loss_scaling
+from ..ir.edit import remove_ops
+from .guard import guard_update
 from .lowering import has_mixed_precision, lower_passes
 from .masters import UpdateRewriter, add_masters
-from .scaling import create_scaler, require_scalable
-from .state import State
+from .pipeline import TrainingProgram
+from .rates import set_learning_rate
+from .scaling import require_scalable
+from .schedule import add_schedule
 
 
-@dataclass
-class MixedTraining:
-    plan: Plan
-    # The parameters that are now stored low.
-    lowered: list[Value] = field(default_factory=list)
-
-
-def mix_training(
-    anatomy: Anatomy, state: State, options: ConvertOptions, peaks: Mapping[str, float]
-) -> MixedTraining:
-    """Rewrites the main and the startup program of `state` in place."""
-    program = state.main.program
-    is_done = has_mixed_precision(program, anatomy)
-    is_plain = not is_done and anatomy.scaling is None
-    scales = is_plain and options.loss_scaling != "none"
-    if scales:
-        require_scalable(anatomy)
-    stores_low = is_plain and options.level == "O2" and not options.no_params
-    stores_low &= bool(anatomy.optimizers)
+def lower(training: TrainingProgram) -> None:
+    """Lowers forward and backward, and adapts the update to that or leaves it to the servers."""
+    program, graph, options, sent = training.main, training.graph, training.options, training.sent
+    is_done = has_mixed_precision(program, graph)
+    is_plain = not is_done and graph.scaling is None
+    training.scales = is_plain and options.loss_scaling != "none"
+    if training.scales:
+        require_scalable(graph)
+    stores_low = is_plain and options.level == "O2" and bool(graph.optimizers)
+    stores_low &= bool(sent) or not options.no_params
+    # The servers' float32 parameters are the master weights of O2. Frozen ones have no master.
+    frozen = [v for v in program.inputs if sent and v.cell.persistable and v.name not in sent]
     plan = lower_passes(
-        program, anatomy, options, peaks=peaks, low_gradients=stores_low, low_parameters=stores_low
+        program,
+        graph,
+        options,
+        peaks=training.peaks,
+        low_gradients=stores_low or bool(sent),
+        low_parameters=stores_low,
+        pinned=frozen,
     )
-    state.main.reserve_names()
-    mixed = MixedTraining(plan)
-    update, gradients = anatomy.update, anatomy.gradients
+    training.state.main.reserve_names()
+    training.reasons, training.has_low_ops = plan.reasons, bool(plan.low_ops)
+    training.notes += plan.notes
+    training.warnings += [] if is_done else plan.warnings
+    if sent:
+        remove_ops(program, graph.update)
+        return
+    _explain(training, is_done, stores_low)
     if stores_low:
-        mixed.lowered = [v for v in program.inputs if v.cell.persistable and v in plan.low_values]
-        masters = add_masters(anatomy, mixed.lowered, state)
-        rates = {r.name: options.learning_rate or peaks.get(r.name, 0) for r in anatomy.rates}
-        rewriter = UpdateRewriter(state.main, masters, options.master_grad, rates)
-        rewriter.rewrite(anatomy)
-        update, gradients = rewriter.update, [rewriter.widened.get(g, g) for g in gradients]
-        fused = Reason("master-weight", "it updates a float32 master weight, and rounds it")
-        plan.reasons |= {op: fused for op in anatomy.optimizers if op.inputs.get("master_param")}
-    if scales:
-        scaler = create_scaler(state, options)
-        phases = add_loss_scaling(state.main, anatomy, update, gradients, scaler, options)
-        if phases > 1:
-            plan.warnings.append(
-                "a backward pass reads parameters that an earlier optimizer has updated, so an "
-                "overflow in that pass cannot take the earlier update back"
-            )
-    _explain(plan, anatomy, options, is_done, stores_low)
-    return mixed
+        training.lowered = [
+            v for v in program.inputs if v.cell.persistable and v in plan.low_values
+        ]
+        _add_master_weights(training)
 
 
-def _explain(
-    plan: Plan, anatomy: Anatomy, options: ConvertOptions, is_done: bool, stores_low: bool
-) -> None:
+RATES = (set_learning_rate, add_schedule)
+# A split puts its own cut before `lower`, and its own exchange in place of `guard_update`.
+UNSPLIT = (*RATES, lower, guard_update)
+
+
+def _add_master_weights(training: TrainingProgram) -> None:
+    graph, options, state = training.graph, training.options, training.state
+    masters = add_masters(graph, training.lowered, state)
+    rates = {r.name: options.learning_rate or training.peaks.get(r.name, 0) for r in graph.rates}
+    rewriter = UpdateRewriter(state.main, masters, options.master_grad, rates)
+    rewriter.rewrite(graph)
+    gradients = [rewriter.widened.get(gradient, gradient) for gradient in graph.gradients]
+    training.graph = replace(graph, update=rewriter.update, gradients=gradients)
+    fused = Reason("master-weight", "it updates a float32 master weight, and rounds it")
+    training.reasons |= {op: fused for op in graph.optimizers if op.inputs.get("master_param")}
+
+
+def _explain(training: TrainingProgram, is_done: bool, stores_low: bool) -> None:
+    graph, options = training.graph, training.options
     if is_done:
-        plan.warnings[:] = [
+        training.warnings.append(
             "this program has mixed precision already, and is left as it is; "
             "to change its precision, convert the original"
-        ]
+        )
         return
-    if anatomy.scaling is not None:
-        plan.warnings.append("this program scales its loss already, and keeps its own settings")
-    elif not anatomy.optimizers and options.loss_scaling != "none":
-        plan.notes.append(
+    if graph.scaling is not None:
+        training.warnings.append("this program scales its loss already, and keeps its own settings")
+    elif not graph.optimizers and options.loss_scaling != "none":
+        training.notes.append(
             "the program has no optimizer: its gradients come out unscaled and in float32, "
             "and must not be applied when ampify.found_inf is true"
         )
     if options.level == "O2" and not stores_low:
-        plan.notes.append("the parameters stay float32, and are cast in each step")
-    elif options.master_grad and not any(g.dtype in LOW for g in anatomy.gradients):
-        plan.notes.append("--master-grad changes nothing: the gradients are float32 already")
+        training.notes.append("the parameters stay float32, and are cast in each step")
+    elif options.master_grad and not any(g.dtype in LOW for g in graph.gradients):
+        training.notes.append("--master-grad changes nothing: the gradients are float32 already")

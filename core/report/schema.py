@@ -2,6 +2,8 @@
 
 from typing import Any, TypedDict
 
+from .sections import SplitSection, TrainingSection
+
 Json = dict[str, Any]
 
 
@@ -94,8 +96,8 @@ class Sections(TypedDict, total=False):
     """What only some kinds of program have."""
 
     data: Json
-    training: Json
-    split: Json
+    training: TrainingSection
+    split: SplitSection
 
 
 class Surveys(Survey):

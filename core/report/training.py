@@ -2,43 +2,44 @@
 
 from collections import Counter
 
-from ..analysis.anatomy import LossScaling, analyse
+from ..analysis.graph import LossScaling, analyse
 from ..ir.model import Program, Value
 from ..passes.masters import master_names
 from ..passes.scaling import VARIABLES
 from ..passes.schedule import COUNTER
-from .survey import Json
-
-_PORTS = {"good_steps": "in_good_steps", "bad_steps": "in_bad_steps", "stop_update": "stop_update"}
+from .sections import ScalingEntry, TrainingSection
 
 
-def training_section(program: Program) -> Json | None:
-    anatomy = analyse(program)
-    if anatomy is None:
-        return None
+def training_section(program: Program) -> TrainingSection:
+    graph = analyse(program)
+    assert graph is not None
     stored = program.persistables()
-    stages = ("forward", "backward", "update", "clipping", "decay")
+    parts = {"forward": graph.forward, "backward": graph.backward, "update": graph.update}
+    parts |= {"clipping": graph.clipping, "decay": graph.decay}
     return {
-        "loss": anatomy.loss and anatomy.loss.name,
-        "ops": {stage: sum(not op.added for op in getattr(anatomy, stage)) for stage in stages},
-        "parameters": len({p.value.cell for p in anatomy.parameters}),
-        "sparse_parameters": sorted({p.name for p in anatomy.parameters if p.is_sparse}),
-        "optimizers": dict(sorted(Counter(op.kind for op in anatomy.optimizers).items())),
-        "learning_rates": sorted(rate.name for rate in anatomy.rates),
+        "loss": graph.loss.name if graph.loss else None,
+        "ops": {part: sum(not op.added for op in ops) for part, ops in parts.items()},
+        "parameters": len({p.value.cell for p in graph.parameters}),
+        "sparse_parameters": sorted({p.name for p in graph.parameters if p.is_sparse}),
+        "optimizers": dict(sorted(Counter(op.kind for op in graph.optimizers).items())),
+        "learning_rates": sorted(rate.name for rate in graph.rates),
         "master_weights": dict(sorted(master_names(program).items())),
-        "loss_scaling": anatomy.scaling and _scaling(anatomy.scaling, stored),
+        "loss_scaling": _scaling(graph.scaling, stored) if graph.scaling else None,
         "step_counter": COUNTER if COUNTER in stored else None,
     }
 
 
-def _scaling(scaling: LossScaling, stored: dict[str, Value]) -> Json:
+def _scaling(scaling: LossScaling, stored: dict[str, Value]) -> ScalingEntry:
     def name(value: Value | None) -> str | None:
         return value.name if value and value.cell.persistable else None
 
     update = scaling.update
+    ports = {port: update.input(port) for port in update.inputs} if update else {}
     return {
         "mode": "dynamic" if update else "static",
         "scale": name(scaling.scale),
         "found_inf": name(stored.get(VARIABLES["found_inf"])),
-        **{key: update and name(update.input(port)) for key, port in _PORTS.items()},
+        "good_steps": name(ports.get("in_good_steps")),
+        "bad_steps": name(ports.get("in_bad_steps")),
+        "stop_update": name(ports.get("stop_update")),
     }

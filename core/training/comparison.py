@@ -51,7 +51,7 @@ class TrainingComparison:
 def compare_training(trial: TrainingTrial, progress: Progress) -> TrainingComparison:
     old, new = _trainers(trial)
     start = dict(old.parameters())
-    rates = {rate.name: old.get(rate.name) for rate in old.model.anatomy.rates}
+    rates = {rate.name: old.get(rate.name) for rate in old.model.graph.rates}
     found = TrainingComparison(emulated=new.emulated)
     batches = trial_batches(trial, old.model.main)
     sums: tuple[dict[str, Array], ...] = ({}, {})
@@ -75,7 +75,7 @@ def compare_training(trial: TrainingTrial, progress: Progress) -> TrainingCompar
     if sums[0]:
         found.compared = "gradients"
         return measured(found, dict.fromkeys(sums[0], np.zeros(())), *sums)
-    trained = {p.name for p in old.model.anatomy.parameters}
+    trained = {p.name for p in old.model.graph.parameters}
     ends = [{n: a for n, a in trainer.parameters() if n in trained} for trainer in (old, new)]
     return measured(found, start, *ends)
 
@@ -87,7 +87,7 @@ def _trainers(trial: TrainingTrial) -> tuple[Trainer, Trainer]:
     given = read_init(trial.init, new.stored) if trial.init else {}
     if not _starts_itself(converted) and (original.startup or original.saved):
         old.start({name: array for name, array in given.items() if name in old.stored})
-        rates = {rate.name for rate in converted.anatomy.rates} & _started(converted)
+        rates = {rate.name for rate in converted.graph.rates} & _started(converted)
         given = {n: a for n, a in old.state() if n in new.stored and n not in rates}
     new.start(given)
     old.model = replace(original, saved={})

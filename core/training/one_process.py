@@ -23,7 +23,7 @@ _STEPS_DONE = "ampify.steps_done"
 def train_in_one_process(folder: Path, options: TrainOptions, progress: Progress) -> TrainResult:
     model = load_model(folder)
     main = model.main
-    if not model.anatomy.trains:
+    if not model.graph.trains:
         raise InputError(
             f"{model.path} computes gradients, but has no optimizer to apply them.",
             "Convert the main program that was saved after the optimizer's minimize().",

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..analysis.anatomy import Anatomy, Parameter, analyse, unapplied_gradients
-from ..analysis.stages import constant
+from ..analysis.graph import Parameter, TrainingGraph, analyse, unapplied_gradients
+from ..analysis.op_roles import constant
 from ..errors import InputError
 from ..execution.emulation import emulate, for_device, is_emulated, rounded
 from ..execution.failures import blaming_data
@@ -39,7 +39,7 @@ class Model:
 
     path: Path
     main: Program
-    anatomy: Anatomy
+    graph: TrainingGraph
     startup: Program | None
     saved: dict[str, Array]
 
@@ -47,8 +47,8 @@ class Model:
 def load_model(model: Path) -> Model:
     path, startup = _named_by_report(model)
     path, main = load_program(path)
-    anatomy = analyse(main)
-    if anatomy is None:
+    graph = analyse(main)
+    if graph is None:
         raise InputError(
             f"{path} has no gradient or optimizer ops, so it cannot be trained.",
             "Convert the main program that was saved after the optimizer's minimize().",
@@ -58,7 +58,7 @@ def load_model(model: Path) -> Model:
     saved: dict[str, Array] = {}
     for file in checkpoint_files(path):
         saved |= matching(read_checkpoint(file), main.persistables(), file)
-    return Model(path, main, anatomy, read_program(startup) if startup else None, saved)
+    return Model(path, main, graph, read_program(startup) if startup else None, saved)
 
 
 def _named_by_report(model: Path) -> tuple[Path, Path | None]:
@@ -89,15 +89,15 @@ class Trainer:
         self.assumed: list[str] = []
         # Frozen parameters have no master weights, but must not come back rounded.
         self._frozen: dict[str, Array] = {}
-        anatomy = model.anatomy
-        if anatomy.loss is None:
+        graph = model.graph
+        if graph.loss is None:
             raise InputError(
                 f"the loss of {model.path} was not found.", "Save it after minimize()."
             )
-        flags = [op.outputs["found_infinite"][0] for op in _checks(anatomy, self.stored)]
-        self._unapplied = {} if anatomy.trains else unapplied_gradients(anatomy)
+        flags = [op.outputs["found_infinite"][0] for op in _checks(graph, self.stored)]
+        self._unapplied = {} if graph.trains else unapplied_gradients(graph)
         self._runnable = for_device(model.main, device)
-        wanted = (anatomy.loss, *self._unapplied.values(), *flags)
+        wanted = (graph.loss, *self._unapplied.values(), *flags)
         self._fetch = [self._runnable.values[value] for value in wanted]
 
     def start(self, given: Mapping[str, Array], seed: int = 0) -> None:
@@ -113,7 +113,7 @@ class Trainer:
             self.session.seed(seed)
             self.session.run(emulate(startup).program if self.emulated else startup, fetch=[])
         self.load(known)
-        for parameter in model.anatomy.parameters:
+        for parameter in model.graph.parameters:
             self._assume_state(parameter)
         for value in stored_inputs(model.main):
             if not self.session.has(value.name):
@@ -141,7 +141,7 @@ class Trainer:
         return Step(float(np.mean(loss, dtype=np.float64)), any(map(np.any, flags)), gradients)
 
     def loss_scale(self) -> float | None:
-        scaling = self.model.anatomy.scaling
+        scaling = self.model.graph.scaling
         if not (scaling and scaling.scale and scaling.scale.cell.persistable):
             return None
         return float(self.session.get(scaling.scale.name).item())
@@ -162,12 +162,12 @@ class Trainer:
 
     def parameter_names(self) -> list[str]:
         """What the forward pass needs, and no state of the optimizers or of loss scaling."""
-        anatomy = self.model.anatomy
-        names = {value.name for op in anatomy.forward for value in touched(op)}
+        graph = self.model.graph
+        names = {value.name for op in graph.forward for value in touched(op)}
         names.update(name for name, value in self.stored.items() if value.cell.is_parameter)
-        names -= {*self.masters.values(), *(rate.name for rate in anatomy.rates)}
-        if anatomy.scaling and anatomy.scaling.scale:
-            names.discard(anatomy.scaling.scale.name)
+        names -= {*self.masters.values(), *(rate.name for rate in graph.rates)}
+        if graph.scaling and graph.scaling.scale:
+            names.discard(graph.scaling.scale.name)
         return [name for name in self.stored if name in names and self.session.has(name)]
 
     def _assume_state(self, parameter: Parameter) -> None:
@@ -181,7 +181,7 @@ class Trainer:
                     self.assumed.append(value.name)
 
     def _lacks(self, name: str) -> InputError:
-        is_rate = any(rate.name == name for rate in self.model.anatomy.rates)
+        is_rate = any(rate.name == name for rate in self.model.graph.rates)
         other = "--learning-rate" if is_rate else "give its value with --init"
         return InputError(
             f"nothing beside {self.model.path} gives {name} a value.",
@@ -189,8 +189,8 @@ class Trainer:
         )
 
 
-def _checks(anatomy: Anatomy, stored: Mapping[str, Value]) -> list[Op]:
+def _checks(graph: TrainingGraph, stored: Mapping[str, Value]) -> list[Op]:
     """The checks of a program that does not store their outcome, as Paddle's own AMP does not."""
-    if anatomy.scaling is None or VARIABLES["found_inf"] in stored:
+    if graph.scaling is None or VARIABLES["found_inf"] in stored:
         return []
-    return anatomy.scaling.checks
+    return graph.scaling.checks

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ampify import core
-from ampify.core.partition.servers.folder import read_split
+from ampify.core.partition.folder import read_split
 from ampify.core.progress import Progress
 from ampify.core.training.job import TrainOptions
 from ampify.core.training.ray.hosting import OneProcess

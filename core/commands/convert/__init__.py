@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from ...analysis.anatomy import is_training
+from ...analysis.graph import is_training
 from ...config import FILE_KEYS, read_config
 from ...errors import CheckError, InputError
 from ...formats.folders import model_name
@@ -89,10 +89,6 @@ def _rewritten(job: Job) -> Rewrite:
             "Leave --target out, or give the model that was saved for inference.",
         )
     # Imported on demand, since a small inference model converts in less time than these load.
-    if job.options.runtime == "fleet":
-        from .fleet import convert_fleet
-
-        return convert_fleet(job)
     if job.options.servers:
         from .split import convert_split
 

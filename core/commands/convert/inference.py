@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from ...amp.plan import Context
 from ...amp.planner import make_plan
-from ...analysis.anatomy import AFTER_MINIMIZE
 from ...analysis.folds import find_folds
+from ...analysis.graph import AFTER_MINIMIZE
 from ...errors import InputError
 from ...formats.output import Stage
 from ...formats.programs import serialise_program

@@ -1,45 +1,53 @@
-"""What is checked and done before a training program is converted, be it split or not."""
+"""What is checked and done around the passes of a training program, be it split or not."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ...analysis.anatomy import Anatomy, analyse, is_training
+import numpy as np
+
+from ...analysis.graph import is_training
 from ...errors import InputError
-from ...formats.checkpoints import checkpoint_files
+from ...formats.streaming import finite_peak
+from ...formats.tensors import Array
 from ...ir.edit import empty_like
 from ...ir.model import Program, Value
-from ...passes.rates import last_values, refuse_zero_rate, set_rates
-from ...passes.schedule import COUNTER, add_schedule, parse_schedule
-from ...passes.state import State
+from ...passes.pipeline import TrainingProgram
+from ...passes.rates import assigned_peaks, filled_numbers, last_values
 from .job import Job
 from .rewrite import Rewrite
 
 
-def refuse_inputs(job: Job) -> None:
+def training_programs(job: Job, saved: Mapping[str, Array]) -> list[TrainingProgram]:
+    """One for each MODEL. `saved` holds a checkpoint's tensors."""
     if job.inputs:
         raise InputError(
             "--inputs calibrates inference programs, and this one trains.",
             "Convert it without, and compare the two with `ampify verify --inputs`.",
         )
+    if job.startup:
+        for path, main in job.mains.items():
+            _check_startup(path, main, *job.startup)
+    startup = job.startup[1] if job.startup else empty_like(job.main)
+    numbers = filled_numbers(startup)
+    numbers |= {name: float(a.item().real) for name, a in saved.items() if a.size == 1}
+    peaks = assigned_peaks(startup) | {name: abs(number) for name, number in numbers.items()}
+    floats = {name: a for name, a in saved.items() if a.dtype == np.float32 and a.size}
+    peaks |= {name: finite_peak(a.reshape(-1)) for name, a in floats.items()}
+    return [
+        TrainingProgram(path, main, startup, job.options, numbers, peaks)
+        for path, main in job.mains.items()
+    ]
 
 
-def required_startup(job: Job) -> tuple[Path, Program]:
-    if job.startup is None:
-        remedy = "Give it with --startup: each role's starting values are made by it."
-        raise InputError("a split needs the startup program.", remedy)
-    return job.startup
+def rewrite_of(programs: dict[str, Program], trainings: Sequence[TrainingProgram]) -> Rewrite:
+    reasons = {op: reason for training in trainings for op, reason in training.reasons.items()}
+    rewrite = Rewrite(programs, reasons, trainings[0].options, trains=True)
+    rewrite.notes += dict.fromkeys(note for each in trainings for note in each.notes)
+    rewrite.warnings += dict.fromkeys(warning for each in trainings for warning in each.warnings)
+    return rewrite
 
 
-def unsplit_checkpoint_notes(job: Job) -> list[str]:
-    found = checkpoint_files(job.path, job.params)[:1]
-    return [f"{file.name} was not split; give it to `ampify train --init`" for file in found]
-
-
-def checked_startup(job: Job, main_path: Path) -> tuple[str, Program]:
-    main = job.mains[main_path]
-    if job.startup is None:
-        name = "startup.json" if main.format == "pir" else "startup.pdmodel"
-        return ("ampify_" if name == job.path.name else "") + name, empty_like(main)
-    path, startup = job.startup
+def _check_startup(main_path: Path, main: Program, path: Path, startup: Program) -> None:
     remedy = "Give --startup the startup program that was saved with this main program."
     if startup.format != main.format:
         raise InputError(f"{path} and {main_path} are in different formats.", remedy)
@@ -51,37 +59,7 @@ def checked_startup(job: Job, main_path: Path) -> tuple[str, Program]:
         if ours.size and theirs.size and (ours.size, ours.dtype) != (theirs.size, theirs.dtype):
             cause = f"{path} makes {name} as {_type(theirs)}, but {main_path} has {_type(ours)}."
             raise InputError(cause, remedy)
-    return path.name, startup
 
 
 def _type(value: Value) -> str:
     return f"{value.dtype} {list(value.shape or ())}"
-
-
-def with_rates(state: State, numbers: dict[str, float], rewrite: Rewrite) -> Anatomy:
-    """Applies --learning-rate and --lr-schedule, and returns the program's anatomy after them."""
-    main = state.main.program
-    options, anatomy = rewrite.options, _anatomy(main)
-    if options.learning_rate is None:
-        refuse_zero_rate(anatomy.rates, numbers)
-    else:
-        set_rates(state.startup, anatomy.rates, options.learning_rate)
-        if len(anatomy.rates) > 1:
-            rewrite.warnings.append(f"--learning-rate replaced all {len(anatomy.rates)} rates")
-    if options.lr_schedule is None:
-        return anatomy
-    schedule = parse_schedule(options.lr_schedule)
-    if not any(p.learning_rate for p in anatomy.parameters):
-        cause = "--lr-schedule does not apply: no optimizer that ampify knows reads a rate."
-        raise InputError(cause, "Leave the option out.")
-    if COUNTER in main.persistables():
-        rewrite.warnings.append("this program has a schedule already, so --lr-schedule is ignored")
-        return anatomy
-    add_schedule(anatomy, schedule, state)
-    return _anatomy(main)
-
-
-def _anatomy(program: Program) -> Anatomy:
-    anatomy = analyse(program)
-    assert anatomy is not None
-    return anatomy

@@ -1,48 +1,34 @@
-"""`convert --servers`: programs for trainers and for parameter servers on Ray."""
+"""`convert --servers`: programs for trainers and for parameter servers."""
 
-from dataclasses import asdict
+from dataclasses import replace
 
-from ...ir.build import Builder
-from ...partition.cluster import CLUSTER_NAME, TRAINER
-from ...partition.servers.section import split_section
-from ...partition.servers.splitter import prepare, split_programs
-from ...passes.rates import filled_numbers
-from ...passes.state import State
+import msgspec
+
+from ...errors import InputError
+from ...formats.checkpoints import checkpoint_files
+from ...partition.folder import CLUSTER_NAME
+from ...partition.plan import TRAINER
+from ...partition.splitter import split_programs
 from ...report.document import json_text
+from ...report.split import split_section
 from .job import Job
-from .preparation import (
-    checked_startup,
-    refuse_inputs,
-    required_startup,
-    unsplit_checkpoint_notes,
-    with_rates,
-)
+from .preparation import rewrite_of, training_programs
 from .rewrite import Rewrite
 
 
 def convert_split(job: Job) -> Rewrite:
-    refuse_inputs(job)
-    rewrite = Rewrite({}, {}, job.options, trains=True)
-    for path, program in job.mains.items():
-        prepare(path, program)
-    startup_path, startup = required_startup(job)
-    for path, program in job.mains.items():
-        checked_startup(job, path)
-        state = State(Builder(program), startup)
-        with_rates(state, filled_numbers(startup), rewrite)
-    outcome = split_programs(list(job.mains.values()), startup, job.options)
-
-    split, cluster = outcome.split, outcome.split.cluster
-    rewrite.programs, rewrite.options = split.programs, outcome.options
-    rewrite.origins = {cluster.file(TRAINER, "main", n): path for n, path in enumerate(job.mains)}
-    rewrite.origins[cluster.file(TRAINER, "startup")] = startup_path
-    rewrite.files[CLUSTER_NAME] = json_text(cluster.document()).encode()
-    rewrite.sections["split"] = split_section(split, asdict(outcome.estimate), outcome.whole)
-    rewrite.reasons = outcome.plans[0].reasons
-    rewrite.notes += dict.fromkeys(note for plan in outcome.plans for note in plan.notes)
-    warnings = [*rewrite.warnings, *(w for plan in outcome.plans for w in plan.warnings)]
-    rewrite.warnings = list(dict.fromkeys(warnings + outcome.warnings))
-    rewrite.notes += unsplit_checkpoint_notes(job)
-    if job.options.endpoints:
-        rewrite.warnings.append("--endpoints: ignored, since Ray places the servers")
+    if job.startup is None:
+        remedy = "Give it with --startup: each role's starting values are made by it."
+        raise InputError("a split needs the startup program.", remedy)
+    trainings = training_programs(job, {})
+    split, estimate, whole = split_programs(trainings)
+    plan, rewrite = split.plan, rewrite_of(split.programs, trainings)
+    rewrite.options = replace(job.options, mode=plan.mode)
+    rewrite.origins = {plan.file(TRAINER, "main", n): path for n, path in enumerate(job.mains)}
+    rewrite.origins[plan.file(TRAINER, "startup")] = job.startup[0]
+    texts = {CLUSTER_NAME: json_text(msgspec.to_builtins(plan))} | split.configs()
+    rewrite.files = {name: text.encode() for name, text in texts.items()}
+    rewrite.sections["split"] = split_section(split, estimate, whole)
+    for file in checkpoint_files(job.path, job.params)[:1]:
+        rewrite.notes.append(f"{file.name} was not split; give it to `ampify train --init`")
     return rewrite

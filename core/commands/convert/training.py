@@ -4,22 +4,21 @@ from pathlib import Path
 
 import numpy as np
 
-from ...analysis.stages import is_optimizer
+from ...analysis.op_roles import is_optimizer
 from ...errors import InputError
 from ...formats.checkpoints import checkpoint_files, fitted, read_checkpoint, write_checkpoint
 from ...formats.output import Stage
-from ...formats.streaming import finite_peak
 from ...formats.tensors import Array, numpy_dtype
-from ...ir.build import Builder
+from ...ir.conventions import conventions
 from ...ir.dtypes import FP32
 from ...ir.model import Value
 from ...passes.masters import master_names
-from ...passes.rates import assigned_peaks, filled_numbers, last_values
-from ...passes.state import State, stored_inputs
-from ...passes.training import mix_training
+from ...passes.rates import last_values
+from ...passes.state import stored_inputs
+from ...passes.training import UNSPLIT
 from ...report.training import training_section
 from .job import Job
-from .preparation import checked_startup, refuse_inputs, with_rates
+from .preparation import rewrite_of, training_programs
 from .rewrite import Rewrite
 
 # The arrays of each file of a checkpoint.
@@ -27,35 +26,27 @@ Checkpoint = dict[Path, dict[str, Array]]
 
 
 def convert_training(job: Job) -> Rewrite:
-    refuse_inputs(job)
-    main, options = job.main, job.options
-    name, startup = checked_startup(job, job.path)
-    checkpoint = _checkpoint(job)
+    checkpoint, options = _checkpoint(job), job.options
     saved = {name: array for arrays in checkpoint.values() for name, array in arrays.items()}
-    numbers = filled_numbers(startup)
-    numbers |= {name: float(a.item().real) for name, a in saved.items() if a.size == 1}
-    peaks = assigned_peaks(startup) | {name: abs(number) for name, number in numbers.items()}
-    peaks |= {name: finite_peak(a.reshape(-1)) for name, a in saved.items() if _is_fp32(a)}
-
-    rewrite = Rewrite({job.path.name: main, name: startup}, {}, options, trains=True)
-    state = State(Builder(main), startup)
-    anatomy = with_rates(state, numbers, rewrite)
-    mixed = mix_training(anatomy, state, options, peaks)
-    rewrite.reasons = mixed.plan.reasons
-    rewrite.notes += mixed.plan.notes
-    rewrite.warnings += mixed.plan.warnings
+    (training,) = training_programs(job, saved)
+    training.run(*UNSPLIT)
+    name = _startup_name(job)
+    rewrite = rewrite_of({job.path.name: job.main, name: training.startup}, [training])
     rewrite.read += list(checkpoint)
     if checkpoint and not options.no_params:
-        filled = state.initial.copy()
+        filled = training.state.initial.copy()
         if options.learning_rate:
-            filled |= dict.fromkeys(anatomy.rates, options.learning_rate)
-        _add_checkpoint(rewrite, job, checkpoint, mixed.lowered, filled)
-    _describe(rewrite, job, name, bool(mixed.lowered))
+            filled |= dict.fromkeys(training.graph.rates, options.learning_rate)
+        _add_checkpoint(rewrite, job, checkpoint, training.lowered, filled)
+    _describe(rewrite, job, name, bool(training.lowered))
     return rewrite
 
 
-def _is_fp32(array: Array) -> bool:
-    return array.dtype == np.float32 and array.size > 0
+def _startup_name(job: Job) -> str:
+    if job.startup:
+        return job.startup[0].name
+    name = f"startup{conventions(job.main).suffix}"
+    return f"ampify_{name}" if name == job.path.name else name
 
 
 def _checkpoint(job: Job) -> Checkpoint:
@@ -122,7 +113,6 @@ def _describe(rewrite: Rewrite, job: Job, name: str, lowers_parameters: bool) ->
         f"ampify does not know the optimizer {op_type}, so its parameters stay float32"
         for op_type in sorted({op.type for op in unknown})
     ]
-    rewrite.sections["training"] = (training_section(main) or {}) | {
-        "startup": {"file": name, "complete": not lacking},
-        "checkpoints": rewrite.streamed,
-    }
+    section = rewrite.sections["training"] = training_section(main)
+    section["startup"] = {"file": name, "complete": not lacking}
+    section["checkpoints"] = rewrite.streamed

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...analysis.anatomy import is_training
+from ...analysis.graph import is_training
 from ...data.seeding import Shapes
 from ...errors import InputError, did_you_mean
 from ...formats.folders import load_program
 from ...options import DEVICES, StrPath
-from ...partition.cluster import is_fleet, is_split, main_program
+from ...partition.folder import is_split, main_program, read_plan
 from ...progress import Progress
 from ...report.survey import Json
 from ...targets import target_named, target_of
@@ -88,7 +88,9 @@ def _verified(trial: Trial) -> Json:
         from .fleet import verify_fleet
         from .split import verify_split
 
-        return (verify_fleet if is_fleet(trial.split) else verify_split)(trial, trial.split)
+        return (verify_fleet if read_plan(trial.split).runtime == "fleet" else verify_split)(
+            trial, trial.split
+        )
     if is_training(trial.original[1]) or is_training(trial.converted[1]):
         return verify_training(trial)
     return verify_inference(trial)

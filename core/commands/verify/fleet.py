@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from ...analysis.anatomy import Anatomy, analyse
+from ...analysis.graph import TrainingGraph, analyse
 from ...errors import InputError
 from ...execution.child import run_in_child
 from ...ir.model import Program
-from ...partition.fleet.folder import read_folder
-from ...partition.fleet.layout import Layout
+from ...partition.fleet.plan import FleetPlan
+from ...partition.folder import read_fleet_split
 from ...report.document import read_report
 from ...report.survey import Json
 from ...training.fleet.comparison import compare_with_fleet
@@ -28,17 +28,17 @@ _NOT_RUN = (
 
 def verify_fleet(trial: Trial, path: Path) -> Json:
     """`trial.converted` is the trainer's main program, and `path` the folder."""
-    folder, (original_path, original) = read_folder(path), trial.original
+    folder, (original_path, original) = read_fleet_split(path), trial.original
     run = training_trial(trial, path, counts_steps=True)
     tolerance = _TOLERANCE if trial.tolerance is None else trial.tolerance
     report = blank_report(tolerance)
-    anatomy = analyse(original)
-    if anatomy is None:
+    graph = analyse(original)
+    if graph is None:
         raise InputError(f"{original_path} does not train.", "Give the program that was split.")
     failures = folder_type_failures(path, folder.programs)
-    if failures := failures or _strangers(folder.layout, original, anatomy):
+    if failures := failures or _strangers(folder.plan, original, graph):
         return report | {"failures": failures}
-    if any(table.rule.optimizer != "sgd" for table in folder.layout.tables):
+    if any(table.rule.optimizer != "sgd" for table in folder.plan.tables):
         return report | {"warnings": [_NOT_RUN]}
 
     found = run_in_child(compare_with_fleet, run, _learning_rate(path), progress=trial.progress)
@@ -46,11 +46,11 @@ def verify_fleet(trial: Trial, path: Path) -> Json:
     return report | {"device": "cpu", "warnings": [*report["warnings"], _NOT_THE_SERVERS]}
 
 
-def _strangers(layout: Layout, original: Program, anatomy: Anatomy) -> list[str]:
+def _strangers(layout: FleetPlan, original: Program, graph: TrainingGraph) -> list[str]:
     """Where the folder is not a split of this program."""
     held = {name: (shape, t.rule) for t in layout.tables for name, shape in t.tensors.items()}
     failures = []
-    for parameter in anatomy.parameters:
+    for parameter in graph.parameters:
         shape, rule = held.get(parameter.name, (None, None))
         if parameter.optimizer is None:
             continue
@@ -59,8 +59,8 @@ def _strangers(layout: Layout, original: Program, anatomy: Anatomy) -> list[str]
         elif rule.optimizer != parameter.optimizer.kind.removeprefix("merged_"):
             failures.append(f"the servers update {parameter.name} with {rule.optimizer}")
     stored = original.persistables()
-    lacking = [f"the original has no {name}" for name in layout.parameters if name not in stored]
-    return failures + lacking + ([] if anatomy.loss else ["the original has no loss"])
+    lacking = [f"the original has no {name}" for name in layout.shapes if name not in stored]
+    return failures + lacking + ([] if graph.loss else ["the original has no loss"])
 
 
 def _learning_rate(path: Path) -> float | None:

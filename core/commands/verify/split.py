@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ...execution.child import run_in_child
 from ...execution.emulation import uses_low_precision
-from ...partition.servers.folder import read_split
+from ...partition.folder import read_split
 from ...report.survey import Json
 from ...training.ray.comparison import compare_split
 from .training import TOLERANCES, judged, training_trial

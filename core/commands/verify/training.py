@@ -3,7 +3,7 @@
 import math
 from pathlib import Path
 
-from ...analysis.anatomy import is_training
+from ...analysis.graph import is_training
 from ...data.seeding import parse_shapes
 from ...errors import InputError
 from ...execution.child import run_in_child

@@ -8,7 +8,7 @@ from ...ir.build import Builder
 from ...ir.dtypes import FP32
 from ...ir.model import Op, Program, Value
 from ..tables import SUMS, Embedding
-from .layout import Table
+from .plan import FleetTable
 from .remote_ops import LOOKUP, NO_PADDING, look_up
 
 _INT64 = "int64"
@@ -38,7 +38,7 @@ class Lookups:
         self._builder = builder
         self._requests: dict[tuple[int, int], Op] = {}
 
-    def replace(self, op: Op, table: Table) -> None:
+    def replace(self, op: Op, table: FleetTable) -> None:
         ids, out = op.inputs["x"][0], op.outputs["out"][0]
         padding = op.attrs.get("padding_idx", NO_PADDING)
         is_matrix = ids.dtype == _INT64 and len(ids.shape or ()) == 2 and not ids.lod_level
@@ -52,10 +52,10 @@ class Lookups:
         else:
             self._requests[table.id, padding] = self._pull(table, ids, out, padding)
 
-    def _pull(self, table: Table, ids: Value, out: Value, padding: int) -> Op:
+    def _pull(self, table: FleetTable, ids: Value, out: Value, padding: int) -> Op:
         return look_up(self._builder, table.id, table.width, ids, out, padding)
 
-    def _reshaped(self, table: Table, ids: Value, out: Value, padding: int) -> None:
+    def _reshaped(self, table: FleetTable, ids: Value, out: Value, padding: int) -> None:
         """Paddle's op takes only a matrix of int64 ids."""
         builder = self._builder
         rows = builder.value(f"{out.name}.rows", FP32, (1, -1, table.width))
@@ -77,7 +77,7 @@ class Lookups:
         return builder.call("gather", size, x=shape, index=builder.full(axis, "int32"), axis=0)
 
 
-def ids_looked_up(trainer: Program, table: Table) -> Iterator[Value]:
+def ids_looked_up(trainer: Program, table: FleetTable) -> Iterator[Value]:
     """The model's own tensors of ids, from before they were put in one row."""
     for op in trainer.walk():
         if op.kind == LOOKUP and op.attrs.get("table_id") == table.id:
@@ -87,7 +87,7 @@ def ids_looked_up(trainer: Program, table: Table) -> Iterator[Value]:
                 yield ids
 
 
-def row_gradient(builder: Builder, op: Op, table: Table) -> RowGradient:
+def row_gradient(builder: Builder, op: Op, table: FleetTable) -> RowGradient:
     """What the embedding's gradient op would have put into SelectedRows."""
     rows = builder.value(f"{table.name}@GRAD.rows", FP32, (-1, table.width))
     _reshape(builder, op.inputs["out_grad"][0], rows)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ...ir.build import RPC, Builder
 from ...ir.dtypes import FP32
 from ...ir.model import Op, Value
-from .layout import Layout
+from .plan import FleetPlan
 from .table_config import SERVER_THREADS
 
 LOOKUP, PUSH, SEND, LISTEN = (
@@ -66,14 +66,14 @@ def send(builder: Builder, table_id: int, gradients: Sequence[Value]) -> Op:
     )
 
 
-def listen(builder: Builder, layout: Layout, index: int) -> Op:
+def listen(builder: Builder, plan: FleetPlan, index: int) -> Op:
     op = builder.op(
         LISTEN,
         {},
-        endpoint=layout.endpoints[index],
+        endpoint=plan.endpoints[index],
         pserver_id=index,
-        Fanin=layout.trainers,
-        distributed_mode=DISTRIBUTED_MODES[layout.mode],
+        Fanin=plan.trainers,
+        distributed_mode=DISTRIBUTED_MODES[plan.mode],
         rpc_get_thread_num=SERVER_THREADS,
         rpc_send_thread_num=SERVER_THREADS,
         rpc_prefetch_thread_num=SERVER_THREADS,

@@ -1,29 +1,33 @@
-"""Makes the programs and the layout of a split for Paddle's own servers."""
+"""Makes the programs and the plan of a split for Paddle's own servers."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import cast
 
-from ...analysis.anatomy import AFTER_MINIMIZE, Anatomy, Parameter
+from ...analysis.graph import AFTER_MINIMIZE, Parameter, TrainingGraph
 from ...errors import InputError
 from ...ir.build import LR_SCHEDULE, Builder
+from ...ir.conventions import conventions
 from ...ir.dataflow import touched, written
 from ...ir.dtypes import FP32, ITEM_SIZE, LOW
 from ...ir.edit import empty_like
 from ...ir.model import Program, Value
 from ...options import ConvertOptions
+from ...passes.pipeline import TrainingProgram
 from ...passes.rates import filled_numbers, refuse_zero_rate
 from ...passes.schedule import COUNTER, Schedule, parse_schedule
 from ...passes.state import State
 from .. import modes
-from ..cluster import TRAINER, Mode, server_role
+from ..plan import TRAINER, Mode, server_role
+from ..split import Outcome
 from ..startup import Startup
 from ..tables import Embedding, find_tables
 from . import updates
 from .embeddings import check_complete
-from .layout import SHARE, Layout, Rule, Table, default_endpoints, parse_endpoints
+from .plan import SHARE, FleetPlan, FleetTable, Rule, default_endpoints, parse_endpoints
 from .remote_ops import listen
+from .split import FleetSplit
 from .table_config import MOST_MESSAGE_BYTES
-from .trainer import TrainerRewrite
+from .trainer_program import TrainerRewrite
 from .updates import refusal
 
 # The servers count updates by descending along -1 at this rate.
@@ -39,65 +43,70 @@ _ADAM_WARNING = (
 )
 
 
-@dataclass
-class FleetSplit:
-    layout: Layout
-    estimate: modes.Estimate
-    # Each role's main and startup programs, the trainer's first.
-    roles: dict[str, tuple[Program, Program]]
-    warnings: list[str] = field(default_factory=list)
-
-
-def split_for_fleet(
-    main: Program, started: Program, anatomy: Anatomy, options: ConvertOptions
-) -> FleetSplit:
-    """Rewrites `main` in place, into the trainer's."""
-    _check_precision(main, anatomy, options)
+def split_for_fleet(trainings: Sequence[TrainingProgram]) -> Outcome:
+    training, *others = trainings
+    if others:
+        raise refusal("serve several main programs", "each push must cover a whole dense table")
+    main, started, graph, options = (
+        training.main,
+        training.startup,
+        training.graph,
+        training.options,
+    )
+    _check_precision(main, graph, options)
     startup, schedule = Startup(started), _schedule(options)
-    parameters = _trained(anatomy)
-    rates = _stored_rates(anatomy, started, options)
+    parameters = _trained(graph)
+    rates = _stored_rates(graph, started, options)
     rules = {name: updates.rule_for(parameter, rates) for name, parameter in parameters.items()}
-    estimate = modes.estimate([anatomy], options.trainer_memory)
+    estimate = modes.estimate([graph], options.trainer_memory)
     mode = estimate.mode if options.mode == "auto" else options.mode
-    treatment = updates.treatment(anatomy, list(parameters.values()))
+    treatment = updates.treatment(graph, list(parameters.values()))
     if mode == "sync" and options.trainers > 1:
-        updates.check_commutes_with_mean(treatment, anatomy)
-    warnings = _adam_warnings(rules, mode, schedule)
-    embeddings, whole = _embeddings(main, anatomy, startup)
+        updates.check_commutes_with_mean(treatment, graph)
+    warnings = training.warnings
+    warnings += _adam_warnings(rules, mode, schedule)
+    embeddings, whole = _embeddings(main, graph, startup)
     warnings += [f"each trainer holds all of {name}, since {why}" for name, why in whole.items()]
+    if options.min_block_size != ConvertOptions().min_block_size:
+        warnings.append(
+            "--min-block-size: ignored, since Paddle cuts dense tables into equal parts"
+        )
 
-    stored = _model_tensors(anatomy) | startup.unread_parameters([main])
-    layout = Layout(
+    stored = _model_tensors(graph) | startup.unread_parameters([main])
+    plan = FleetPlan(
         mode=cast(Mode, mode),
+        servers=options.servers or 1,
         trainers=options.trainers,
         endpoints=_endpoints(options),
         k_steps=options.k_steps,
-        loss=anatomy.loss.name if anatomy.loss else "",
+        loss=graph.loss.name if graph.loss else "",
         tables=_tables(stored, rules, embeddings, counts=schedule is not None),
-        statistics=_statistics(anatomy),
-        parameters={name: value.shape or () for name, value in stored.items()},
-    )
-    _check_sizes(layout)
+        statistics=_statistics(graph),
+        shapes={name: value.shape or () for name, value in stored.items()},
+    ).checked()
+    _check_sizes(plan)
     for value in stored.values():
         startup.require(value)
     own = startup.part({name: None for name in stored if name not in embeddings})
     state = State(Builder(main), own)
-    rewrite = TrainerRewrite(state.main, anatomy, layout)
+    rewrite = TrainerRewrite(state.main, graph, plan)
     rewrite.cut(embeddings, treatment)
-    _push(rewrite, state, layout, schedule)
-    servers = {server_role(n): _server(startup, layout, n) for n in range(layout.servers)}
-    return FleetSplit(layout, estimate, {TRAINER: (main, own), **servers}, warnings)
+    _push(rewrite, state, plan, schedule)
+    servers = {server_role(n): _server(startup, plan, n) for n in range(plan.servers)}
+    roles = ({TRAINER: (main, own)} | servers).items()
+    programs = {n: p for role, pair in roles for n, p in zip(plan.files(role), pair, strict=True)}
+    return Outcome(FleetSplit(plan, programs), estimate, {})
 
 
-def _check_precision(main: Program, anatomy: Anatomy, options: ConvertOptions) -> None:
-    if main.format != "desc":
+def _check_precision(main: Program, graph: TrainingGraph, options: ConvertOptions) -> None:
+    if not conventions(main).runs_on_fleet:
         raise refusal("split a PIR program", "Paddle's servers work only with ProgramDesc")
     why = "Paddle's servers can neither share a loss scale nor skip an overflowing step"
     levels = {options.level, *(region.level for region in options.region)} - {None, "O0"}
     if levels or options.loss_scaling != "none":
         flag = f"--level {min(map(str, levels))}" if levels else "--loss-scaling"
         raise refusal(f"train in mixed precision ({flag})", why)
-    if anatomy.scaling or any(value.dtype in LOW for value in main.values()):
+    if graph.scaling or any(value.dtype in LOW for value in main.values()):
         raise refusal("train a program that is already in mixed precision", why)
 
 
@@ -116,9 +125,9 @@ def _endpoints(options: ConvertOptions) -> tuple[str, ...]:
         raise InputError(f"--endpoints cannot be used: {error}.", remedy) from None
 
 
-def _trained(anatomy: Anatomy) -> dict[str, Parameter]:
-    trained = [parameter for parameter in anatomy.parameters if parameter.optimizer]
-    if not trained or anatomy.loss is None or anatomy.loss.producer not in anatomy.forward:
+def _trained(graph: TrainingGraph) -> dict[str, Parameter]:
+    trained = [parameter for parameter in graph.parameters if parameter.optimizer]
+    if not trained or graph.loss is None or graph.loss.producer not in graph.forward:
         raise InputError(
             f"the program has no {'loss' if trained else 'optimizer'}, so it cannot be split.",
             AFTER_MINIMIZE,
@@ -129,12 +138,14 @@ def _trained(anatomy: Anatomy) -> dict[str, Parameter]:
     return found
 
 
-def _stored_rates(anatomy: Anatomy, started: Program, options: ConvertOptions) -> dict[str, float]:
+def _stored_rates(
+    graph: TrainingGraph, started: Program, options: ConvertOptions
+) -> dict[str, float]:
     if options.learning_rate is not None:
-        return {rate.name: options.learning_rate for rate in anatomy.rates}
+        return {rate.name: options.learning_rate for rate in graph.rates}
     saved = filled_numbers(started)
-    refuse_zero_rate(anatomy.rates, saved)
-    if missing := [rate.name for rate in anatomy.rates if rate.name not in saved]:
+    refuse_zero_rate(graph.rates, saved)
+    if missing := [rate.name for rate in graph.rates if rate.name not in saved]:
         raise InputError(
             f"the startup program does not fill {missing[0]} with a learning rate.",
             "Give --startup the one that was saved with the main program, or --learning-rate.",
@@ -154,11 +165,11 @@ def _adam_warnings(rules: dict[str, Rule], mode: str, schedule: Schedule | None)
 
 
 def _embeddings(
-    main: Program, anatomy: Anatomy, startup: Startup
+    main: Program, graph: TrainingGraph, startup: Startup
 ) -> tuple[dict[str, Embedding], dict[str, str]]:
     """The tables to shard by row, and why the other sparse ones are treated as dense."""
-    found, whole = find_tables(main, anatomy)
-    decayed = {value.name for op in anatomy.decay for value in op.operands()}
+    found, whole = find_tables(main, graph)
+    decayed = {value.name for op in graph.decay for value in op.operands()}
     for name, embedding in found.items():
         startup.require(embedding.value)
         check_complete(embedding)
@@ -171,23 +182,23 @@ def _embeddings(
     return {name: table for name, table in found.items() if name not in whole}, whole
 
 
-def _model_tensors(anatomy: Anatomy) -> dict[str, Value]:
+def _model_tensors(graph: TrainingGraph) -> dict[str, Value]:
     """What the model stores, as opposed to its optimizer."""
-    ops = (*anatomy.forward, *anatomy.backward, *anatomy.clipping, *anatomy.decay)
+    ops = (*graph.forward, *graph.backward, *graph.clipping, *graph.decay)
     read = (value for op in ops for value in touched(op))
     found = {v.name: v for v in read if v.cell.persistable and v.producer is None}
     return {name: found[name] for name in sorted(found) if found[name].form in ("dense", "rows")}
 
 
-def _statistics(anatomy: Anatomy) -> dict[str, int]:
-    changed = (value for op in anatomy.forward + anatomy.backward for value in written(op))
-    stored = _model_tensors(anatomy)
+def _statistics(graph: TrainingGraph) -> dict[str, int]:
+    changed = (value for op in graph.forward + graph.backward for value in written(op))
+    stored = _model_tensors(graph)
     return {v.name: v.size for v in changed if v.name in stored and v.is_float and v.size}
 
 
 def _tables(
     stored: dict[str, Value], rules: dict[str, Rule], embeddings: dict[str, Embedding], counts: bool
-) -> tuple[Table, ...]:
+) -> tuple[FleetTable, ...]:
     """A table for each embedding, and one for all dense parameters that have the same rule."""
     shapes = {name: value.shape or () for name, value in stored.items()}
     contents = [(True, rules.get(n, _FROZEN), {n: shapes[n]}) for n in sorted(embeddings)]
@@ -197,20 +208,22 @@ def _tables(
     contents += [(False, rule, tensors) for rule, tensors in dense.items()]
     if counts:
         contents.append((False, _COUNTING, {COUNTER: (1,)}))
-    return tuple(Table(n, *content) for n, content in enumerate(contents))
+    return tuple(FleetTable(n, *content) for n, content in enumerate(contents))
 
 
-def _check_sizes(layout: Layout) -> None:
-    for table in layout.dense:
-        part = ITEM_SIZE[FP32] * layout.dense_part(table.size)
+def _check_sizes(plan: FleetPlan) -> None:
+    for table in plan.dense:
+        part = ITEM_SIZE[FP32] * plan.dense_part(table.size)
         if part >= MOST_MESSAGE_BYTES or table.size >= 2**31:
             why = "Paddle counts them in 32 bits, and sends each server its part in one message"
-            raise refusal(f"hold {table.size:,} dense values on {layout.servers} servers", why)
+            raise refusal(f"hold {table.size:,} dense values on {plan.servers} servers", why)
 
 
-def _push(rewrite: TrainerRewrite, state: State, layout: Layout, schedule: Schedule | None) -> None:
+def _push(
+    rewrite: TrainerRewrite, state: State, plan: FleetPlan, schedule: Schedule | None
+) -> None:
     builder, factor, share, extra = state.main, None, None, {}
-    if taken := {COUNTER, SHARE}.intersection(layout.parameters):
+    if taken := {COUNTER, SHARE}.intersection(plan.shapes):
         cause = f"the program already stores {min(taken)}, so it was converted before."
         raise InputError(cause, "Split the original program.")
     if schedule:
@@ -218,13 +231,13 @@ def _push(rewrite: TrainerRewrite, state: State, layout: Layout, schedule: Sched
             counter = state.create(COUNTER, FP32, 0)
             factor = schedule.factor(builder, builder.cast(counter, "int64"))
             extra[COUNTER] = builder.full(-1)
-    if layout.mode == "sync" and layout.sparse:
+    if plan.mode == "sync" and plan.sparse:
         # A dense table takes the mean by itself; a sparse one applies whatever arrives.
-        share = state.create(SHARE, FP32, 1 / layout.trainers)
+        share = state.create(SHARE, FP32, 1 / plan.trainers)
     rewrite.push(factor, share, extra)
 
 
-def _server(startup: Startup, layout: Layout, index: int) -> tuple[Program, Program]:
+def _server(startup: Startup, plan: FleetPlan, index: int) -> tuple[Program, Program]:
     main = empty_like(startup.program)
-    listen(Builder(main), layout, index)
-    return main, startup.part({table.name: shard for table, shard in layout.shards_on(index)})
+    listen(Builder(main), plan, index)
+    return main, startup.part({table.name: shard for table, shard in plan.shards_on(index)})

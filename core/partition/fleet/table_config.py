@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from .layout import Layout, Rule, Table
+from .plan import FleetPlan, FleetTable, Rule
 
 CONFIG_NAME = "tables.prototxt"
 
@@ -32,14 +32,14 @@ class _Enum(str):
     """Written without quotes."""
 
 
-def table_config(layout: Layout) -> str:
-    tables = [(_sparse if t.sparse else _dense)(t, layout) for t in layout.tables]
-    tables.append(_barrier(layout))
-    if statistics := sum(layout.statistics.values()):
-        tables.append(_sums(layout.statistics_table, "ampify.statistics", statistics, layout))
+def table_config(plan: FleetPlan) -> str:
+    tables = [(_sparse if t.sparse else _dense)(t, plan) for t in plan.tables]
+    tables.append(_barrier(plan))
+    if statistics := sum(plan.statistics.values()):
+        tables.append(_sums(plan.statistics_table, "ampify.statistics", statistics, plan))
     tables += [
-        _sums(layout.status_table(rank), f"ampify.status.{rank}", layout.status_size, layout)
-        for rank in range(layout.trainers)
+        _sums(plan.status_table(rank), f"ampify.status.{rank}", plan.status_size, plan)
+        for rank in range(plan.trainers)
     ]
     service = {
         "server_class": "BrpcPsServer",
@@ -48,7 +48,7 @@ def table_config(layout: Layout) -> str:
         "start_server_port": 0,
         "server_thread_num": SERVER_THREADS,
     }
-    flags = _FLAGS | (_ON_ARRIVAL if layout.mode == "async" else {})
+    flags = _FLAGS | (_ON_ARRIVAL if plan.mode == "async" else {})
     listed = {"downpour_table_param": tables}
     config = {
         "init_gflags": " ".join(f"-{name}={value}" for name, value in flags.items()),
@@ -58,12 +58,12 @@ def table_config(layout: Layout) -> str:
     return "".join(f"{line}\n" for line in _lines(config))
 
 
-def _sparse(table: Table, layout: Layout) -> Message:
+def _sparse(table: FleetTable, plan: FleetPlan) -> Message:
     rule = _sparse_rule(table.rule)
     return {
         "table_id": table.id,
         "table_class": "MemorySparseTable",
-        "shard_num": layout.servers,
+        "shard_num": plan.servers,
         "type": _Enum("PS_SPARSE_TABLE"),
         "compress_in_save": False,
         "accessor": {
@@ -75,7 +75,7 @@ def _sparse(table: Table, layout: Layout) -> Message:
             "embed_sgd_param": rule,
             "embedx_sgd_param": rule,
         },
-        "common": {"table_name": table.name, "trainer_num": layout.trainers},
+        "common": {"table_name": table.name, "trainer_num": plan.trainers},
     }
 
 
@@ -88,15 +88,15 @@ def _sparse_rule(rule: Rule) -> Message:
     return {"name": "SparseAdamSGDRule", "adam": shared | decay | {"ada_epsilon": rule.epsilon}}
 
 
-def _dense(table: Table, layout: Layout) -> Message:
-    part = layout.dense_part(table.size)
+def _dense(table: FleetTable, plan: FleetPlan) -> Message:
+    part = plan.dense_part(table.size)
     stored = {"LearningRate": (1, table.rule.rate)}
     if table.rule.optimizer == "adam":
         stored |= {"Moment1": (part, 0), "Moment2": (part, 0)}
         stored |= {"Beta1Pow": (1, 1), "Beta2Pow": (1, 1)}
-    message = _sums(table.id, f"dense.{table.id}", table.size, layout)
+    message = _sums(table.id, f"dense.{table.id}", table.size, plan)
     common = message["common"]
-    common |= {"name": table.rule.optimizer, "sync": layout.mode == "sync"}
+    common |= {"name": table.rule.optimizer, "sync": plan.mode == "sync"}
     for name, (size, fill) in stored.items():
         common["params"].append(name)
         common["dims"].append(size)
@@ -104,7 +104,7 @@ def _dense(table: Table, layout: Layout) -> Message:
     return message
 
 
-def _sums(table_id: int, name: str, size: int, layout: Layout) -> Message:
+def _sums(table_id: int, name: str, size: int, plan: FleetPlan) -> Message:
     """A dense table that adds up what it is sent. Clients pad every server's part alike."""
     return {
         "table_id": table_id,
@@ -116,22 +116,22 @@ def _sums(table_id: int, name: str, size: int, layout: Layout) -> Message:
             "name": "sum",
             "table_name": name,
             "params": ["Param"],
-            "dims": [layout.dense_part(size)],
+            "dims": [plan.dense_part(size)],
             "initializers": ["fill_constant&0"],
-            "trainer_num": layout.trainers,
+            "trainer_num": plan.trainers,
             "sync": False,
         },
     }
 
 
-def _barrier(layout: Layout) -> Message:
+def _barrier(plan: FleetPlan) -> Message:
     return {
-        "table_id": layout.barrier_table,
+        "table_id": plan.barrier_table,
         "table_class": "BarrierTable",
         "shard_num": 256,
         "type": _Enum("PS_OTHER_TABLE"),
         "accessor": {"accessor_class": "CommMergeAccessor", "fea_dim": 0, "embedx_dim": 0},
-        "common": {"table_name": "barrier_table", "trainer_num": layout.trainers},
+        "common": {"table_name": "barrier_table", "trainer_num": plan.trainers},
     }
 
 

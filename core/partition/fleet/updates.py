@@ -2,13 +2,13 @@
 
 import math
 
-from ...analysis.anatomy import Anatomy, Parameter
-from ...analysis.stages import constant, is_optimizer
+from ...analysis.graph import Parameter, TrainingGraph
+from ...analysis.op_roles import constant, is_optimizer
 from ...errors import InputError
 from ...ir.dataflow import touched, upstream, written
 from ...ir.dtypes import FP32
 from ...ir.model import Op, Value
-from .layout import Rule
+from .plan import Rule
 
 _OPTIMIZERS = {"sgd": "sgd", "adam": "adam", "merged_adam": "adam"}
 _ADAM_SETTINGS = ("beta1", "beta2", "epsilon")
@@ -74,20 +74,20 @@ def applied_gradient(parameter: Parameter) -> Value:
     return parameter.optimizer.inputs["grad"][parameter.position]
 
 
-def treatment(anatomy: Anatomy, parameters: list[Parameter]) -> list[Op]:
+def treatment(graph: TrainingGraph, parameters: list[Parameter]) -> list[Op]:
     """The clipping and decay ops, which stay on the trainers. Refuses any other lasting effect."""
-    update = set(anatomy.update)
+    update = set(graph.update)
     kept = upstream(map(applied_gradient, parameters), lambda op: op in update)
-    for op in anatomy.update:
+    for op in graph.update:
         stored = [value.name for value in written(op) if value.cell.persistable]
         if op.blocks or (stored and not is_optimizer(op)) or (is_optimizer(op) and op in kept):
             what = f"the update's {op.type} op" + (f", which changes {stored[0]}" if stored else "")
             raise refusal(f"run {what}", "Paddle's servers run no ops")
-    return [op for op in anatomy.update if op in kept]
+    return [op for op in graph.update if op in kept]
 
 
-def check_commutes_with_mean(ops: list[Op], anatomy: Anatomy) -> None:
-    gradients = set(anatomy.gradients)
+def check_commutes_with_mean(ops: list[Op], graph: TrainingGraph) -> None:
+    gradients = set(graph.gradients)
     for op in ops:
         if gradients.isdisjoint(touched(op)):
             continue

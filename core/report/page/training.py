@@ -1,6 +1,17 @@
 """The page's sections on a training program, and on its split between servers."""
 
-from ..survey import Json
+from collections.abc import Iterable
+
+from ..sections import (
+    EstimateEntry,
+    PlacedEntry,
+    ServerEntry,
+    ShardEntry,
+    SplitSection,
+    StartupEntry,
+    Traffic,
+    TrainingSection,
+)
 from ..units import counted, size
 from .markup import Html, facts, joined, listed, meter, section, table, tag
 
@@ -15,8 +26,8 @@ _SCALING_STATE = {
 }
 
 
-def training_section(training: Json) -> Html:
-    scaling = training["loss_scaling"] or {}
+def training_section(training: TrainingSection) -> Html:
+    scaling = {key: str(v) for key, v in (training["loss_scaling"] or {}).items() if v}
     optimizers = [f"{name} ({count:,})" for name, count in training["optimizers"].items()]
     rows = [
         ("Loss", _names([training["loss"]])),
@@ -35,19 +46,19 @@ def training_section(training: Json) -> Html:
     return section("training", "Training", facts(row for row in rows if row[1]))
 
 
-def _names(names: list[str | None]) -> str:
+def _names(names: Iterable[str | None]) -> str:
     known = [name for name in names if name]
     return tag("code", listed(known)) if known else ""
 
 
-def _startup(startup: Json | None) -> str:
+def _startup(startup: StartupEntry | None) -> str:
     if not startup:
         return ""
     caveat = "" if startup["complete"] else " holds only the new state: run it after your own"
     return joined([tag("code", startup["file"]), caveat])
 
 
-def split_section(split: Json) -> Html:
+def split_section(split: SplitSection) -> Html:
     mode = split["mode"]
     if split["k_steps"]:
         mode += f", merging every {counted(split['k_steps'], 'step')}"
@@ -58,7 +69,7 @@ def split_section(split: Json) -> Html:
         ("Roles", f"{roles}, on {split['runtime']}"),
         ("Mode", mode),
         ("Traffic", _traffic(split["traffic"])),
-        ("Trainer's memory", _estimate(split["estimate"])),
+        ("Trainer's memory", _estimate(split["estimate"]) if split["estimate"] else ""),
         ("Kept on trainers", _names(split["on_trainers"])),
     ]
     return section(
@@ -70,14 +81,14 @@ def split_section(split: Json) -> Html:
     )
 
 
-def _traffic(traffic: Json) -> Html:
+def _traffic(traffic: Traffic) -> Html:
     when = "step" if traffic["every"] == 1 else counted(traffic["every"], "step")
     moved = f"pulls {size(traffic['pull_bytes'])} and pushes {size(traffic['push_bytes'])}"
     basis = f"At most, at batch {traffic['batch']:,}; it pushes {traffic['gradient_dtype']}."
     return joined([f"a trainer {moved} every {when}", tag("small", basis)])
 
 
-def _estimate(estimate: Json) -> Html:
+def _estimate(estimate: EstimateEntry) -> Html:
     need = (
         f"geo would need {size(estimate['needed_bytes'])} of {size(estimate['trainer_memory'])}, "
         f"for {size(estimate['parameter_bytes'])} of parameters "
@@ -87,7 +98,7 @@ def _estimate(estimate: Json) -> Html:
     return joined([need, tag("small", choice)])
 
 
-def _servers(servers: list[Json]) -> Html:
+def _servers(servers: list[ServerEntry]) -> Html:
     total = sum(server["bytes"] for server in servers) or 1
     rows = (
         [str(s["server"]), meter(s["bytes"] / total), f"{s['shards']:,}", size(s["bytes"])]
@@ -96,8 +107,8 @@ def _servers(servers: list[Json]) -> Html:
     return table(["#Server", "Share of all bytes", "#Shards", "#Size"], rows)
 
 
-def _placement(parameters: list[Json]) -> Html:
-    def held(parameter: Json) -> int:
+def _placement(parameters: list[PlacedEntry]) -> Html:
+    def held(parameter: PlacedEntry) -> int:
         return sum(shard["bytes"] for shard in parameter["shards"])
 
     shown = sorted(parameters, key=held, reverse=True)[:_PARAMETERS_SHOWN]
@@ -109,10 +120,10 @@ def _placement(parameters: list[Json]) -> Html:
     return joined([placed, tag("p", caption, class_="muted")])
 
 
-def _shards(parameter: Json) -> Html:
+def _shards(parameter: PlacedEntry) -> Html:
     unit = parameter.get("unit", "rows")
 
-    def place(shard: Json) -> str:
+    def place(shard: ShardEntry) -> str:
         start, stop, step = shard["start"], shard["stop"], shard["step"]
         span = f"{start:,} to {stop - 1:,}" if step == 1 else f"{start}, {start + step}, …"
         return f"{unit} {span} on server {shard['server']}"

@@ -16,7 +16,7 @@ from ...ir.build import Builder
 from ...ir.dtypes import FP32
 from ...ir.model import Program, Value
 from ...partition.fleet import remote_ops
-from ...partition.fleet.layout import Layout, Table, host_and_port
+from ...partition.fleet.plan import FleetPlan, FleetTable, host_and_port
 from ...partition.fleet.table_config import MOST_MESSAGE_BYTES, table_config
 
 _BUFFER = "ampify.buffer"
@@ -52,7 +52,7 @@ def paddle_hosts(endpoints: Sequence[str]) -> list[str]:
 class Client:
     """Pushes wait in Paddle's queue until `flush`, except in async mode."""
 
-    def __init__(self, layout: Layout, endpoints: Sequence[str], rank: int, session: Session):
+    def __init__(self, layout: FleetPlan, endpoints: Sequence[str], rank: int, session: Session):
         core = load_paddle().base.core
         self._session = session
         self._fleet = core.DistFleetWrapper()
@@ -73,11 +73,11 @@ class Client:
             "ASYNC", config, hosts, {}, {}, session.scope, settings
         )
 
-    def pull(self, table: Table) -> None:
+    def pull(self, table: FleetTable) -> None:
         """Overwrites the session's copies of a dense table's tensors."""
         self._fleet.pull_dense_params(self._session.scope, table.id, list(table.tensors))
 
-    def store(self, table: Table) -> None:
+    def store(self, table: FleetTable) -> None:
         """Overwrites a dense table with the session's copies."""
         self._fleet.push_dense_params(self._session.scope, table.id, list(table.tensors))
 
@@ -94,12 +94,12 @@ class Client:
     def send(self, table_id: int, gradient: Array) -> None:
         self._session.run(_sending(table_id), {_BUFFER: gradient.astype(np.float32)})
 
-    def pull_rows(self, table: Table, ids: Array) -> Array:
+    def pull_rows(self, table: FleetTable, ids: Array) -> Array:
         program, rows = _pulling(table.id, table.width)
         found: Array = self._session.run(program, {_IDS: ids.reshape(1, -1)}, [rows])[0]
         return found.reshape(-1, table.width)
 
-    def push_rows(self, table: Table, ids: Array, gradient: Array) -> None:
+    def push_rows(self, table: FleetTable, ids: Array, gradient: Array) -> None:
         feeds = {_IDS: ids.reshape(1, -1), _BUFFER: gradient.astype(np.float32)}
         self._session.run(_pushing(table.id, table.width), feeds)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ...errors import InputError
-from ...partition.fleet.layout import Layout, host_and_port, parse_endpoints
+from ...partition.fleet.plan import FleetPlan, host_and_port, parse_endpoints
 
 _ROLE = "TRAINING_ROLE"
 _ENDPOINTS = "PADDLE_PSERVERS_IP_PORT_LIST"
@@ -20,7 +20,7 @@ class Assignment:
     endpoints: tuple[str, ...]
 
 
-def assignment(variables: Mapping[str, str], layout: Layout) -> Assignment | None:
+def assignment(variables: Mapping[str, str], layout: FleetPlan) -> Assignment | None:
     """None where no role is named, so that all of them run here."""
     role = variables.get(_ROLE)
     if not role:
@@ -45,7 +45,7 @@ def assignment(variables: Mapping[str, str], layout: Layout) -> Assignment | Non
     return Assignment(False, int(rank), endpoints)
 
 
-def _endpoints(variables: Mapping[str, str], layout: Layout) -> tuple[str, ...]:
+def _endpoints(variables: Mapping[str, str], layout: FleetPlan) -> tuple[str, ...]:
     try:
         given = variables.get(_ENDPOINTS)
         return parse_endpoints(given, layout.servers) if given else layout.endpoints

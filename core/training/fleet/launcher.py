@@ -13,8 +13,9 @@ from ...data.batches import Batch, needed_feeds, open_data
 from ...errors import RunError
 from ...execution.session import load_paddle
 from ...formats.tensors import Array
-from ...partition.fleet.folder import FleetFolder, read_folder
+from ...partition.fleet.split import FleetSplit
 from ...partition.fleet.updates import refusal
+from ...partition.folder import read_fleet_split
 from ...progress import Progress
 from ..job import TrainOptions, TrainResult, outcome_warnings, ran_out_notes, status
 from . import network
@@ -33,8 +34,8 @@ _LACKING = {
 def train_on_fleet(path: Path, options: TrainOptions, progress: Progress) -> TrainResult:
     """Run it in a child process."""
     _check_options(options)
-    folder = read_folder(path)
-    layout, role = folder.layout, assignment(os.environ, folder.layout)
+    folder = read_fleet_split(path)
+    layout, role = folder.plan, assignment(os.environ, folder.plan)
     init = read_starting_values(folder, options.init)
     if role and role.is_server:
         _require_servers()
@@ -63,7 +64,7 @@ def train_on_fleet(path: Path, options: TrainOptions, progress: Progress) -> Tra
     if role and role.index and options.save:
         notes.append("trainer 0 writes --save, and this one does not")
     means = [_mean(step) for step in zip_longest(*losses.values())]
-    lacking = [name for name in layout.parameters if name not in init]
+    lacking = [name for name in layout.shapes if name not in init]
     return TrainResult(
         losses=means,
         warnings=outcome_warnings(options, lacking, means, all_skipped=False),
@@ -101,14 +102,14 @@ def _require_servers() -> None:
 
 
 def _server(
-    folder: FleetFolder, index: int, endpoints: tuple[str, ...], init: dict[str, Array], seed: int
+    folder: FleetSplit, index: int, endpoints: tuple[str, ...], init: dict[str, Array], seed: int
 ) -> dict[str, Role]:
     return {f"server {index}": lambda tell: serve(folder, index, endpoints, init, seed)}
 
 
 def _start_servers(
     group: Group,
-    folder: FleetFolder,
+    folder: FleetSplit,
     endpoints: tuple[str, ...],
     init: dict[str, Array],
     options: TrainOptions,
@@ -128,7 +129,7 @@ def _check_serving(group: Group, seconds: float) -> None:
 
 
 def _serve_alone(
-    folder: FleetFolder,
+    folder: FleetSplit,
     index: int,
     named: tuple[str, ...],
     init: dict[str, Array],
@@ -173,7 +174,7 @@ def _mean(losses: tuple[float | None, ...]) -> float:
     return sum(present) / len(present)
 
 
-def _details(folder: FleetFolder, role: str | None) -> dict[str, object]:
-    layout = folder.layout
+def _details(folder: FleetSplit, role: str | None) -> dict[str, object]:
+    layout = folder.plan
     counts = {"servers": layout.servers, "trainers": layout.trainers}
     return {"runtime": "fleet", "mode": layout.mode, **counts, "role": role}

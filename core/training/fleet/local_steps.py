@@ -11,16 +11,16 @@ from ...formats.tensors import Array
 from ...ir.dataflow import touched, written
 from ...ir.edit import copy_program
 from ...ir.model import Block, Cell, Op, Program, Value
-from ...partition.fleet.layout import Layout, Table
+from ...partition.fleet.plan import FleetPlan, FleetTable
 from ...partition.fleet.remote_ops import LOOKUP, PUSH, SEND
 
 
 class Tables(Protocol):
     """What stands in for the servers. Ids are flat, and a dense gradient is laid end to end."""
 
-    def pull_rows(self, table: Table, ids: Array) -> Array: ...
+    def pull_rows(self, table: FleetTable, ids: Array) -> Array: ...
 
-    def push_rows(self, table: Table, ids: Array, gradient: Array) -> None: ...
+    def push_rows(self, table: FleetTable, ids: Array, gradient: Array) -> None: ...
 
     def send(self, table_id: int, gradient: Array) -> None: ...
 
@@ -28,7 +28,7 @@ class Tables(Protocol):
 class Intercepted:
     """Runs a trainer's program in pieces, and hands the ops between them to `Tables`."""
 
-    def __init__(self, program: Program, layout: Layout, session: Session) -> None:
+    def __init__(self, program: Program, layout: FleetPlan, session: Session) -> None:
         self._layout = layout
         self._session = session
         self._pieces = _pieces(copy_program(program), layout.loss)
@@ -107,14 +107,14 @@ class _Rows:
 class LocalCopy:
     """Applies SGD here. Its delta is the rate times the summed gradient, so `merge` sends that."""
 
-    def __init__(self, layout: Layout, session: Session, servers: Tables) -> None:
+    def __init__(self, layout: FleetPlan, session: Session, servers: Tables) -> None:
         self._layout = layout
         self._session = session
         self._servers = servers
         self._rows: dict[int, _Rows] = {}
         self._dense: dict[int, Array] = {}
 
-    def pull_rows(self, table: Table, ids: Array) -> Array:
+    def pull_rows(self, table: FleetTable, ids: Array) -> Array:
         check_ids(table, ids)
         rows = self._rows.setdefault(table.id, _Rows(table.width))
         if missing := [row for row in np.unique(ids).tolist() if row not in rows.slots]:
@@ -122,7 +122,7 @@ class LocalCopy:
         found: Array = rows.values[rows.find(ids)]
         return found
 
-    def push_rows(self, table: Table, ids: Array, gradient: Array) -> None:
+    def push_rows(self, table: FleetTable, ids: Array, gradient: Array) -> None:
         rows = self._rows[table.id]
         slots = rows.find(ids)
         np.subtract.at(rows.values, slots, table.rule.rate * gradient)
@@ -144,7 +144,7 @@ class LocalCopy:
         self._dense, self._rows = {}, {}
 
 
-def descend(session: Session, table: Table, gradient: Array) -> None:
+def descend(session: Session, table: FleetTable, gradient: Array) -> None:
     """A step of SGD on the session's copies of a dense table's tensors."""
     for name in table.tensors:
         value = session.get(name)
@@ -152,7 +152,7 @@ def descend(session: Session, table: Table, gradient: Array) -> None:
         session.set(name, value - np.float32(table.rule.rate) * own.reshape(value.shape))
 
 
-def check_ids(table: Table, ids: Array) -> None:
+def check_ids(table: FleetTable, ids: Array) -> None:
     """The servers would make up a row for any id."""
     if len(outside := ids[(ids < 0) | (ids >= table.height)]):
         raise InputError(

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from ...errors import RunError
-from ...partition.fleet.layout import Layout
+from ...partition.fleet.plan import FleetPlan
 from .client import Client
 
 _ABSENT, _FINISHED = 0, -1
@@ -20,7 +20,7 @@ _SECONDS_BETWEEN_SIGNS = 0.25
 
 
 class Meetings:
-    def __init__(self, client: Client, layout: Layout, rank: int, timeout: float) -> None:
+    def __init__(self, client: Client, layout: FleetPlan, rank: int, timeout: float) -> None:
         self._client = client
         self._layout = layout
         self._rank = rank

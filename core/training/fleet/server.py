@@ -9,8 +9,8 @@ import numpy as np
 
 from ...execution.session import load_paddle
 from ...formats.tensors import Array
-from ...partition.fleet.folder import FleetFolder
-from ...partition.fleet.layout import Table, host_and_port
+from ...partition.fleet.plan import FleetTable, host_and_port
+from ...partition.fleet.split import FleetSplit
 from ...partition.fleet.table_config import table_config
 from ...partition.placement import Shard
 from .client import allow_large_messages, paddle_hosts
@@ -24,10 +24,10 @@ _EXACT = "%.9g"
 
 
 def serve(
-    folder: FleetFolder, index: int, endpoints: Sequence[str], init: Mapping[str, Array], seed: int
+    folder: FleetSplit, index: int, endpoints: Sequence[str], init: Mapping[str, Array], seed: int
 ) -> None:
     """Returns when a trainer stops the servers."""
-    layout, core = folder.layout, load_paddle().base.core
+    layout, core = folder.plan, load_paddle().base.core
     check_can_listen(endpoints[index])
     allow_large_messages()
     fleet, hosts = core.DistFleetWrapper(), paddle_hosts(endpoints)
@@ -42,7 +42,7 @@ def serve(
     fleet.run_server(*host_and_port(endpoints[index]))
 
 
-def _write_rows(folder: Path, table: Table, shard: Shard, rows: Array, servers: int) -> None:
+def _write_rows(folder: Path, table: FleetTable, shard: Shard, rows: Array, servers: int) -> None:
     """Paddle wants a file for every server, and reads only its own."""
     folder.mkdir(parents=True)
     paths = [folder / f"part-{server:05d}" for server in range(servers)]
@@ -58,7 +58,7 @@ def _write_rows(folder: Path, table: Table, shard: Shard, rows: Array, servers: 
             file.writelines(line % (n, *row) for n, row in zip(ids[chunk], values, strict=True))
 
 
-def _columns(table: Table, count: int) -> str:
+def _columns(table: FleetTable, count: int) -> str:
     """A row is kept as its first column and the others, each followed by its optimizer's state."""
     rule = table.rule
     state = ["0"] * 2 * count + [repr(rule.beta1), repr(rule.beta2)]

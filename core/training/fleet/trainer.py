@@ -10,10 +10,10 @@ from ...data.batches import Batch
 from ...execution.failures import blaming_data
 from ...execution.session import Session
 from ...formats.tensors import Array
-from ...partition.cluster import TRAINER
-from ...partition.fleet.folder import FleetFolder
-from ...partition.fleet.layout import SHARE, Table
+from ...partition.fleet.plan import SHARE, FleetTable
 from ...partition.fleet.remote_ops import LOOKUP
+from ...partition.fleet.split import FleetSplit
+from ...partition.plan import TRAINER
 from ..job import TrainOptions
 from ..parameter_files import with_fused, write_save
 from .client import Client
@@ -30,7 +30,7 @@ _VALUES_AT_ONCE = 2**20
 class Assets:
     """What all trainers of a job are given."""
 
-    folder: FleetFolder
+    folder: FleetSplit
     options: TrainOptions
     endpoints: Sequence[str]
     init: Mapping[str, Array]
@@ -41,7 +41,7 @@ def train(assets: Assets, rank: int, tell: Tell) -> float:
     """Tells each step's loss, and returns the seconds spent in steps."""
     options = assets.options
     session = started_session(assets.folder, assets.init, options.seed)
-    session.seed(options.seed + assets.folder.layout.servers + 1 + rank)
+    session.seed(options.seed + assets.folder.plan.servers + 1 + rank)
     watch = ServerWatch(assets.endpoints, options.timeout if options.launch_barrier else 0, tell)
     trainer = _Trainer(assets, rank, session)
     trainer.join()
@@ -58,7 +58,7 @@ class _Trainer:
         self._options = assets.options
         self._main = assets.folder.main
         self._startup = assets.folder.startup(TRAINER)
-        self._layout = layout = assets.folder.layout
+        self._layout = layout = assets.folder.plan
         self._rank = rank
         self._session = session
         self._client = Client(layout, assets.endpoints, rank, session)
@@ -154,10 +154,10 @@ class _Trainer:
                 own, mean, means = session.get(name), means[:size], means[size:]
                 session.set(name, mean.reshape(own.shape).astype(own.dtype))
         sparse = {table.name: table for table in layout.sparse}
-        for name in layout.parameters:
+        for name in layout.shapes:
             yield name, self._whole(sparse[name]) if name in sparse else session.get(name)
 
-    def _whole(self, table: Table) -> Array:
+    def _whole(self, table: FleetTable) -> Array:
         whole = np.empty((table.height, table.width), np.float32)
         count = max(_VALUES_AT_ONCE // table.width, 1)
         for start in range(0, table.height, count):

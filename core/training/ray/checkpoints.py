@@ -10,11 +10,13 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import msgspec
+
 from ...errors import InputError
 from ...formats.files import read_bounded
 from ...formats.output import replacing
 from ...formats.typed_json import parsed
-from ...partition.servers.layout import Cluster
+from ...partition.plan import SplitPlan
 
 INDEX_NAME = "checkpoint.json"
 SCHEMA_VERSION = 1
@@ -32,13 +34,13 @@ class Checkpoint:
     folder: str
 
 
-def _layout(cluster: Cluster) -> str:
-    placement = [asdict(parameter) for parameter in cluster.parameters]
+def _layout(cluster: SplitPlan) -> str:
+    placement = msgspec.to_builtins(cluster.parameters)
     facts = [cluster.servers, cluster.trainers, cluster.mode == "geo", placement]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 
 
-def latest(root: Path, cluster: Cluster) -> Checkpoint | None:
+def latest(root: Path, cluster: SplitPlan) -> Checkpoint | None:
     path = root / INDEX_NAME
     if not os.path.lexists(path):
         return None
@@ -57,7 +59,7 @@ def latest(root: Path, cluster: Cluster) -> Checkpoint | None:
 
 
 @contextmanager
-def writing(root: Path, cluster: Cluster, step: int) -> Iterator[Path]:
+def writing(root: Path, cluster: SplitPlan, step: int) -> Iterator[Path]:
     """A folder for the roles' files, which replaces the earlier one only once it is complete."""
     written = Checkpoint(
         SCHEMA_VERSION, step, _layout(cluster), f"step-{step}-{os.urandom(4).hex()}"

@@ -5,14 +5,15 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from ...analysis.anatomy import Anatomy, analyse
+from ...analysis.graph import TrainingGraph, analyse
 from ...data.batches import Batch
 from ...errors import InputError
 from ...execution.emulation import is_emulated
 from ...formats.folders import load_program
 from ...ir.model import Program
-from ...partition.cluster import TRAINER
-from ...partition.servers.folder import Split, read_split
+from ...partition.folder import read_split
+from ...partition.plan import TRAINER
+from ...partition.split import Split
 from ...partition.tables import store_densely
 from ...progress import Progress
 from ..comparison import TrainingComparison, TrainingTrial, measured, trial_batches
@@ -38,9 +39,9 @@ def compare_split(trial: TrainingTrial, progress: Progress) -> TrainingCompariso
     for program in (original, *split.programs.values()):
         switch_off_dropout(program)
     store_densely(original)
-    anatomy = analyse(original)
-    task, trainers = _task_of(split, original, anatomy, trial), split.cluster.trainers
-    assert anatomy is not None
+    graph = analyse(original)
+    task, trainers = _task_of(split, original, graph, trial), split.plan.trainers
+    assert graph is not None
     longer = replace(trial, steps=trial.steps * trainers)
     batches = trial_batches(longer, original, list(split.feeds().values()), table_heights(split))
     dealt = _Dealt(list(islice(batches, longer.steps)))
@@ -48,7 +49,7 @@ def compare_split(trial: TrainingTrial, progress: Progress) -> TrainingCompariso
     team.load(read_init(trial.init, whole_tensors(split)) if trial.init else {})
     team.begin(0)
 
-    reference, stored = Reference(original, anatomy), original.persistables()
+    reference, stored = Reference(original, graph), original.persistables()
     start = {name: array for name, array in team.state() if name in stored}
     reference.session.update(start)
     found = TrainingComparison(emulated=is_emulated(trial.device, *split.programs.values()))
@@ -56,13 +57,13 @@ def compare_split(trial: TrainingTrial, progress: Progress) -> TrainingCompariso
         for number in range(trial.steps):
             advance()
             steps = [own[0] for own in team.step([task]).values()]
-            is_geo, overflows = split.cluster.mode == "geo", [step.overflow for step in steps]
+            is_geo, overflows = split.plan.mode == "geo", [step.overflow for step in steps]
             if all(overflows) if is_geo else any(overflows):
                 found.skipped += 1
                 continue
             if trial.schedule:
                 factor = trial.schedule.at(len(found.losses))
-                rates = ((rate.name, start[rate.name]) for rate in anatomy.rates)
+                rates = ((rate.name, start[rate.name]) for rate in graph.rates)
                 reference.session.update((n, (r * factor).astype(r.dtype)) for n, r in rates)
             passes = []
             for rank in range(trainers):
@@ -76,20 +77,20 @@ def compare_split(trial: TrainingTrial, progress: Progress) -> TrainingCompariso
             else:
                 reference.apply_mean(gradients)
             found.losses.append((sum(losses) / trainers, sum(s.loss for s in steps) / trainers))
-    trained = list(split.cluster.tasks[task].pushes)
+    trained = list(split.plan.tasks[task].pushes)
     return measured(found, start, reference.tensors(trained), dict(team.parameters()))
 
 
-def _task_of(split: Split, original: Program, anatomy: Anatomy | None, trial: TrainingTrial) -> int:
+def _task_of(
+    split: Split, original: Program, graph: TrainingGraph | None, trial: TrainingTrial
+) -> int:
     """Which of the split's main programs was made from this original."""
     whole = {name: value.size for name, value in whole_tensors(split).items()}
     read = {value.cell for op in original.walk() for value in op.operands()}
     stored = [value for value in original.persistables().values() if value.cell in read]
     fits = all(whole.get(value.name) == value.size for value in stored if value.producer is None)
-    trained = (
-        {p.name for p in anatomy.parameters if p.optimizer} if anatomy and anatomy.seeds else None
-    )
-    tasks = [n for n, task in enumerate(split.cluster.tasks) if task.pushes.keys() == trained]
+    trained = {p.name for p in graph.parameters if p.optimizer} if graph and graph.seeds else None
+    tasks = [n for n, task in enumerate(split.plan.tasks) if task.pushes.keys() == trained]
     if not (
         fits
         and tasks

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ...formats.tensors import Array, numpy_dtype
-from ...partition.servers.layout import Cluster, Placed
+from ...partition.plan import Placement, SplitPlan
 from .links import AsyncLink
 from .server import Push, Server, Tensors
 from .store import Store
@@ -14,7 +14,7 @@ from .store import Store
 class _RowCache:
     """The rows of a table that were used since the last merge: as pulled, and as they are now."""
 
-    def __init__(self, table: Placed) -> None:
+    def __init__(self, table: Placement) -> None:
         self.slots: dict[int, int] = {}
         self.pulled = np.empty((0, table.shape[1]), numpy_dtype(table.dtype))
         self.current = self.pulled.copy()
@@ -39,7 +39,7 @@ class _RowCache:
 class GeoLink:
     """The local copy is a server of the trainer's own, whose tables hold just the batch's rows."""
 
-    def __init__(self, cluster: Cluster, remote: AsyncLink, store: Store) -> None:
+    def __init__(self, cluster: SplitPlan, remote: AsyncLink, store: Store) -> None:
         self.traffic = remote.traffic
         self._cluster, self._remote, self._session = cluster, remote, store.session
         self._local = Server(cluster, store)

@@ -11,7 +11,8 @@ from ...data.batches import Table, open_data
 from ...errors import InputError
 from ...execution.emulation import is_emulated
 from ...formats.tensors import Array
-from ...partition.servers.folder import Split, read_split
+from ...partition.folder import read_split
+from ...partition.split import Split
 from ...progress import Advance, Progress
 from ..job import TrainOptions, TrainResult, outcome_warnings, ran_out_notes, status
 from ..parameter_files import read_init, with_fused, write_save
@@ -27,7 +28,7 @@ def train_on_ray(folder: Path, options: TrainOptions, progress: Progress) -> Tra
         cause = f"--no-launch-barrier and --timeout are for fleet, and {folder} is split for Ray."
         raise InputError(cause, "Leave them out.")
     job = Job(read_split(folder), options, progress)
-    cluster = job.split.cluster
+    cluster = job.split.plan
     on_gpus = [trainer_name(rank) for rank in range(cluster.trainers) if options.device == "gpu"]
     with ray_host(options.address, cluster.servers + cluster.trainers, on_gpus) as host:
         return job.run(host)
@@ -38,7 +39,7 @@ class Job:
 
     def __init__(self, split: Split, options: TrainOptions, progress: Progress) -> None:
         self.split, self._options, self._progress = split, options, progress
-        cluster, feeds = split.cluster, list(split.feeds().values())
+        cluster, feeds = split.plan, list(split.feeds().values())
         data = open_data(options.data, feeds, options.batch_size, table_heights(split))
         self._last = data.steps(options.steps, cluster.trainers)
         self._assignment = Assignment(
@@ -73,7 +74,7 @@ class Job:
 
     def _kept(self) -> checkpoints.Checkpoint | None:
         root = self._options.checkpoint
-        return checkpoints.latest(root, self.split.cluster) if root else None
+        return checkpoints.latest(root, self.split.plan) if root else None
 
     def _attempt(self, host: Host) -> TrainResult:
         options, kept = self._options, self._kept()
@@ -132,7 +133,7 @@ class Job:
         self._skipped += any(step.overflow for step in steps)
         if self._done() > self._shown:
             self._shown += 1
-            scale = steps[0].scale if self.split.cluster.loss_scale else None
+            scale = steps[0].scale if self.split.plan.loss_scale else None
             advance(status=status(self._loss(self._shown - self._first - 1), scale, self._skipped))
 
     def _done(self) -> int:
@@ -155,11 +156,11 @@ class Job:
 
     def _keep(self, team: Team) -> None:
         if root := self._options.checkpoint:
-            with checkpoints.writing(root, self.split.cluster, self._done()) as folder:
+            with checkpoints.writing(root, self.split.plan, self._done()) as folder:
                 team.save(folder)
 
     def _result(self, team: Team, start: int) -> TrainResult:
-        options, cluster = self._options, self.split.cluster
+        options, cluster = self._options, self.split.plan
         losses = [self._loss(position) for position in range(self._done() - self._first)]
         counts, usage = [len(own) for own in self._steps], team.usage()
         stepped = max(sum(max(self._first + n - start, 0) for n in counts), 1)

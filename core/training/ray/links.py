@@ -8,7 +8,7 @@ import numpy as np
 
 from ...formats.tensors import Array, numpy_dtype
 from ...ir.dtypes import FP32
-from ...partition.servers.layout import Cluster, Placed
+from ...partition.plan import Placement, SplitPlan
 from .hosting import Role
 from .server import Push, Tensors
 
@@ -33,7 +33,7 @@ def summed(parts: Sequence[Tensors]) -> Tensors:
 class Link:
     """For sync mode: a push waits on the servers until they are told to apply it."""
 
-    def __init__(self, cluster: Cluster, servers: Sequence[Role], rank: int) -> None:
+    def __init__(self, cluster: SplitPlan, servers: Sequence[Role], rank: int) -> None:
         self.traffic = Traffic()
         self._cluster, self._servers, self._rank = cluster, servers, rank
         self._placed = {parameter.name: parameter for parameter in cluster.parameters}
@@ -123,7 +123,7 @@ class AsyncLink(Link):
             message.append(("apply", [self._rank], norms))
 
 
-def _places(table: Placed, ids: Array) -> list[Array]:
+def _places(table: Placement, ids: Array) -> list[Array]:
     """Where in `ids` each shard's rows are."""
     homes = ids % len(table.shards)
     return [np.flatnonzero(homes == position) for position in range(len(table.shards))]

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ...analysis.anatomy import Anatomy
+from ...analysis.graph import TrainingGraph
 from ...data.batches import Batch
 from ...execution.session import Rows, Session
 from ...formats.tensors import Array
@@ -26,13 +26,13 @@ def switch_off_dropout(program: Program) -> None:
 class Reference:
     """Runs the original's own ops, cut only between the backward pass and the update."""
 
-    def __init__(self, program: Program, anatomy: Anatomy) -> None:
+    def __init__(self, program: Program, graph: TrainingGraph) -> None:
         self.session = Session()
-        gradients = list({p.gradient: None for p in anatomy.parameters if p.gradient})
-        update = set(anatomy.update)
+        gradients = list({p.gradient: None for p in graph.parameters if p.gradient})
+        update = set(graph.update)
         self._passes, copier = _part(program, [op for op in program.body.ops if op not in update])
-        self._fetch = [copier.values[value] for value in (anatomy.seeds[0].loss, *gradients)]
-        read = (value for op in anatomy.update for value in touched(op))
+        self._fetch = [copier.values[value] for value in (graph.seeds[0].loss, *gradients)]
+        read = (value for op in graph.update for value in touched(op))
         needed = update | upstream(read, lambda op: set(gradients).isdisjoint(op.results()))
         ops = [op for op in program.body.ops if op in needed]
         self._update, copier = _part(program, ops, gradients)

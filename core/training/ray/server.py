@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...formats.tensors import Array, numpy_dtype
-from ...partition.cluster import server_role
-from ...partition.servers.layout import OVERFLOW_FEED, Cluster, gradient_feed, rows_feed
+from ...partition.plan import OVERFLOW_FEED, SplitPlan, gradient_feed, rows_feed, server_role
 from ..parameter_files import write_save
 from .store import Store, derived_seed
 
@@ -27,7 +26,7 @@ class Push(NamedTuple):
 
 
 class Server:
-    def __init__(self, cluster: Cluster, store: Store) -> None:
+    def __init__(self, cluster: SplitPlan, store: Store) -> None:
         self._cluster, self._store, self._session = cluster, store, store.session
         self._placed = {parameter.name: parameter for parameter in cluster.parameters}
         self._pushes: dict[int, Push] = {}
@@ -122,7 +121,7 @@ def _merged(rows: list[Array], terms: list[Array]) -> tuple[Array, Array]:
     return union, total
 
 
-def start_server(cluster: Cluster, files: Mapping[str, bytes], number: int, seed: int) -> Server:
+def start_server(cluster: SplitPlan, files: Mapping[str, bytes], number: int, seed: int) -> Server:
     # With one seed for all, their shards would be copies of each other.
     own_seed = derived_seed(seed, 1, number)
     return Server(cluster, Store(cluster, files, server_role(number), own_seed))

@@ -11,7 +11,7 @@ from ...formats.arrays import read_arrays
 from ...formats.programs import parse_program
 from ...formats.tensors import Array
 from ...ir.model import Program
-from ...partition.servers.layout import Cluster
+from ...partition.plan import SplitPlan
 from ..parameter_files import matching
 
 
@@ -25,7 +25,7 @@ class Store:
 
     def __init__(
         self,
-        cluster: Cluster,
+        cluster: SplitPlan,
         files: Mapping[str, bytes],
         role: str,
         seed: int,

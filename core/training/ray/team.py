@@ -12,9 +12,8 @@ from ...data.batches import id_limits
 from ...formats.programs import serialise_program
 from ...formats.tensors import Array, numpy_dtype
 from ...ir.model import Cell, Value
-from ...partition.cluster import TRAINER, server_role
-from ...partition.servers.folder import Split, role_files
-from ...partition.servers.layout import Placed
+from ...partition.plan import TRAINER, Placement, server_role
+from ...partition.split import Split
 from .hosting import Call, Host, Role, results
 from .links import summed
 from .server import start_server
@@ -32,7 +31,7 @@ def whole_tensors(split: Split) -> dict[str, Value]:
     """Every stored tensor, with the shape that it has in the original program."""
     programs = split.startups()
     found = {name: value for program in programs for name, value in program.persistables().items()}
-    for parameter in split.cluster.parameters:
+    for parameter in split.plan.parameters:
         for name in (parameter.name, *parameter.state):
             found[name] = Value(Cell(name, True), found[name].dtype, parameter.shape)
     return found
@@ -40,9 +39,9 @@ def whole_tensors(split: Split) -> dict[str, Value]:
 
 def table_heights(split: Split) -> dict[str, int]:
     """For each feed of ids, the height of the smallest table in which it is looked up."""
-    heights = {p.name: p.shape[0] for p in split.cluster.parameters if p.sparse}
+    heights = {p.name: p.shape[0] for p in split.plan.parameters if p.sparse}
     limits: dict[str, int] = {}
-    for task, main in zip(split.cluster.tasks, split.mains(), strict=True):
+    for task, main in zip(split.plan.tasks, split.mains(), strict=True):
         dense = id_limits(main)
         for name, height in (*dense.items(), *((u.ids, heights[u.table]) for u in task.lookups)):
             limits[name] = min(height, limits.get(name, height))
@@ -51,12 +50,12 @@ def table_heights(split: Split) -> dict[str, int]:
 
 class Team:
     def __init__(self, host: Host, split: Split, assignment: Assignment) -> None:
-        self._host, self._split, self._cluster = host, split, split.cluster
-        cluster = split.cluster
+        self._host, self._split, self._cluster = host, split, split.plan
+        cluster = split.plan
         self._cut = {name: p for p in cluster.parameters for name in (p.name, *p.state)}
 
         def files(role: str) -> dict[str, bytes]:
-            return {n: serialise_program(split.programs[n]) for n in role_files(cluster, role)}
+            return {n: serialise_program(split.programs[n]) for n in cluster.files(role)}
 
         makers: dict[str, Callable[[], object]] = {
             server_role(n): partial(
@@ -157,7 +156,7 @@ class Team:
         calls = [role.call(method, folder / f"{name}.npz") for name, role in self._roles.items()]
         results(self._host, calls)
 
-    def _joined(self, parameter: Placed, name: str) -> Array:
+    def _joined(self, parameter: Placement, name: str) -> Array:
         whole = np.empty(parameter.shape, numpy_dtype(parameter.dtype))
         for shard in parameter.shards:
             rows, server = np.atleast_1d(whole)[shard.rows], self.servers[shard.server]

@@ -20,9 +20,8 @@ from ...execution.session import Tensor
 from ...formats.arrays import values_of
 from ...formats.tensors import Array, numpy_dtype
 from ...ir.ports import has_trait
-from ...partition.cluster import TRAINER
-from ...partition.servers.folder import LOCAL, batch_feeds
-from ...partition.servers.layout import Cluster, Task
+from ...partition.plan import LOCAL, TRAINER, SplitPlan, Task
+from ...partition.split import batch_feeds
 from ..parameter_files import write_save
 from .geo import GeoLink
 from .hosting import Role
@@ -68,7 +67,7 @@ def step_seed(seed: int, rank: int, step: int, task: int) -> int:
 
 class Trainer:
     def __init__(
-        self, cluster: Cluster, files: Mapping[str, bytes], rank: int, assignment: Assignment
+        self, cluster: SplitPlan, files: Mapping[str, bytes], rank: int, assignment: Assignment
     ) -> None:
         self._cluster, self._rank, self._assignment = cluster, rank, assignment
         # One seed for all, so that frozen parameters are the same on every trainer.

@@ -23,7 +23,7 @@ def test_a_schedule_matches_its_formula(schedule, name, format, tmp_path):
     run = converted_run(name, format, tmp_path, level="O0", learning_rate=0.3, lr_schedule=schedule)
     by_hand = Run(training_programs(name, format)[0], name)
     for updates in range(7):
-        for rate in by_hand.trainer.model.anatomy.rates:
+        for rate in by_hand.trainer.model.graph.rates:
             by_hand.set(rate.name, 0.3 * FORMULAS[schedule](updates))
         by_hand.steps(1)
         assert parse_schedule(schedule).at(updates) == pytest.approx(FORMULAS[schedule](updates))

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from ampify import core
-from ampify.core.analysis.anatomy import analyse
+from ampify.core.analysis.graph import analyse
 from ampify.core.formats.programs import read_program, serialise_program
 from ampify.core.ir.build import BACKWARD, OPTIMIZE, Builder
-from ampify.core.ir.check import type_faults
 from ampify.core.ir.ports import is_gradient, precision
+from ampify.core.targets.check import type_faults
 from ampify.core.training.trainer import Trainer, load_model
 
 from support.paths import SUFFIX, corpus_program, training_programs
@@ -203,9 +203,9 @@ def test_sgd_updates_in_fp32_where_its_kernel_would_lose_the_rate(options, forma
 
 def test_master_grad_hands_the_optimizers_fp32_gradients(format, tmp_path):
     convert_fixture("adam", format, tmp_path, level="O2", master_grad=True)
-    anatomy = analyse(written(tmp_path, format))
-    assert {op.input("grad").dtype for op in anatomy.optimizers} == {"float32"}
-    assert {v.dtype for op in anatomy.scaling.checks for v in op.operands()} == {"float32"}
+    graph = analyse(written(tmp_path, format))
+    assert {op.input("grad").dtype for op in graph.optimizers} == {"float32"}
+    assert {v.dtype for op in graph.scaling.checks for v in op.operands()} == {"float32"}
 
 
 def test_gradients_are_checked_in_groups_of_one_dtype(format, tmp_path):
@@ -218,10 +218,10 @@ def test_gradients_are_checked_in_groups_of_one_dtype(format, tmp_path):
 @pytest.mark.parametrize("level", ["O1", "O2"])
 def test_each_gradient_op_runs_as_its_forward_op_does(level, format, tmp_path):
     convert_fixture("encoder", format, tmp_path, level=level)
-    anatomy = analyse(written(tmp_path, format))
-    gradient_ops = list(filter(is_gradient, anatomy.backward))
+    graph = analyse(written(tmp_path, format))
+    gradient_ops = list(filter(is_gradient, graph.backward))
     assert {precision(op) for op in gradient_ops} == {"float16", "float32"}
-    assert all(precision(op) == precision(anatomy.forward_of[op]) for op in gradient_ops)
+    assert all(precision(op) == precision(graph.forward_of[op]) for op in gradient_ops)
 
 
 @pytest.mark.parametrize("options", [{}, {"level": "O2"}, {"level": "O2", "master_grad": True}])
@@ -297,12 +297,10 @@ def test_a_backward_pass_that_clips_is_not_scaled(tmp_path):
 @pytest.mark.parametrize("fetched", ["loss", "gradient", "norm"])
 def test_fetch_ops_give_unscaled_values_even_in_a_skipped_step(fetched, format, tmp_path):
     program = original("momentum_clip_decay", format)
-    anatomy = analyse(program)
-    norm = next(op for op in anatomy.clipping if op.kind == "sqrt").output("out")
-    last = anatomy.optimizers[0].input("grad")
-    Builder(program, scope="/").fetch(
-        {"loss": anatomy.loss, "gradient": last, "norm": norm}[fetched]
-    )
+    graph = analyse(program)
+    norm = next(op for op in graph.clipping if op.kind == "sqrt").output("out")
+    last = graph.optimizers[0].input("grad")
+    Builder(program, scope="/").fetch({"loss": graph.loss, "gradient": last, "norm": norm}[fetched])
     path = tmp_path / f"main{SUFFIX[format]}"
     path.write_bytes(serialise_program(program))
     startup = training_programs("momentum_clip_decay", format)[1]

@@ -1,10 +1,11 @@
 import pytest
 
 from ampify.core.errors import InputError
-from ampify.core.partition.fleet.layout import Layout
+from ampify.core.partition.fleet.plan import FleetPlan
 from ampify.core.training.fleet.environment import Assignment, assignment
 
-LAYOUT = Layout("sync", 2, ("a:1", "b:1"), 1, "loss", (), {}, {})
+ROLES = {"mode": "sync", "servers": 2, "trainers": 2, "k_steps": 1, "endpoints": ("a:1", "b:1")}
+LAYOUT = FleetPlan(**ROLES, loss="loss", tables=(), statistics={}, shapes={})
 LISTED = {"PADDLE_PSERVERS_IP_PORT_LIST": "c:5,c:6", "PADDLE_TRAINERS_NUM": "2"}
 SERVER = LISTED | {"TRAINING_ROLE": "PSERVER", "POD_IP": "c", "PADDLE_PORT": "6"}
 TRAINER = LISTED | {"TRAINING_ROLE": "TRAINER", "PADDLE_TRAINER_ID": "1"}

@@ -3,19 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ...amp.plan import Plan
-from ...analysis.anatomy import Anatomy
 from ...ir.build import BACKWARD, Builder, native_type
 from ...ir.dataflow import readers, upstream
 from ...ir.dtypes import FP32, LOW
 from ...ir.edit import Copier, drop_unread_inputs, empty_like, remove_ops
 from ...ir.model import Op, Program, Value
-from ...options import ConvertOptions
 from ...passes.guard import Statistics
-from ...passes.lowering import lower_passes
-from ...passes.scaling import VARIABLES, require_scalable, scale_seeds, unscale
+from ...passes.pipeline import TrainingProgram
+from ...passes.scaling import VARIABLES, scale_seeds, unscale
+from ..plan import Lookup
 from ..tables import LOOKUP_GRADIENTS, Embedding, gradient_makers, open_height, padding_row
-from .layout import Lookup
 from .update import unsound
 
 LOSS_OUTPUT = "ampify.loss"
@@ -101,48 +98,29 @@ def _ids_program(program: Program, ids: list[Value]) -> tuple[Program, dict[Valu
     return part, names
 
 
-def cut_trainer(
-    program: Program, anatomy: Anatomy, gradients: Mapping[str, Value], options: ConvertOptions
-) -> tuple[Plan, dict[str, str]]:
-    """Leaves the passes, which return the loss, the gradients and, if scaled, an overflow flag.
+def return_gradients(training: TrainingProgram, narrows: bool) -> None:
+    """Has the program return the loss, the gradients and, if they are scaled, an overflow flag.
 
-    Returns the plan of their precisions, and the dtype in which each gradient travels.
+    With `narrows` the gradients travel low. `training.sent` is left with what is returned.
     """
-    scales = options.loss_scaling != "none"
-    if scales:
-        require_scalable(anatomy)
-    # The servers' float32 parameters are the master weights of O2. Frozen ones have no master.
-    frozen = [v for v in program.inputs if v.cell.persistable and v.name not in gradients]
-    plan = lower_passes(
-        program,
-        anatomy,
-        options,
-        low_gradients=True,
-        low_parameters=options.level == "O2",
-        pinned=frozen,
-    )
-    remove_ops(program, anatomy.update)
-    builder = Builder(program, BACKWARD)
-    # A geo trainer applies its own gradients, so that they do not travel.
-    wire = options.dtype if plan.low_ops and options.mode != "geo" else None
-    read_by = readers(program)
-    unwidened = {name: _unwidened(value, read_by) for name, value in gradients.items()}
-    remove_ops(
-        program, [g.producer for n, g in gradients.items() if g.producer and unwidened[n] is not g]
-    )
-    sent = [builder.cast(g, wire) if wire and g.dtype == FP32 else g for g in unwidened.values()]
+    program, graph, sent = training.main, training.graph, training.sent or {}
+    builder, read_by = Builder(program, BACKWARD), readers(program)
+    wire = training.options.dtype if narrows and training.has_low_ops else None
+    low = {name: _unwidened(gradient, read_by) for name, gradient in sent.items()}
+    remove_ops(program, [g.producer for n, g in sent.items() if g.producer and low[n] is not g])
+    sent |= {n: builder.cast(g, wire) if wire and g.dtype == FP32 else g for n, g in low.items()}
     flags = []
-    if scales:
-        scale_seeds(builder, anatomy.seeds, builder.input(VARIABLES["scale"], FP32, [1], True))
+    if training.scales:
+        scale_seeds(builder, graph.seeds, builder.input(VARIABLES["scale"], FP32, [1], True))
         # Small gradients would vanish on their way if they were unscaled here.
-        checked, overflow = unscale(builder, dict.fromkeys(sent), builder.full(1))
-        sent, flags = [checked[gradient] for gradient in sent], [overflow]
-        Statistics(builder, anatomy.forward).restore_if(overflow)
-    builder.fetch(anatomy.seeds[0].loss, LOSS_OUTPUT)
-    for value in (*sent, *flags):
+        checked, overflow = unscale(builder, dict.fromkeys(sent.values()), builder.full(1))
+        sent |= {name: checked[gradient] for name, gradient in sent.items()}
+        flags.append(overflow)
+        Statistics(builder, graph.forward).restore_if(overflow)
+    builder.fetch(graph.seeds[0].loss, LOSS_OUTPUT)
+    for value in (*sent.values(), *flags):
         builder.fetch(value, f"ampify.output.{len(builder.ops)}")
     drop_unread_inputs(program)
-    return plan, {name: str(value.dtype) for name, value in zip(gradients, sent, strict=True)}
 
 
 def _unwidened(gradient: Value, read_by: Mapping[Value, list[Op]]) -> Value:

@@ -8,8 +8,8 @@ server works out its part, and all are given the sum.
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from ...analysis.anatomy import Anatomy
-from ...analysis.stages import is_optimizer
+from ...analysis.graph import TrainingGraph
+from ...analysis.op_roles import is_optimizer
 from ...errors import InputError
 from ...ir.dataflow import touched, upstream, written
 from ...ir.model import Cell, Op, Program, Value
@@ -60,10 +60,10 @@ def unsound(cause: str) -> InputError:
     return InputError(f"this program cannot be split soundly: {cause}.", _ONE_PROCESS)
 
 
-def analyse_update(program: Program, anatomy: Anatomy, tables: Collection[str]) -> Update:
+def analyse_update(program: Program, graph: TrainingGraph, tables: Collection[str]) -> Update:
     """`tables` are the parameters of whose gradient only some rows are pushed."""
     parameters, gradients, owners = {}, dict[str, Value](), dict[Cell, str]()
-    for trained in (p for p in anatomy.parameters if p.optimizer):
+    for trained in (p for p in graph.parameters if p.optimizer):
         name, gradient = trained.name, trained.gradient
         if gradient is None or gradients.setdefault(name, gradient) is not gradient:
             raise unsound(f"{name} is not updated from exactly one gradient")
@@ -77,7 +77,7 @@ def analyse_update(program: Program, anatomy: Anatomy, tables: Collection[str]) 
                 owners.setdefault(value.cell, name)
     if len(set(gradients.values())) < len(gradients):
         raise unsound("two parameters are updated from one gradient")
-    ops = _server_ops(program, anatomy, set(gradients.values()))
+    ops = _server_ops(program, graph, set(gradients.values()))
     while True:
         # An average of a parameter is read before it is written, so its owner shows only later.
         update, known = Update(ops, parameters, gradients), len(owners)
@@ -95,11 +95,11 @@ def _overwritten(op: Op | None) -> set[Cell]:
     return {value.cell for value in op.results()} if op else set()
 
 
-def _server_ops(program: Program, anatomy: Anatomy, gradients: set[Value]) -> list[Op]:
+def _server_ops(program: Program, graph: TrainingGraph, gradients: set[Value]) -> list[Op]:
     """The update, with the constants that it shares with the passes."""
-    own = {op for op in anatomy.update if op.kind != "fetch"}
-    read = [v for op in anatomy.update if op in own for v in touched(op) if v not in gradients]
-    backward, feeds = set(anatomy.backward), set(program.feeds())
+    own = {op for op in graph.update if op.kind != "fetch"}
+    read = [v for op in graph.update if op in own for v in touched(op) if v not in gradients]
+    backward, feeds = set(graph.backward), set(program.feeds())
     borrowed = upstream(read, lambda op: op not in own and gradients.isdisjoint(op.results()))
     ops = [op for op in program.body.ops if op in own or op in borrowed]
     for op in ops:
@@ -110,7 +110,7 @@ def _server_ops(program: Program, anatomy: Anatomy, gradients: set[Value]) -> li
         if not feeds.isdisjoint(touched(op)) or op.kind == "feed":
             raise unsound(f"the update depends on the batch, through {op.type}")
     changed = {v.cell for op in own for v in written(op) if v.cell.persistable}
-    trained = {p.value.cell for p in anatomy.parameters if p.optimizer}
+    trained = {p.value.cell for p in graph.parameters if p.optimizer}
     off_limits = changed - trained
     for op in program.body.ops:
         if op in own:

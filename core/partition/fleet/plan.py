@@ -1,25 +1,23 @@
-"""What a fleet folder's cluster.json says: the roles, and the tables that the servers hold."""
+"""The plan of a split for Paddle's own servers, which hold tables and run no programs."""
 
 import math
 import re
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import Literal
 
-from ...formats.typed_json import parsed
-from ..cluster import SCHEMA_VERSION, Mode, check_roles
-from ..placement import Demand, Shard, place
+from msgspec import Struct, field, structs
 
-RUNTIME = "fleet"
+from ...ir.dtypes import FP32
+from ..placement import Count, Demand, Shard, place
+from ..plan import Placement, SplitPlan, Task, check_roles
 
 # Stored on the trainers: the weight of one trainer's sparse gradient in a synchronous update.
 SHARE = "ampify.share"
 
-
 _FIRST_PORT = 6170
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(Struct, frozen=True):
     """How the servers apply a gradient."""
 
     optimizer: Literal["sgd", "adam"]
@@ -29,14 +27,13 @@ class Rule:
     epsilon: float = 1e-8
 
 
-@dataclass(frozen=True)
-class Table:
+class FleetTable(Struct, frozen=True):
     """One embedding, sharded by row, or dense tensors laid end to end and cut into equal parts."""
 
     id: int
     sparse: bool
     rule: Rule
-    tensors: dict[str, tuple[int, ...]]
+    tensors: dict[str, tuple[Count, ...]]
 
     @property
     def name(self) -> str:
@@ -55,29 +52,60 @@ class Table:
         return self.tensors[self.name][1]
 
 
-@dataclass(frozen=True)
-class Layout:
-    mode: Mode
-    trainers: int
+class FleetPlan(SplitPlan, frozen=True, kw_only=True):
+    """Paddle's client decides where a table's values live, so `checked` derives the placement."""
+
+    runtime: Literal["fleet"] = "fleet"
+    format: Literal["desc"] = "desc"
+    k_steps: Count
+    loss_scale: None = None
+    parameters: tuple[Placement, ...] = field(default=(), name="placement")
+    tasks: tuple[Task, ...] = ()
     endpoints: tuple[str, ...]
-    k_steps: int
     loss: str
-    tables: tuple[Table, ...]
+    tables: tuple[FleetTable, ...]
     # What each trainer keeps for itself, such as batch norm's running mean, with its size.
-    statistics: dict[str, int]
+    statistics: dict[str, Count]
     # The parameters of the original program, which `--init` and `--save` know by these names.
-    parameters: dict[str, tuple[int, ...]]
+    shapes: dict[str, tuple[Count, ...]] = field(name="parameters")
+
+    def files(self, role: str) -> list[str]:
+        return [self.file(role, "main"), self.file(role, "startup")]
+
+    def checked(self) -> "FleetPlan":
+        check_roles(self)
+        parse_endpoints(",".join(self.endpoints), self.servers)
+        if not self.k_steps:
+            raise ValueError("k_steps is 0")
+        for position, table in enumerate(self.tables):
+            ranks = [len(shape) for shape in table.tensors.values()]
+            if table.id != position or (table.sparse and ranks != [2]) or not table.size:
+                raise ValueError(f"table {position} is malformed")
+        pulls = {name: FP32 for table in self.tables for name in table.tensors}
+        pushes = {n: FP32 for t in self.tables if t.rule.rate or not t.sparse for n in t.tensors}
+        placed = tuple(placement for table in self.tables for placement in self._placed(table))
+        task = Task(pulls, pushes, lookups=(), computes_ids=False, norms=(), by_row=())
+        return structs.replace(self, parameters=placed, tasks=(task,))
+
+    def _placed(self, table: FleetTable) -> Iterator[Placement]:
+        """A dense table is cut into equal parts, wherever its tensors end: shards of elements."""
+        part, offset = self.dense_part(table.size), 0
+        for name, shape in table.tensors.items():
+            size = math.prod(shape)
+            shards = [
+                Shard(n, max(n * part - offset, 0), min((n + 1) * part - offset, size))
+                for n in range(offset // part, (offset + size - 1) // part + 1)
+            ]
+            shards = self.shards(table) if table.sparse else shards
+            yield Placement(name, shape, FP32, table.sparse, (), tuple(shards))
+            offset += size
 
     @property
-    def servers(self) -> int:
-        return len(self.endpoints)
-
-    @property
-    def sparse(self) -> list[Table]:
+    def sparse(self) -> list[FleetTable]:
         return [table for table in self.tables if table.sparse]
 
     @property
-    def dense(self) -> list[Table]:
+    def dense(self) -> list[FleetTable]:
         return [table for table in self.tables if not table.sparse]
 
     @property
@@ -97,12 +125,12 @@ class Layout:
         """Large enough that `dense_part` leaves no server without a value of it."""
         return self.servers**2
 
-    def shards(self, table: Table) -> list[Shard]:
+    def shards(self, table: FleetTable) -> list[Shard]:
         """Paddle's client looks for row `i` on server `i % servers`, as `place` has it."""
         demand = Demand(table.name, table.tensors[table.name], table.size, is_table=True)
         return place([demand], self.servers, 1)[table.name]
 
-    def shards_on(self, server: int) -> list[tuple[Table, Shard]]:
+    def shards_on(self, server: int) -> list[tuple[FleetTable, Shard]]:
         return [
             (t, shard) for t in self.sparse for shard in self.shards(t) if shard.server == server
         ]
@@ -133,22 +161,3 @@ def parse_endpoints(text: str, servers: int) -> tuple[str, ...]:
 def host_and_port(endpoint: str) -> tuple[str, int]:
     host, port = endpoint.split(":")
     return host, int(port)
-
-
-def layout_document(layout: Layout) -> dict[str, Any]:
-    head = {"schema_version": SCHEMA_VERSION, "runtime": RUNTIME, "servers": layout.servers}
-    return head | asdict(layout)
-
-
-def parse_layout(document: dict[str, Any]) -> Layout:
-    """Raises ValueError with what is wrong."""
-    layout: Layout = parsed(Layout, document)
-    parse_endpoints(",".join(layout.endpoints), parsed(int, document.get("servers"), "servers"))
-    check_roles(layout.servers, layout.trainers)
-    if not layout.k_steps:
-        raise ValueError("k_steps is 0")
-    for position, table in enumerate(layout.tables):
-        ranks = [len(shape) for shape in table.tensors.values()]
-        if table.id != position or not ranks or (table.sparse and ranks != [2]) or not table.size:
-            raise ValueError(f"table {position} is malformed")
-    return layout

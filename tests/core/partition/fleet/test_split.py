@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from ampify.core import inspect
 from ampify.core.errors import InputError
-from ampify.core.partition.fleet.folder import read_folder
+from ampify.core.partition.folder import read_fleet_split
 
 from support.damage import damaged_json, fuzzing
 from support.fleet import convert
@@ -37,7 +37,7 @@ def folder(converted, tmp_path):
 def test_files_that_do_not_belong_together_are_refused(folder, name, old, new, cause):
     (folder / name).write_text((folder / name).read_text().replace(old, new))
     with pytest.raises(InputError, match=cause):
-        read_folder(folder)
+        read_fleet_split(folder)
 
 
 def test_a_parameter_that_would_not_be_saved_is_refused(folder):
@@ -45,20 +45,20 @@ def test_a_parameter_that_would_not_be_saved_is_refused(folder):
     del cluster["parameters"]["embedding.weight"]
     (folder / "cluster.json").write_text(json.dumps(cluster))
     with pytest.raises(InputError, match="weight is not listed as a parameter"):
-        read_folder(folder)
+        read_fleet_split(folder)
 
 
 def test_servers_that_changed_places_are_refused(folder):
     shutil.copy(folder / "server-0/main.pdmodel", folder / "server-1/main.pdmodel")
     with pytest.raises(InputError, match="server-1 is not server 1"):
-        read_folder(folder)
+        read_fleet_split(folder)
 
 
 def test_a_program_that_links_out_of_the_folder_is_refused(converted, folder):
     (folder / "server-0/main.pdmodel").unlink()
     (folder / "server-0/main.pdmodel").symlink_to(converted / "server-0/main.pdmodel")
     with pytest.raises(InputError, match="leads out of the folder"):
-        read_folder(folder)
+        read_fleet_split(folder)
 
 
 def test_the_placement_is_shown_from_the_programs_and_not_the_report(folder):
@@ -74,5 +74,5 @@ def test_a_damaged_cluster_file_is_refused_or_names_the_same_tables(converted, f
     damaged = data.draw(damaged_json((converted / "cluster.json").read_bytes()))
     (folder / "cluster.json").write_bytes(damaged)
     with suppress(InputError):
-        found, whole = read_folder(folder).layout, read_folder(converted).layout
+        found, whole = read_fleet_split(folder).plan, read_fleet_split(converted).plan
         assert [table.size for table in found.tables] == [table.size for table in whole.tables]

@@ -3,11 +3,12 @@
 from collections.abc import Collection, Mapping
 
 from ...ir.build import OPTIMIZE, Builder
+from ...ir.conventions import conventions
 from ...ir.dataflow import touched, upstream, with_blocks, written
 from ...ir.edit import Copier, empty_like
 from ...ir.model import Op, Program, Value
+from ..plan import gradient_feed, rows_feed
 from ..tables import ROW_PLUMBING, open_height
-from .layout import gradient_feed, rows_feed
 from .update import Update, norm_ops
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -70,8 +71,7 @@ def _scatter(builder: Builder, table: Value, rows: Value, values: Value) -> Valu
     op = builder.op(
         "scatter", {"out": table.again()}, x=table, index=rows, updates=values, overwrite=True
     )
-    if builder.program.format == "pir":
-        op.type = "scatter_"  # the other one copies the whole table
+    op.type += conventions(builder.program).in_place  # or it would copy the whole table
     return op.results()[0]
 
 

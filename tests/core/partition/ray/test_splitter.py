@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from ampify import core
 from ampify.core.formats.programs import read_program, serialise_program
+from ampify.core.partition.folder import read_split
 from ampify.core.partition.placement import Demand, place
-from ampify.core.partition.servers.folder import read_split
 
 from support.command import ampify
 from support.damage import damaged_json, fuzzing
@@ -52,7 +52,7 @@ def test_each_role_has_only_its_own_ops_and_tensors(format, tmp_path):
     assert "adam" not in kinds(trainer)
     assert trainer.persistables()["embedding.weight"].shape == (-1, 8)
     assert not written.on_trainers()
-    assert set(written.cluster.tasks[0].pushes.values()) == {"float16"}
+    assert set(written.plan.tasks[0].pushes.values()) == {"float16"}
     for role in ("server-0", "server-1"):
         assert {"adam", "matmul"} & kinds(written.program(role, "main")) == {"adam"}
         made = written.program(role, "startup")
@@ -63,7 +63,7 @@ def test_each_role_has_only_its_own_ops_and_tensors(format, tmp_path):
 def test_at_o2_parameters_travel_low_and_the_servers_keep_float32(format, tmp_path):
     split("adam", format, tmp_path, level="O2")
     written = read_split(tmp_path)
-    assert written.cluster.tasks[0].pulls["fc1.weight"] == "float16"
+    assert written.plan.tasks[0].pulls["fc1.weight"] == "float16"
     assert written.program("server-0", "startup").persistables()["fc1.weight"].dtype == "float32"
 
 

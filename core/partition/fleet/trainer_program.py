@@ -3,14 +3,14 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from ...analysis.anatomy import Anatomy
+from ...analysis.graph import TrainingGraph
 from ...ir.build import BACKWARD, FORWARD, Builder
 from ...ir.dtypes import FP32
 from ...ir.edit import drop_unread_inputs
 from ...ir.model import ADDED_SCOPE, Op, Value
 from ..tables import ROW_PLUMBING, Embedding
 from .embeddings import Lookups, RowGradient, joined, merged, row_gradient
-from .layout import Layout
+from .plan import FleetPlan
 from .remote_ops import push_rows, send
 from .updates import applied_gradient
 
@@ -18,11 +18,11 @@ from .updates import applied_gradient
 class TrainerRewrite:
     """Call `cut`, then `push`. What the builder appends in between comes before the pushes."""
 
-    def __init__(self, builder: Builder, anatomy: Anatomy, layout: Layout) -> None:
+    def __init__(self, builder: Builder, graph: TrainingGraph, plan: FleetPlan) -> None:
         self._builder = builder
-        self._anatomy = anatomy
-        self._layout = layout
-        self._parameters = {p.name: p for p in anatomy.parameters if p.optimizer}
+        self._graph = graph
+        self._layout = plan
+        self._parameters = {p.name: p for p in graph.parameters if p.optimizer}
         self._rows: dict[str, RowGradient] = {}
 
     def cut(self, embeddings: Mapping[str, Embedding], treatment: list[Op]) -> None:
@@ -53,7 +53,7 @@ class TrainerRewrite:
         drop_unread_inputs(builder.program)
 
     def _cut_passes(self, embeddings: Mapping[str, Embedding]) -> dict[str, list[RowGradient]]:
-        builder, update = self._builder, set(self._anatomy.update)
+        builder, update = self._builder, set(self._graph.update)
         tables = {table.name: table for table in self._layout.sparse}
         owner = {op: tables[n] for n, e in embeddings.items() for op in e.lookups + e.gradient_ops}
         ops = [op for op in builder.ops if op not in update]

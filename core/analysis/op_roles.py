@@ -13,7 +13,7 @@ from ..ir.dataflow import readers, touched, upstream, with_blocks, written
 from ..ir.model import Op, Program, Value
 from ..ir.ports import FILLS, category, is_gradient
 
-Stage = Literal["forward", "backward", "update"]
+OpRole = Literal["forward", "backward", "update"]
 
 SCALING_KINDS = ("check_finite_and_unscale", "update_loss_scaling")
 # Paddle writes the gradients of some ops, and their sums, with ordinary ops.
@@ -79,14 +79,14 @@ def find_seeds(program: Program) -> list[Seed]:
     return seeds
 
 
-def sort_ops(program: Program, seeds: list[Seed]) -> dict[Op, Stage]:
-    """The stage of each op of the outermost block."""
+def sort_ops(program: Program, seeds: list[Seed]) -> dict[Op, OpRole]:
+    """The role of each op of the outermost block."""
     ops = program.body.ops
-    stages: dict[Op, Stage] = dict.fromkeys(ops, "forward")
-    stages.update(_from_seeds(ops, seeds))
-    start = next((n for n, op in enumerate(ops) if stages[op] == "backward"), len(ops))
-    _sort_helpers(program, ops[start:], stages, seeds)
-    return stages
+    roles: dict[Op, OpRole] = dict.fromkeys(ops, "forward")
+    roles.update(_from_seeds(ops, seeds))
+    start = next((n for n, op in enumerate(ops) if roles[op] == "backward"), len(ops))
+    _sort_helpers(program, ops[start:], roles, seeds)
+    return roles
 
 
 def _updates(op: Op) -> bool:
@@ -95,7 +95,7 @@ def _updates(op: Op) -> bool:
     return any(map(is_optimizer, with_blocks([op])))
 
 
-def _from_seeds(ops: list[Op], seeds: list[Seed]) -> Iterator[tuple[Op, Stage]]:
+def _from_seeds(ops: list[Op], seeds: list[Seed]) -> Iterator[tuple[Op, OpRole]]:
     starts = {seed.op for seed in seeds}
     updating = set(filter(_updates, ops))
     of_losses = upstream((seed.loss for seed in seeds), lambda op: op not in updating)
@@ -112,17 +112,17 @@ def _from_seeds(ops: list[Op], seeds: list[Seed]) -> Iterator[tuple[Op, Stage]]:
         reads_gradient = not linear.isdisjoint(read)
         carries = reads_gradient and (op in of_gradients or _is_linear(op, linear))
         if op in updating:
-            stage: Stage = "update"
+            role: OpRole = "update"
         elif op in starts or is_gradient(op) or op_role(op) & BACKWARD or carries:
-            stage = "backward"
+            role = "backward"
         elif reads_gradient or not derived.isdisjoint(read):
-            stage = "update"
+            role = "update"
         else:
             continue
         # What reads a parameter after its update is no part of that update.
         results = (value for value in written(op) if not value.cell.persistable)
-        (linear if stage == "backward" else derived).update(results)
-        yield op, stage
+        (linear if role == "backward" else derived).update(results)
+        yield op, role
 
 
 def _is_linear(op: Op, linear: set[Value]) -> bool:
@@ -140,25 +140,25 @@ def _is_zero(value: Value) -> bool:
 
 
 def _sort_helpers(
-    program: Program, late: list[Op], stages: dict[Op, Stage], seeds: list[Seed]
+    program: Program, late: list[Op], roles: dict[Op, OpRole], seeds: list[Seed]
 ) -> None:
     """Places the constants, rates and averages among the ops that follow the first seed."""
-    if all(stages[op] != "forward" for op in late):
+    if all(roles[op] != "forward" for op in late):
         return
     fed = set(program.feeds())
     for op in program.body.ops:
-        if stages[op] == "forward" and not fed.isdisjoint(touched(op)):
+        if roles[op] == "forward" and not fed.isdisjoint(touched(op)):
             fed.update(written(op))
     owner = {inner: op for op in program.body.ops for b in op.blocks for inner in b.walk()}
     read_by = readers(program)
     losses = {seed.loss for seed in seeds}
     for op in reversed(late):
-        if stages[op] != "forward" or op.kind == "fetch" or not losses.isdisjoint(op.results()):
+        if roles[op] != "forward" or op.kind == "fetch" or not losses.isdisjoint(op.results()):
             continue
-        wanted = {stages[owner.get(r, r)] for value in op.results() for r in read_by[value]}
+        wanted = {roles[owner.get(r, r)] for value in op.results() for r in read_by[value]}
         if "forward" in wanted:
             continue
         if "backward" in wanted:
-            stages[op] = "backward"
+            roles[op] = "backward"
         elif fed.isdisjoint(touched(op)):
-            stages[op] = "update"
+            roles[op] = "update"

@@ -1,6 +1,6 @@
 import pytest
 
-from ampify.core.analysis.anatomy import analyse
+from ampify.core.analysis.graph import analyse
 from ampify.core.formats.folders import load_program
 from ampify.core.ir.ports import is_gradient
 
@@ -13,18 +13,18 @@ def test_an_inference_program_has_no_anatomy(format):
 
 
 def test_the_loss_and_the_stages_are_found(format):
-    anatomy = analyse(original("adam", format))
-    assert anatomy.loss.producer.kind == "mean"
-    assert len(anatomy.backward) == 14
-    assert {op.kind for op in anatomy.update} <= {"adam", "full"}
-    assert [rate.name for rate in anatomy.rates] == ["learning_rate_0"]
-    assert set(anatomy.parameters[0].state) == {"moment1", "moment2", "beta1_pow", "beta2_pow"}
+    graph = analyse(original("adam", format))
+    assert graph.loss.producer.kind == "mean"
+    assert len(graph.backward) == 14
+    assert {op.kind for op in graph.update} <= {"adam", "full"}
+    assert [rate.name for rate in graph.rates] == ["learning_rate_0"]
+    assert set(graph.parameters[0].state) == {"moment1", "moment2", "beta1_pow", "beta2_pow"}
 
 
 @pytest.mark.parametrize("name", ["encoder", "cnn_train", "irregular", "shared_table"])
 def test_each_gradient_op_has_a_forward_op_of_its_own(name, format):
-    anatomy = analyse(original(name, format))
-    pairs = {op: anatomy.forward_of[op] for op in anatomy.backward if is_gradient(op)}
+    graph = analyse(original(name, format))
+    pairs = {op: graph.forward_of[op] for op in graph.backward if is_gradient(op)}
     assert len(set(pairs.values())) == len(pairs)
     for op, forward in pairs.items():
         assert op.kind == f"{forward.kind}_grad"
@@ -34,28 +34,28 @@ def test_each_gradient_op_has_a_forward_op_of_its_own(name, format):
 
 
 def test_raw_gradients_come_before_clipping_and_decay(format):
-    anatomy = analyse(original("sgd_sparse_clip", format))
-    assert all(is_gradient(p.gradient.producer) for p in anatomy.parameters)
-    assert len({p.gradient for p in anatomy.parameters}) == 7
-    assert {op.kind for op in anatomy.decay} - {"full"} == {"scale", "add_n"}
-    assert {"squared_l2_norm", "sqrt"} <= {op.kind for op in anatomy.clipping}
-    sparse = [p.name for p in anatomy.parameters if p.is_sparse]
+    graph = analyse(original("sgd_sparse_clip", format))
+    assert all(is_gradient(p.gradient.producer) for p in graph.parameters)
+    assert len({p.gradient for p in graph.parameters}) == 7
+    assert {op.kind for op in graph.decay} - {"full"} == {"scale", "add_n"}
+    assert {"squared_l2_norm", "sqrt"} <= {op.kind for op in graph.clipping}
+    sparse = [p.name for p in graph.parameters if p.is_sparse]
     assert sparse == (["embedding.weight"] if format == "desc" else [])
 
 
 def test_shared_frozen_and_slowed_parameters_are_told_apart(format):
-    anatomy = analyse(original("irregular", format))
-    parameters = {p.name: p for p in anatomy.parameters}
+    graph = analyse(original("irregular", format))
+    parameters = {p.name: p for p in graph.parameters}
     assert "fc1.weight" not in parameters
     assert parameters["fc2.weight"].gradient.producer.kind == "add_n"
-    assert parameters["fc3.weight"].learning_rate.producer in anatomy.rate_ops
-    assert "accuracy" in {op.kind for op in anatomy.forward}
+    assert parameters["fc3.weight"].learning_rate.producer in graph.rate_ops
+    assert "accuracy" in {op.kind for op in graph.forward}
 
 
 def test_each_minimize_has_its_seed(format):
-    anatomy = analyse(original("two_optimizers", format))
-    assert len(anatomy.seeds) == len(anatomy.rates) == 2
-    assert {op.kind for op in anatomy.optimizers} == {"momentum", "sgd"}
+    graph = analyse(original("two_optimizers", format))
+    assert len(graph.seeds) == len(graph.rates) == 2
+    assert {op.kind for op in graph.optimizers} == {"momentum", "sgd"}
 
 
 def test_gradients_without_an_optimizer_find_their_parameters(format):

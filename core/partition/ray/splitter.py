@@ -1,126 +1,120 @@
 """Splits one or more training programs between trainers and one set of servers."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass
+from functools import partial
 from typing import cast
 
-from ...amp.plan import Plan
-from ...analysis.anatomy import AFTER_MINIMIZE, Anatomy, analyse
+from msgspec import structs
+
+from ...analysis.graph import AFTER_MINIMIZE, is_training
 from ...errors import InputError
 from ...ir.build import OPTIMIZE, Builder
 from ...ir.edit import empty_like, feeds_as_inputs, remove_ops
 from ...ir.model import Program, Value
 from ...options import ConvertOptions
 from ...passes.lowering import has_mixed_precision
+from ...passes.pipeline import TrainingProgram
 from ...passes.scaling import VARIABLES, create_scaler, unless, update_scale
 from ...passes.state import State
-from ..cluster import TRAINER, Mode, server_role
-from ..modes import Estimate, estimate, not_sgd
+from ...passes.training import RATES, lower
+from ..modes import estimate, not_sgd
 from ..placement import Demand, Shard, place
+from ..plan import LOCAL, OVERFLOW_FEED, TRAINER, Mode, Placement, SplitPlan, Task, server_role
+from ..split import Outcome
 from ..startup import Startup
 from ..tables import Embedding, find_tables, store_densely
-from .folder import LOCAL, Split, mismatches
-from .layout import OVERFLOW_FEED, Cluster, Placed, Task
 from .merged import unmerge_optimizers
-from .server import Shapes, merge_program, norm_name, norms_program, update_program
-from .trainer import cut_trainer, densify, localise
+from .server_programs import Shapes, merge_program, norm_name, norms_program, update_program
+from .split import RaySplit
+from .trainer_program import densify, localise, return_gradients
 from .update import Update, analyse_update, unsound
-
-
-@dataclass
-class Outcome:
-    split: Split
-    # With the mode that `auto` chose.
-    options: ConvertOptions
-    estimate: Estimate
-    whole: dict[str, str]
-    plans: list[Plan] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class _Main:
-    program: Program
-    anatomy: Anatomy
+    training: TrainingProgram
     tables: dict[str, Embedding]
     update: Update
 
+    @property
+    def program(self) -> Program:
+        return self.training.main
 
-def split_programs(
-    programs: Sequence[Program], startup: Program, options: ConvertOptions
-) -> Outcome:
-    """The main programs, each prepared, become the trainer's. `options` must be resolved."""
-    warnings: list[str] = []
-    mains = _analysed(programs, warnings)
+
+def split_for_ray(trainings: Sequence[TrainingProgram]) -> Outcome:
+    for training in trainings:
+        training.run(_plain_form, _refuse_unsplittable, *RATES)
+    options, warnings = trainings[0].options, trainings[0].warnings
+    mains = _with_tables(trainings, warnings)
     obstacle = _geo_obstacle(mains)
-    guess = estimate([main.anatomy for main in mains], options.trainer_memory, obstacle)
-    options = replace(options, mode=guess.mode if options.mode == "auto" else options.mode)
-    if options.mode == "geo" and obstacle:
+    guess = estimate([each.graph for each in trainings], options.trainer_memory, obstacle)
+    mode = cast(Mode, guess.mode if options.mode == "auto" else options.mode)
+    if mode == "geo" and obstacle:
         raise InputError(f"--mode geo does not apply: {obstacle}.", "Use --mode async or sync.")
-    starter = Startup(startup)
-    parameters, whole = _placed(mains, starter, options)
-    mode = cast(Mode, options.mode)
-    cluster = Cluster(
-        startup.format,
-        mode,
-        options.servers or 1,
-        options.trainers,
-        options.k_steps if mode == "geo" else None,
-        VARIABLES["scale"] if options.loss_scaling != "none" else None,
-        parameters,
-        (),
+    startup = Startup(trainings[0].startup)
+    parameters, whole = _placed(mains, startup, options)
+    plan = SplitPlan(
+        format=startup.program.format,
+        mode=mode,
+        servers=options.servers or 1,
+        trainers=options.trainers,
+        k_steps=options.k_steps if mode == "geo" else None,
+        loss_scale=VARIABLES["scale"] if options.loss_scaling != "none" else None,
+        parameters=parameters,
+        tasks=(),
     )
-    warnings += _table_warnings(mains, parameters, whole)
     # The servers' programs are copied first, since the trainer's are cut in place.
-    updaters = dict(_updaters(cluster, mains, starter, options))
-    outcome = Outcome(Split(cluster, {}), options, guess, whole, warnings=warnings)
-    tasks = tuple(_add_trainer(outcome, number, main) for number, main in enumerate(mains))
-    files = outcome.split.programs
-    files[cluster.file(TRAINER, "startup")] = _trainer_startup(cluster, mains, starter)
-    outcome.split = Split(replace(cluster, tasks=tasks), files | updaters)
-    if problem := next(mismatches(outcome.split), None):
+    updaters, files = dict(_updaters(plan, mains, startup, options)), dict[str, Program]()
+    tasks = tuple(_add_trainer(plan, files, number, main) for number, main in enumerate(mains))
+    files[plan.file(TRAINER, "startup")] = _trainer_startup(plan, mains, startup)
+    split = RaySplit(structs.replace(plan, tasks=tasks), files | updaters)
+    if problem := next(split.mismatches(), None):
         raise unsound(f"its shapes do not agree, so that {problem}")
-    return outcome
+    warnings += _table_warnings(mains, parameters, whole)
+    if options.endpoints:
+        warnings.append("--endpoints: ignored, since Ray places the servers")
+    return Outcome(split, guess, whole)
 
 
-def prepare(path: Path, program: Program) -> None:
-    """Refuses a program that is not one to split, and brings any other into a plain form."""
-    # A split adds feeds, and chooses its own outputs.
+def _plain_form(training: TrainingProgram) -> None:
+    """A split adds feeds, and chooses its own outputs."""
+    program = training.main
     feeds_as_inputs(program)
     remove_ops(program, [op for op in program.body.ops if op.kind == "fetch"])
     unmerge_optimizers(program)
     store_densely(program)
-    anatomy = analyse(program)
-    if anatomy is None or not anatomy.optimizers:
+    training.invalidate()
+
+
+def _refuse_unsplittable(training: TrainingProgram) -> None:
+    path, program = training.path, training.main
+    if not (is_training(program) and training.graph.optimizers):
         raise InputError(
             f"{path} has no optimizer that ampify knows, so servers would have nothing to run.",
             AFTER_MINIMIZE,
         )
-    if anatomy.scaling or has_mixed_precision(program, anatomy):
+    if training.graph.scaling or has_mixed_precision(program, training.graph):
         raise InputError(
             f"{path} has mixed precision or loss scaling already.",
             "Split the float32 original: --servers adds mixed precision in the same step.",
         )
-    if not anatomy.seeds:
+    if not training.graph.seeds:
         raise unsound("its loss was not found")
 
 
-def _analysed(programs: Sequence[Program], warnings: list[str]) -> list[_Main]:
-    anatomies = [anatomy for anatomy in map(analyse, programs) if anatomy]
-    found = [find_tables(*pair) for pair in zip(programs, anatomies, strict=True)]
-    refused = {name: why for _, reasons in found for name, why in reasons.items()}
-    sparse = {name for tables, _ in found for name in tables}
-    for program, (tables, _) in zip(programs, found, strict=True):
-        for name in sparse & program.persistables().keys() - tables.keys():
+def _with_tables(trainings: Sequence[TrainingProgram], warnings: list[str]) -> list[_Main]:
+    found = [(each, *find_tables(each.main, each.graph)) for each in trainings]
+    refused = {name: why for _, _, reasons in found for name, why in reasons.items()}
+    sparse = {name for _, tables, _ in found for name in tables}
+    for each, tables, _ in found:
+        for name in sparse & each.main.persistables().keys() - tables.keys():
             refused.setdefault(name, "another of the programs reads all of it")
-    warnings += [
-        f"every trainer holds all of {n}, since {why}" for n, why in sorted(refused.items())
-    ]
+    warnings += [f"every trainer holds all of {n}, since {refused[n]}" for n in sorted(refused)]
     mains = []
-    for program, anatomy, (tables, _) in zip(programs, anatomies, found, strict=True):
+    for each, tables, _ in found:
         tables = {name: table for name, table in tables.items() if name not in refused}
-        mains.append(_Main(program, anatomy, tables, analyse_update(program, anatomy, tables)))
+        mains.append(_Main(each, tables, analyse_update(each.main, each.graph, tables)))
     return mains
 
 
@@ -138,11 +132,11 @@ def _geo_obstacle(mains: list[_Main]) -> str | None:
         for value in main.update.stored().values()
         if main.update.owner.get(value, value.name) != value.name
     ]
-    return not_sgd([main.anatomy for main in mains]) or next(iter(dense + kept), None)
+    return not_sgd([main.training.graph for main in mains]) or next(iter(dense + kept), None)
 
 
 def _table_warnings(
-    mains: list[_Main], parameters: Sequence[Placed], whole: dict[str, str]
+    mains: list[_Main], parameters: Sequence[Placement], whole: dict[str, str]
 ) -> Iterator[str]:
     for name in _updated_whole(mains):
         yield f"the update changes every row of {name} in each step, so it slows as the table grows"
@@ -153,7 +147,7 @@ def _table_warnings(
 
 def _placed(
     mains: list[_Main], startup: Startup, options: ConvertOptions
-) -> tuple[tuple[Placed, ...], dict[str, str]]:
+) -> tuple[tuple[Placement, ...], dict[str, str]]:
     values: dict[str, Value] = {}
     state: dict[str, dict[str, Value]] = {}
     whole: dict[str, str] = {}
@@ -178,32 +172,32 @@ def _placed(
         demands.append(Demand(name, value.shape or (), nbytes, name in tables, name in whole))
     shards = place(demands, options.servers or 1, options.min_block_size)
     parameters = tuple(
-        Placed(n, v.shape or (), str(v.dtype), n in tables, (*state.get(n, ()),), (*shards[n],))
+        Placement(n, v.shape or (), str(v.dtype), n in tables, (*state.get(n, ()),), (*shards[n],))
         for n, v in values.items()
     )
     return parameters, whole
 
 
 def _updaters(
-    cluster: Cluster, mains: list[_Main], startup: Startup, options: ConvertOptions
+    plan: SplitPlan, mains: list[_Main], startup: Startup, options: ConvertOptions
 ) -> Iterator[tuple[str, Program]]:
     """The servers' programs and, in geo mode, those with which a trainer updates its own copy."""
     trained = {name: value for main in mains for name, value in main.update.parameters.items()}
-    tables = {parameter.name for parameter in cluster.parameters if parameter.sparse}
-    for server in range(cluster.servers):
-        held = [(p, shard) for p in cluster.parameters if (shard := p.shard_on(server))]
+    tables = {parameter.name for parameter in plan.parameters if parameter.sparse}
+    for server in range(plan.servers):
+        held = [(p, shard) for p in plan.parameters if (shard := p.shard_on(server))]
         shapes = {p.name: shard.shape(p.shape) for p, shard in held if p.name in trained}
         wanted = {name: shard for p, shard in held for name in (p.name, *p.state)}
-        if cluster.mode == "geo":
+        if plan.mode == "geo":
             programs = {("main", 0): merge_program(mains[0].program, trained, shapes, tables)}
             programs["startup", 0] = startup.part(wanted)
         else:
             programs = _update_programs(mains, shapes, startup, wanted, options, server == 0)
-        yield from ((cluster.file(server_role(server), *key), p) for key, p in programs.items())
-    if cluster.mode == "geo":
-        shapes = {p.name: (-1, *p.shape[1:]) if p.sparse else p.shape for p in cluster.parameters}
+        yield from ((plan.file(server_role(server), *key), p) for key, p in programs.items())
+    if plan.mode == "geo":
+        shapes = {p.name: p.pulled_shape for p in plan.parameters}
         programs = _update_programs(mains, shapes, startup, {}, options, keeps_scale=True)
-        yield from ((cluster.file(TRAINER, LOCAL + s, n), p) for (s, n), p in programs.items())
+        yield from ((plan.file(TRAINER, LOCAL + s, n), p) for (s, n), p in programs.items())
 
 
 def _update_programs(
@@ -235,25 +229,27 @@ def _update_programs(
     return programs | {("startup", 0): part}
 
 
-def _add_trainer(outcome: Outcome, number: int, main: _Main) -> Task:
-    cluster, files, update = outcome.split.cluster, outcome.split.programs, main.update
+def _add_trainer(plan: SplitPlan, files: dict[str, Program], number: int, main: _Main) -> Task:
+    training, update = main.training, main.update
     by_row = tuple(update.tables_by_row())
     lookups = localise(main.program, main.tables)
     for name, gradient in update.gradients.items():
         densify(name, gradient)
-    plan, pushes = cut_trainer(main.program, main.anatomy, update.gradients, outcome.options)
-    outcome.plans.append(plan)
-    files[cluster.file(TRAINER, "main", number)] = main.program
+    training.sent = sent = dict(update.gradients)
+    # A geo trainer applies its own gradients, so that they do not travel.
+    training.run(lower, partial(return_gradients, narrows=plan.mode != "geo"))
+    pushes = {name: str(gradient.dtype) for name, gradient in sent.items()}
+    files[plan.file(TRAINER, "main", number)] = main.program
     if lookups.program:
-        files[cluster.file(TRAINER, "ids", number)] = lookups.program
+        files[plan.file(TRAINER, "ids", number)] = lookups.program
     stored = main.program.persistables()
-    pulls = {p.name: str(stored[p.name].dtype) for p in cluster.parameters if p.name in stored}
+    pulls = {p.name: str(stored[p.name].dtype) for p in plan.parameters if p.name in stored}
     norms = tuple(map(norm_name, range(len(update.norms))))
     return Task(pulls, pushes, lookups.entries, lookups.program is not None, norms, by_row)
 
 
-def _trainer_startup(cluster: Cluster, mains: list[_Main], startup: Startup) -> Program:
-    pulled = {cluster.loss_scale, *(parameter.name for parameter in cluster.parameters)}
+def _trainer_startup(plan: SplitPlan, mains: list[_Main], startup: Startup) -> Program:
+    pulled = {plan.loss_scale, *(parameter.name for parameter in plan.parameters)}
     inputs = (value for main in mains for value in main.program.inputs)
     own = [value for value in inputs if value.cell.persistable and value.name not in pulled]
     for value in own:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from ..ir.dataflow import touched, upstream, with_blocks, written
 from ..ir.model import Cell, Op, Program, Value
 from ..ir.ports import is_gradient
+from .op_roles import SCALING_KINDS, Seed, find_seeds, is_optimizer, sort_ops
 from .pairing import Pairing
-from .stages import SCALING_KINDS, Seed, find_seeds, is_optimizer, sort_ops
 
 # The remedy for a program that lacks a part of this.
 AFTER_MINIMIZE = "Give the main program that was saved after the optimizer's minimize()."
@@ -49,7 +49,7 @@ class LossScaling:
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class TrainingGraph:
     """Lists of ops are in program order, and hold ops of the outermost block only."""
 
     seeds: list[Seed]
@@ -91,28 +91,28 @@ class Anatomy:
         return bool(self.optimizers) or any(value.cell.is_parameter for value in results)
 
 
-def unapplied_gradients(anatomy: Anatomy) -> dict[str, Value]:
+def unapplied_gradients(graph: TrainingGraph) -> dict[str, Value]:
     """Each parameter's gradient as a program without an optimizer leaves it: unscaled."""
     unscaled: dict[Value, Value] = {}
-    for op in (op for op in anatomy.update if op.added):
+    for op in (op for op in graph.update if op.added):
         if op.kind in ("scale", "check_finite_and_unscale"):
             unscaled.update(zip(op.inputs["x"], op.outputs["out"], strict=False))
-    return {p.name: unscaled.get(p.gradient, p.gradient) for p in anatomy.parameters if p.gradient}
+    return {p.name: unscaled.get(p.gradient, p.gradient) for p in graph.parameters if p.gradient}
 
 
 def is_training(program: Program) -> bool:
     return any(is_optimizer(op) or is_gradient(op) for op in program.walk())
 
 
-def analyse(program: Program) -> Anatomy | None:
+def analyse(program: Program) -> TrainingGraph | None:
     """None for an inference program."""
     if not is_training(program):
         return None
     seeds = find_seeds(program)
-    stages = sort_ops(program, seeds)
+    roles = sort_ops(program, seeds)
     forward, backward, update = (
-        [op for op in program.body.ops if stages[op] == stage]
-        for stage in ("forward", "backward", "update")
+        [op for op in program.body.ops if roles[op] == role]
+        for role in ("forward", "backward", "update")
     )
     pairing = Pairing(forward, backward, seeds)
     inside = list(with_blocks(update))
@@ -133,9 +133,9 @@ def analyse(program: Program) -> Anatomy | None:
     ]
     clipping, decay = _clipping_and_decay(inside, parameters)
     rates = [p.learning_rate for p in parameters if p.learning_rate]
-    rate_ops = upstream(rates, lambda op: stages.get(op, "update") == "update")
+    rate_ops = upstream(rates, lambda op: roles.get(op, "update") == "update")
     sources = [*rates, *(value for op in inside if op in rate_ops for value in op.operands())]
-    return Anatomy(
+    return TrainingGraph(
         seeds,
         forward,
         backward,

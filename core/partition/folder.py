@@ -1,0 +1,82 @@
+"""Reads a split's folder, for any runtime, and checks that its files belong together."""
+
+import json
+import os
+from pathlib import Path
+
+import msgspec
+
+from ..errors import InputError
+from ..formats.files import read_bounded
+from ..formats.programs import read_program
+from .fleet.plan import FleetPlan
+from .fleet.split import FleetSplit
+from .plan import TRAINER, SplitPlan
+from .ray.split import RaySplit
+from .split import Split
+
+CLUSTER_NAME = "cluster.json"
+
+_RUNTIMES: dict[str, tuple[type[SplitPlan], type[Split]]] = {
+    "ray": (SplitPlan, RaySplit),
+    "fleet": (FleetPlan, FleetSplit),
+}
+_AGAIN = "Run `ampify convert --servers` again, and keep its files together."
+_MOST_BYTES = 2**26
+
+
+def is_split(folder: Path) -> bool:
+    return os.path.lexists(folder / CLUSTER_NAME)
+
+
+def main_program(model: Path) -> Path:
+    """The trainer's first main program if `model` is a split's folder, and else `model`."""
+    if not is_split(model):
+        return model
+    path = model / read_plan(model).file(TRAINER, "main")
+    if not path.is_file():
+        raise InputError(f"{model / CLUSTER_NAME} needs {path}, which is missing.", _AGAIN)
+    return path
+
+
+def read_plan(folder: Path) -> SplitPlan:
+    path = folder / CLUSTER_NAME
+    try:
+        match document := json.loads(read_bounded(path, _MOST_BYTES).decode("utf-8-sig")):
+            case {"schema_version": 1, "runtime": str(runtime)} if runtime in _RUNTIMES:
+                return msgspec.convert(document, _RUNTIMES[runtime][0]).checked()
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise InputError(f"{path} is not valid: {error}.", _AGAIN) from None
+    raise InputError(
+        f"{path} has no schema_version and runtime that this ampify reads.",
+        "Upgrade ampify, or convert the model again.",
+    )
+
+
+def read_split(folder: Path) -> Split:
+    def mismatch(problem: str) -> InputError:
+        cause = f"{folder / CLUSTER_NAME} does not match its programs: {problem}."
+        return InputError(cause, _AGAIN)
+
+    plan, programs = read_plan(folder), {}
+    for name in (name for role in plan.roles for name in plan.files(role.name)):
+        path = folder / name
+        if not path.is_file() or not path.resolve().is_relative_to(folder.resolve()):
+            raise mismatch(f"{name} is missing, or a link that leads out of the folder")
+        programs[name] = read_program(path)
+        if programs[name].format != plan.format:
+            raise mismatch(f"{name} is in another format")
+    split = _RUNTIMES[plan.runtime][1](plan, programs)
+    if problem := next(split.mismatches(), None):
+        raise mismatch(problem)
+    # Paddle runs the commands that a table config may name, so only a generated one is used.
+    for name, text in split.configs().items():
+        if read_bounded(folder / name, _MOST_BYTES).split() != text.encode().split():
+            raise InputError(f"{folder / name} does not match {CLUSTER_NAME}.", _AGAIN)
+    return split
+
+
+def read_fleet_split(folder: Path) -> FleetSplit:
+    split = read_split(folder)
+    assert isinstance(split, FleetSplit)
+    return split

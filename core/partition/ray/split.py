@@ -1,0 +1,135 @@
+"""A split for Ray, whose servers run programs, and the check that those fit the plan."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+from ...ir.model import Op, Program, Value
+from ..placement import Shard
+from ..plan import (
+    LOCAL,
+    OVERFLOW_FEED,
+    TRAINER,
+    Placement,
+    SplitPlan,
+    Task,
+    gradient_feed,
+    rows_feed,
+    server_role,
+)
+from ..split import Split
+from ..tables import padding_row
+
+
+class RaySplit(Split):
+    @cached_property
+    def _stored(self) -> list[dict[str, Value]]:
+        return [self.startup(server_role(n)).persistables() for n in range(self.plan.servers)]
+
+    def shard_bytes(self, parameter: Placement, shard: Shard) -> int:
+        return sum(self._stored[shard.server][n].nbytes for n in (parameter.name, *parameter.state))
+
+    def server_bytes(self, server: int) -> int:
+        return sum(value.nbytes for value in self._stored[server].values())
+
+    def ids(self, task: int, table: str) -> list[Value]:
+        slots = {lookup.slots for lookup in self.plan.tasks[task].lookups if lookup.table == table}
+        return [value for value in self.mains()[task].feeds() if value.name in slots]
+
+    def mismatches(self) -> Iterator[str]:
+        plan = self.plan
+        for number, task in enumerate(plan.tasks):
+            yield from _trainer_problems(self, number, task)
+        received: dict[str, list[set[str]]] = {role.name: [] for role in plan.roles}
+        for channel in (c for number in range(len(plan.tasks)) for c in plan.channels(number)):
+            received[channel.target].append({*channel.tensors})
+        for server in range(plan.servers):
+            yield from _server_problems(self, server, received[server_role(server)])
+        holder = (TRAINER, f"{LOCAL}startup") if plan.mode == "geo" else (server_role(0), "startup")
+        if plan.loss_scale and plan.loss_scale not in self.program(*holder).persistables():
+            yield f"{plan.file(*holder)} does not create {plan.loss_scale}"
+
+
+def _trainer_problems(split: Split, number: int, task: Task) -> Iterator[str]:
+    plan = split.plan
+    file, main = plan.file(TRAINER, "main", number), split.program(TRAINER, "main", number)
+    stored, shapes = main.persistables(), {p.name: p.pulled_shape for p in plan.parameters}
+    for name, dtype in task.pulls.items():
+        if name not in stored or (stored[name].shape, stored[name].dtype) != (shapes[name], dtype):
+            yield f"{file} does not read {name} as {dtype}{list(shapes[name])}"
+    read = {value.name for value in main.inputs if value.cell.persistable}
+    for name in sorted(read - {*task.pulls, *split.on_trainers(), plan.loss_scale}):
+        yield f"{file} reads {name}, which is neither pulled nor created"
+    outputs = [value for _, value in main.fetches()]
+    # Paddle declares the gradient of a scalar with or without a dimension.
+    expected = [(shapes[name] or (1,), dtype) for name, dtype in task.pushes.items()]
+    gradients = [(value.shape or (1,), value.dtype) for value in outputs[1 : 1 + len(expected)]]
+    if len(outputs) != 1 + len(expected) + bool(plan.loss_scale) or gradients != expected:
+        yield f"{file} does not return the gradients that are pushed"
+    yield from (f"{file} {problem}" for problem in _lookup_problems(split, number, task))
+
+
+def _lookup_problems(split: Split, number: int, task: Task) -> Iterator[str]:
+    main = split.program(TRAINER, "main", number)
+    ids = dict(split.program(TRAINER, "ids", number).fetches()) if task.computes_ids else None
+    tables = {parameter.name for parameter in split.plan.parameters if parameter.sparse}
+    found = {key for op in main.walk() if (key := _lookup_key(op)) and key[0] in tables}
+    for lookup in task.lookups:
+        row = None if lookup.padding is None else task.paddings(lookup.table).index(lookup.padding)
+        key = (lookup.table, lookup.slots, row)
+        if key not in found or (ids is not None and lookup.ids not in ids):
+            yield f"has no such lookup of {lookup.table} by {lookup.ids}"
+        found.discard(key)
+    yield from (f"has a lookup of {table} that is not listed" for table, _, _ in found)
+
+
+def _lookup_key(op: Op) -> tuple[str, str, int | None] | None:
+    """An embedding op's table, the feed of its slots, and its padding row."""
+    table, slots = op.input("weight"), op.input("x")
+    if op.kind != "embedding" or not table or not slots:
+        return None
+    # Where the ids are sequences, the slots are given their offsets first.
+    fed = slots.producer.input("x") if slots.producer else slots
+    return (table.name, fed.name, padding_row(op)) if fed else None
+
+
+def _server_problems(split: Split, server: int, received: list[set[str]]) -> Iterator[str]:
+    """`received` names the parameters whose gradients each task sends this server."""
+    plan, role = split.plan, server_role(server)
+    made = split.program(role, "startup").persistables()
+    for parameter in plan.parameters:
+        shard = parameter.shard_on(server)
+        for name in (parameter.name, *parameter.state):
+            found = made[name].shape if name in made else None
+            if found != (shard and shard.shape(parameter.shape)):
+                yield f"{plan.file(role, 'startup')} creates other rows of {name}"
+        if parameter.name in made and made[parameter.name].dtype != parameter.dtype:
+            yield f"{plan.file(role, 'startup')} creates {parameter.name} in another dtype"
+    is_geo = plan.mode == "geo"
+    for number, task in enumerate(plan.tasks[: 1 if is_geo else None]):
+        file, main = plan.file(role, "main", number), split.program(role, "main", number)
+        for name, value in main.persistables().items():
+            if name not in made or made[name].size != value.size:
+                yield f"{file} and its startup program differ on {name}"
+        pushed = set[str]().union(*received) if is_geo else received[number]
+        needed = set(map(gradient_feed, pushed))
+        offered = {*needed, *map(rows_feed, pushed), *task.norms}
+        offered.update([OVERFLOW_FEED] if plan.loss_scale else [])
+        if not needed <= {value.name for value in main.feeds()} <= offered:
+            yield f"{file} does not take the gradients that are pushed"
+        if unlisted := _unlisted_state(plan, main):
+            yield f"{file} keeps {unlisted[0]}, which is not listed as a parameter's state"
+        if is_geo == any(op.inputs.get("param") for op in main.walk()) and pushed:
+            yield f"{file} was not written for {plan.mode} mode"
+
+
+def _unlisted_state(plan: SplitPlan, main: Program) -> list[str]:
+    """The optimizers' stored tensors that have their shard's shape, but would not be cut."""
+    listed = {name for p in plan.parameters for name in (p.name, *p.state)}
+    return [
+        value.name
+        for op in main.walk()
+        for shard in op.inputs.get("param", ())
+        for value in op.operands()
+        if value.cell.persistable and value.shape == shard.shape and value.size != 1
+        if value.name not in listed
+    ]

@@ -1,0 +1,15 @@
+"""Splits training programs for the runtime that their options name."""
+
+from collections.abc import Sequence
+
+from ..passes.pipeline import TrainingProgram
+from .fleet.splitter import split_for_fleet
+from .ray.splitter import split_for_ray
+from .split import Outcome
+
+_SPLITTERS = {"ray": split_for_ray, "fleet": split_for_fleet}
+
+
+def split_programs(trainings: Sequence[TrainingProgram]) -> Outcome:
+    """They share their options and startup program. Each main program becomes the trainer's."""
+    return _SPLITTERS[trainings[0].options.runtime](trainings)

@@ -1,0 +1,93 @@
+"""The keys of the report's sections on a training program and on a split."""
+
+from typing import TypedDict
+
+
+class ScalingEntry(TypedDict):
+    mode: str
+    scale: str | None
+    found_inf: str | None
+    good_steps: str | None
+    bad_steps: str | None
+    stop_update: str | None
+
+
+class StartupEntry(TypedDict):
+    file: str
+    complete: bool
+
+
+class _OfConvert(TypedDict, total=False):
+    startup: StartupEntry
+    checkpoints: list[str]
+
+
+class TrainingSection(_OfConvert):
+    loss: str | None
+    ops: dict[str, int]
+    parameters: int
+    sparse_parameters: list[str]
+    optimizers: dict[str, int]
+    learning_rates: list[str]
+    master_weights: dict[str, str]
+    loss_scaling: ScalingEntry | None
+    step_counter: str | None
+
+
+class EstimateEntry(TypedDict):
+    parameter_bytes: int
+    activation_bytes: int
+    needed_bytes: int
+    trainer_memory: int
+    mode: str
+    reason: str
+
+
+class ShardEntry(TypedDict):
+    server: int
+    start: int
+    stop: int
+    step: int
+    bytes: int
+
+
+class _Unit(TypedDict, total=False):
+    unit: str
+
+
+class PlacedEntry(_Unit):
+    name: str
+    shape: list[int]
+    sparse: bool
+    whole: str | None
+    shards: list[ShardEntry]
+
+
+class _Endpoint(TypedDict, total=False):
+    endpoint: str
+
+
+class ServerEntry(_Endpoint):
+    server: int
+    bytes: int
+    shards: int
+
+
+class Traffic(TypedDict):
+    batch: int
+    every: int
+    gradient_dtype: str | None
+    pull_bytes: int
+    push_bytes: int
+
+
+class SplitSection(TypedDict):
+    runtime: str
+    mode: str
+    trainers: int
+    k_steps: int | None
+    estimate: EstimateEntry | None
+    parameters: list[PlacedEntry]
+    servers: list[ServerEntry]
+    on_trainers: list[str]
+    traffic: Traffic

@@ -1,0 +1,105 @@
+"""The report's section on a split: placement, each server's bytes, and the traffic of a step."""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+
+import msgspec
+
+from ..ir.dtypes import ITEM_SIZE
+from ..partition.fleet.plan import FleetPlan
+from ..partition.modes import BATCH, Estimate, elements_at_batch
+from ..partition.plan import Placement
+from ..partition.split import Split
+from ..passes.schedule import COUNTER
+from .sections import PlacedEntry, ServerEntry, ShardEntry, SplitSection, Traffic
+
+_ID_BYTES = 8
+
+
+class _Whole(msgspec.Struct):
+    name: str
+    whole: str | None
+
+
+class _Reasons(msgspec.Struct):
+    estimate: Estimate | None
+    parameters: list[_Whole]
+
+
+def split_section(
+    split: Split, estimate: Estimate | None, whole: Mapping[str, str | None]
+) -> SplitSection:
+    """`whole` says why a parameter could not be cut."""
+    plan = split.plan
+    placed = [parameter for parameter in plan.parameters if parameter.name != COUNTER]
+    servers = [
+        ServerEntry(
+            server=n, bytes=split.server_bytes(n), shards=sum(bool(p.shard_on(n)) for p in placed)
+        )
+        for n in range(plan.servers)
+    ]
+    parameters = [_entry(split, parameter, whole.get(parameter.name)) for parameter in placed]
+    if isinstance(plan, FleetPlan):
+        for server, endpoint in zip(servers, plan.endpoints, strict=True):
+            server["endpoint"] = endpoint
+        for entry in parameters:
+            entry["unit"] = "rows" if entry["sparse"] else "elements"
+    k_steps = plan.k_steps if plan.mode == "geo" else None
+    return {
+        "runtime": plan.runtime,
+        "mode": plan.mode,
+        "trainers": plan.trainers,
+        "k_steps": k_steps,
+        "estimate": msgspec.to_builtins(estimate),
+        "parameters": parameters,
+        "servers": servers,
+        "on_trainers": list(split.on_trainers()),
+        "traffic": _traffic(split, k_steps or 1),
+    }
+
+
+def described_again(split: Split, reported: object) -> SplitSection:
+    """The section for a written split. Only the reasons are taken from its earlier report."""
+    reasons = _Reasons(None, [])
+    with suppress(msgspec.ValidationError):
+        reasons = msgspec.convert(reported, _Reasons)
+    return split_section(split, reasons.estimate, {p.name: p.whole for p in reasons.parameters})
+
+
+def _entry(split: Split, p: Placement, whole: str | None) -> PlacedEntry:
+    shards = [
+        ShardEntry(
+            server=s.server, start=s.start, stop=s.stop, step=s.step, bytes=split.shard_bytes(p, s)
+        )
+        for s in p.shards
+    ]
+    return PlacedEntry(name=p.name, shape=[*p.shape], sparse=p.sparse, whole=whole, shards=shards)
+
+
+def _traffic(split: Split, every: int) -> Traffic:
+    """For one trainer, and at most: an id that occurs twice in a batch travels once."""
+    placed = {parameter.name: parameter for parameter in split.plan.parameters}
+    pulled = pushed = 0
+    dtypes = []
+    for number, task in enumerate(split.plan.tasks):
+        for name, parameter in ((name, placed[name]) for name in task.pulls):
+            count, size = 0, math.prod(parameter.shape)
+            if parameter.sparse:
+                looked_up = every * sum(map(elements_at_batch, split.ids(number, name)))
+                count = min(looked_up, parameter.shape[0])
+                size = count * parameter.shape[1]
+            down, up = task.pulls[name], task.pushes.get(name)
+            if split.plan.mode == "geo":
+                down, up = parameter.dtype, up and parameter.dtype
+            pulled += size * ITEM_SIZE[down] + count * _ID_BYTES
+            if up:
+                pushed += size * ITEM_SIZE[up] + count * (_ID_BYTES + split.row_overhead)
+                dtypes.append(up)
+    return {
+        "batch": BATCH,
+        "every": every,
+        "gradient_dtype": min(dtypes, key=ITEM_SIZE.__getitem__, default=None),
+        "pull_bytes": pulled,
+        "push_bytes": pushed,
+    }
