@@ -37,6 +37,8 @@ def target_row(report: Destination) -> tuple[str, str]:
 
 
 def coverage_rows(report: Surveys) -> list[tuple[str, str]]:
+    if any(cast["added"] for cast in report["casts"]) and not report["contractions"]["low"]:
+        return [("coverage", "none: every convolution and matmul computes in float32")]
     programs = each_program(report) if report["other_programs"] else []
     parts = [f"{survey['program']}: {_coverage(survey)}" for survey in programs]
     return labelled("coverage", [_coverage(report), *parts])

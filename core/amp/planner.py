@@ -23,6 +23,7 @@ from .propagation import (
     read_in_fp32,
     reads_fp32,
 )
+from .storage import plan_storage
 from .trimming import trim
 
 _CONVERTED = Reason("converted", "an earlier conversion left it in float32")
@@ -53,12 +54,19 @@ def make_plan(program: Program, options: ConvertOptions, context: Context) -> Pl
     fixed = {groups.leader(v) for v in (*pinned, *_unchangeable(program, context))} | feeds
 
     request = rules.Request(target, options.dtype, program.format, trains=bool(backward))
-    kept = _ruled(program, whole, op_settings, request, context)
     survey = hazards.Survey(
         forward_ops, forward, options.dtype, context.peaks, set(map(groups.leader, outputs))
     )
+    found: dict[Op, Reason] = {}
     for op, reason in _hazards(survey, op_settings):
-        kept.setdefault(op, reason)
+        found.setdefault(op, reason)
+    if not target.computes_low:
+        plan_storage(
+            plan, program, _chosen(program, op_settings, request), found, fixed, context.peaks
+        )
+        plan.warnings.extend(_warnings(plan, op_settings, options))
+        return plan
+    kept = found | _ruled(program, whole, op_settings, request, context)
     ruled = set(kept)
 
     assignment = Assignment(forward, options.dtype, op_settings, kept, fixed)
@@ -146,6 +154,20 @@ def _ruled(
         elif category(op) == "structure" and op.kind not in CARRIERS and op.kind != "cast":
             kept[op] = Reason("fp32-only", f"{op.type} shows or hands on a tensor as it is")
     return kept
+
+
+def _chosen(
+    program: Program, op_settings: Mapping[Op, Setting], request: rules.Request
+) -> dict[Op, Reason]:
+    """The ops that the options keep in fp32, whatever the target could do with them."""
+    if is_converted(program):
+        return dict.fromkeys(op_settings, _CONVERTED)
+    return {
+        op: reason
+        for op, setting in op_settings.items()
+        for rule in (rules.user_choice, rules.level_zero)
+        if (reason := rule(op, setting, request))
+    }
 
 
 def _hazards(survey: hazards.Survey, op_settings: Mapping[Op, Setting]) -> hazards.Findings:

@@ -14,8 +14,20 @@ SEE_LOG = "Set AMPIFY_DEBUG=1 to see Paddle's own output."
 REFUSALS = (ValueError, IndexError)
 _LOG_TAIL_BYTES = 2**14
 _CAUSE_LENGTH = 400
-_EXTRAS = {"paddle": "paddle", "setuptools": "paddle", "ray": "ray"}
-_PACKAGES = {"paddle": "paddlepaddle setuptools", "ray": "ray"}
+_EXTRAS = {
+    "onnxruntime": "onnx",
+    "openvino": "openvino",
+    "paddle": "paddle",
+    "paddle2onnx": "onnx",
+    "ray": "ray",
+    "setuptools": "paddle",
+}
+_PACKAGES = {
+    "onnx": "onnxruntime paddle2onnx==1.3.1",
+    "openvino": "openvino",
+    "paddle": "paddlepaddle setuptools",
+    "ray": "ray",
+}
 
 
 def log_tail(log: IO[bytes]) -> str:
@@ -37,6 +49,12 @@ def paddle_cause(text: str) -> str:
     cause = re.sub(r"\s*\(at [^()]*:\d+\)", "", lines[-1]).strip()[:_CAUSE_LENGTH]
     operator = re.search(r"\[operator < (\S+) > error\]", text)
     return f"{cause} (in a {operator[1]} op)" if operator else cause
+
+
+def last_lines(message: object) -> str:
+    """The end of what another runtime said, on one line."""
+    text = re.sub(r"(Exception from|Check '.*' failed at) \S+:\d+:", "", str(message))
+    return " ".join(text.split())[-_CAUSE_LENGTH:]
 
 
 @contextmanager

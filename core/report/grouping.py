@@ -39,6 +39,8 @@ TITLES = {
 _UNREMARKABLE = {
     "operand": "constants that are read as they are",
     "own-cast": "the model's own casts",
+    "computes-fp32": "compute in float32 on this target",
+    "stored-low": "compute in float32 from weights that are stored low",
     "update": "the update",
     "master-weight": "update a master weight",
     "added": "added by ampify",

@@ -5,13 +5,16 @@ from pathlib import Path
 from ..config import configured_target
 from ..ir.model import Program
 from ..options import ConvertOptions
+from .cpu import Cpu
 from .gpu import Gpu
+from .onnx import Onnx
+from .openvino import OpenVino
 from .target import Fusion, Target
 
 __all__ = ["GPU", "Fusion", "Target", "target_named", "target_of"]
 
 GPU = Gpu()
-_TARGETS: dict[str, Target] = {target.name: target for target in (GPU,)}
+_TARGETS: dict[str, Target] = {target.name: target for target in (GPU, Cpu(), OpenVino(), Onnx())}
 
 
 def target_named(name: str) -> Target:

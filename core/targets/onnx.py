@@ -1,0 +1,41 @@
+"""ONNX, by way of paddle2onnx."""
+
+from collections.abc import Iterator
+
+from ..errors import InputError
+from ..ir.dtypes import FP16
+from ..ir.model import Format, Program
+from ..options import ConvertOptions
+from .translating import Translating
+
+OPSET = 16
+# Release 1 reads only ProgramDesc. Release 2 translates that to PIR, and fails on real models.
+REQUIREMENTS: dict[Format, str] = {"desc": "paddle2onnx==1.3.1", "pir": "paddle2onnx>=2.1"}
+
+_KINDS = frozenset(
+    """argmax atan conv3d einsum erf hardshrink hardtanh instance_norm log_softmax logsigmoid mish
+    pixel_shuffle prelu selu sign softsign square swish tril tril_triu unbind
+    """.split()  # noqa: SIM905
+)
+_DESC_KINDS = _KINDS.union(
+    "assign bicubic_interp bilinear_interp clip dropout matmul_with_flatten scale softplus".split()  # noqa: SIM905
+)
+
+
+class Onnx(Translating):
+    name = "onnx"
+    runtime = "paddle2onnx and ONNX Runtime"
+    translation = "translation in paddle2onnx"
+
+    def further_kinds(self, format: Format, dtype: str) -> frozenset[str]:
+        return _DESC_KINDS if format == "desc" else _KINDS
+
+    def refuse(self, program: Program, options: ConvertOptions) -> None:
+        if options.dtype != FP16:
+            raise InputError(
+                "paddle2onnx exports no bfloat16, and ONNX Runtime has no convolution for it.",
+                "Use --dtype float16, or --target openvino for bfloat16 on a CPU.",
+            )
+
+    def notes(self, program: Program) -> Iterator[str]:
+        yield f"export it with {REQUIREMENTS[program.format]} and --opset_version {OPSET}"

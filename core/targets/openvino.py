@@ -1,0 +1,38 @@
+"""OpenVINO on a CPU, which runs each op in the precision that the file gives it."""
+
+from collections.abc import Iterator
+
+from ..errors import InputError
+from ..ir.dtypes import FP16
+from ..ir.model import Format, Program
+from ..options import ConvertOptions
+from .translating import Translating
+
+_KINDS = frozenset(
+    "assign bicubic_interp bilinear_interp clip dropout group_norm scale softplus".split()  # noqa: SIM905
+)
+_FLOAT16_KINDS = _KINDS | {"full", "full_like"}
+
+
+class OpenVino(Translating):
+    name = "openvino"
+    runtime = "OpenVINO on a CPU"
+    translation = "translation in OpenVINO"
+
+    def further_kinds(self, format: Format, dtype: str) -> frozenset[str]:
+        return _FLOAT16_KINDS if dtype == FP16 else _KINDS
+
+    def refuse(self, program: Program, options: ConvertOptions) -> None:
+        if program.format == "pir":
+            raise InputError(
+                "OpenVINO reads no PIR program (.json), only ProgramDesc (.pdmodel).",
+                "Export the model again with FLAGS_enable_pir_api=0, or with Paddle 2.6. Or use "
+                "--target onnx: OpenVINO reads the file that paddle2onnx makes of that.",
+            )
+
+    def notes(self, program: Program) -> Iterator[str]:
+        yield "set INFERENCE_PRECISION_HINT to f32, so that this file decides each op's precision"
+        if any(value.dtype == FP16 for value in program.values()):
+            yield "on x86 OpenVINO computes float16 ops in float32; for speed, use --dtype bfloat16"
+        else:
+            yield "bfloat16 is faster only on a CPU that has AVX-512 BF16 or AMX"
