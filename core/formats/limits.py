@@ -11,11 +11,12 @@ ATTRIBUTES = 6_000_000
 JSON_ITEMS = 20_000_000
 NESTING = 64
 RANK = 64
+FREE_EXPANSION = 2**30
 
 
 def most_expanded(packed: int) -> int:
-    """An archive may expand to 1 GiB, or to 20 times its own size, whichever is more."""
-    return max(2**30, 20 * packed)
+    """An archive may expand to a fixed size, or to 20 times its own size, whichever is more."""
+    return max(FREE_EXPANSION, 20 * packed)
 
 
 class MalformedError(Exception):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from ampify.core.errors import InputError
-from ampify.core.formats import arrays
+from ampify.core.formats import limits
 from ampify.core.formats.arrays import array_files, read_arrays
 
 
@@ -42,7 +42,7 @@ def test_a_header_that_claims_more_than_it_holds_is_refused(tmp_path):
 
 
 def test_an_archive_that_expands_too_far_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(arrays, "_FREE_BYTES", 2**16)
+    monkeypatch.setattr(limits, "FREE_EXPANSION", 2**16)
     np.savez_compressed(tmp_path / "x.npz", x=np.zeros(2**18))
     with pytest.raises(InputError, match="would expand"):
         read_arrays(tmp_path / "x.npz")
