@@ -28,6 +28,11 @@ class Console:
         if not (self.json or self.quiet):
             _write(sys.stdout, text, style)
 
+    def aside(self, text: str) -> None:
+        """A line of the result, where standard output belongs to another program."""
+        if not (self.json or self.quiet):
+            _write(sys.stderr, text, {})
+
     def fields(self, rows: Iterable[tuple[str, str]]) -> None:
         self.table([(f"{label}:" if label else "", value) for label, value in rows])
 

@@ -9,8 +9,9 @@ from ampify import core
 from ampify.core.options import DTYPES, LEVELS, LOSS_SCALINGS, MODES, RUNTIMES
 
 from .console import common_options, console, finish, print_json, terminal_progress, warn
+from .convert_summary import show_conversion, show_conversions
 from .flags import PATH, GroupedCommand, Word, flag, gates, given, group, target_flag
-from .summary import show_conversion
+from .folders import finish_folder, tell
 
 _FLAGS = [
     *group(
@@ -41,7 +42,7 @@ _FLAGS = [
     *gates(),
     *group(
         "Data (needs Paddle)",
-        flag("--inputs", type=PATH, help="An .npz of feeds, or a folder of them, to calibrate on."),
+        flag("--inputs", type=PATH, help="Feeds: an .npz, a folder of them, or file.py:function."),
         flag("--tolerance", type=float, metavar="T", help="Keep ops in fp32 until error <= T."),
     ),
     *group(
@@ -81,7 +82,7 @@ _FLAGS = [
 def command(models: tuple[Path, ...], **flags: Any) -> None:
     """Rewrite a program, and write it with its weights and reports.
 
-    MODEL is a program file, or a folder that holds one.
+    MODEL is a program file, a folder or .tar that holds one, or a folder of such models.
 
     \b
     Examples:
@@ -91,10 +92,14 @@ def command(models: tuple[Path, ...], **flags: Any) -> None:
       ampify convert main.pdmodel --startup startup.pdmodel --servers 2 --trainers 2
     """
     result = core.convert(models, progress=terminal_progress(), **given(flags))
+    output = result.output and str(result.output)
+    if isinstance(result, core.FolderResult):
+        tell(result, {"output": output, "companions": result.companions})
+        show_conversions(result)
+        finish_folder(result)
     warn(result.report["warnings"])
     if console.json:
-        output = result.output and str(result.output)
         outcome = {"passed": result.passed, "failures": result.failures, "output": output}
         print_json({**outcome, **result.report})
-    show_conversion(result.report, result.output)
+    show_conversion(result)
     finish(result.failures)

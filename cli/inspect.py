@@ -16,6 +16,7 @@ from ampify.core.report.units import counted
 
 from .console import common_options, console, finish, labelled, print_json, warn
 from .flags import PATH, GroupedCommand, gates, target_flag
+from .folders import finish_folder, show_models, tell
 from .summary import coverage_rows, section_rows, target_row
 
 _TENSORS_SHOWN = 8
@@ -43,7 +44,8 @@ class _Table:
 def command(model: Path, with_ops: bool, layout: str, **flags: Any) -> None:
     """List a program's casts and precisions, and check its types.
 
-    MODEL is a program file, or a folder that holds one. Nothing is written.
+    MODEL is a program file, a folder or .tar that holds one, or a folder of such models. Nothing
+    is written.
 
     \b
     Examples:
@@ -51,17 +53,34 @@ def command(model: Path, with_ops: bool, layout: str, **flags: Any) -> None:
       ampify inspect det_amp --max-casts 6 --min-coverage 0.9 --json
     """
     result = core.inspect(model, **flags)
-    report = result.report
-    warn(report["warnings"])
+    if isinstance(result, core.FolderResult):
+        tell(result)
+        for name, one in result.results.items():
+            _show(f"{name}/{one.report['program']}", one, with_ops, layout)
+            console.line()
+        if layout == "text":
+            console.line(f"{counted(len(result.models), 'model')} in {model}", bold=True)
+            show_models(result, ("casts", "coverage"), _cells)
+        finish_folder(result)
+    warn(result.report["warnings"])
     if console.json:
-        print_json({"passed": result.passed, "failures": result.failures, **report})
-    else:
-        tables = _tables(report, with_ops)
-        if layout == "markdown":
-            _show_markdown(report["program"], _facts(report), tables, result.failures)
-        else:
-            _show_text(report["program"], _facts(report), tables)
+        print_json({"passed": result.passed, "failures": result.failures, **result.report})
+    _show(result.report["program"], result, with_ops, layout)
     finish(result.failures)
+
+
+def _show(title: str, result: core.InspectResult, with_ops: bool, layout: str) -> None:
+    if console.json:
+        return
+    facts, tables = _facts(result.report), _tables(result.report, with_ops)
+    if layout == "markdown":
+        _show_markdown(title, facts, tables, result.failures)
+    else:
+        _show_text(title, facts, tables)
+
+
+def _cells(result: core.InspectResult) -> tuple[str, str]:
+    return str(len(result.report["casts"])), f"{result.report['coverage']:.1%}"
 
 
 def _tables(report: Inspection, with_ops: bool) -> list[_Table]:

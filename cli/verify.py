@@ -1,7 +1,7 @@
 """`ampify verify`."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
@@ -12,6 +12,7 @@ from ampify.core.report.units import counted
 
 from .console import common_options, console, finish, labelled, print_json, terminal_progress, warn
 from .flags import PATH, GroupedCommand, Word, flag, given, group, target_flag
+from .folders import finish_folder, show_models, tell
 from .summary import error_figure
 
 _SHOWN = 8
@@ -20,7 +21,9 @@ _FLAGS = [
     *group(
         "Comparison",
         target_flag("[CONVERTED's own]"),
-        flag("--inputs", type=PATH, help="An .npz of feeds, or a folder of them. [seeded feeds]"),
+        flag(
+            "--inputs", type=PATH, help="An .npz, a folder of them, or file.py:function. [seeded]"
+        ),
         flag("--tolerance", type=float, metavar="T", help="[1e-2; 1e-1 for bfloat16]"),
         flag("--shape", multiple=True, metavar="NAME=1,3,..", help="A seeded feed's shape."),
         flag("--params", type=PATH, help="The original's weights, if not beside its program."),
@@ -42,7 +45,7 @@ _FLAGS = [
 def command(original: Path, converted: Path, **flags: Any) -> None:
     """Type-check a conversion, run it beside the original, and compare.
 
-    ORIGINAL and CONVERTED are program files, or folders that hold one. Needs Paddle.
+    ORIGINAL and CONVERTED are each a model as for convert, or a folder of several. Needs Paddle.
 
     \b
     Examples:
@@ -50,14 +53,31 @@ def command(original: Path, converted: Path, **flags: Any) -> None:
       ampify verify det det_amp --shape x=1,3,640,640 --tolerance 5e-3
     """
     result = core.verify(original, converted, progress=terminal_progress(), **given(flags))
+    if isinstance(result, core.FolderResult):
+        _finish_several(result, converted)
     warn(result.report["warnings"])
     if console.json:
         print_json(result.report)
-    verdict = "Passed" if result.passed else "Failed"
-    console.line(f"{verdict}: {converted}", bold=True, fg="green" if result.passed else "red")
+    _show_verdict(result.passed, converted)
     if result.error is not None:
         console.fields(_facts(result.report))
     finish(result.failures)
+
+
+def _show_verdict(passed: bool, converted: Path) -> None:
+    verdict = "Passed" if passed else "Failed"
+    console.line(f"{verdict}: {converted}", bold=True, fg="green" if passed else "red")
+
+
+def _finish_several(result: core.FolderResult[core.VerifyResult], converted: Path) -> NoReturn:
+    """A column for each labelled fact that one model's summary has."""
+    facts = {id(m): dict(_facts(m.report)) for m in result.results.values() if m.error is not None}
+    labels = [label for label in next(iter(facts.values()), ()) if label not in ("", "outputs")]
+    errors = [model.error for model in result.results.values() if model.error is not None]
+    tell(result, {"error": max(errors, default=None)})
+    _show_verdict(result.passed, converted)
+    show_models(result, labels, lambda m: [facts.get(id(m), {}).get(key, "-") for key in labels])
+    finish_folder(result)
 
 
 def _facts(report: Json) -> list[tuple[str, str]]:

@@ -7,7 +7,9 @@ from .errors import AmpifyError, CheckError, InputError, RunError
 
 if TYPE_CHECKING:
     from .commands.convert import ConvertResult, convert
+    from .commands.folders import FolderResult
     from .commands.inspect import InspectResult, inspect
+    from .commands.record import RecordResult, record
     from .commands.train import TrainResult, train
     from .commands.verify import VerifyResult, verify
 
@@ -15,13 +17,16 @@ __all__ = [
     "AmpifyError",
     "CheckError",
     "ConvertResult",
+    "FolderResult",
     "InputError",
     "InspectResult",
+    "RecordResult",
     "RunError",
     "TrainResult",
     "VerifyResult",
     "convert",
     "inspect",
+    "record",
     "train",
     "verify",
 ]
@@ -31,5 +36,5 @@ def __getattr__(name: str) -> Any:
     """Loads each command on first use, so that none pays for the others' imports."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    command = name.removesuffix("Result").lower()
+    command = "folders" if name == "FolderResult" else name.removesuffix("Result").lower()
     return getattr(import_module(f".commands.{command}", __name__), name)

@@ -7,6 +7,7 @@ from typing import Any
 
 from .errors import InputError
 from .validation import (
+    byte_size,
     choice,
     count,
     flag,
@@ -29,19 +30,6 @@ MODES = ("sync", "async", "geo", "auto")
 RUNTIMES = ("ray", "fleet")
 DEVICES = ("cpu", "gpu")
 MOST_ROLES = 1024
-
-_UNITS = {"": 1, "b": 1} | {
-    unit: base**power
-    for power, prefix in enumerate("kmgt", 1)
-    for unit, base in ((prefix, 1024), (f"{prefix}ib", 1024), (f"{prefix}b", 1000))
-}
-
-
-def _size(given: Any) -> int:
-    match = re.fullmatch(r"(\d{1,18}(?:\.\d*)?) *([a-z]*)", str(given).strip().lower())
-    if not match or match[2] not in _UNITS or (size := int(float(match[1]) * _UNITS[match[2]])) < 1:
-        raise ValueError("Give a number of bytes, or a size such as 512MiB or 8GiB.")
-    return size
 
 
 def op_ranges(text: str) -> list[range]:
@@ -127,7 +115,7 @@ class ConvertOptions:
     trainers: int = option(1, count(1, MOST_ROLES))
     mode: str = option("sync", choice(MODES))
     k_steps: int = option(800, count(1))
-    trainer_memory: int = option(8 * 2**30, _size)
+    trainer_memory: int = option(8 * 2**30, byte_size)
     min_block_size: int = option(81920, count(1))
     runtime: str = option("ray", choice(RUNTIMES))
     endpoints: str | None = option(None, lambda v: text(",".join(v) if _is_texts(v) else v))

@@ -1,6 +1,7 @@
 """How every command's options are checked: each field of a dataclass names its parser."""
 
 import math
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import field, fields
 from os import PathLike
@@ -20,6 +21,11 @@ _ALIASES = {
     "00": "O0",
     "01": "O1",
     "02": "O2",
+}
+_UNITS = {"": 1, "b": 1} | {
+    unit: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for unit, base in ((prefix, 1024), (f"{prefix}ib", 1024), (f"{prefix}b", 1000))
 }
 _INT32_MAX = 2**31 - 1
 _FLOAT32_MAX = 3.4e38
@@ -59,6 +65,13 @@ def count(least: int, most: int = _INT32_MAX) -> Parser:
 
 
 positive = number(float, "a number above 0 that float32 can hold", lambda n: n >= 2.0**-126)
+
+
+def byte_size(given: Any) -> int:
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d*)?) *([a-z]*)", str(given).strip().lower())
+    if not match or match[2] not in _UNITS or (size := int(float(match[1]) * _UNITS[match[2]])) < 1:
+        raise ValueError("Give a number of bytes, or a size such as 512MiB or 8GiB.")
+    return size
 
 
 def flag(given: Any) -> bool:

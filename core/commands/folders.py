@@ -116,6 +116,12 @@ class ModelFolder:
     models: dict[str, Path] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
+    def refuse(self, own_flags: Mapping[str, object]) -> None:
+        """Refuses those of the flags that were given, since each names one model's file."""
+        for flag in filter(own_flags.get, own_flags):
+            cause = f"--{flag} is for one model, and {self.path} holds several."
+            raise InputError(cause, "Name that model's own folder.")
+
     def each(self, command: Callable[[str, Path], R]) -> FolderResult[R]:
         """Gives `command` each model's name and folder. One that fails does not stop the rest."""
         results: dict[str, R | AmpifyError] = {}

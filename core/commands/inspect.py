@@ -15,6 +15,7 @@ from ..report.schema import Inspection, Sections
 from ..report.survey import describe_all
 from ..targets import Target, target_named, target_of
 from ..targets.check import type_faults
+from .folders import FolderResult, find_models, opened
 
 
 @dataclass(frozen=True)
@@ -35,16 +36,24 @@ def inspect(
     target: str | None = None,
     max_casts: int | None = None,
     min_coverage: float | None = None,
-) -> InspectResult:
-    """Lists and type-checks a saved program. Writes nothing."""
+) -> InspectResult | FolderResult[InspectResult]:
+    """Lists and type-checks a saved program, or each in a folder of several. Writes nothing."""
     gates = ConvertOptions(max_casts=max_casts, min_coverage=min_coverage)
-    loaded = dict([load_program(main_program(Path(model)))])
-    of_split = is_split(Path(model))
-    folder = Path(model) if of_split else next(iter(loaded)).parent
+    chosen = target_named(target) if target else None
+    with opened(Path(model)) as path:
+        if several := find_models(path):
+            return several.each(lambda _, one: _inspected(one, chosen, gates))
+        return _inspected(path, chosen, gates)
+
+
+def _inspected(model: Path, target: Target | None, gates: ConvertOptions) -> InspectResult:
+    loaded = dict([load_program(main_program(model))])
+    of_split = is_split(model)
+    folder = model if of_split else next(iter(loaded)).parent
     programs = {path.relative_to(folder).as_posix(): program for path, program in loaded.items()}
     earlier = read_report(folder)
     reasons, warnings = _reasons(earlier, programs) if earlier else ({}, [])
-    judge = target_named(target) if target else target_of(next(iter(loaded.values())), folder)
+    judge = target or target_of(next(iter(loaded.values())), folder)
     faults = _type_faults(programs, judge)
     sections = _sections(next(iter(programs.values())), folder if of_split else None, earlier)
     surveys = describe_all(programs, reasons)

@@ -7,7 +7,6 @@ import numpy as np
 
 from ..errors import InputError, did_you_mean
 from ..formats.arrays import (
-    LOD_SUFFIX,
     Lod,
     array_files,
     lod_offsets,
@@ -17,6 +16,7 @@ from ..formats.arrays import (
 )
 from ..formats.tensors import Array, numpy_dtype
 from ..ir.model import Value
+from ..recording.tensors import lod_key
 
 Feeds = dict[str, Array | Lod]
 
@@ -102,19 +102,14 @@ def _in_dtype(array: Array, feed: Value) -> Array:
 
 
 def _lod_keys(feed: Value, arrays: Mapping[str, Array]) -> list[str]:
-    """Nested sequences have their inner levels under NAME.lod.1 and so on."""
     keys: list[str] = []
-    while (key := _lod_key(feed, len(keys))) in arrays and feed.shape:
+    while (key := lod_key(feed.name, len(keys))) in arrays and feed.shape:
         keys.append(key)
     return keys
 
 
-def _lod_key(feed: Value, level: int) -> str:
-    return f"{feed.name}{LOD_SUFFIX}" + (f".{level}" if level else "")
-
-
 def _lod_names(feed: Value) -> str:
-    return " and ".join(_lod_key(feed, level) for level in range(feed.lod_level))
+    return " and ".join(lod_key(feed.name, level) for level in range(feed.lod_level))
 
 
 def _offsets(

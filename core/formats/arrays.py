@@ -16,8 +16,6 @@ from .files import require_file, unreadable
 from .limits import most_expanded
 from .tensors import Array
 
-LOD_SUFFIX = ".lod"
-
 _MOST_ARRAYS = 100_000
 _CHUNK_BYTES = 2**22
 _RESAVE = "Save the arrays again with numpy.savez(path, NAME=array)."

@@ -10,7 +10,6 @@ from ..ir.model import Program
 from .files import unreadable
 from .programs import looks_like_program, read_program
 
-_SIDE_SUFFIXES = (".yml", ".yaml", ".prototxt", ".info")
 _GENERIC_STEMS = ("inference", "__model__")
 _OWN_NAME = re.compile(r".*\.(pdmodel|pdiparams)|__model__|inference\.json")
 _ARCHIVE_NAME = re.compile(r"(\.*[^.].*?)\.(?:tar|tar\.gz|tgz)", re.IGNORECASE)
@@ -70,13 +69,3 @@ def model_name(path: Path) -> str:
     if path.stem in _GENERIC_STEMS:
         return path.absolute().parent.resolve().name or path.stem
     return path.stem
-
-
-def side_files(path: Path) -> list[Path]:
-    """The files that must travel with a program, such as inference.yml."""
-    try:
-        return sorted(
-            p for p in path.parent.iterdir() if p.suffix in _SIDE_SUFFIXES and p.is_file()
-        )
-    except OSError as error:
-        raise unreadable(path.parent, error) from error

@@ -131,6 +131,8 @@ class Report(Surveys, Sections, Destination):
     notes: list[str]
     warnings: list[str]
     files: list[str]
+    # The input's other files that the output carries unchanged.
+    companions: list[str]
 
 
 class Inspection(Surveys, Sections, Destination):

@@ -1,7 +1,8 @@
 """`convert`: read, rewrite, type-check, report, write."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -15,29 +16,20 @@ from ...options import ConvertOptions, StrPath
 from ...progress import Progress
 from ...report.diff import keyed_listing
 from ...report.gates import gate_failures
-from ...report.schema import Report
 from ...report.survey import count_casts
 from ...targets import GPU, Target
 from ...targets.check import type_faults
 from ...validation import known_keys
+from ..folders import FolderResult, find_models, opened
+from .folder import convert_folder
 from .inference import convert_inference
-from .job import Job, read_job
+from .job import Job, read_job, read_options
 from .reporting import diff_of, report_of
+from .result import ConvertResult
 from .rewrite import Rewrite
-from .writing import write_folder
+from .writing import model_companions, write_folder
 
-
-@dataclass(frozen=True)
-class ConvertResult:
-    """`report` is what report.json holds. `output` is None after a dry run or a failed gate."""
-
-    report: Report
-    output: Path | None
-    failures: tuple[str, ...]
-
-    @property
-    def passed(self) -> bool:
-        return not self.failures
+__all__ = ["ConvertResult", "convert"]
 
 
 def convert(
@@ -47,23 +39,46 @@ def convert(
     config: StrPath | None = None,
     progress: Progress | None = None,
     **options: Any,
-) -> ConvertResult:
+) -> ConvertResult | FolderResult[ConvertResult]:
     """Rewrites a saved program, and writes it with its weights and reports into `output`.
 
     `options` are the flags of `ampify convert`, such as `level="O2"` or `dry_run=True`. They win
-    over those in the TOML file `config`.
+    over those in the TOML file `config`. A folder of several models gives a FolderResult.
     """
     given = known_keys(ConvertOptions, {"output": output, **options}, also=FILE_KEYS)
     given = {key: value for key, value in given.items() if value is not None}
     configured = read_config(Path(config)) if config else {}
-    models = [model] if isinstance(model, str | PathLike) else model
-    job = read_job([Path(path) for path in models], configured, given, progress or Progress())
     settings = configured | given
-    folder = Path(settings.get("output") or f"{model_name(job.path)}_amp")
-    is_dry = bool(settings.get("dry_run"))
-    if not is_dry:
-        check_target(folder, bool(settings.get("force")), job.originals)
+    is_dry, force = bool(settings.get("dry_run")), bool(settings.get("force"))
 
+    def convert_one(models: list[Path], folder: Path | None, name: str | None) -> ConvertResult:
+        job = read_job(models, configured, given, progress or Progress())
+        folder = folder or Path(f"{model_name(job.path)}_amp")
+        if not is_dry:
+            check_target(folder, force, job.originals)
+        if job.inputs is None:
+            return _converted(job, folder, is_dry)
+        from ..inputs import opened_inputs
+
+        with opened_inputs(job.inputs, (job.path, job.main), job.params, name, job.progress) as own:
+            return _converted(replace(job, inputs=own), folder, is_dry)
+
+    target = Path(settings["output"]) if settings.get("output") else None
+    with ExitStack() as stack:
+        named = [model] if isinstance(model, str | PathLike) else model
+        models = [stack.enter_context(opened(Path(path))) for path in named]
+        several = find_models(models[0], originals=True) if len(models) == 1 else None
+        if several is None:
+            return convert_one(models, target, None)
+        several.refuse({flag: settings.get(flag) for flag in ("params", "startup")})
+        read_options(settings)
+        target = target or Path(f"{several.path.resolve().name}_amp")
+        return convert_folder(
+            several, target, lambda name, one, to: convert_one([one], to, name), force, is_dry
+        )
+
+
+def _converted(job: Job, folder: Path, is_dry: bool) -> ConvertResult:
     before = {} if is_dry else {path: keyed_listing(p) for path, p in job.originals.items()}
     casts_before = sum(map(count_casts, job.mains.values()))
     rewrite = _rewritten(job)
@@ -71,12 +86,15 @@ def convert(
     first = next(iter(rewrite.programs.values()))
     rewrite.notes += job.target.notes(first)
     rewrite.warnings += job.target.warnings(first)
+    companions = model_companions(job, rewrite, folder)
+    rewrite.warnings += companions.warnings
     report = report_of(job, rewrite, casts_before)
+    report["companions"] = list(companions.carried)
     failures = tuple(gate_failures(report, job.options))
     if failures or is_dry:
-        return ConvertResult(report, None, failures)
-    write_folder(folder, job, rewrite, report, diff_of(rewrite, before))
-    return ConvertResult(report, folder, ())
+        return ConvertResult(report, None, failures, tuple(companions.left_out))
+    write_folder(folder, job, rewrite, report, diff_of(rewrite, before), companions)
+    return ConvertResult(report, folder, (), tuple(companions.left_out))
 
 
 def _rewritten(job: Job) -> Rewrite:

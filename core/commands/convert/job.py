@@ -50,9 +50,9 @@ def read_job(
 ) -> Job:
     """`given` are the flags, which win over the `configured` options."""
     settings = configured | given
-    options = ConvertOptions(**{k: v for k, v in settings.items() if k not in FILE_KEYS})
+    options = read_options(settings)
     mains = dict(map(load_program, models))
-    _check_usage(options, settings, len(models), len(mains))
+    _check_count(options, len(models), len(mains))
 
     def path(key: str) -> Path | None:
         # A config file is kept with its model, and names that model's other files.
@@ -79,14 +79,18 @@ def changed_flags(options: ConvertOptions, names: Sequence[str]) -> list[str]:
     return [f"--{name.replace('_', '-')}" for name in changed]
 
 
-def _check_usage(options: ConvertOptions, settings: dict[str, Any], named: int, found: int) -> None:
+def _check_count(options: ConvertOptions, named: int, found: int) -> None:
     if not found or found < named:
         raise InputError("each MODEL must be another program.", "Name each program once.")
+    if not options.servers and found > 1:
+        remedy = "Give the folder that holds their folders, or add --servers to share one split."
+        raise InputError("several programs are converted together only in a split.", remedy)
+
+
+def read_options(settings: dict[str, Any]) -> ConvertOptions:
+    options = ConvertOptions(**{k: v for k, v in settings.items() if k not in FILE_KEYS})
     if not options.servers and (flags := changed_flags(options, SPLIT_OPTIONS)):
         raise InputError(f"{flags[0]} needs --servers.", "Say how many servers to split between.")
-    if not options.servers and found > 1:
-        remedy = "Convert them one at a time, or add --servers to give them one set of servers."
-        raise InputError("several programs are converted together only in a split.", remedy)
     if "tolerance" in settings:
         if "inputs" not in settings:
             raise InputError(
@@ -95,3 +99,4 @@ def _check_usage(options: ConvertOptions, settings: dict[str, Any], named: int, 
         if not 0 < settings["tolerance"] < math.inf:
             cause = f"{settings['tolerance']!r} is not a valid tolerance."
             raise InputError(cause, "Give a number above 0, such as 1e-2.")
+    return options

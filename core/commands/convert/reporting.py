@@ -38,6 +38,7 @@ def report_of(job: Job, rewrite: Rewrite, casts_before: int) -> Report:
         "notes": rewrite.notes,
         "warnings": rewrite.warnings,
         "files": [],
+        "companions": [],
         **rewrite.sections,
         **surveys,
     }

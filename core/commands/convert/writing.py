@@ -1,12 +1,13 @@
-"""Writes the folder of a conversion: programs, weights, side files and reports."""
+"""Writes the folder of a conversion: programs, weights, companions and reports."""
 
+import shutil
 from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 
 from ...config import CONFIG_NAME, config_text
 from ...errors import InputError
-from ...formats.files import read_bounded
-from ...formats.folders import side_files
+from ...formats.companions import Companions, find_companions
 from ...formats.output import check_replaceable, staged
 from ...formats.programs import serialise_program
 from ...report.document import REPORT_NAME, json_text, written_files
@@ -16,21 +17,42 @@ from .job import Job
 from .rewrite import Rewrite
 
 _DIFF_NAME = "report.diff"
-_SIDE_FILE_BYTES = 2**26
 
 
-def write_folder(target: Path, job: Job, rewrite: Rewrite, report: Report, diff: str) -> None:
-    ours = [*rewrite.programs, *rewrite.streamed, *rewrite.files]
-    ours += [REPORT_NAME, PAGE_NAME, _DIFF_NAME, CONFIG_NAME]
+def model_companions(job: Job, rewrite: Rewrite, target: Path) -> Companions:
+    folder = job.path.parent
+    ours = (folder / name for name in _own_files(rewrite))
+    return find_companions(folder, [*ours, *job.originals, *rewrite.read, target])
+
+
+def to_copy(companions: Companions, target: Path, earlier: Collection[str]) -> dict[str, Path]:
+    """One that the user has put into the output already stays theirs."""
+    return {
+        name: path
+        for name, path in companions.carried.items()
+        if name in earlier or not (target / name).is_file()
+    }
+
+
+def _own_files(rewrite: Rewrite) -> list[str]:
+    reports = [REPORT_NAME, PAGE_NAME, _DIFF_NAME, CONFIG_NAME]
+    return [*rewrite.programs, *rewrite.streamed, *rewrite.files, *reports]
+
+
+def write_folder(
+    target: Path, job: Job, rewrite: Rewrite, report: Report, diff: str, companions: Companions
+) -> None:
+    ours = _own_files(rewrite)
     if clashes := [name for name, count in Counter(ours).items() if count > 1]:
         cause = f"the output would hold two files named {clashes[0]}."
         raise InputError(cause, "Rename that one of the input's files.")
-    sides = [path for path in side_files(job.path) if path.name not in ours]
-    report["files"] = sorted([*ours, *(path.name for path in sides)])
-    read, earlier = [*job.originals, *rewrite.read, *sides], written_files(target)
+    earlier = written_files(target)
+    copied = to_copy(companions, target, earlier)
+    report["files"] = sorted([*ours, *copied])
+    read = [*job.originals, *rewrite.read, *copied.values()]
     check_replaceable(target, report["files"], earlier, read)
 
-    files = {path.name: read_bounded(path, _SIDE_FILE_BYTES) for path in sides} | rewrite.files
+    files = dict(rewrite.files)
     files |= {name: serialise_program(program) for name, program in rewrite.programs.items()}
     files[_DIFF_NAME] = _encoded(diff)
     files[CONFIG_NAME] = _config(job, report)
@@ -41,6 +63,8 @@ def write_folder(target: Path, job: Job, rewrite: Rewrite, report: Report, diff:
             rewrite.stream(stage)
         for name, data in files.items():
             stage.path(name).write_bytes(data)
+        for name, path in copied.items():
+            shutil.copyfile(path, stage.path(name))
 
 
 def _config(job: Job, report: Report) -> bytes:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...analysis.graph import is_training
@@ -14,6 +14,9 @@ from ...partition.folder import is_split, main_program, read_plan
 from ...progress import Progress
 from ...report.survey import Json
 from ...targets import target_named, target_of
+from ..folders import FolderResult
+from ..inputs import opened_inputs
+from .folder import verify_each
 from .inference import verify_inference
 from .training import verify_training
 from .trial import Trial
@@ -54,32 +57,38 @@ def verify(
     batch_size: int | None = None,
     init: StrPath | None = None,
     progress: Progress | None = None,
-) -> VerifyResult:
+) -> VerifyResult | FolderResult[VerifyResult]:
     """Runs both models in Paddle and compares them. The options are those of `ampify verify`."""
     _check_usage(inputs, tolerance, shape, device)
     for name, count in (("steps", steps), ("batch-size", batch_size)):
         if count is not None and not 0 < count < 2**31:
             raise InputError(f"{count!r} is not a valid {name}.", "Give a whole number above 0.")
-    old, (path, program) = load_program(Path(original)), load_program(main_program(Path(converted)))
-    trial = Trial(
-        old,
-        (path, program),
-        Path(params) if params else None,
-        Path(inputs) if inputs else None,
-        shape,
-        tolerance,
-        device.lower(),
-        progress or Progress(),
-        target_named(target) if target else target_of(program, path.parent),
-        steps,
-        batch_size,
-        Path(init) if init else None,
-        Path(converted) if is_split(Path(converted)) else None,
-    )
-    report: Json = {"error": None, "failures": [], "warnings": [], "device": trial.device}
-    report["target"] = trial.target.name
-    report |= _verified(trial)
-    return VerifyResult({"passed": not report["failures"], **report})
+
+    def verify_one(before: Path, after: Path, name: str | None) -> VerifyResult:
+        old, (path, program) = load_program(before), load_program(main_program(after))
+        trial = Trial(
+            old,
+            (path, program),
+            Path(params) if params else None,
+            Path(inputs) if inputs else None,
+            shape,
+            tolerance,
+            device.lower(),
+            progress or Progress(),
+            target_named(target) if target else target_of(program, path.parent),
+            steps,
+            batch_size,
+            Path(init) if init else None,
+            after if is_split(after) else None,
+        )
+        report: Json = {"error": None, "failures": [], "warnings": [], "device": trial.device}
+        report["target"] = trial.target.name
+        with opened_inputs(trial.inputs, old, trial.params, name, trial.progress) as own:
+            report |= _verified(replace(trial, inputs=own))
+        return VerifyResult({"passed": not report["failures"], **report})
+
+    own_flags = {"params": params, "init": init}
+    return verify_each(Path(original), Path(converted), verify_one, own_flags)
 
 
 def _verified(trial: Trial) -> Json:

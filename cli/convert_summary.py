@@ -1,0 +1,92 @@
+"""A conversion in a few lines, for people."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ampify.core import ConvertResult, FolderResult
+from ampify.core.report.grouping import kept_groups
+from ampify.core.report.schema import Report
+from ampify.core.report.units import counted, size
+
+from .console import console
+from .folders import show_models
+from .summary import coverage_rows, section_rows, target_row
+
+_TYPES_SHOWN = 4
+_FILES_SHOWN = 12
+
+
+def show_conversion(result: ConvertResult) -> None:
+    report = result.report
+    options = report["options"]
+    console.line(f"Converted {report['model']} {_how(report)}", bold=True)
+    rows = [target_row(report), *_total_rows(report), *coverage_rows(report), *section_rows(report)]
+    rows += _names_row("carried", report["companions"]) + _names_row("left out", result.left_out)
+    console.fields(rows)
+    if options["level"] != "O0" and (kept := _kept_rows(report)):
+        console.line("Stayed in float32", bold=True)
+        console.table(kept)
+    for note in report["notes"]:
+        console.line(f"Note: {note}")
+    _show_output(result.output)
+
+
+def show_conversions(result: FolderResult[ConvertResult]) -> None:
+    reports = {name: model.report for name, model in result.results.items()}
+    count = counted(len(result.models), "model")
+    first = next(iter(reports.values()), None)
+    title = f"Converted {count} {_how(first)}" if first and result.passed else f"Failed: {count}"
+    console.line(title, bold=True)
+    show_models(result, ("weights", "casts", "coverage"), _cells)
+    carried = [
+        f"{name}/{file}" for name, report in reports.items() for file in report["companions"]
+    ]
+    rows = [target_row(first)] if first else []
+    for name, report in reports.items():
+        rows += [(label, f"{name}: {text}") for label, text in section_rows(report)]
+    console.fields(rows + _names_row("carried", [*result.companions, *carried]))
+    notes: dict[str, list[str]] = {}
+    for name, report in reports.items():
+        for note in report["notes"]:
+            notes.setdefault(note, []).append(name)
+    for note, names in notes.items():
+        console.line(f"Note on {', '.join(names)}: {note}")
+    _show_output(result.output)
+
+
+def _cells(model: ConvertResult) -> list[str]:
+    totals = dict(_total_rows(model.report))
+    return [totals.get("weights", "-"), totals["casts"], f"{model.report['coverage']:.1%}"]
+
+
+def _how(report: Report) -> str:
+    options = report["options"]
+    how = "with no change of precision" if options["level"] == "O0" else f"to {options['dtype']}"
+    return f"{how} at {options['level']}"
+
+
+def _total_rows(report: Report) -> list[tuple[str, str]]:
+    totals = report["totals"]
+    before, after = totals["weight_bytes_before"], totals["weight_bytes_after"]
+    weights = [("weights", f"{size(before)} -> {size(after)}")] if before and after else []
+    return [*weights, ("casts", f"{totals['casts_before']} -> {totals['casts_after']}")]
+
+
+def _names_row(label: str, names: Sequence[str]) -> list[tuple[str, str]]:
+    more = f" and {len(names) - _FILES_SHOWN} more" if names[_FILES_SHOWN:] else ""
+    return [(label, ", ".join(names[:_FILES_SHOWN]) + more)] if names else []
+
+
+def _show_output(output: Path | None) -> None:
+    console.line(f"Wrote {output}" if output else "Nothing was written", bold=True)
+
+
+def _kept_rows(report: Report) -> list[tuple[str, str, str]]:
+    rows = []
+    for kept in kept_groups(report):
+        common = kept.types.most_common(_TYPES_SHOWN)
+        types = [name if count == 1 else f"{name} x{count}" for name, count in common]
+        more = ", ..." if len(kept.types) > _TYPES_SHOWN else ""
+        casts = f" (cost: {counted(kept.casts, 'cast')})" if kept.casts else ""
+        rows.append((f"{kept.types.total():>4}", kept.title, ", ".join(types) + more + casts))
+    return rows
