@@ -28,7 +28,7 @@ def model(tmp_path):
 
 def test_the_output_is_a_drop_in_folder_named_after_the_model(model, tmp_path):
     (model / "inference.yml").write_text("mode: paddle")
-    (model / "notes.txt").write_text("not a side file")
+    (model / "photo.jpg").write_text("no loader needs it")
     done = installed_ampify("convert", "cnn/inference.pdmodel")
     assert (done.code, done.err) == (0, "")
     assert all(word in done.out for word in ("weights", "0 -> 2", "100.0%", "softmax", "cnn_amp"))
