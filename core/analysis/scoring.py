@@ -1,0 +1,114 @@
+"""What a training program predicts, and the labels that it is scored against."""
+
+from dataclasses import dataclass
+from itertools import takewhile
+
+from ..ir.dataflow import readers, touched, upstream, written
+from ..ir.model import Op, Program, Value
+from ..ir.ports import is_gradient
+
+_SCORE_PORTS = ("input", "x", "logits")
+_TAKES_LOGITS = ("cross_entropy_with_softmax", "sigmoid_cross_entropy_with_logits")
+_METRICS = ("auc", "accuracy")
+_OF_AN_ERROR = ("square", "pow", "abs")
+_ACTIVATIONS = ("softmax", "sigmoid")
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """`score` has a column for each class, or one for the positive class."""
+
+    score: Value
+    label: Value
+    # Whether the score has yet to pass through a sigmoid or a softmax.
+    is_logit: bool = False
+
+
+def find_scorings(program: Program) -> list[Scoring]:
+    """What the `auc` ops read, or without one, what the losses do. One for each task."""
+    ops, learned = _forward(program), _learned(program)
+    found = _labelled([op for op in ops if op.kind == "auc"], learned)
+    found = found or _labelled([op for op in ops if op.kind not in _METRICS], learned)
+    return found or _regressions(program, learned)
+
+
+def label_feeds(program: Program) -> list[Value]:
+    """The feeds that the losses and metrics need, and no score does."""
+    ops, learned = _forward(program), _learned(program)
+    scorings = _labelled(ops, learned) or _regressions(program, learned)
+    for_scores = needed_by(program, [scoring.score for scoring in find_scorings(program)])
+    labels = needed_by(program, [scoring.label for scoring in scorings])
+    return [feed for feed in labels if feed not in for_scores]
+
+
+def needed_by(program: Program, values: list[Value]) -> list[Value]:
+    """The feeds from which `values` are computed."""
+    read = {*values, *(value for op in upstream(values) for value in touched(op))}
+    return [feed for feed in program.feeds() if feed in read]
+
+
+def predictions(program: Program) -> list[Value]:
+    """The results that a served model could return. One alone is the evident choice."""
+    read_by = readers(program)
+    found = []
+    for scoring in find_scorings(program):
+        # A model that trains on logits often computes the probabilities beside them.
+        beside = [op for op in read_by[scoring.score] if op.kind in _ACTIVATIONS]
+        found.append(beside[0].results()[0] if scoring.is_logit and beside else scoring.score)
+    return list(dict.fromkeys(found))
+
+
+def sample_results(program: Program) -> list[Value]:
+    """Every tensor of the forward pass that the weights make for each sample without a label."""
+    learned = _learned(program)
+    labelled = _downstream(program, set(label_feeds(program)))
+    fed = _downstream(program, set(program.feeds()))
+    results = (value for op in _forward(program) for value in op.results()[:1])
+    return [
+        value
+        for value in results
+        if value in learned and value in fed and value not in labelled
+        if value.is_float and value.size != 1 and not value.cell.persistable
+    ]
+
+
+def _forward(program: Program) -> list[Op]:
+    """The ops up to the first gradient, and the metrics that were added after minimize()."""
+    ops = program.body.ops
+    early = list(takewhile(lambda op: not is_gradient(op), ops))
+    metrics = [op for op in ops[len(early) :] if op.kind in _METRICS]
+    late = upstream(value for op in metrics for value in op.operands()).union(metrics)
+    return early + [op for op in ops[len(early) :] if op in late]
+
+
+def _downstream(program: Program, values: set[Value]) -> set[Value]:
+    for op in program.body.ops:
+        if not values.isdisjoint(touched(op)):
+            values.update(written(op))
+    return values
+
+
+def _learned(program: Program) -> set[Value]:
+    return _downstream(program, {v for v in program.inputs if v.cell.persistable and v.is_float})
+
+
+def _labelled(ops: list[Op], learned: set[Value]) -> list[Scoring]:
+    found: dict[Value, Scoring] = {}
+    for op in ops:
+        score, label = next(filter(None, map(op.input, _SCORE_PORTS)), None), op.input("label")
+        if score and label and score in learned and label not in learned:
+            is_logit = op.kind in _TAKES_LOGITS and op.attrs.get("use_softmax", True)
+            found.setdefault(score, Scoring(score, label, bool(is_logit)))
+    return list(found.values())
+
+
+def _regressions(program: Program, learned: set[Value]) -> list[Scoring]:
+    """A squared or absolute error has no op of its own."""
+    read_by, fed = readers(program), _downstream(program, set(program.feeds()))
+    found = []
+    for op in (op for op in _forward(program) if op.kind == "subtract"):
+        scores = [value for value in op.operands() if value in learned]
+        labels = [value for value in op.operands() if value in fed and value not in learned]
+        if scores and labels and any(r.kind in _OF_AN_ERROR for r in read_by[op.results()[0]]):
+            found.append(Scoring(scores[0], labels[0]))
+    return found

@@ -1,0 +1,143 @@
+"""Turns what a file holds for one feed into that feed's column, and finds the bad rows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...formats.tensors import Array
+from ..samples import Column, Samples, offsets_of
+from ..schema import SHOW, Field
+from . import Faults
+from .lines import as_numpy, buffers_of, quoted
+
+NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+
+_WHOLE = r"^(?P<sign>[+-]?)0*(?P<digits>\d{1,20})(?:\.0*)?$"
+_HEX = r"^0[xX][0-9a-fA-F]{1,16}$"
+_MINUS = ord("-")
+
+
+def samples_of(
+    fields: Sequence[Field],
+    texts: pa.Array,
+    words: Array,
+    places: Array,
+    counts: Array,
+    faults: Faults,
+) -> Samples:
+    """`texts[words[n]]` belongs to `fields[places[n]]`, or to none. `counts` is fields by rows.
+
+    Text is converted in the order of the file: slot by slot, it would miss the cache.
+    """
+    columns = {}
+    for is_float in (False, True):
+        is_chosen = [field.is_float == is_float for field in fields]
+        chosen = np.flatnonzero(np.array([*is_chosen, False]).take(places))
+        values = _converted(texts.take(words.take(chosen)), is_float)
+        values, start = values.take(np.argsort(places.take(chosen), kind="stable")), 0
+        for place in np.flatnonzero(is_chosen):
+            field, stop = fields[place], start + counts[place].sum()
+            columns[field.name] = column_of(field, [(values[start:stop], counts[place])], faults)
+            start = stop
+    return Samples({field.name: columns[field.name] for field in fields}, {})
+
+
+def _converted(texts: pa.Array, is_float: bool) -> pa.Array:
+    """The numbers, or the text if any of it needs a closer look."""
+    try:
+        if is_float:
+            return texts.cast("float64")
+        return texts.cast("int64" if (buffers_of(texts)[0] == _MINUS).any() else "uint64")
+    except pa.ArrowInvalid:
+        return texts
+
+
+def column_of(field: Field, parts: Sequence[tuple[pa.Array, Array]], faults: Faults) -> Column:
+    """Each part is some values, as text or as numbers, and how many of them each row has."""
+    found = [(_checked(field, given, counts, faults), counts) for given, counts in parts]
+    values, counts = found[0] if len(found) == 1 else _side_by_side(field, found)
+    width = field.width
+    fits = (counts % width == 0) & (counts > 0) if field.is_ragged else counts == width
+    if not fits.all():
+        wrong = np.flatnonzero(~fits & (counts > 0))
+        wanted = f"a multiple of {width}" if field.is_ragged else width
+        faults.add(
+            wrong, lambda n: f"{field.name} has {counts[wrong[n]]} values, and takes {wanted}"
+        )
+        values, counts = _filled(field, values[np.repeat(fits, counts)], counts * fits, width)
+    levels = (offsets_of(counts // width),) if field.is_ragged else ()
+    return Column(values.reshape(-1, *field.shape), levels, field.is_padded)
+
+
+def _filled(field: Field, values: Array, counts: Array, width: int) -> tuple[Array, Array]:
+    """Gives each row that has no value `width` zeros."""
+    places = np.repeat(offsets_of(counts)[:-1][counts == 0], width)
+    return np.insert(values, places, field.name == SHOW), np.where(counts, counts, width)
+
+
+def _side_by_side(field: Field, parts: list[tuple[Array, Array]]) -> tuple[Array, Array]:
+    if not field.is_ragged:
+        parts = [part if part[1].all() else _filled(field, *part, 1) for part in parts]
+    counts = np.sum([counts for _, counts in parts], axis=0)
+    if all((each == 1).all() for _, each in parts):
+        return np.stack([values for values, _ in parts], axis=1).ravel(), counts
+    rows = np.concatenate([np.repeat(np.arange(len(counts)), each) for _, each in parts])
+    return np.concatenate([values for values, _ in parts])[np.argsort(rows, kind="stable")], counts
+
+
+def _checked(field: Field, given: pa.Array, counts: Array, faults: Faults) -> Array:
+    def refuse(valid: Array, problem: str) -> None:
+        if not valid.all():
+            places = np.flatnonzero(~valid)
+            rows = np.searchsorted(offsets_of(counts), places, side="right") - 1
+            faults.add(rows, lambda n: f"{field.name} has {quoted(given[places[n]])}, {problem}")
+
+    dtype = np.dtype(field.dtype)
+    if field.is_float:
+        with np.errstate(over="ignore"):
+            values = _floats(given).astype(dtype)
+        refuse(np.isfinite(values), "which is no finite number")
+        return values
+    values, valid = whole_numbers(given)
+    refuse(valid, "which is no whole number of 64 bits")
+    if field.limit is not None:
+        refuse(values.view(np.uint64) < field.limit, f"for a table of {field.limit:,} rows")
+    if dtype != np.int64:
+        refuse(values.astype(dtype) == values, f"which {dtype} cannot hold")
+    return values.astype(dtype, copy=False)
+
+
+def _floats(given: pa.Array) -> Array:
+    """NaN stands for what is no number."""
+    try:
+        numbers = given.cast(pa.float64(), safe=False)
+    except pa.ArrowInvalid:
+        numbers = pc.if_else(pc.match_substring_regex(given, NUMBER), given, None).cast("float64")
+    return as_numpy(numbers)
+
+
+def whole_numbers(given: pa.Array) -> tuple[Array, Array]:
+    """The numbers as int64, to which keys from 2^63 up wrap around, and which of them are valid."""
+    if pa.types.is_floating(given.type):
+        floats = as_numpy(given)
+        valid = (floats == np.floor(floats)) & (abs(floats) <= 2 ** np.finfo(floats.dtype).nmant)
+        return np.where(valid, floats, 0).astype(np.int64), valid
+    if pa.types.is_large_string(given.type):
+        given = _converted(given, is_float=False)
+    if pa.types.is_large_string(given.type):
+        return _carefully(given)
+    return as_numpy(given).astype(np.int64), np.ones(len(given), bool)
+
+
+def _carefully(texts: pa.Array) -> tuple[Array, Array]:
+    """For text with a fault in it, or with forms such as 1.0 and +1, or both kinds of key."""
+    match = pc.extract_regex(texts, _WHOLE)
+    is_negative = as_numpy(pc.equal(match.field("sign"), "-"))
+    largest = pa.array(np.where(is_negative, f"{2**63:020}", f"{2**64 - 1}"), pa.large_string())
+    fits = pc.less_equal(pc.ascii_lpad(match.field("digits"), 20, "0"), largest)
+    digits = pc.if_else(pc.and_(match.is_valid(), fits), match.field("digits"), None)
+    digits = pc.if_else(pc.match_substring_regex(texts, _HEX), texts, digits)
+    values = as_numpy(digits.cast("uint64").fill_null(0)).view(np.int64)
+    return np.where(is_negative, -values, values), as_numpy(digits.is_valid())

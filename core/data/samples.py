@@ -1,0 +1,97 @@
+"""Samples in columns, and the batches that they become."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..formats.arrays import Lod
+from ..formats.tensors import Array
+from .feeds import Feeds
+
+
+def offsets_of(counts: Array) -> Array:
+    offsets = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=offsets[1:])
+    return offsets
+
+
+def spans(starts: Array, counts: Array) -> Array:
+    """`counts[n]` numbers from each `starts[n]` up, one run after another."""
+    offsets = offsets_of(counts)
+    found: Array = np.repeat(starts - offsets[:-1], counts) + np.arange(offsets[-1])
+    return found
+
+
+@dataclass(slots=True)
+class Column:
+    """One feed's values. With `levels` of offsets, outermost first, a sample is a sequence."""
+
+    values: Array
+    levels: tuple[Array, ...] = ()
+    # Whether a batch fills its sequences up with zeros, instead of carrying their offsets.
+    is_padded: bool = False
+
+    @staticmethod
+    def of(tensor: Array | Lod) -> "Column":
+        if isinstance(tensor, Lod):
+            return Column(tensor.values, tuple(map(np.array, tensor.offsets)))
+        return Column(tensor)
+
+    @staticmethod
+    def joined(columns: Sequence["Column"]) -> "Column":
+        by_level = zip(*(column.levels for column in columns), strict=True)
+        levels = (offsets_of(np.concatenate([np.diff(o) for o in level])) for level in by_level)
+        values = np.concatenate([column.values for column in columns])
+        return Column(values, tuple(levels), columns[0].is_padded)
+
+    def __len__(self) -> int:
+        return len(self.levels[0]) - 1 if self.levels else len(self.values)
+
+    def take(self, rows: Array) -> "Column":
+        levels = []
+        for offsets in self.levels:
+            counts = offsets[rows + 1] - offsets[rows]
+            levels.append(offsets_of(counts))
+            rows = spans(offsets[rows], counts)
+        return Column(self.values.take(rows, axis=0), tuple(levels), self.is_padded)
+
+    def slice(self, start: int, stop: int) -> "Column":
+        levels = []
+        for offsets in self.levels:
+            levels.append(offsets[start : stop + 1] - offsets[start])
+            start, stop = offsets[start], offsets[stop]
+        return Column(self.values[start:stop], tuple(levels), self.is_padded)
+
+    def tensor(self) -> Array | Lod:
+        if not self.levels:
+            return self.values
+        if not self.is_padded:
+            return Lod(self.values, tuple(tuple(level.tolist()) for level in self.levels))
+        counts = np.diff(self.levels[0])
+        padded = np.zeros((len(counts), counts.max(), *self.values.shape[1:]), self.values.dtype)
+        padded[np.arange(counts.max()) < counts[:, None]] = self.values
+        return padded
+
+
+@dataclass(frozen=True)
+class Samples:
+    columns: dict[str, Column]
+    # Tensors that belong to no sample and go into every batch, such as a rate.
+    whole: Feeds
+
+    @staticmethod
+    def joined(parts: Sequence["Samples"]) -> "Samples":
+        if len(parts) == 1:
+            return parts[0]
+        columns = {n: Column.joined([part.columns[n] for part in parts]) for n in parts[0].columns}
+        return Samples(columns, parts[-1].whole)
+
+    def take(self, rows: Array) -> "Samples":
+        return Samples({name: c.take(rows) for name, c in self.columns.items()}, self.whole)
+
+    def slice(self, start: int, stop: int) -> "Samples":
+        return Samples({name: c.slice(start, stop) for name, c in self.columns.items()}, self.whole)
+
+    def batch(self) -> Feeds:
+        return {name: column.tensor() for name, column in self.columns.items()} | self.whole

@@ -1,0 +1,184 @@
+"""What the data has to fill, and which slot or column fills which feed."""
+
+import math
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..analysis.scoring import label_feeds
+from ..errors import InputError, did_you_mean
+from ..formats.tensors import Array
+from ..ir.dtypes import FLOATS, FP32, LOW
+from ..ir.model import Cell, Program, Value
+from .feeds import expected_feeds
+
+# Paddle counts one show for each sample, and its readers add the slot that files leave out.
+SHOW = "show"
+
+_RANGE = re.compile(r"(.*?)(\d{1,9})\.\.\1?(\d{1,9})")
+_NUMBERED = re.compile(r"(.+?)[_.\[](\d+)\]?")
+_MOST_SLOTS = 100_000
+_NAMES_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class Field:
+    """A feed, as one sample fills it."""
+
+    name: str
+    dtype: str
+    # Of a sample, or of one step of a sample's sequence.
+    shape: tuple[int, ...]
+    is_ragged: bool
+    is_padded: bool
+    # The height of the table that it looks up.
+    limit: int | None
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in FLOATS
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Schema:
+    feeds: Sequence[Value]
+    limits: Mapping[str, int] = field(default_factory=dict)
+    # The feeds that zeros cannot stand in for.
+    labels: Collection[str] = ()
+    # Every feed in the order of its declaration, where the program keeps that. PIR does.
+    order: Sequence[str] = ()
+
+    @staticmethod
+    def of(feeds: Sequence[Value], limits: Mapping[str, int], program: Program | None) -> "Schema":
+        # Without their ops and sources, so that a schema is small once pickled.
+        bare = [feed.like(Cell(feed.name)) for feed in feeds]
+        if program is None:
+            return Schema(bare, limits)
+        declared = [feed.name for feed in program.feeds()]
+        is_ordered = program.format == "pir" and {feed.name for feed in feeds} <= set(declared)
+        labels = {feed.name for feed in label_feeds(program)}
+        return Schema(bare, limits, labels, declared if is_ordered else ())
+
+    @property
+    def names(self) -> list[str]:
+        return [feed.name for feed in self.feeds]
+
+    def places(self, names: Sequence[str | None]) -> Array:
+        """Each name's place among the feeds. What is no feed comes behind the last."""
+        known: dict[str | None, int] = {name: place for place, name in enumerate(self.names)}
+        places = [known.get(name, len(known)) for name in names]
+        return np.array(places, np.min_scalar_type(len(known)))
+
+    def fields(self) -> list[Field]:
+        return [self._field(feed) for feed in self.feeds]
+
+    def _field(self, feed: Value) -> Field:
+        shape = (feed.shape or ())[1:]
+        is_padded = not feed.lod_level and shape[:1] == (-1,)
+        shape = shape[is_padded:]
+        if not feed.shape or feed.lod_level > 1 or min(shape, default=1) < 1:
+            raise InputError(
+                f"a slot or column cannot fill {feed.name}, which is {list(feed.shape or ())}"
+                + (" with nested sequences." if feed.lod_level > 1 else "."),
+                "Give this program an .npz, or module:function.",
+            )
+        dtype = FP32 if feed.dtype in LOW else str(feed.dtype)
+        is_ragged = is_padded or bool(feed.lod_level)
+        return Field(feed.name, dtype, shape, is_ragged, is_padded, self.limits.get(feed.name))
+
+
+def listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN:,} more" if names[_NAMES_SHOWN:] else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more
+
+
+def parse_slots(entries: Sequence[str], schema: Schema) -> list[tuple[str, str | None]]:
+    """Each slot that `--slots` names, in order, with the feed that it is given to, if any."""
+    known = {*schema.names, *schema.order}
+    pairs: list[tuple[str, str | None]] = []
+    for entry in entries:
+        if entry in known or "=" not in entry:
+            pairs += [(name, None) for name in _expanded(entry, known)]
+            continue
+        left, _, right = entry.partition("=")
+        slots, feeds = _expanded(left.strip(), known), _expanded(right.strip(), known)
+        if known.isdisjoint(feeds) and known.issuperset(slots):
+            slots, feeds = feeds, slots
+        if known.isdisjoint(feeds):
+            remedy = did_you_mean(feeds[0], known) + expected_feeds(schema.feeds)
+            raise InputError(f"--slots {entry} names no feed.", remedy)
+        if len(feeds) not in (1, len(slots)):
+            cause = f"--slots {entry} gives {len(slots)} slots to {len(feeds)} feeds."
+            raise InputError(cause, "Give as many feeds as slots, or one feed for all.")
+        pairs += zip(slots, feeds * (len(slots) // len(feeds)), strict=True)
+    return pairs
+
+
+def _expanded(word: str, known: Collection[str]) -> list[str]:
+    """C1..C3 is C1, C2 and C3."""
+    match = None if word in known else _RANGE.fullmatch(word)
+    if not match:
+        return [word]
+    stem, first, last = match.groups()
+    if not 0 <= int(last) - int(first) < _MOST_SLOTS:
+        raise InputError(f"--slots has the range {word}.", "Write a range as C1..C26.")
+    return [f"{stem}{number:0{len(first)}}" for number in range(int(first), int(last) + 1)]
+
+
+def feeds_by_slot(entries: Sequence[str], schema: Schema) -> dict[str, str]:
+    """The feed of each slot name, for the formats that name their slots."""
+    pairs = parse_slots(entries, schema)
+    given = {slot: feed for slot, feed in pairs if feed}
+    bare = [slot for slot, feed in pairs if not feed]
+    everything = schema.order or schema.names
+    strangers = [slot for slot in bare if slot not in everything]
+    unnamed = [name for name in everything if name not in {*bare, *given.values()}]
+    if strangers and unnamed:
+        if len(strangers) != len(unnamed) or not (schema.order or len(unnamed) == 1):
+            raise InputError(
+                f"--slots does not say which feed {strangers[0]} is.",
+                f"Write it as {strangers[0]}=FEED. Still without a slot: {listed(unnamed)}.",
+            )
+        given |= zip(strangers, unnamed, strict=True)
+    own = {name: name for name in schema.names if name not in given.values()}
+    return {slot: feed for slot, feed in (own | given).items() if feed in schema.names}
+
+
+def feeds_by_column(header: Sequence[str], by_slot: Mapping[str, str]) -> dict[str, list[int]]:
+    """Each feed's columns. Where `dense` is no column, `dense_0`, `dense_1` and so on are it."""
+    ranks = {slot: rank for rank, slot in enumerate(by_slot)}
+    found: dict[str, list[tuple[int, int, int]]] = {}
+    for place, name in enumerate(header):
+        part = 0
+        if name not in by_slot and (match := _NUMBERED.fullmatch(name)):
+            if match[1] in header and not name.startswith(f"{match[1]}."):
+                continue  # pandas alone numbers a repeated name, and does it with a dot
+            name, part = match[1], int(match[2][:18]) + 1
+        if name in by_slot:
+            found.setdefault(by_slot[name], []).append((ranks[name], part, place))
+    return {feed: [place for *_, place in sorted(parts)] for feed, parts in found.items()}
+
+
+def absence_warnings(
+    origin: str, seen: Sequence[str], filled: Collection[str], schema: Schema
+) -> list[str]:
+    """An id that the data never gives may just be rare. Any other such feed is misnamed."""
+    absent = [feed for feed in schema.feeds if feed.name not in filled and feed.name != SHOW]
+    ids = [feed for feed in schema.feeds if not feed.is_float and feed.name not in schema.labels]
+    has_ids = any(feed.name in filled for feed in ids)
+    if needed := [feed.name for feed in absent if not (has_ids and feed in ids)]:
+        others = [name for name in seen if name not in schema.names]
+        has = f"It has {listed(others)}. " if others else ""
+        raise InputError(
+            f"{origin} has nothing for {listed(needed)}.",
+            f"{has}Give a feed its slot or column with --slots NAME={needed[0]}, and a range of "
+            "them as 1..26=C1..C26.",
+        )
+    names = listed([feed.name for feed in absent])
+    return [f"{origin} begins without {names}; a missing slot reads as 0"] if absent else []
