@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..errors import InputError, RunError
+from .locks import LOCK_PREFIX
 
 _STAGE_PREFIX = ".ampify-partial-"
 
@@ -89,7 +90,8 @@ def staged(target: Path, earlier: Collection[str] = ()) -> Iterator[Stage]:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    return [path for path in folder.iterdir() if not path.name.startswith(_STAGE_PREFIX)]
+    ours = (_STAGE_PREFIX, LOCK_PREFIX)
+    return [path for path in folder.iterdir() if not path.name.startswith(ours)]
 
 
 def _can_swap(folder: Path) -> bool:

@@ -11,6 +11,7 @@ from ...analysis.graph import is_training
 from ...config import FILE_KEYS, read_config
 from ...errors import CheckError, InputError
 from ...formats.folders import model_name
+from ...formats.locks import sole_writer
 from ...formats.output import check_target
 from ...options import ConvertOptions, StrPath
 from ...progress import Progress
@@ -55,6 +56,8 @@ def convert(
         job = read_job(models, configured, given, progress or Progress())
         folder = folder or Path(f"{model_name(job.path)}_amp")
         if not is_dry:
+            if name is None:
+                stack.enter_context(sole_writer(folder, "-o"))
             check_target(folder, force, job.originals)
         if job.inputs is None:
             return _converted(job, folder, is_dry)
@@ -73,6 +76,8 @@ def convert(
         several.refuse({flag: settings.get(flag) for flag in ("params", "startup")})
         read_options(settings)
         target = target or Path(f"{several.path.resolve().name}_amp")
+        if not is_dry:
+            stack.enter_context(sole_writer(target, "-o"))
         return convert_folder(
             several, target, lambda name, one, to: convert_one([one], to, name), force, is_dry
         )

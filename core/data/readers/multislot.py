@@ -52,7 +52,7 @@ class MultiSlotReader:
         return self._parse_alike(lines, faults) or self._parse_any(lines, faults)
 
     def _parse_alike(self, lines: pa.Array, faults: Faults) -> Samples | None:
-        """Lines that all have the first one's counts are a table, which pyarrow parses in one call."""
+        """Lines that all have the same counts are a table, which pyarrow parses in one call."""
         counts = slot_counts(lines[0].as_py()) or []
         if len(counts) != len(self._order) or sum(counts) > len(lines):
             return None

@@ -37,7 +37,7 @@ def samples_of(
         chosen = np.flatnonzero(np.array([*is_chosen, False]).take(places))
         values = _converted(texts.take(words.take(chosen)), is_float)
         values, start = values.take(np.argsort(places.take(chosen), kind="stable")), 0
-        for place in np.flatnonzero(is_chosen):
+        for place in np.flatnonzero(is_chosen).tolist():
             field, stop = fields[place], start + counts[place].sum()
             columns[field.name] = column_of(field, [(values[start:stop], counts[place])], faults)
             start = stop
