@@ -13,7 +13,7 @@ _COMPUTES_FP32 = Reason("computes-fp32", "this target computes in float32")
 _VECTORS_SHARE = 0.15
 _STATISTICS = ("mean", "variance")
 # These say that a layer's activations cannot be low, which is no matter to its weights.
-_ACTIVATION_HAZARDS = ("large-value", "tiny-value", "epsilon", "unbounded", "quantised")
+_ACTIVATION_HAZARDS = ("large-value", "tiny-value", "epsilon", "unbounded")
 
 
 def plan_storage(
@@ -47,8 +47,6 @@ def plan_storage(
 
 
 def _concerns_weights(op: Op, hazard: Reason) -> bool:
-    if hazard.code == "quantised":
-        return False
     is_layer = has_trait(op, "contraction") or op.kind == "embedding"
     return not (is_layer and hazard.code in _ACTIVATION_HAZARDS)
 

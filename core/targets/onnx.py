@@ -8,18 +8,17 @@ from ..ir.model import Format, Program
 from ..options import ConvertOptions
 from .translating import Translating
 
+# Before opset 15, a low batch norm cannot have fp32 statistics.
 OPSET = 16
 # Release 1 reads only ProgramDesc. Release 2 translates that to PIR, and fails on real models.
 REQUIREMENTS: dict[Format, str] = {"desc": "paddle2onnx==1.3.1", "pir": "paddle2onnx>=2.1"}
 
 _KINDS = frozenset(
-    """argmax atan conv3d einsum erf hardshrink hardtanh instance_norm log_softmax logsigmoid mish
-    pixel_shuffle prelu selu sign softsign square swish tril tril_triu unbind
+    """argmax atan batch_norm conv3d einsum erf hardshrink hardtanh instance_norm log_softmax
+    logsigmoid mish pixel_shuffle prelu selu sign softsign square tril tril_triu unbind
     """.split()  # noqa: SIM905
 )
-_DESC_KINDS = _KINDS.union(
-    "assign bicubic_interp bilinear_interp clip dropout matmul_with_flatten scale softplus".split()  # noqa: SIM905
-)
+_DESC_KINDS = _KINDS | {"bicubic_interp", "bilinear_interp", "matmul_with_flatten", "softplus"}
 
 
 class Onnx(Translating):

@@ -8,9 +8,7 @@ from ..ir.model import Format, Program
 from ..options import ConvertOptions
 from .translating import Translating
 
-_KINDS = frozenset(
-    "assign bicubic_interp bilinear_interp clip dropout group_norm scale softplus".split()  # noqa: SIM905
-)
+_KINDS = frozenset({"assign", "bicubic_interp", "bilinear_interp", "group_norm", "softplus"})
 _FLOAT16_KINDS = _KINDS | {"full", "full_like"}
 
 
@@ -21,6 +19,10 @@ class OpenVino(Translating):
 
     def further_kinds(self, format: Format, dtype: str) -> frozenset[str]:
         return _FLOAT16_KINDS if dtype == FP16 else _KINDS
+
+    def folds_batch_norm(self, format: Format, dtype: str) -> bool:
+        """A low batch norm would need its statistics low too, so one that is left stays fp32."""
+        return True
 
     def refuse(self, program: Program, options: ConvertOptions) -> None:
         if program.format == "pir":

@@ -1,5 +1,7 @@
 """A runtime that translates Paddle's ops into its own, and gets only some of them right if low."""
 
+from abc import abstractmethod
+
 from ..ir.model import Format, Op
 from ..ir.ports import Role
 from .target import Target
@@ -8,11 +10,11 @@ from .target import Target
 _TRANSLATED = frozenset(
     """bmm conv2d conv2d_transpose depthwise_conv2d depthwise_conv2d_transpose legacy_matmul matmul
 
-    abs add add_n ceil cos divide exp floor log max maximum mean min minimum multiply round rsqrt
-    sin sqrt subtract sum equal greater_than less_than topk
+    abs add add_n ceil clip cos divide exp floor log max maximum mean min minimum multiply round
+    rsqrt scale sin sqrt subtract sum equal greater_than less_than topk
 
     elu gelu hardsigmoid hardswish leaky_relu relu relu6 sigmoid silu softshrink tanh tanh_shrink
-    layer_norm nearest_interp pool2d softmax
+    dropout layer_norm nearest_interp pool2d softmax
 
     concat embedding expand expand_as flatten flip gather gather_nd index_select reshape roll slice
     split split_with_num squeeze stack strided_slice tile transpose unsqueeze unstack where
@@ -30,8 +32,8 @@ class Translating(Target):
     # As in "has no float16 ...".
     translation: str
 
-    def further_kinds(self, format: Format, dtype: str) -> frozenset[str]:
-        return frozenset()
+    @abstractmethod
+    def further_kinds(self, format: Format, dtype: str) -> frozenset[str]: ...
 
     def kinds(self, format: Format, dtype: str) -> frozenset[str]:
         return _TRANSLATED | self.further_kinds(format, dtype)
@@ -44,10 +46,6 @@ class Translating(Target):
         if op.kind in _NORMS and port in ("scale", "bias"):
             return "compute"
         return super().role(op, port)
-
-    def folds_batch_norm(self, format: Format, dtype: str) -> bool:
-        """A low batch norm would need its statistics low too, so one that is left stays fp32."""
-        return True
 
 
 def _gains_a_factor(op: Op) -> bool:

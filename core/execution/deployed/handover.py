@@ -31,9 +31,8 @@ def saved(program: Program, weights: Weights) -> Iterator[tuple[str, str]]:
         path = Path(folder, "model.json" if program.format == "pir" else "model.pdmodel")
         params = path.with_suffix(".pdiparams")
         path.write_bytes(serialise_program(program))
-        params.touch()
         write_weights(Weights(records, weights.combined), lambda _: params, lowered)
-        yield str(path), str(params)
+        yield str(path), str(params) if records else ""
 
 
 def typed_arrays(program: Program, feeds: Feeds) -> dict[str, Array]:

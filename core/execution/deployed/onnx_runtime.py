@@ -22,7 +22,8 @@ from .handover import saved, typed_arrays
 # It runs in a process of its own, since it aborts on what it cannot convert. Given a file to
 # write, release 2 would run an optimiser that installs packages.
 _EXPORT = (
-    "import sys, pathlib, paddle2onnx; pathlib.Path(sys.argv[3]).write_bytes("
+    "import sys, pathlib, paddle, paddle2onnx; paddle.disable_signal_handler(); "
+    "pathlib.Path(sys.argv[3]).write_bytes("
     f"paddle2onnx.export(sys.argv[1], sys.argv[2], opset_version={OPSET}, verbose=False))"
 )
 
@@ -45,7 +46,7 @@ class OnnxRuntime:
         options = library.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
         with saved(program, weights) as (path, params):
-            exported = _export(Path(path), params if weights.records else "", program.format)
+            exported = _export(Path(path), params, program.format)
             try:
                 session = library.InferenceSession(exported, options, ["CPUExecutionProvider"])
             except Exception as refusal:  # its errors share no other base

@@ -16,31 +16,55 @@ from .handover import saved, typed_arrays
 
 
 class Predictor:
-    def __init__(self, uses_onednn: bool = True) -> None:
-        self.uses_onednn = uses_onednn
+    """Paddle 3.3.1 cannot run some PIR ops with oneDNN, its default. The first run finds that out,
+    so it must be the original's; what is loaded after it has the same setting.
+    """
+
+    def __init__(self) -> None:
+        self.uses_onednn: bool | None = None
 
     def describe(self) -> str:
-        return f"Paddle Inference {load_paddle().__version__}"
+        without = ", without oneDNN, which fails on the original" * (self.uses_onednn is False)
+        return f"Paddle Inference {load_paddle().__version__}{without}"
 
     def load(self, program: Program, weights: Weights) -> "_Runner":
+        return _Runner(self, program, weights)
+
+
+class _Runner:
+    def __init__(self, runtime: Predictor, program: Program, weights: Weights) -> None:
+        self._runtime, self._program, self._weights = runtime, program, weights
+        self._load()
+
+    def _load(self) -> None:
         inference = load_paddle().inference
-        with saved(program, weights) as files:
+        self._has_onednn = self._runtime.uses_onednn is not False
+        with saved(self._program, self._weights) as files:
             config = inference.Config(*files)
             config.disable_glog_info()
-            if not self.uses_onednn:
+            if not self._has_onednn:
                 config.disable_mkldnn()
             try:
-                return _Runner(program, inference.create_predictor(config))
+                self._predictor: Any = inference.create_predictor(config)
             except (RuntimeError, ValueError, IndexError) as refusal:
                 cause = f"Paddle Inference cannot load it: {paddle_cause(str(refusal))}"
                 raise CheckError(cause) from refusal
 
-
-class _Runner:
-    def __init__(self, program: Program, predictor: Any) -> None:
-        self._program, self._predictor = program, predictor
-
     def run(self, feeds: Feeds) -> list[Array]:
+        runtime = self._runtime
+        if self._has_onednn and runtime.uses_onednn is False:
+            self._load()
+        try:
+            outputs = self._outputs(feeds)
+        except NotImplementedError as refusal:
+            if runtime.uses_onednn is not None:
+                raise ValueError(str(refusal)) from refusal
+            runtime.uses_onednn = False
+            return self.run(feeds)
+        runtime.uses_onednn = self._has_onednn
+        return outputs
+
+    def _outputs(self, feeds: Feeds) -> list[Array]:
         predictor = self._predictor
         for name, array in typed_arrays(self._program, feeds).items():
             handle = predictor.get_input_handle(name)
