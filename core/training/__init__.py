@@ -1,1 +1,1 @@
-"""Training in one process, and the options, data and files that every runtime shares."""
+"""One driver and one table interface, over the back ends local/, ray/ and fleet/."""

@@ -1,25 +1,28 @@
-"""Trains a program and its conversion side by side, from the same state. Runs in a child."""
+"""Steps a conversion, and has the original repeat each step from the same state. Runs in a child.
+
+So rounding cannot compound: a step's gradients are compared, and then the update made from them.
+"""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from itertools import chain, cycle, islice
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, cycle, islice, tee
 from pathlib import Path
 
 import numpy as np
 
-from ..data.batches import Batch, id_limits, needed_feeds, open_data
+from ..data.batches import Batch, open_data
 from ..data.seeding import Shapes, index_limits, seeded_batches
-from ..execution.session import Rows
 from ..formats.tensors import Array
-from ..ir.model import Program, Value
-from ..passes.rates import last_values
-from ..passes.schedule import COUNTER, Schedule
-from ..passes.state import stored_inputs
+from ..ir.dataflow import written
+from ..passes.schedule import Schedule
 from ..progress import Progress
-from .job import TrainOptions
-from .parameter_files import read_init
-from .trainer import Model, Trainer, load_model
+from .backend import Backend, Step, Workload
+from .gradients import dense, mean
+from .local.model import Model
+from .options import TrainOptions
+from .reference import Reference
 
 
 @dataclass(frozen=True)
@@ -36,118 +39,165 @@ class TrainingTrial:
 
 
 @dataclass
-class TrainingComparison:
-    """Errors are shares of how far the original's weights moved, or of its gradients' size."""
+class Deviation:
+    """How far the conversion is from the original, and the original's size, over all steps."""
 
-    error: float = 0.0
-    parameters: dict[str, float] = field(default_factory=dict)
+    apart: float = 0.0
+    size: float = 0.0
+
+    def add(self, apart: float, size: float) -> None:
+        self.apart, self.size = math.hypot(self.apart, apart), math.hypot(self.size, size)
+
+    @property
+    def error(self) -> float:
+        share = self.apart / self.size if self.size else math.inf if self.apart else 0.0
+        return math.inf if math.isnan(share) else share
+
+
+def overall(parts: Mapping[str, Deviation]) -> float:
+    own = parts.values()
+    return Deviation(math.hypot(*(p.apart for p in own)), math.hypot(*(p.size for p in own))).error
+
+
+def _deviations() -> dict[str, Deviation]:
+    return defaultdict(Deviation)
+
+
+@dataclass
+class TrainingComparison:
+    emulated: bool
+    # By parameter.
+    gradients: dict[str, Deviation] = field(default_factory=_deviations)
+    updates: dict[str, Deviation] = field(default_factory=_deviations)
     # Of the original and the conversion, in each step that was applied.
     losses: list[tuple[float, float]] = field(default_factory=list)
     skipped: int = 0
-    emulated: bool = False
-    compared: str = "weights"
 
 
-def compare_training(trial: TrainingTrial, progress: Progress) -> TrainingComparison:
-    old, new = _trainers(trial)
-    start = dict(old.parameters())
-    rates = {rate.name: old.get(rate.name) for rate in old.model.graph.rates}
-    found = TrainingComparison(emulated=new.emulated)
-    batches = trial_batches(trial, old.model.main)
-    sums: tuple[dict[str, Array], ...] = ({}, {})
+@dataclass(frozen=True)
+class Subject:
+    """A conversion as `compare` steps it."""
+
+    backend: Backend
+    original: Model
+    given: Mapping[str, Array]
+    # Which of a split's main programs was made from the original.
+    task: int = 0
+    # Whether each trainer updates a copy of its own, and the copies are averaged.
+    is_geo: bool = False
+
+
+class _Dealt:
+    """Deals one stream of batches out to the trainers in turn, and keeps a copy of it."""
+
+    def __init__(self, batches: Iterator[Batch], trainers: int) -> None:
+        self.copy, *self._streams = tee(batches, trainers + 1)
+
+    def batches(self, rank: int, trainers: int, start: int, steps: int | None) -> Iterator[Batch]:
+        return islice(self._streams[rank], rank, None, trainers)
+
+
+def compare(subject: Subject, trial: TrainingTrial, progress: Progress) -> TrainingComparison:
+    backend, graph = subject.backend, subject.original.graph
+    trainers, seeds = len(backend.trainers), backend.seeding(0)
+    dealt = _Dealt(_batches(trial, subject), trainers)
+    backend.start(Workload(dealt, seeds, 0, trial.steps), subject.given)
+    reference, found = (
+        Reference(subject.original, trial.device),
+        TrainingComparison(backend.emulated),
+    )
+
+    def state() -> dict[str, Array]:
+        return {name: array for name, array in backend.state() if name in reference.stored}
+
+    before = state()
+    reference.start(before)
+    changed = {value.name for op in graph.update for value in written(op)}
+    trained = [p.name for p in graph.parameters if p.name in changed]
+    rates = {
+        rate.name: reference.get(rate.name) for rate in graph.rates if rate.name not in changed
+    }
     with progress.task("Training both", trial.steps) as advance:
-        for number, batch in enumerate(islice(batches, trial.steps)):
-            advance()
-            # The same seed gives both the same dropout.
-            new.session.seed(number + 1)
-            step = new.step(batch)
-            if step.skipped:
+        for number, steps in enumerate(backend.run(trial.steps), 1):
+            batches, after = list(islice(dealt.copy, trainers)), state()
+            if (all if subject.is_geo else any)(step.skipped for step in steps):
                 found.skipped += 1
-                continue
-            if trial.schedule and COUNTER not in old.stored:
-                factor = trial.schedule.at(len(found.losses))
-                old.load({name: (rate * factor).astype(rate.dtype) for name, rate in rates.items()})
-            old.session.seed(number + 1)
-            expected = old.step(batch)
-            found.losses.append((expected.loss, step.loss))
-            _add(sums[0], expected.gradients)
-            _add(sums[1], step.gradients)
-    if sums[0]:
-        found.compared = "gradients"
-        return measured(found, dict.fromkeys(sums[0], np.zeros(())), *sums)
-    trained = {p.name for p in old.model.graph.parameters}
-    ends = [{n: a for n, a in trainer.parameters() if n in trained} for trainer in (old, new)]
-    return measured(found, start, *ends)
-
-
-def _trainers(trial: TrainingTrial) -> tuple[Trainer, Trainer]:
-    """Both start from the conversion's state, so that --learning-rate holds for both."""
-    original, converted = load_model(trial.original), load_model(trial.converted)
-    old, new = Trainer(original, trial.device), Trainer(converted, trial.device)
-    given = read_init(trial.init, new.stored) if trial.init else {}
-    if not _starts_itself(converted) and (original.startup or original.saved):
-        old.start({name: array for name, array in given.items() if name in old.stored})
-        rates = {rate.name for rate in converted.graph.rates} & _started(converted)
-        given = {n: a for n, a in old.state() if n in new.stored and n not in rates}
-    new.start(given)
-    old.model = replace(original, saved={})
-    old.start({name: array for name, array in new.state() if name in old.stored})
-    return old, new
-
-
-def _started(model: Model) -> set[str]:
-    startup = model.startup
-    made = last_values(startup).keys() - {v.name for v in startup.inputs} if startup else set()
-    return made | model.saved.keys()
-
-
-def _starts_itself(model: Model) -> bool:
-    return _started(model).issuperset(value.name for value in stored_inputs(model.main))
-
-
-def trial_batches(
-    trial: TrainingTrial,
-    original: Program,
-    feeds: list[Value] | None = None,
-    limits: Mapping[str, int] | None = None,
-) -> Iterator[Batch]:
-    """`feeds` and the `limits` of their ids are the original's, unless a split needs more."""
-    feeds, limits = feeds or needed_feeds(original), limits or id_limits(original)
-    fixed = (feed.shape[0] for feed in feeds if feed.shape and feed.shape[0] > 1)
-    size = trial.batch_size or next(fixed, TrainOptions.batch_size)
-    if not trial.files:
-        return seeded_batches(feeds, {**limits, **index_limits(original)}, trial.shapes, size)
-    if len(trial.files) == 1:
-        return open_data(str(trial.files[0]), feeds, size, limits).batches(steps=trial.steps)
-    tables = (open_data(str(file), feeds, size, limits) for file in cycle(trial.files))
-    return chain.from_iterable(table.batches() for table in tables)
-
-
-def _add(sums: dict[str, Array], gradients: Mapping[str, Array | Rows]) -> None:
-    for name, gradient in gradients.items():
-        if isinstance(gradient, Rows):
-            empty = np.zeros((gradient.height, *gradient.values.shape[1:]))
-            np.add.at(sums.setdefault(name, empty), gradient.rows, gradient.values)
-        else:
-            sums[name] = sums.get(name, 0) + gradient
-
-
-def measured(
-    found: TrainingComparison,
-    start: Mapping[str, Array],
-    expected: Mapping[str, Array],
-    got: Mapping[str, Array],
-) -> TrainingComparison:
-    def distance(first: Array, second: Array) -> float:
-        return float(np.linalg.norm(first.astype(np.float64) - second))
-
-    apart = {n: distance(a, got[n]) if n in got else math.inf for n, a in expected.items()}
-    moved = {name: distance(array, start[name]) for name, array in expected.items()}
-    found.parameters = {name: _share(apart[name], moved[name]) for name in expected}
-    found.error = _share(math.hypot(*apart.values()), math.hypot(*moved.values()))
+            else:
+                before |= _scheduled(rates, trial.schedule, len(found.losses))
+                seeded = [seeds.step(number, rank, subject.task) for rank in range(trainers)]
+                repeated, ends = _repeat(
+                    reference, subject, before, steps, batches, seeded, trained
+                )
+                _compare_passes(found, repeated, steps)
+                for name, end in ends.items():
+                    found.updates[name].add(*_update_distances(before[name], end, after[name]))
+            before = after
+            advance()
     return found
 
 
-def _share(part: float, whole: float) -> float:
-    share = part / whole if whole else math.inf if part else 0.0
-    return math.inf if math.isnan(share) else share
+def _repeat(
+    reference: Reference,
+    subject: Subject,
+    before: Mapping[str, Array],
+    steps: Sequence[Step],
+    batches: Sequence[Batch],
+    seeds: Sequence[int],
+    names: Sequence[str],
+) -> tuple[list[Step], dict[str, Array]]:
+    """The original's step on each trainer's batch, and where its update leaves those tensors."""
+    joint = {name: mean([step.gradients[name] for step in steps]) for name in steps[0].gradients}
+    repeated, ends = [], []
+    for step, batch, seed in zip(steps, batches, seeds, strict=True):
+        reference.load(before)
+        reference.session.seed(seed)
+        repeated.append(reference.step_with(batch, step.gradients if subject.is_geo else joint))
+        if subject.is_geo or step is steps[-1]:
+            ends.append(before if step.skipped else {name: reference.get(name) for name in names})
+    return repeated, {name: dense(mean([end[name] for end in ends])) for name in names}
+
+
+def _compare_passes(found: TrainingComparison, repeated: list[Step], steps: list[Step]) -> None:
+    old, new = zip(
+        *((o, n) for o, n in zip(repeated, steps, strict=True) if not n.skipped), strict=True
+    )
+    found.losses.append((sum(s.loss for s in old) / len(old), sum(s.loss for s in new) / len(new)))
+    for name in (name for name in old[0].gradients if name in new[0].gradients):
+        expected, got = (
+            dense(mean([s.gradients[name] for s in own])).ravel() for own in (old, new)
+        )
+        found.gradients[name].add(_norm(expected - got), _norm(expected))
+
+
+def _update_distances(before: Array, expected: Array, got: Array) -> tuple[float, float]:
+    """The last bit of a weight is no error, though a small update may be no larger."""
+    differs = expected != got
+    apart = np.abs(expected[differs] - got[differs]) - np.spacing(np.abs(expected[differs]))
+    return _norm(np.maximum(apart, 0)), _norm(expected - before)
+
+
+def _norm(array: Array) -> float:
+    return math.sqrt(np.einsum("i,i", array.ravel(), array.ravel(), dtype=np.float64))
+
+
+def _scheduled(
+    rates: Mapping[str, Array], schedule: Schedule | None, done: int
+) -> dict[str, Array]:
+    return {
+        name: np.full_like(rate, schedule.rate(rate.item(), done)) if schedule else rate
+        for name, rate in rates.items()
+    }
+
+
+def _batches(trial: TrainingTrial, subject: Subject) -> Iterator[Batch]:
+    feeds, limits = subject.backend.feeds, subject.backend.id_limits
+    fixed = (feed.shape[0] for feed in feeds if feed.shape and feed.shape[0] > 1)
+    size = trial.batch_size or next(fixed, TrainOptions.batch_size)
+    if not trial.files:
+        limits = {**limits, **index_limits(subject.original.main)}
+        return seeded_batches(feeds, limits, trial.shapes, size)
+    if len(trial.files) == 1:
+        steps = trial.steps * len(subject.backend.trainers)
+        return open_data(str(trial.files[0]), feeds, size, limits).batches(0, 1, 0, steps)
+    sources = (open_data(str(file), feeds, size, limits) for file in cycle(trial.files))
+    return chain.from_iterable(source.batches(0, 1, 0, None) for source in sources)

@@ -5,9 +5,10 @@ import numpy as np
 from ampify import core
 from ampify.core.partition.folder import read_split
 from ampify.core.progress import Progress
-from ampify.core.training.job import TrainOptions
+from ampify.core.training.driver import Driver
+from ampify.core.training.options import TrainOptions
+from ampify.core.training.ray.backend import RayBackend
 from ampify.core.training.ray.hosting import OneProcess
-from ampify.core.training.ray.job import Job
 
 from .paths import ROOT, SAMPLES, SUFFIX, training_programs
 
@@ -28,12 +29,12 @@ def split(name, format, output, **options):
     return core.convert(main, output, startup=startup, **settings).report
 
 
-def train_here(folder, host=None, **options):
+def train_here(folder, **options):
     """The result, and the saved parameters."""
     saved = folder.with_suffix(".npz")
     settings = {"data": str(DATA), "batch_size": 32, "steps": 20, "save": saved} | options
-    job = Job(read_split(folder), TrainOptions(**settings), Progress())
-    return job.run(host or OneProcess()), load(saved)
+    backend = RayBackend(read_split(folder), OneProcess(), "cpu")
+    return Driver(backend, TrainOptions(**settings), Progress()).run(), load(saved)
 
 
 def load(path):

@@ -5,8 +5,9 @@ import numpy as np
 from ampify import core
 from ampify.core.data.batches import needed_feeds, open_data
 from ampify.core.formats.programs import read_program
+from ampify.core.training.local.model import load_model
+from ampify.core.training.local.standalone import StandaloneTrainer
 from ampify.core.training.parameter_files import read_init
-from ampify.core.training.trainer import Trainer, load_model
 
 from .paths import training_file, training_programs
 
@@ -24,7 +25,7 @@ class Run:
     """A trainer that starts from the fixture's parameters, and takes its batches in turn."""
 
     def __init__(self, model, name, batch_size=64):
-        self.trainer = Trainer(load_model(model))
+        self.trainer = StandaloneTrainer(load_model(model))
         self.trainer.start(read_init(training_file(name, "init.npz"), self.trainer.stored))
         self.start = dict(self.trainer.parameters())
         feeds = needed_feeds(self.trainer.model.main)

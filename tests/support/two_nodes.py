@@ -2,7 +2,7 @@
 
 import sys
 
-from ampify.core.training.ray.ray_host import on_loopback
+from ampify.core.training.ray.actors import on_loopback
 
 with on_loopback(0) as settings:
     from ray.cluster_utils import Cluster

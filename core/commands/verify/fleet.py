@@ -8,7 +8,6 @@ from ...execution.child import run_in_child
 from ...ir.model import Program
 from ...partition.fleet.plan import FleetPlan
 from ...partition.folder import read_fleet_split
-from ...report.document import read_report
 from ...report.survey import Json
 from ...training.fleet.comparison import compare_with_fleet
 from .training import judged, training_trial
@@ -41,7 +40,7 @@ def verify_fleet(trial: Trial, path: Path) -> Json:
     if any(table.rule.optimizer != "sgd" for table in folder.plan.tables):
         return report | {"warnings": [_NOT_RUN]}
 
-    found = run_in_child(compare_with_fleet, run, _learning_rate(path), progress=trial.progress)
+    found = run_in_child(compare_with_fleet, run, progress=trial.progress)
     report |= judged(found, run, tolerance)
     return report | {"device": "cpu", "warnings": [*report["warnings"], _NOT_THE_SERVERS]}
 
@@ -61,10 +60,3 @@ def _strangers(layout: FleetPlan, original: Program, graph: TrainingGraph) -> li
     stored = original.persistables()
     lacking = [f"the original has no {name}" for name in layout.shapes if name not in stored]
     return failures + lacking + ([] if graph.loss else ["the original has no loss"])
-
-
-def _learning_rate(path: Path) -> float | None:
-    match read_report(path):
-        case {"options": {"learning_rate": float(rate) | int(rate)}}:
-            return rate
-    return None

@@ -4,16 +4,17 @@ import math
 from pathlib import Path
 
 from ...analysis.graph import is_training
+from ...config import CONFIG_NAME, read_config
 from ...data.seeding import parse_shapes
 from ...errors import InputError
 from ...execution.child import run_in_child
 from ...formats.arrays import array_files
 from ...ir.dtypes import BF16, FP16
 from ...passes.schedule import COUNTER, Schedule, parse_schedule
-from ...report.document import read_report
 from ...report.survey import Json
 from ...report.units import counted
-from ...training.comparison import TrainingComparison, TrainingTrial, compare_training
+from ...training.comparison import TrainingComparison, TrainingTrial, overall
+from ...training.local.comparison import compare_unsplit
 from .trial import Trial, blank_report, type_failures
 
 _STEPS = 20
@@ -32,7 +33,7 @@ def verify_training(trial: Trial) -> Json:
         return report | {"failures": failures}
     if lost := sorted(old.persistables().keys() - new.persistables().keys()):
         return report | {"failures": [f"{new_path} lacks {lost[0]}, which the original has"]}
-    found = run_in_child(compare_training, run, progress=trial.progress)
+    found = run_in_child(compare_unsplit, run, progress=trial.progress)
     return report | judged(found, run, tolerance)
 
 
@@ -56,13 +57,18 @@ def judged(found: TrainingComparison, run: TrainingTrial, tolerance: float) -> J
     files = run.files
     seeded = "the data was seeded noise; give --inputs to judge the training on real data"
     return {
-        "error": found.error if found.losses else math.inf,
+        "error": max(overall(found.gradients), overall(found.updates))
+        if found.losses
+        else math.inf,
         "loss_error": _loss_error(found),
         "failures": _failures(found, tolerance),
         "warnings": [] if files else [seeded],
         "emulated": found.emulated,
         "inputs": {"files": len(files), "seeded": None if files else {}},
-        "outputs": [{"name": name, "error": error} for name, error in found.parameters.items()],
+        "outputs": [
+            {"name": name, "error": own.error}
+            for name, own in (found.updates | found.gradients).items()
+        ],
         "steps": len(found.losses),
         "skipped_steps": found.skipped,
         "losses": {
@@ -74,10 +80,9 @@ def judged(found: TrainingComparison, run: TrainingTrial, tolerance: float) -> J
 
 def _schedule(folder: Path) -> Schedule | None:
     """What the conversion was asked to add. The original's rate then follows its formula."""
-    match read_report(folder):
-        case {"options": {"lr_schedule": str(text)}}:
-            return parse_schedule(text)
-    return None
+    path = folder / CONFIG_NAME
+    text = read_config(path).get("lr_schedule") if path.is_file() else None
+    return parse_schedule(text) if text else None
 
 
 def _loss_error(found: TrainingComparison) -> float:
@@ -93,12 +98,13 @@ def _failures(found: TrainingComparison, tolerance: float) -> list[str]:
             "give more --steps, or convert with a lower --init-loss-scaling"
         ]
     failures = []
-    if found.error > tolerance:
-        worst = max(found.parameters, key=found.parameters.__getitem__)
-        failures.append(
-            f"after {counted(len(found.losses), 'step')} the {found.compared} have an error of "
-            f"{found.error:.3g}, above {tolerance:g}; the furthest is {worst}"
-        )
+    for what, parts in (("gradients", found.gradients), ("weights", found.updates)):
+        if (error := overall(parts)) > tolerance:
+            worst = max(parts, key=lambda name: parts[name].apart)
+            failures.append(
+                f"over {counted(len(found.losses), 'step')} the {what} have an error of "
+                f"{error:.3g}, above {tolerance:g}; the furthest is {worst}"
+            )
     if not _loss_error(found) <= tolerance:
         failures.append(
             f"the losses have an error of {_loss_error(found):.3g}, above {tolerance:g}"

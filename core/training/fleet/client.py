@@ -3,7 +3,7 @@
 import ctypes
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -18,6 +18,7 @@ from ...ir.model import Program, Value
 from ...partition.fleet import remote_ops
 from ...partition.fleet.plan import FleetPlan, FleetTable, host_and_port
 from ...partition.fleet.table_config import MOST_MESSAGE_BYTES, table_config
+from ..tables import Push, Tensors, tables_of
 
 _BUFFER = "ampify.buffer"
 _IDS = "ampify.buffer.ids"
@@ -49,35 +50,36 @@ def paddle_hosts(endpoints: Sequence[str]) -> list[str]:
     ]
 
 
-class Client:
+class FleetClient:
     """Pushes wait in Paddle's queue until `flush`, except in async mode."""
 
-    def __init__(self, layout: FleetPlan, endpoints: Sequence[str], rank: int, session: Session):
+    def __init__(self, plan: FleetPlan, endpoints: Sequence[str], rank: int, session: Session):
         core = load_paddle().base.core
-        self._session = session
+        self._session, self._tables = session, tables_of(plan)
+        self._numbers = {table.name: table.id for table in plan.tables}
         self._fleet = core.DistFleetWrapper()
-        config, hosts = table_config(layout), paddle_hosts(endpoints)
+        config, hosts = table_config(plan), paddle_hosts(endpoints)
         allow_large_messages()
         before = _listeners()
         self._fleet.init_worker(config, hosts, rank)
         for listener in _listeners() - before:
             _close(listener)
         settings = {f"communicator_{name}": "1" for name in _COMMUNICATOR} | {
-            "trainers": str(layout.trainers),
+            "trainers": str(plan.trainers),
             "trainer_id": str(rank),
             "need_global_step": "0",
-            "barrier_table_id": str(layout.barrier_table),
+            "barrier_table_id": str(plan.barrier_table),
             "pserver_endpoints": ",".join(endpoints),
         }
         self._communicator = core.DistCommunicator(
             "ASYNC", config, hosts, {}, {}, session.scope, settings
         )
 
-    def pull(self, table: FleetTable) -> None:
+    def pull_dense(self, table: FleetTable) -> None:
         """Overwrites the session's copies of a dense table's tensors."""
         self._fleet.pull_dense_params(self._session.scope, table.id, list(table.tensors))
 
-    def store(self, table: FleetTable) -> None:
+    def store_dense(self, table: FleetTable) -> None:
         """Overwrites a dense table with the session's copies."""
         self._fleet.push_dense_params(self._session.scope, table.id, list(table.tensors))
 
@@ -94,14 +96,24 @@ class Client:
     def send(self, table_id: int, gradient: Array) -> None:
         self._session.run(_sending(table_id), {_BUFFER: gradient.astype(np.float32)})
 
-    def pull_rows(self, table: FleetTable, ids: Array) -> Array:
-        program, rows = _pulling(table.id, table.width)
-        found: Array = self._session.run(program, {_IDS: ids.reshape(1, -1)}, [rows])[0]
-        return found.reshape(-1, table.width)
+    def pull(self, ids: Mapping[str, Array], task: int = 0) -> Tensors:
+        found = {}
+        for name, own in ids.items():
+            table = self._tables[name]
+            program, rows = _pulling(self._numbers[name], table.width)
+            # The servers would make up a row for any id.
+            feeds = {_IDS: table.checked(own).reshape(1, -1)}
+            found[name] = self._session.run(program, feeds, [rows])[0].reshape(-1, table.width)
+        return found
 
-    def push_rows(self, table: FleetTable, ids: Array, gradient: Array) -> None:
-        feeds = {_IDS: ids.reshape(1, -1), _BUFFER: gradient.astype(np.float32)}
-        self._session.run(_pushing(table.id, table.width), feeds)
+    def push(self, push: Push) -> None:
+        """A dense table goes by its first tensor's name, with its gradients laid end to end."""
+        for name, gradient in push.gradients.items():
+            if name in push.ids:
+                feeds = {_IDS: push.ids[name].reshape(1, -1), _BUFFER: gradient.astype(np.float32)}
+                self._session.run(_pushing(self._numbers[name], self._tables[name].width), feeds)
+            else:
+                self.send(self._numbers[name], gradient)
 
     def flush(self) -> None:
         """Takes at least 100 ms, which Paddle spends asleep."""

@@ -1,89 +1,91 @@
-"""Steps a fleet trainer's program beside the original, with arrays in place of the servers."""
+"""`verify` for a fleet folder: one trainer's program, with arrays in place of the servers."""
 
-from itertools import islice
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from ...data.batches import id_limits, needed_feeds
 from ...errors import InputError
-from ...execution.session import Session
 from ...formats.tensors import Array
-from ...partition.fleet.plan import SHARE, FleetTable
+from ...partition.fleet.plan import SHARE
 from ...partition.fleet.split import FleetSplit
 from ...partition.folder import read_fleet_split
-from ...partition.tables import store_densely
 from ...passes.rates import filled_numbers
 from ...progress import Progress
-from ..comparison import TrainingComparison, TrainingTrial, measured, trial_batches
-from ..trainer import Model, load_model
-from .local_steps import Intercepted, check_ids, descend
-from .starting_values import read_starting_values, started_session, starting_rows
+from ..backend import Backend, Step, Workload
+from ..checkpoints import Checkpoint
+from ..comparison import Subject, TrainingComparison, TrainingTrial, compare
+from ..local.model import Model, load_model
+from ..parameter_files import read_init
+from ..tables import Push, Tensors, tables_of
+from .geo import Intercepted, descend
+from .starting_values import started_session, starting_rows, whole_parameters
 
 
-class _Arrays:
-    def __init__(self, folder: FleetSplit, session: Session, init: dict[str, Array]) -> None:
-        self._layout, self._session = folder.plan, session
-        self.tables = {
-            t.name: np.zeros((t.height, t.width), np.float32) for t in folder.plan.sparse
-        }
-        for index in range(folder.plan.servers):
-            for table, shard, rows in starting_rows(folder, index, init, seed=0):
-                self.tables[table.name][shard.rows] = rows
+class _WithoutServers(Backend):
+    """Also its own table client. Every trainer is taken to have the same batch, so one will do."""
 
-    def pull_rows(self, table: FleetTable, ids: Array) -> Array:
-        check_ids(table, ids)
-        rows: Array = self.tables[table.name][ids]
-        return rows
+    def __init__(self, split: FleetSplit, original: Model) -> None:
+        self._split, self._tables = split, tables_of(split.plan)
+        self._by_name = {table.name: table for table in split.plan.tables}
+        self.feeds, self.id_limits = needed_feeds(original.main), id_limits(original.main)
+        self.stored, self._rates = whole_parameters(split), _rates(original, split)
 
-    def push_rows(self, table: FleetTable, ids: Array, gradient: Array) -> None:
-        np.subtract.at(self.tables[table.name], ids, np.float32(table.rule.rate) * gradient)
+    def start(
+        self, workload: Workload, given: Mapping[str, Array], checkpoint: Checkpoint | None = None
+    ) -> None:
+        split, self._workload = self._split, workload
+        self._session = session = started_session(split, given, workload.seeds)
+        if session.has(SHARE):
+            session.set(SHARE, session.get(SHARE) * np.float32(split.plan.trainers))
+        self._rows = {name: table.zeros(table.id_limit) for name, table in self._tables.items()}
+        for index in range(split.plan.servers):
+            for table, shard, rows in starting_rows(split, index, given, workload.seeds):
+                self._rows[table.name][shard.rows] = rows
 
-    def send(self, table_id: int, gradient: Array) -> None:
-        descend(self._session, self._layout.tables[table_id], gradient)
+    def run(self, until: int | None) -> Iterator[list[Step]]:
+        program = Intercepted(self._split.main, self._split.plan, self._session)
+        for step, batch in zip(range(until or 0), self._workload.batches(), strict=False):
+            self._session.seed(self._workload.seeds.step(step + 1))
+            self._session.update(batch)
+            yield [Step(0, float(program.run(self).mean()))]
 
-    def parameters(self) -> dict[str, Array]:
-        names, tables = self._layout.shapes, self.tables
-        return {n: tables[n].copy() if n in tables else self._session.get(n) for n in names}
+    def parameters(self) -> Iterator[tuple[str, Array]]:
+        for name in self.stored:
+            yield name, self._rows[name].copy() if name in self._rows else self._session.get(name)
+        yield from self._rates.items()
 
+    def pull(self, ids: Mapping[str, Array], task: int = 0) -> Tensors:
+        return {name: self._rows[name][self._tables[name].checked(i)] for name, i in ids.items()}
 
-def compare_with_fleet(
-    trial: TrainingTrial, learning_rate: float | None, progress: Progress
-) -> TrainingComparison:
-    """Every trainer is taken to have the same batch, so one run stands for them all."""
-    folder, original = read_fleet_split(trial.converted), load_model(trial.original)
-    layout, init = folder.plan, read_starting_values(folder, trial.init)
-    new, old = started_session(folder, init, seed=0), Session()
-    if new.has(SHARE):
-        new.set(SHARE, new.get(SHARE) * np.float32(layout.trainers))
-    servers, program = _Arrays(folder, new, init), Intercepted(folder.main, layout, new)
-    start = servers.parameters()
-    old.update(start)
-    store_densely(original.main)
-    rates, loss = _rates(original, folder, learning_rate), original.graph.seeds[0].loss
-    found = TrainingComparison()
-    batches = trial_batches(trial, original.main)
-    with progress.task("Training both", trial.steps) as advance:
-        for step, batch in enumerate(islice(batches, trial.steps)):
-            factor = trial.schedule.at(step) if trial.schedule else 1
-            old.update((name, np.array([r * factor], np.float32)) for name, r in rates.items())
-            # The same seed gives both the same dropout.
-            old.seed(step + 1)
-            expected = old.run(original.main, batch, [loss])[0]
-            new.seed(step + 1)
-            new.update(batch)
-            found.losses.append((float(expected.mean()), float(program.run(servers).mean())))
-            advance()
-    ends = {p.name: old.get(p.name) for p in original.graph.parameters if p.optimizer}
-    return measured(found, start, ends, servers.parameters())
+    def push(self, push: Push) -> None:
+        for name, gradient in push.gradients.items():
+            table = self._by_name[name]
+            if name in push.ids:
+                step = np.float32(table.rule.rate) * gradient
+                np.subtract.at(self._rows[name], push.ids[name], step)
+            else:
+                descend(self._session, table, gradient)
+
+    def flush(self) -> None:
+        pass
 
 
-def _rates(original: Model, folder: FleetSplit, given: float | None) -> dict[str, float]:
-    """The original's stored rates. Without its startup program, only the tables know them."""
+def compare_with_fleet(trial: TrainingTrial, progress: Progress) -> TrainingComparison:
+    split, original = read_fleet_split(trial.converted), load_model(trial.original)
+    backend = _WithoutServers(split, original)
+    given = read_init(trial.init, backend.stored) if trial.init else {}
+    return compare(Subject(backend, original, given), trial, progress)
+
+
+def _rates(original: Model, split: FleetSplit) -> Tensors:
+    """The original's stored rates, as the tables have them. Its startup program knows the rest."""
     graph = original.graph
-    rules = {name: table.rule for table in folder.plan.tables for name in table.tensors}
+    rules = {name: table.rule for table in split.plan.tables for name in table.tensors}
     reading = (p for p in graph.parameters if p.name in rules)
-    known = {p.learning_rate.name: rules[p.name].rate for p in reading if p.learning_rate}
-    known |= filled_numbers(original.startup) if original.startup else {}
-    if not given and (unknown := [r.name for r in graph.rates if r.name not in known]):
+    known = filled_numbers(original.startup) if original.startup else {}
+    known |= {p.learning_rate.name: rules[p.name].rate for p in reading if p.learning_rate}
+    if unknown := [rate.name for rate in graph.rates if rate.name not in known]:
         remedy = "Put its startup program beside it."
         raise InputError(f"the original's learning rate {unknown[0]} is not known.", remedy)
-    return {rate.name: given or known[rate.name] for rate in graph.rates}
+    return {r.name: np.full(r.shape or (), known[r.name], np.float32) for r in graph.rates}

@@ -14,13 +14,13 @@ _HOST, _PORT = "POD_IP", "PADDLE_PORT"
 
 
 @dataclass(frozen=True)
-class Assignment:
+class NamedRole:
     is_server: bool
     index: int
     endpoints: tuple[str, ...]
 
 
-def assignment(variables: Mapping[str, str], layout: FleetPlan) -> Assignment | None:
+def named_role(variables: Mapping[str, str], plan: FleetPlan) -> NamedRole | None:
     """None where no role is named, so that all of them run here."""
     role = variables.get(_ROLE)
     if not role:
@@ -30,25 +30,25 @@ def assignment(variables: Mapping[str, str], layout: FleetPlan) -> Assignment | 
         return None
     if role not in ("PSERVER", "TRAINER"):
         raise InputError(f"{_ROLE} is {role!r}.", "Set it to PSERVER or TRAINER.")
-    endpoints = _endpoints(variables, layout)
-    if variables.get(_TRAINERS, str(layout.trainers)).strip() != str(layout.trainers):
+    endpoints = _endpoints(variables, plan)
+    if variables.get(_TRAINERS, str(plan.trainers)).strip() != str(plan.trainers):
         raise InputError(
-            f"{_TRAINERS} is {variables[_TRAINERS]!r}, but the split is for {layout.trainers}.",
+            f"{_TRAINERS} is {variables[_TRAINERS]!r}, but the split is for {plan.trainers}.",
             "Start that many trainers, or convert again with another --trainers.",
         )
     if role == "PSERVER":
-        return Assignment(True, _server_index(variables, endpoints), endpoints)
-    rank = variables.get(_RANK, "0" if layout.trainers == 1 else "").strip()
-    if rank not in map(str, range(layout.trainers)):
-        remedy = f"Set it to this trainer's number, from 0 to {layout.trainers - 1}."
+        return NamedRole(True, _server_index(variables, endpoints), endpoints)
+    rank = variables.get(_RANK, "0" if plan.trainers == 1 else "").strip()
+    if rank not in map(str, range(plan.trainers)):
+        remedy = f"Set it to this trainer's number, from 0 to {plan.trainers - 1}."
         raise InputError(f"{_RANK} is {repr(rank) if rank else 'not set'}.", remedy)
-    return Assignment(False, int(rank), endpoints)
+    return NamedRole(False, int(rank), endpoints)
 
 
-def _endpoints(variables: Mapping[str, str], layout: FleetPlan) -> tuple[str, ...]:
+def _endpoints(variables: Mapping[str, str], plan: FleetPlan) -> tuple[str, ...]:
     try:
         given = variables.get(_ENDPOINTS)
-        return parse_endpoints(given, layout.servers) if given else layout.endpoints
+        return parse_endpoints(given, plan.servers) if given else plan.endpoints
     except ValueError as error:
         remedy = "List each server once, as HOST:PORT,HOST:PORT."
         raise InputError(f"{_ENDPOINTS} cannot be used: {error}.", remedy) from None

@@ -8,18 +8,27 @@ import signal
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from typing import NamedTuple
 
 from ...errors import AmpifyError, RunError
 from ...execution.failures import SEE_LOG, as_ampify_error, death, log_tail
+from ...formats.tensors import Array
+from ..backend import Step
 
-# A role is given a function through which it tells its launcher how far it is.
-Tell = Callable[[Any], None]
-Role = Callable[[Tell], Any]
 
+class Saved(NamedTuple):
+    name: str
+    array: Array
+
+
+# What a role tells its launcher. None ends a stretch of its work: joining, stepping or saving.
+News = Step | Saved | None
+Tell = Callable[[News | AmpifyError], None]
+Work = Callable[[Tell], None]
+
+_ENDED = "ended"
 _PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.2
 
@@ -27,17 +36,17 @@ _POLL_SECONDS = 0.2
 class _Process:
     """Forked, so that Paddle is imported once for all roles."""
 
-    def __init__(self, name: str, role: Role) -> None:
+    def __init__(self, name: str, work: Work) -> None:
         self.name = name
         self._scratch = tempfile.TemporaryDirectory(prefix="ampify-")
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed by `stop`
         self.channel, theirs = multiprocessing.Pipe(duplex=False)
         context = multiprocessing.get_context("fork")
-        self._process = context.Process(target=self._serve, args=(role, theirs, os.getpid()))
+        self._process = context.Process(target=self._serve, args=(work, theirs, os.getpid()))
         self._process.start()
         theirs.close()
 
-    def _serve(self, role: Role, channel: Connection, launcher: int) -> None:
+    def _serve(self, work: Work, channel: Connection, launcher: int) -> None:
         # A server runs no Python while it listens, so only the kernel can end it with its launcher.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         # A role that is killed cannot remove its own files.
@@ -45,16 +54,13 @@ class _Process:
         if not os.environ.get("AMPIFY_DEBUG"):
             os.dup2(self._log.fileno(), 1)
             os.dup2(self._log.fileno(), 2)
-
-        def tell(news: Any) -> None:
-            channel.send(("raised" if isinstance(news, AmpifyError) else "told", news))
-
         try:
             if os.getppid() == launcher:
-                channel.send(("returned", role(tell)))
+                work(channel.send)
+                channel.send(_ENDED)
         except Exception as error:
             traceback.print_exc()
-            tell(as_ampify_error(error))
+            channel.send(as_ampify_error(error))
         finally:
             sys.stderr.flush()
             os._exit(0)
@@ -76,38 +82,39 @@ class _Process:
 
 
 class Group:
-    def __init__(self, stack: ExitStack) -> None:
-        self._stack = stack
-        self._running: dict[Any, _Process] = {}
-        self.results: dict[str, Any] = {}
+    def __init__(self) -> None:
+        self._processes: list[_Process] = []
+        self._inbox: list[tuple[str, News]] = []
+        self.ended: set[str] = set()
 
-    def start(self, roles: Mapping[str, Role]) -> None:
-        for name, role in roles.items():
-            process = _Process(name, role)
-            self._stack.callback(process.stop)
-            self._running[process.channel] = process
+    def start(self, name: str, work: Work) -> None:
+        self._processes.append(_Process(name, work))
 
-    def poll(self, seconds: float = _POLL_SECONDS) -> list[tuple[str, Any]]:
-        """What the roles told, by name. Raises if one has failed."""
-        news = []
-        ready = wait(list(self._running), seconds)
+    def receive(self, *names: str) -> tuple[str, News]:
+        """The next news of one of these roles."""
+        while True:
+            for position, (name, _) in enumerate(self._inbox):
+                if name in names:
+                    return self._inbox.pop(position)
+            self.poll()
+
+    def poll(self, seconds: float = _POLL_SECONDS) -> None:
+        """Raises if a role has failed."""
+        running = [process for process in self._processes if process.name not in self.ended]
+        ready = wait([process.channel for process in running], seconds)
         # In order of starting: a server's death is the cause of its trainers', not the reverse.
-        for channel in [channel for channel in self._running if channel in ready]:
-            process = self._running[channel]
+        for process in (process for process in running if process.channel in ready):
             try:
-                word, content = channel.recv()
+                news = process.channel.recv()
             except (EOFError, OSError):
                 raise process.loss() from None
-            if word == "raised":
-                raise type(content)(f"{process.name}: {content.cause}", content.remedy)
-            if word == "told":
-                news.append((process.name, content))
+            if isinstance(news, AmpifyError):
+                raise type(news)(f"{process.name}: {news.cause}", news.remedy)
+            if news == _ENDED:
+                self.ended.add(process.name)
             else:
-                self.results[self._running.pop(channel).name] = content
-        return news
+                self._inbox.append((process.name, news))
 
-
-@contextmanager
-def process_group() -> Iterator[Group]:
-    with ExitStack() as stack:
-        yield Group(stack)
+    def stop(self) -> None:
+        while self._processes:
+            self._processes.pop().stop()

@@ -1,23 +1,28 @@
 """How roles call each other, wherever they run, and the host that keeps them in this process."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
 
-from ...errors import RunError
+Arguments = ParamSpec("Arguments")
+Answer = TypeVar("Answer")
+Hosted = TypeVar("Hosted")
+_Answer = TypeVar("_Answer", covariant=True)
+_Hosted = TypeVar("_Hosted", covariant=True)
 
 
-class LostError(RunError):
-    """A role's process has died, or no longer answers."""
-
-
-class Call(Protocol):
-    def result(self) -> Any:
+class Call(Protocol[_Answer]):
+    def result(self) -> _Answer:
         """Waits for the answer, and raises what the role raised."""
 
 
-class Role(Protocol):
-    def call(self, method: str, *arguments: Any) -> Call:
+class Handle(Protocol[_Hosted]):
+    def call(
+        self,
+        method: Callable[Concatenate[_Hosted, Arguments], Answer],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Call[Answer]:
         """Does not wait. A role takes one caller's calls in order, and one call at a time."""
 
 
@@ -25,17 +30,19 @@ class Host(Protocol):
     # How long a trainer that waits for no other may run before it reports.
     turn_seconds: float
 
-    def start(self, makers: dict[str, Callable[[], object]]) -> list[Role]:
-        """Starts a role under each name, and waits until all are ready."""
+    def start(self, makers: Mapping[str, Callable[[], Hosted]]) -> list[Handle[Hosted]]:
+        """Begins to start a role under each name."""
 
-    def first(self, calls: Sequence[Call]) -> Call:
+    def wait_until_ready(self) -> None: ...
+
+    def first(self, calls: Sequence[Call[Answer]]) -> Call[Answer]:
         """Waits for one of the calls to end. Raises LostError if any role is lost meanwhile."""
 
     def stop(self) -> None:
         """Ends every role."""
 
 
-def results(host: Host, calls: Sequence[Call]) -> list[Any]:
+def results(host: Host, calls: Sequence[Call[Answer]]) -> list[Answer]:
     """Waits for all the calls, but raises as soon as one fails."""
     answers, waiting = {}, list(calls)
     while waiting:
@@ -45,19 +52,19 @@ def results(host: Host, calls: Sequence[Call]) -> list[Any]:
 
 
 @dataclass(frozen=True, eq=False)
-class _Answered:
-    answer: Any
+class _Answered(Generic[Answer]):
+    answer: Answer
 
-    def result(self) -> Any:
+    def result(self) -> Answer:
         return self.answer
 
 
 @dataclass(frozen=True)
-class LocalRole:
-    role: object
+class _Direct:
+    hosted: object
 
-    def call(self, method: str, *arguments: Any) -> Call:
-        return _Answered(getattr(self.role, method)(*arguments))
+    def call(self, method: Callable[..., Answer], *args: Any, **kwargs: Any) -> Call[Answer]:
+        return _Answered(method(self.hosted, *args, **kwargs))
 
 
 class OneProcess:
@@ -65,10 +72,13 @@ class OneProcess:
 
     turn_seconds = 0.0
 
-    def start(self, makers: dict[str, Callable[[], object]]) -> list[Role]:
-        return [LocalRole(make()) for make in makers.values()]
+    def start(self, makers: Mapping[str, Callable[[], Hosted]]) -> list[Handle[Hosted]]:
+        return [_Direct(make()) for make in makers.values()]
 
-    def first(self, calls: Sequence[Call]) -> Call:
+    def wait_until_ready(self) -> None:
+        pass
+
+    def first(self, calls: Sequence[Call[Answer]]) -> Call[Answer]:
         return calls[0]
 
     def stop(self) -> None:

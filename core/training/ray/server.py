@@ -2,38 +2,51 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...formats.tensors import Array, numpy_dtype
-from ...partition.plan import OVERFLOW_FEED, SplitPlan, gradient_feed, rows_feed, server_role
+from ...partition.plan import OVERFLOW_FEED, SplitPlan, gradient_feed, rows_feed
 from ..parameter_files import write_save
-from .store import Store, derived_seed
+from ..tables import Push, Tensors
+from .store import Store
 
-Tensors = dict[str, Array]
 
+@dataclass
+class Request:
+    """All that a trainer asks of a server in one message, in the order in which it is done."""
 
-class Push(NamedTuple):
-    """One trainer's gradients, times `scale`. `rows` says which a table's gradient holds."""
+    rank: int
+    push: Push | None = None
+    # Whether to answer with the server's parts of the push's norms.
+    measures: bool = False
+    # If given, the push is applied with them.
+    norms: Tensors | None = None
+    # What to pull, and which rows of a table's shard.
+    dtypes: dict[str, str] = field(default_factory=dict)
+    rows: Tensors = field(default_factory=dict)
 
-    task: int
-    gradients: Tensors
-    rows: Tensors
-    scale: float = 1.0
-    overflow: bool = False
+    @property
+    def is_empty(self) -> bool:
+        return self.push is None and self.norms is None and not self.dtypes
 
 
 class Server:
-    def __init__(self, cluster: SplitPlan, store: Store) -> None:
-        self._cluster, self._store, self._session = cluster, store, store.session
-        self._placed = {parameter.name: parameter for parameter in cluster.parameters}
+    def __init__(self, plan: SplitPlan, store: Store) -> None:
+        self._plan, self._store, self._session = plan, store, store.session
+        self._placed = {parameter.name: parameter for parameter in plan.parameters}
         self._pushes: dict[int, Push] = {}
 
-    def serve(self, *calls: tuple[Any, ...]) -> Any:
-        """Several calls in one message. Returns the last one's answer."""
-        return [getattr(self, method)(*arguments) for method, *arguments in calls][-1]
+    def serve(self, request: Request) -> Tensors:
+        if request.push:
+            self.receive(request.rank, request.push)
+        if request.measures:
+            return self.measure([request.rank])
+        if request.norms is not None:
+            self.apply([request.rank], request.norms)
+        return self.pull(request.dtypes, request.rows)
 
     def pull(self, dtypes: Mapping[str, str], rows: Mapping[str, Array]) -> Tensors:
         """Each tensor in the dtype asked for: whole, or those of its rows."""
@@ -87,8 +100,8 @@ class Server:
                     np.divide(push.gradients[name], push.scale * len(pushes), dtype=dtype)
                     for push in pushes
                 ]
-                if name in pushes[0].rows:
-                    rows = [push.rows[name] for push in pushes]
+                if name in pushes[0].ids:
+                    rows = [push.ids[name] for push in pushes]
                     feeds[rows_feed(name)], feeds[gradient_feed(name)] = _merged(rows, terms)
                 else:
                     feeds[gradient_feed(name)] = sum(terms[1:], terms[0])
@@ -97,9 +110,9 @@ class Server:
     @contextmanager
     def _sparing_first_rows(self, pushes: list[Push]) -> Iterator[None]:
         """A lazy optimizer must not move the row that stands in where no rows were pushed."""
-        by_row = self._cluster.tasks[pushes[0].task].by_row
-        tables = [name for name in by_row if name in pushes[0].rows]
-        idle = [name for name in tables if not any(len(push.rows[name]) for push in pushes)]
+        by_row = self._plan.tasks[pushes[0].task].by_row
+        tables = [name for name in by_row if name in pushes[0].ids]
+        idle = [name for name in tables if not any(len(push.ids[name]) for push in pushes)]
         tensors = (tensor for name in idle for tensor in (name, *self._placed[name].state))
         before = {name: self.read(name, 0, 1) for name in tensors}
         yield
@@ -121,7 +134,5 @@ def _merged(rows: list[Array], terms: list[Array]) -> tuple[Array, Array]:
     return union, total
 
 
-def start_server(cluster: SplitPlan, files: Mapping[str, bytes], number: int, seed: int) -> Server:
-    # With one seed for all, their shards would be copies of each other.
-    own_seed = derived_seed(seed, 1, number)
-    return Server(cluster, Store(cluster, files, server_role(number), own_seed))
+def start_server(plan: SplitPlan, files: Mapping[str, bytes], role: str, seed: int) -> Server:
+    return Server(plan, Store(plan, files, role, seed))

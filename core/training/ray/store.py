@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-import numpy as np
-
 from ...errors import InputError
 from ...execution.session import Session
 from ...formats.arrays import read_arrays
@@ -15,24 +13,19 @@ from ...partition.plan import SplitPlan
 from ..parameter_files import matching
 
 
-def derived_seed(*numbers: int) -> int:
-    """Never 0, which tells Paddle to choose."""
-    return int(np.random.SeedSequence(numbers).generate_state(1)[0]) % (2**31 - 1) + 1
-
-
 class Store:
     """Programs come as bytes, so that a role needs no access to the converted folder."""
 
     def __init__(
         self,
-        cluster: SplitPlan,
+        plan: SplitPlan,
         files: Mapping[str, bytes],
         role: str,
         seed: int,
         prefix: str = "",
         device: str = "cpu",
     ) -> None:
-        self._cluster, self._files, self._role, self._prefix = cluster, files, role, prefix
+        self._plan, self._files, self._role, self._prefix = plan, files, role, prefix
         self._programs: dict[tuple[str, int], Program] = {}
         self.session = Session(device)
         startup = self.program("startup")
@@ -43,7 +36,7 @@ class Store:
 
     def program(self, stem: str, task: int = 0) -> Program:
         if (stem, task) not in self._programs:
-            file = self._cluster.file(self._role, self._prefix + stem, task)
+            file = self._plan.file(self._role, self._prefix + stem, task)
             self._programs[stem, task] = parse_program(self._files[file])
         return self._programs[stem, task]
 

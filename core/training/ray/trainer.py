@@ -4,16 +4,14 @@ import os
 import resource
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
-from ...data.batches import Batch, Generator
-from ...errors import InputError
+from ...data.batches import Batch
 from ...execution.emulation import for_device
 from ...execution.failures import blaming_data
 from ...execution.session import Tensor
@@ -21,84 +19,55 @@ from ...formats.arrays import values_of
 from ...formats.tensors import Array, numpy_dtype
 from ...ir.ports import has_trait
 from ...partition.plan import LOCAL, TRAINER, SplitPlan, Task
-from ...partition.split import batch_feeds
+from ..backend import Step, Workload
 from ..parameter_files import write_save
-from .geo import GeoLink
-from .hosting import Role
-from .links import AsyncLink, Link
-from .server import Push, Tensors
-from .store import Store, derived_seed
-
-
-class Step(NamedTuple):
-    loss: float
-    scale: float
-    overflow: bool
+from ..tables import Push, TableClient, Tensors, unscaled
+from .client import AsyncClient, SyncClient
+from .geo import GeoClient
+from .hosting import Handle
+from .server import Server
+from .store import Store
 
 
 class Usage(NamedTuple):
+    steps: int
     pulled_bytes: int
     pushed_bytes: int
     peak_bytes: int
 
 
-class Data(Protocol):
-    def batches(self, rank: int, trainers: int, start: int, steps: int | None) -> Iterator[Batch]:
-        """One trainer's batches, from the step `start` up to `steps`."""
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """`data` is the rows themselves, or a generator's name, which is looked up from `folder`."""
-
-    data: Data | str
-    folder: Path
-    steps: int | None
-    seed: int
-    device: str
-    # Whether the trainers step together, whatever the mode of the split.
-    lockstep: bool
-
-
-def step_seed(seed: int, rank: int, step: int, task: int) -> int:
-    """With a seed for each step, a resumed run draws what an unbroken one does."""
-    return derived_seed(seed, 2, rank, step, task)
+def joined(tasks: Sequence[Step]) -> Step:
+    """One trainer's step, from that of each main program."""
+    return tasks[0]._replace(loss=sum(t.loss for t in tasks), skipped=any(t.skipped for t in tasks))
 
 
 class Trainer:
     def __init__(
-        self, cluster: SplitPlan, files: Mapping[str, bytes], rank: int, assignment: Assignment
+        self,
+        plan: SplitPlan,
+        files: Mapping[str, bytes],
+        workload: Workload,
+        device: str,
+        keeps_gradients: bool,
+        rank: int,
     ) -> None:
-        self._cluster, self._rank, self._assignment = cluster, rank, assignment
-        # One seed for all, so that frozen parameters are the same on every trainer.
-        seed = derived_seed(assignment.seed, 0)
-        self._store = Store(cluster, files, TRAINER, seed, device=assignment.device)
-        self._local = Store(cluster, files, TRAINER, seed, LOCAL) if cluster.mode == "geo" else None
-        self._heights = {p.name: p.shape[0] for p in cluster.parameters if p.sparse}
-        mains = [self._store.program("main", task) for task in range(len(cluster.tasks))]
-        self._feeds = list(batch_feeds(cluster, self._store.program).values())
+        self._plan, self._rank, self._workload = plan, rank, workload
+        self._keeps_gradients, seed = keeps_gradients, workload.seeds.startup()
+        self._store = Store(plan, files, TRAINER, seed, device=device)
+        self._local = Store(plan, files, TRAINER, seed, LOCAL) if plan.mode == "geo" else None
+        mains = [self._store.program("main", task) for task in range(len(plan.tasks))]
         self._is_random = any(has_trait(op, "random") for main in mains for op in main.walk())
-        self._mains = [for_device(main, assignment.device) for main in mains]
+        self._mains = [for_device(main, device) for main in mains]
         self._batch: Batch | None = None
+        with suppress(OSError):
+            os.chdir(workload.folder)
+        self._step, self._batches = workload.first, workload.batches(rank, plan.trainers)
 
-    def begin(self, servers: Sequence[Role], step: int) -> None:
-        cluster, assignment = self._cluster, self._assignment
-        self._link: Link | GeoLink
-        if self._local:
-            self._link = GeoLink(cluster, AsyncLink(cluster, servers, self._rank), self._local)
-        else:
-            self._link = (Link if assignment.lockstep else AsyncLink)(cluster, servers, self._rank)
-        data: Data
-        if isinstance(assignment.data, str):
-            with suppress(OSError):
-                os.chdir(assignment.folder)
-            data = Generator(assignment.data, self._feeds, {})
-        else:
-            data = assignment.data
-        self._step = step
-        self._batches: Iterator[Batch] = data.batches(
-            self._rank, cluster.trainers, step, assignment.steps
-        )
+    def begin(self, servers: Sequence[Handle[Server]], lockstep: bool) -> None:
+        plan, local = self._plan, self._local
+        kind = SyncClient if lockstep and not local else AsyncClient
+        self._remote = remote = kind(plan, servers, self._rank)
+        self._client: TableClient = GeoClient(plan, remote, local) if local else remote
 
     def compute(self, number: int, takes_batch: bool) -> Step | None:
         """Runs one task, on the next batch or the last. None once the batches have run out."""
@@ -107,14 +76,14 @@ class Trainer:
             self._step += self._batch is not None
         if self._batch is None:
             return None
-        task, main, session = self._cluster.tasks[number], self._mains[number], self._store.session
+        task, main, session = self._plan.tasks[number], self._mains[number], self._store.session
         rows, slots = self._look_up(number, task, self._batch)
-        pulled = self._link.pull(number, rows)
+        pulled = self._client.pull(rows, number)
         for table in rows:
             if count := len(task.paddings(table)):
                 pulled[table] = np.pad(pulled[table], ((count, 0), (0, 0)))
         if self._is_random:
-            session.seed(step_seed(self._assignment.seed, self._rank, self._step, number))
+            session.seed(self._workload.seeds.step(self._step, self._rank, number))
         session.update(main.tensors(pulled.items()))
         feeds: dict[str, Tensor] = {**self._batch, **slots}
         with blaming_data(f"trainer {self._rank}"):
@@ -124,22 +93,24 @@ class Trainer:
             if name in rows:
                 gradient = _without_paddings(gradient, rows[name], task.paddings(name))
             gradients[name] = gradient.astype(numpy_dtype(dtype), copy=False)
-        scale, overflow = 1.0, False
-        if self._cluster.loss_scale:
-            scale, overflow = pulled[self._cluster.loss_scale].item(), outputs[-1].item()
+        scale, overflow = None, False
+        if self._plan.loss_scale:
+            scale, overflow = pulled[self._plan.loss_scale].item(), outputs[-1].item()
         pushed = {name: ids for name, ids in rows.items() if name in gradients}
-        self._link.push(Push(number, gradients, pushed, scale, overflow))
-        return Step(float(np.mean(loss)), scale, overflow)
+        push = Push(gradients, pushed, number, 1.0 if scale is None else scale, overflow)
+        self._client.push(push)
+        kept = unscaled(push, self._plan) if self._keeps_gradients else {}
+        return Step(self._rank, float(np.mean(loss)), scale, overflow, kept)
 
-    def run(self, until: int | None, seconds: float) -> tuple[list[list[Step]], bool]:
+    def run(self, until: int | None, seconds: float) -> tuple[list[Step], bool]:
         """Steps without waiting for other trainers. Also returns whether it has more to do."""
         done, end = [], time.monotonic() + seconds
         while self._step != until:
             tasks = [self.compute(number, number == 0) for number in range(len(self._mains))]
             if self._batch is None:
                 break
-            done.append([step for step in tasks if step])
-            if self._cluster.k_steps and self._step % self._cluster.k_steps == 0:
+            done.append(joined([step for step in tasks if step]))
+            if self._plan.k_steps and self._step % self._plan.k_steps == 0:
                 self.flush()
             if time.monotonic() >= end:
                 return done, True
@@ -147,10 +118,11 @@ class Trainer:
         return done, False
 
     def flush(self) -> None:
-        self._link.flush()
+        self._client.flush()
 
     def usage(self) -> Usage:
-        return Usage(self._link.traffic.pulled, self._link.traffic.pushed, _peak_memory())
+        steps, remote = self._step - self._workload.first, self._remote
+        return Usage(steps, remote.pulled_bytes, remote.pushed_bytes, _peak_memory())
 
     def tensors(self) -> Tensors:
         return {name: array for store in self._stores() for name, array in store.tensors()}
@@ -182,7 +154,6 @@ class Trainer:
             ids = [values_of(found[lookup.ids]) for lookup in lookups]
             joined = np.concatenate([own.ravel() for own in ids], dtype=np.int64)
             rows[table], places = np.unique(joined, return_inverse=True)
-            self._check_ids(table, rows[table])
             paddings, start = task.paddings(table), 0
             for lookup, own in zip(lookups, ids, strict=True):
                 own_places = places[start : start + own.size].reshape(own.shape) + len(paddings)
@@ -191,14 +162,6 @@ class Trainer:
                 slots[lookup.slots] = own_places.astype(own.dtype, copy=False)
                 start += own.size
         return rows, slots
-
-    def _check_ids(self, table: str, rows: Array) -> None:
-        if len(rows) and not 0 <= rows[0] <= rows[-1] < self._heights[table]:
-            raise InputError(
-                f"a batch of trainer {self._rank} looks up the rows {rows[0]} to {rows[-1]} "
-                f"in {table}, which has {self._heights[table]:,}.",
-                "Check the ids.",
-            )
 
 
 def _peak_memory() -> int:

@@ -9,7 +9,8 @@ from ampify.core.formats.programs import read_program, serialise_program
 from ampify.core.ir.build import BACKWARD, OPTIMIZE, Builder
 from ampify.core.ir.ports import is_gradient, precision
 from ampify.core.targets.check import type_faults
-from ampify.core.training.trainer import Trainer, load_model
+from ampify.core.training.local.model import load_model
+from ampify.core.training.local.standalone import StandaloneTrainer
 
 from support.paths import SUFFIX, corpus_program, training_programs
 from support.running import run_program
@@ -171,7 +172,9 @@ def test_updates_too_small_for_fp16_add_up_in_the_master_weights(name, format, t
 
 def test_master_weights_start_from_the_unrounded_initialiser(format, tmp_path):
     convert_fixture("adam", format, tmp_path, level="O2")
-    trainers = [Trainer(load_model(m)) for m in (tmp_path, training_programs("adam", format)[0])]
+    trainers = [
+        StandaloneTrainer(load_model(m)) for m in (tmp_path, training_programs("adam", format)[0])
+    ]
     for trainer in trainers:
         trainer.start({})
     assert np.array_equal(*(trainer.get("fc1.weight") for trainer in trainers))

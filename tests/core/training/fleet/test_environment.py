@@ -2,7 +2,7 @@ import pytest
 
 from ampify.core.errors import InputError
 from ampify.core.partition.fleet.plan import FleetPlan
-from ampify.core.training.fleet.environment import Assignment, assignment
+from ampify.core.training.fleet.environment import NamedRole, named_role
 
 ROLES = {"mode": "sync", "servers": 2, "trainers": 2, "k_steps": 1, "endpoints": ("a:1", "b:1")}
 LAYOUT = FleetPlan(**ROLES, loss="loss", tables=(), statistics={}, shapes={})
@@ -12,17 +12,17 @@ TRAINER = LISTED | {"TRAINING_ROLE": "TRAINER", "PADDLE_TRAINER_ID": "1"}
 
 
 def test_without_a_role_all_of_them_run():
-    assert assignment({}, LAYOUT) is None
+    assert named_role({}, LAYOUT) is None
 
 
 def test_the_variables_name_one_role():
-    assert assignment(SERVER, LAYOUT) == Assignment(True, 1, ("c:5", "c:6"))
-    assert assignment(TRAINER, LAYOUT) == Assignment(False, 1, ("c:5", "c:6"))
+    assert named_role(SERVER, LAYOUT) == NamedRole(True, 1, ("c:5", "c:6"))
+    assert named_role(TRAINER, LAYOUT) == NamedRole(False, 1, ("c:5", "c:6"))
 
 
 def test_without_a_list_the_folders_endpoints_hold():
-    found = assignment({"TRAINING_ROLE": "PSERVER", "POD_IP": "b"}, LAYOUT)
-    assert found == Assignment(True, 1, LAYOUT.endpoints)
+    found = named_role({"TRAINING_ROLE": "PSERVER", "POD_IP": "b"}, LAYOUT)
+    assert found == NamedRole(True, 1, LAYOUT.endpoints)
 
 
 @pytest.mark.parametrize(
@@ -38,4 +38,4 @@ def test_without_a_list_the_folders_endpoints_hold():
 )
 def test_a_variable_that_does_not_fit_the_split_is_named(variables, named):
     with pytest.raises(InputError, match=named):
-        assignment(variables, LAYOUT)
+        named_role(variables, LAYOUT)

@@ -36,7 +36,7 @@ def test_verify_steps_the_trainer_beside_the_original(tmp_path):
 def test_a_parameter_that_no_op_reads_is_kept_for_saving(tmp_path):
     model = ROOT / "tests" / "fixtures" / "split" / "recurrent" / "desc"
     folder = convert(model, tmp_path / "split")
-    assert "lstm_0.w_0" in read_fleet_split(folder).layout.shapes
+    assert "lstm_0.w_0" in read_fleet_split(folder).plan.shapes
     assert verify(model, folder).code == 0
 
 

@@ -6,8 +6,8 @@ import pytest
 from ampify import core
 from ampify.core.commands.verify import split as verify_split
 from ampify.core.progress import Progress
-from ampify.core.training.job import TrainOptions
-from ampify.core.training.one_process import train_in_one_process
+from ampify.core.training.launch import launch
+from ampify.core.training.options import TrainOptions
 
 from support.command import ampify
 from support.paths import SAMPLES, training_file
@@ -40,7 +40,7 @@ def error_against_one_process(name, format, folder, servers, level="O0", **optio
         train_here(folder / "split", steps=0)
         (folder / "split.npz").rename(init)
     whole = TrainOptions(data=str(DATA), batch_size=128, steps=20, init=init, save=end)
-    train_in_one_process(folder / "whole", whole, Progress())
+    launch(folder / "whole", whole, Progress())
     _, got = train_here(folder / "split", init=init, batch_size=64)
     assert got.keys() == load(end).keys()
     return distance(got, load(end)) / distance(load(init), load(end))
@@ -124,7 +124,7 @@ def test_trainers_may_have_unequal_numbers_of_batches(mode, tmp_path):
 
 def test_ids_outside_the_table_are_refused(tmp_path):
     split("ctr", "desc", tmp_path / "split")
-    with pytest.raises(core.InputError, match="which has 1,000"):
+    with pytest.raises(core.InputError, match="1,000 rows"):
         train_here(tmp_path / "split", data="support.batches:wrong_ids")
 
 
@@ -197,7 +197,7 @@ def test_two_programs_share_one_set_of_servers(format, tmp_path):
         np.savez(tmp_path / "state.npz", **expected)
         paths = {"init": tmp_path / "state.npz", "save": tmp_path / "state.npz"}
         options = TrainOptions(data=str(DATA), batch_size=32, steps=1, **paths)
-        train_in_one_process(main, options, Progress())
+        launch(main, options, Progress())
         expected |= load(tmp_path / "state.npz")
         assert core.verify(main, tmp_path / "split", inputs=DATA, steps=3).error < 1e-4
     assert distance(got, expected) < 1e-4 * distance(load(init), expected)

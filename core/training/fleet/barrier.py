@@ -10,7 +10,7 @@ import numpy as np
 
 from ...errors import RunError
 from ...partition.fleet.plan import FleetPlan
-from .client import Client
+from .client import FleetClient
 
 _ABSENT, _FINISHED = 0, -1
 # A status is 2 * (count + 1) + whether the trainer has a batch. float32 holds that exactly.
@@ -19,12 +19,12 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.05
 _SECONDS_BETWEEN_SIGNS = 0.25
 
 
-class Meetings:
-    def __init__(self, client: Client, layout: FleetPlan, rank: int, timeout: float) -> None:
+class Barrier:
+    def __init__(self, client: FleetClient, plan: FleetPlan, rank: int, timeout: float) -> None:
         self._client = client
-        self._layout = layout
+        self._plan = plan
         self._rank = rank
-        self._others = [other for other in range(layout.trainers) if other != rank]
+        self._others = [other for other in range(plan.trainers) if other != rank]
         self._timeout = timeout
         self._count = 0
         self._posted_at = 0.0
@@ -36,10 +36,10 @@ class Meetings:
             if wait_for_all or other == 0:
                 self._wait(other, lambda status: status != _ABSENT)
 
-    def meet(self, has_batch: bool) -> int:
+    def wait(self, has_batch: bool) -> int:
         """Waits for all trainers, and returns how many of them have a batch."""
         self._advance(has_batch)
-        # Another trainer may have passed this meeting, but not the next.
+        # Another trainer may have passed this barrier, but not the next.
         counts = (self._count + 1, (self._count + 1) % _CYCLE + 1)
         statuses = self._wait_for_all(lambda status: status == _FINISHED or status // 2 in counts)
         return has_batch + sum(status % 2 for status in statuses if status != _FINISHED)
@@ -59,8 +59,8 @@ class Meetings:
         self._post(2 * (self._count + 1) + has_batch)
 
     def _post(self, status: int) -> None:
-        layout = self._layout
-        self._client.write(layout.status_table(self._rank), np.full(layout.status_size, status))
+        plan = self._plan
+        self._client.write(plan.status_table(self._rank), np.full(plan.status_size, status))
         self._posted_at = time.monotonic()
 
     def _wait_for_all(self, holds: Callable[[int], bool]) -> Iterable[int]:
@@ -70,7 +70,7 @@ class Meetings:
         """The wait goes on for as long as the other trainer's status keeps changing."""
         last, since, pause = _ABSENT, time.monotonic(), _SHORTEST_PAUSE
         while True:
-            copies = self._client.read(self._layout.status_table(other), self._layout.status_size)
+            copies = self._client.read(self._plan.status_table(other), self._plan.status_size)
             status = int(copies[0])
             # A post counts once every server has it, so that none is stopped beneath it.
             if holds(status) and (copies == status).all():

@@ -1,7 +1,7 @@
 import pytest
 
 from ampify import core
-from ampify.core.training.ray.hosting import LostError, OneProcess
+from ampify.core.training.backend import LostError
 from ampify.core.training.ray.server import Server
 
 from support.paths import training_file
@@ -40,9 +40,7 @@ def test_a_server_lost_while_it_saves_leaves_the_earlier_checkpoint(tmp_path, mo
         save(server, path)
 
     monkeypatch.setattr(Server, "save", failing)
-    result, restarted = train_here(
-        folder, OneProcess(), checkpoint=run, checkpoint_every=5, max_restarts=1
-    )
+    result, restarted = train_here(folder, checkpoint=run, checkpoint_every=5, max_restarts=1)
     assert equal(restarted, unbroken)
     assert (result.losses, result.details["restarts"]) == (whole.losses, 1)
 

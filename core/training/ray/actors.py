@@ -5,16 +5,19 @@ import site
 import socket
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from ...errors import AmpifyError, InputError, RunError
 from ...execution.failures import as_ampify_error
-from .hosting import Call, LostError, Role
+from ...partition.plan import TRAINER
+from ..backend import LostError
+from .hosting import Answer, Call, Handle, Hosted
 
 _POLL_SECONDS = 1.0
 # A role that answers no ping for this long is frozen, or its machine is gone.
@@ -41,10 +44,9 @@ _RESTART = (
 
 
 @contextmanager
-def ray_host(address: str | None, roles: int, gpu_roles: Sequence[str] = ()) -> Iterator["RayHost"]:
+def connected(address: str | None, roles: int, gpus: int) -> Iterator[None]:
     """Call it in a process of its own: it changes the environment, which Ray reads on import."""
     os.environ.update(_NO_STATISTICS)
-    home = None if address else os.environ.get("HOME")
     with ExitStack() as stack:
         settings = _joining(address) if address else stack.enter_context(on_loopback(roles))
         import ray
@@ -56,10 +58,10 @@ def ray_host(address: str | None, roles: int, gpu_roles: Sequence[str] = ()) -> 
             what = f"join the Ray cluster at {address}" if address else "start Ray"
             remedy = "Every node needs the same Python, Ray and ampify." if address else ""
             raise RunError(f"could not {what}: {error}", remedy) from error
-        if ray.cluster_resources().get("GPU", 0) < len(gpu_roles):
-            cause = f"--device gpu needs {len(gpu_roles)} GPUs, one a trainer, and Ray has fewer."
+        if ray.cluster_resources().get("GPU", 0) < gpus:
+            cause = f"--device gpu needs {gpus} GPUs, one a trainer, and Ray has fewer."
             raise RunError(cause, "Leave the option out to emulate low precision on the CPU.")
-        yield RayHost(home, gpu_roles)
+        yield
 
 
 @contextmanager
@@ -106,9 +108,9 @@ def _joining(address: str) -> dict[str, Any]:
 class _Actor:
     """Returns errors, since Ray would wrap a raised one in a class and a traceback of its own."""
 
-    def call(self, name: str, method: str, arguments: tuple[Any, ...]) -> Any:
+    def call(self, name: str, work: Callable[["_Actor"], object]) -> object:
         try:
-            return getattr(self if method == "become" else self.role, method)(*arguments)
+            return work(self)
         except AmpifyError as error:
             return error
         except Exception as error:
@@ -118,7 +120,10 @@ class _Actor:
     def become(self, make: Callable[[], object], home: str | None) -> None:
         if home:
             os.environ["HOME"] = home
-        self.role: object = make()
+        self.hosted = make()
+
+    def forward(self, method: Callable[..., object], args: Any, kwargs: Any) -> object:
+        return method(self.hosted, *args, **kwargs)
 
     def ping(self) -> None:
         pass
@@ -149,51 +154,61 @@ class _RayCall:
 
 
 @dataclass(frozen=True)
-class _RayRole:
+class _RayHandle:
     name: str
     actor: Any
 
-    def call(self, method: str, *arguments: Any) -> _RayCall:
-        return _RayCall(self.name, self.actor.call.remote(self.name, method, arguments))
+    def call(self, method: Callable[..., object], *args: Any, **kwargs: Any) -> _RayCall:
+        return self.send(partial(_Actor.forward, method=method, args=args, kwargs=kwargs))
+
+    def send(self, work: Callable[[_Actor], object]) -> _RayCall:
+        return _RayCall(self.name, self.actor.call.remote(self.name, work))
 
     def ping(self) -> _RayCall:
         return _RayCall(self.name, self.actor.ping.options(concurrency_group="ping").remote())
 
 
 class RayHost:
+    """Make it before Ray is `connected`, which moves HOME, and use it only while it is."""
+
     turn_seconds = 0.5
 
-    def __init__(self, home: str | None, gpu_roles: Sequence[str]) -> None:
-        import ray
-
-        self._ray, self._home, self._gpu_roles = ray, home, gpu_roles
-        self._roles: list[_RayRole] = []
+    def __init__(self, address: str | None, uses_gpus: bool) -> None:
+        self._home, self._uses_gpus = None if address else os.environ.get("HOME"), uses_gpus
+        self._roles: list[_RayHandle] = []
+        self._starts: list[_RayCall] = []
         self._pings: dict[str, _RayCall] = {}
         self._checked = 0.0
 
-    def start(self, makers: dict[str, Callable[[], object]]) -> list[Role]:
-        roles = [_RayRole(name, self._actor(name)) for name in makers]
+    def start(self, makers: Mapping[str, Callable[[], Hosted]]) -> list[Handle[Hosted]]:
+        import ray
+
+        self._ray = ray
+        roles = [_RayHandle(name, self._actor(name)) for name in makers]
         self._roles += roles
-        starts = [role.call("become", makers[role.name], self._home) for role in roles]
-        while starts:
+        become = partial(_Actor.become, home=self._home)
+        self._starts += [role.send(partial(become, make=makers[role.name])) for role in roles]
+        return list(roles)
+
+    def wait_until_ready(self) -> None:
+        while starts := self._starts:
             starts.remove(call := self._wait(starts, _START_SECONDS, "it did not start"))
             call.result()
         self._pings = {role.name: role.ping() for role in self._roles}
-        return list(roles)
 
-    def first(self, calls: Sequence[Any]) -> Call:
+    def first(self, calls: Sequence[Any]) -> Call[Answer]:
         return self._wait(calls, _STALL_SECONDS, "it did not finish a step")
 
     def stop(self) -> None:
         for role in self._roles:
             self._ray.kill(role.actor)
-        self._roles, self._pings = [], {}
+        self._roles, self._starts, self._pings = [], [], {}
 
     def _actor(self, name: str) -> Any:
         # An actor that reserves no CPU never waits for one.
         declare = self._ray.remote(
             num_cpus=0,
-            num_gpus=int(name in self._gpu_roles),
+            num_gpus=int(self._uses_gpus and name.startswith(TRAINER)),
             scheduling_strategy="SPREAD",
             concurrency_groups={"ping": 1},
         )

@@ -13,8 +13,10 @@ from ...partition.fleet.plan import FleetTable, host_and_port
 from ...partition.fleet.split import FleetSplit
 from ...partition.fleet.table_config import table_config
 from ...partition.placement import Shard
+from ..seeds import Seeds
 from .client import allow_large_messages, paddle_hosts
 from .network import check_can_listen
+from .processes import Tell
 from .starting_values import starting_rows
 
 _ROWS_AT_ONCE = 2**12
@@ -24,19 +26,24 @@ _EXACT = "%.9g"
 
 
 def serve(
-    folder: FleetSplit, index: int, endpoints: Sequence[str], init: Mapping[str, Array], seed: int
+    split: FleetSplit,
+    index: int,
+    endpoints: Sequence[str],
+    init: Mapping[str, Array],
+    seeds: Seeds,
+    tell: Tell,
 ) -> None:
     """Returns when a trainer stops the servers."""
-    layout, core = folder.plan, load_paddle().base.core
+    plan, core = split.plan, load_paddle().base.core
     check_can_listen(endpoints[index])
     allow_large_messages()
     fleet, hosts = core.DistFleetWrapper(), paddle_hosts(endpoints)
-    fleet.init_server(table_config(layout), hosts, index, layout.trainers, [core.ProgramDesc()])
+    fleet.init_server(table_config(plan), hosts, index, plan.trainers, [core.ProgramDesc()])
     # Paddle gives the path to a shell, so it is a bare name within the working directory.
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        for table, shard, rows in starting_rows(folder, index, init, seed):
-            _write_rows(Path("tables", f"{table.id:03d}"), table, shard, rows, layout.servers)
+        for table, shard, rows in starting_rows(split, index, init, seeds):
+            _write_rows(Path("tables", f"{table.id:03d}"), table, shard, rows, plan.servers)
             fleet.load_sparse("tables", "0", table.id)
         os.chdir(os.sep)
     fleet.run_server(*host_and_port(endpoints[index]))

@@ -4,8 +4,8 @@ import pytest
 from ampify.core.errors import InputError
 from ampify.core.formats.checkpoints import read_checkpoint
 from ampify.core.progress import Progress
-from ampify.core.training.job import TrainOptions
-from ampify.core.training.one_process import train_in_one_process
+from ampify.core.training.launch import launch
+from ampify.core.training.options import TrainOptions
 
 from support.paths import training_file
 from support.training import convert_fixture
@@ -13,7 +13,7 @@ from support.training import convert_fixture
 
 def train(folder, name="ctr", **options):
     data = str(training_file(name, "data.npz"))
-    return train_in_one_process(folder, TrainOptions(data=data, **options), Progress())
+    return launch(folder, TrainOptions(data=data, **options), Progress())
 
 
 def test_a_resumed_run_ends_as_an_unbroken_one(format, tmp_path):

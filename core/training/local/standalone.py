@@ -1,31 +1,25 @@
 """A training program and its stored tensors in one Paddle session."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from ..analysis.graph import Parameter, TrainingGraph, analyse, unapplied_gradients
-from ..analysis.op_roles import constant
-from ..errors import InputError
-from ..execution.emulation import emulate, for_device, is_emulated, rounded
-from ..execution.failures import blaming_data
-from ..execution.session import Rows, Session, Tensor
-from ..formats.checkpoints import checkpoint_files, read_checkpoint
-from ..formats.files import inside_folder
-from ..formats.folders import load_program
-from ..formats.programs import looks_like_program, read_program
-from ..formats.tensors import Array, numpy_dtype
-from ..ir.dataflow import touched
-from ..ir.dtypes import FP32, LOW
-from ..ir.model import Op, Program, Value
-from ..passes.masters import master_names
-from ..passes.scaling import VARIABLES
-from ..passes.state import stored_inputs
-from ..report.document import read_report
-from .parameter_files import matching
+from ...analysis.graph import Parameter, TrainingGraph, unapplied_gradients
+from ...analysis.op_roles import constant
+from ...errors import InputError
+from ...execution.emulation import emulate, for_device, is_emulated, rounded
+from ...execution.failures import blaming_data
+from ...execution.session import Session, Tensor
+from ...formats.tensors import Array, numpy_dtype
+from ...ir.dataflow import touched
+from ...ir.dtypes import FP32, LOW
+from ...ir.model import Op, Program, Value
+from ...passes.masters import master_names
+from ...passes.scaling import VARIABLES
+from ...passes.state import stored_inputs
+from ..backend import Step
+from ..gradients import scaled
+from .model import Model
 
 _STARTS_AT_ZERO = frozenset(
     """adadelta adagrad adam adamax adamw lamb lars_momentum merged_adam merged_momentum momentum
@@ -33,55 +27,10 @@ _STARTS_AT_ZERO = frozenset(
 )
 
 
-@dataclass(frozen=True)
-class Model:
-    """A main program, with the startup program and the checkpoint that lie beside it."""
-
-    path: Path
-    main: Program
-    graph: TrainingGraph
-    startup: Program | None
-    saved: dict[str, Array]
-
-
-def load_model(model: Path) -> Model:
-    path, startup = _named_by_report(model)
-    path, main = load_program(path)
-    graph = analyse(main)
-    if graph is None:
-        raise InputError(
-            f"{path} has no gradient or optimizer ops, so it cannot be trained.",
-            "Convert the main program that was saved after the optimizer's minimize().",
-        )
-    beside = (p for p in sorted(path.parent.glob("*startup*")) if p != path and p.is_file())
-    startup = startup or next(filter(looks_like_program, beside), None)
-    saved: dict[str, Array] = {}
-    for file in checkpoint_files(path):
-        saved |= matching(read_checkpoint(file), main.persistables(), file)
-    return Model(path, main, graph, read_program(startup) if startup else None, saved)
-
-
-def _named_by_report(model: Path) -> tuple[Path, Path | None]:
-    """The main and the startup program, whatever their names, where convert wrote them."""
-    folder = model if model.is_dir() else model.parent
-    match read_report(folder):
-        case {"program": str(main), "training": {"startup": {"file": str(startup)}}}:
-            if model in (folder, folder / main):
-                return folder / inside_folder(main, folder), folder / inside_folder(startup, folder)
-    return model, None
-
-
-class Step(NamedTuple):
-    loss: float
-    skipped: bool
-    # Only from a program that applies none of them.
-    gradients: dict[str, Array | Rows]
-
-
-class Trainer:
+class StandaloneTrainer:
     """Tensors go in and come out in fp32, whatever the program stores."""
 
-    def __init__(self, model: Model, device: str = "cpu") -> None:
+    def __init__(self, model: Model, device: str = "cpu", keeps_gradients: bool = False) -> None:
         self.model, self.session = model, Session(device)
         self.stored = model.main.persistables()
         self.masters = master_names(model.main)
@@ -95,9 +44,9 @@ class Trainer:
                 f"the loss of {model.path} was not found.", "Save it after minimize()."
             )
         flags = [op.outputs["found_infinite"][0] for op in _checks(graph, self.stored)]
-        self._unapplied = {} if graph.trains else unapplied_gradients(graph)
+        self._gradients = _step_gradients(graph) if keeps_gradients or not graph.trains else {}
         self._runnable = for_device(model.main, device)
-        wanted = (graph.loss, *self._unapplied.values(), *flags)
+        wanted = (graph.loss, *self._gradients.values(), *flags)
         self._fetch = [self._runnable.values[value] for value in wanted]
 
     def start(self, given: Mapping[str, Array], seed: int = 0) -> None:
@@ -131,14 +80,23 @@ class Trainer:
             self.session.set(name, array)
 
     def step(self, batch: Mapping[str, Tensor]) -> Step:
-        feeds = dict(self._runnable.tensors(batch.items()))
+        return self._step(self._runnable.program, self._fetch, batch)
+
+    def _step(self, program: Program, fetch: list[Value], feeds: Mapping[str, Tensor]) -> Step:
+        factor = 1 / self._gradient_scale() if self._gradients else 1
         with blaming_data(self.model.path):
-            loss, *rest = self.session.run(self._runnable.program, feeds, self._fetch)
-        gradients = dict(zip(self._unapplied, rest, strict=False))
+            loss, *rest = self.session.run(
+                program, dict(self._runnable.tensors(feeds.items())), fetch
+            )
+        gradients = {n: scaled(g, factor) for n, g in zip(self._gradients, rest, strict=False)}
         flags = rest[len(gradients) :]
         if VARIABLES["found_inf"] in self.stored:
             flags = [self.session.get(VARIABLES["found_inf"])]
-        return Step(float(np.mean(loss, dtype=np.float64)), any(map(np.any, flags)), gradients)
+        mean = float(np.mean(loss, dtype=np.float64))
+        return Step(0, mean, self.loss_scale(), any(map(np.any, flags)), gradients)
+
+    def _gradient_scale(self) -> float:
+        return (self.loss_scale() or 1.0) if self.model.graph.trains else 1.0
 
     def loss_scale(self) -> float | None:
         scaling = self.model.graph.scaling
@@ -187,6 +145,15 @@ class Trainer:
             f"nothing beside {self.model.path} gives {name} a value.",
             f"Convert again with --startup, or {other}.",
         )
+
+
+def _step_gradients(graph: TrainingGraph) -> dict[str, Value]:
+    """A parameter that two backward passes reach has no one gradient, and is left out."""
+    if not graph.trains:
+        return unapplied_gradients(graph)
+    last = {p.name: p.gradient for p in graph.parameters if p.gradient}
+    twice = {p.name for p in graph.parameters if p.gradient is not last.get(p.name)}
+    return {name: gradient for name, gradient in last.items() if name not in twice}
 
 
 def _checks(graph: TrainingGraph, stored: Mapping[str, Value]) -> list[Op]:

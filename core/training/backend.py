@@ -1,0 +1,110 @@
+"""The interface through which `train` and `verify` step a job, wherever its roles run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from ..data.batches import Batch
+from ..errors import RunError
+from ..formats.tensors import Array
+from ..ir.model import Value
+from .checkpoints import Checkpoint
+from .gradients import Gradient
+from .result import Details
+from .seeds import Seeds
+
+# Unscaled, by their parameters' names.
+Gradients = Mapping[str, Gradient]
+
+
+class LostError(RunError):
+    """A role's process has died, or no longer answers."""
+
+
+class Step(NamedTuple):
+    """What one trainer made of one batch."""
+
+    rank: int
+    loss: float
+    scale: float | None = None
+    skipped: bool = False
+    # Only from a back end that was asked to keep them.
+    gradients: Gradients = {}  # noqa: RUF012
+
+
+class Batches(Protocol):
+    def batches(self, rank: int, trainers: int, start: int, steps: int | None) -> Iterator[Batch]:
+        """One trainer's, from the step `start` up to `steps`."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What the driver hands every trainer: the steps from `first` up to `last`."""
+
+    data: Batches
+    seeds: Seeds
+    first: int
+    last: int | None
+    # Where a generator's module and its relative paths are looked up.
+    folder: Path = field(default_factory=Path.cwd)
+
+    def batches(self, rank: int = 0, trainers: int = 1) -> Iterator[Batch]:
+        return self.data.batches(rank, trainers, self.first, self.last)
+
+
+class Backend(ABC):
+    """Constructing one starts nothing, so that every file is checked before any role runs."""
+
+    # What a batch must hold, and the bound on each feed of ids.
+    feeds: Sequence[Value]
+    id_limits: Mapping[str, int]
+    # The whole tensors that may be given a starting value, and the parameters among them.
+    stored: Mapping[str, Value]
+    parameter_names: Sequence[str]
+    trainers: Sequence[str] = ("trainer",)
+    # Where each role is started by hand: the job's other trainers, and whether this one saves.
+    trainers_elsewhere, saves = 0, True
+    # Whether the trainers' steps make one update together.
+    lockstep = True
+    emulated = False
+    seeding = Seeds
+    notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+
+    @abstractmethod
+    def start(
+        self, workload: Workload, given: Mapping[str, Array], checkpoint: Checkpoint | None = None
+    ) -> None:
+        """Starts the roles. `given` wins over their startup programs, and the checkpoint too."""
+
+    @abstractmethod
+    def run(self, until: int | None) -> Iterator[list[Step]]:
+        """The steps of each update, until every trainer has reached `until` or its data's end."""
+
+    @abstractmethod
+    def parameters(self) -> Iterator[tuple[str, Array]]:
+        """Each one whole, and in fp32."""
+
+    def state(self) -> Iterator[tuple[str, Array]]:
+        """Likewise every stored tensor that can be read."""
+        return self.parameters()
+
+    def latest_checkpoint(self, root: Path) -> Checkpoint | None:
+        raise NotImplementedError
+
+    def write_checkpoint(self, root: Path, step: int) -> None:
+        raise NotImplementedError
+
+    def loss_scale(self) -> float | None:
+        return None
+
+    def details(self) -> Details:
+        return {}
+
+    def finish(self) -> None:  # noqa: B027
+        """Waits for the roles that leave by themselves."""
+
+    def stop(self) -> None:  # noqa: B027 - not every back end has roles
+        """Ends the roles. They may be started again."""

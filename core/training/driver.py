@@ -1,0 +1,156 @@
+"""The one training loop: from the first batch to the saved parameters, through lost roles."""
+
+import math
+import time
+from collections.abc import Iterator
+from itertools import count
+
+from ..data.batches import open_data
+from ..errors import InputError
+from ..progress import Advance, Progress
+from .backend import Backend, LostError, Step, Workload
+from .checkpoints import Checkpoint
+from .options import TrainOptions
+from .parameter_files import read_init, write_save
+from .result import Details, TrainResult
+
+
+class History:
+    """Each trainer's losses since the step `first`, and the steps whose update was skipped."""
+
+    def __init__(self, first: int, trainers: int) -> None:
+        self.first = self.reached = first
+        self.losses: list[list[float]] = [[] for _ in range(trainers)]
+        self.skipped: list[int] = []
+
+    def add(self, update: list[Step]) -> None:
+        for step in update:
+            self.losses[step.rank].append(step.loss)
+        number = self.first + len(self.losses[update[0].rank])
+        self.reached = max(self.reached, number)
+        if any(step.skipped for step in update):
+            self.skipped.append(number)
+
+    def go_back(self, step: int) -> None:
+        self.reached = step
+        self.losses = [own[: step - self.first] for own in self.losses]
+        self.skipped = [number for number in self.skipped if number <= step]
+
+    def mean_loss(self, step: int) -> float:
+        losses = [own[step - self.first] for own in self.losses if step - self.first < len(own)]
+        return sum(losses) / len(losses)
+
+
+class Driver:
+    """Every file is checked on construction, before any role starts."""
+
+    def __init__(self, backend: Backend, options: TrainOptions, progress: Progress) -> None:
+        self._backend, self._options, self._progress = backend, options, progress
+        self._data = open_data(options.data, backend.feeds, options.batch_size, backend.id_limits)
+        trainers = len(backend.trainers) + backend.trainers_elsewhere
+        self._last = self._data.steps(options.steps, trainers)
+        self._given = read_init(options.init, backend.stored) if options.init else {}
+        self._kept = self._latest()
+        # A checkpoint is never overwritten unasked, and a resumed run never starts afresh.
+        if self._kept and not options.resume:
+            remedy = "Go on from it with --resume, or name another folder."
+            raise InputError(f"{options.checkpoint} holds a checkpoint already.", remedy)
+        if options.resume and not self._kept:
+            cause = f"{options.checkpoint} holds no checkpoint."
+            raise InputError(cause, "Start without --resume.")
+        self._history = History(self._kept.step if self._kept else 0, len(backend.trainers))
+        self._seconds = 0.0
+        self._restarts: list[str] = []
+
+    def run(self) -> TrainResult:
+        while True:
+            try:
+                return self._attempt()
+            except LostError as lost:
+                if len(self._restarts) == self._options.max_restarts:
+                    raise
+                self._restarts.append(lost.cause)
+                self._kept = self._latest()
+            finally:
+                self._backend.stop()
+
+    def _latest(self) -> Checkpoint | None:
+        root = self._options.checkpoint
+        return self._backend.latest_checkpoint(root) if root else None
+
+    def _attempt(self) -> TrainResult:
+        backend, options, history = self._backend, self._options, self._history
+        start = self._kept.step if self._kept else 0
+        workload = Workload(self._data, backend.seeding(options.seed), start, self._last)
+        with self._progress.task("Starting"):
+            backend.start(workload, self._given, self._kept)
+        history.go_back(start)
+        total = None if self._last is None else max(self._last - start, 0)
+        with self._progress.task("Training", total) as advance:
+            for stop in self._stops(start):
+                self._train(stop, advance)
+                if options.checkpoint:
+                    backend.write_checkpoint(options.checkpoint, history.reached)
+                if history.reached != stop:
+                    break
+        if options.save and backend.saves:
+            write_save(options.save, backend.parameters())
+        backend.finish()
+        return self._result()
+
+    def _stops(self, start: int) -> Iterator[int | None]:
+        """The steps at which all trainers wait for a checkpoint, and the last one."""
+        every = self._options.checkpoint_every
+        for stop in count(start - start % every + every, every) if self._options.checkpoint else ():
+            if self._last is not None and stop >= self._last:
+                break
+            yield stop
+        yield None if self._last is None else max(self._last, start)
+
+    def _train(self, stop: int | None, advance: Advance) -> None:
+        history, began = self._history, time.perf_counter()
+        try:
+            for update in self._backend.run(stop):
+                shown, scale = history.reached, update[0].scale
+                history.add(update)
+                if history.reached > shown:
+                    scaling = f"  scale {scale:g}  skipped {len(history.skipped)}" if scale else ""
+                    advance(status=f"loss {history.mean_loss(shown):.4g}{scaling}")
+        finally:
+            self._seconds += time.perf_counter() - began
+
+    def _result(self) -> TrainResult:
+        backend, history = self._backend, self._history
+        losses = [history.mean_loss(step) for step in range(history.first, history.reached)]
+        counts = [len(own) for own in history.losses]
+        ran_out = [
+            f"{name} ran out of batches after {steps:,} steps, and the others went on"
+            for name, steps in zip(backend.trainers, counts, strict=True)
+            if steps < len(losses)
+        ]
+        details = Details(trainer_steps=counts, restarts=len(self._restarts))
+        return TrainResult(
+            losses=losses,
+            first_step=history.first,
+            loss_scale=backend.loss_scale(),
+            skipped_steps=len(history.skipped),
+            emulated=backend.emulated,
+            seconds=self._seconds,
+            notes=[*ran_out, *backend.notes],
+            warnings=[*self._warnings(losses, len(losses) if backend.lockstep else sum(counts))],
+            details=backend.details() | details,
+        )
+
+    def _warnings(self, losses: list[float], updates: int) -> Iterator[str]:
+        options = self._options
+        yield from (f"{cause} The job went back to its last checkpoint" for cause in self._restarts)
+        lacking = [name for name in self._backend.parameter_names if name not in self._given]
+        if options.init and lacking:
+            yield f"{options.init.name} lacks {len(lacking)} parameters, such as {lacking[0]}"
+        if losses and len(self._history.skipped) == updates:
+            yield "every step overflowed and was skipped; try a lower --init-loss-scaling"
+        if losses and not math.isfinite(losses[-1]):
+            yield "the loss is not finite; check the data and the learning rate"
+        if options.steps and not options.resume and len(losses) < options.steps:
+            yield f"the data ended after {len(losses):,} of {options.steps:,} steps"
+        yield from self._backend.warnings

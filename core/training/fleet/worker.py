@@ -1,0 +1,152 @@
+"""A fleet trainer's life: join, step in one of the three modes, and leave."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from ...data.batches import Batch
+from ...execution.failures import blaming_data
+from ...formats.tensors import Array
+from ...partition.fleet.plan import SHARE
+from ...partition.fleet.remote_ops import LOOKUP
+from ...partition.fleet.split import FleetSplit
+from ...partition.plan import TRAINER
+from ..backend import Step, Workload
+from ..options import TrainOptions
+from ..parameter_files import with_fused
+from ..tables import Table, tables_of
+from .barrier import Barrier
+from .client import FleetClient
+from .geo import Intercepted, LocalCopy
+from .network import ServerWatch
+from .processes import Saved, Tell
+from .starting_values import started_session
+
+_VALUES_AT_ONCE = 2**20
+
+
+class Worker:
+    """It is made by the launcher, and works in a process of its own."""
+
+    def __init__(
+        self,
+        split: FleetSplit,
+        options: TrainOptions,
+        workload: Workload,
+        endpoints: Sequence[str],
+        rank: int,
+    ) -> None:
+        self._split, self._options, self._workload = split, options, workload
+        self._plan, self._main, self._endpoints = split.plan, split.main, endpoints
+        self._rank, self._tables = rank, tables_of(split.plan)
+        lookups = (op for op in self._main.body.ops if op.kind == LOOKUP)
+        self._ids = [
+            (self._tables[split.plan.tables[op.attrs["table_id"]].name], ids)
+            for op in lookups
+            for ids in op.inputs["ids"]
+        ]
+        self._fetch = [split.loss, *(ids for _, ids in self._ids)]
+
+    def work(self, given: Mapping[str, Array], tell: Tell) -> None:
+        plan, options, rank, seeds = self._plan, self._options, self._rank, self._workload.seeds
+        self._session = started_session(self._split, given, seeds)
+        self._session.seed(seeds.role(plan.servers + rank))
+        watch = ServerWatch(self._endpoints, options.timeout if options.launch_barrier else 0, tell)
+        self._client = FleetClient(plan, self._endpoints, rank, self._session)
+        self._barrier = Barrier(self._client, plan, rank, options.timeout)
+        for table in plan.dense if rank == 0 else ():
+            self._client.store_dense(table)
+        self._barrier.arrive(wait_for_all=options.launch_barrier)
+        tell(None)
+        modes = {"sync": self._in_step, "async": self._on_arrival, "geo": self._locally}
+        for loss in modes[plan.mode](self._workload.batches(rank, plan.trainers)):
+            tell(Step(rank, float(np.mean(loss))))
+        tell(None)
+        self._leave(watch, tell)
+
+    def _leave(self, watch: ServerWatch, tell: Tell) -> None:
+        """Trainer 0 stays for the others, hands the parameters over, and stops the servers."""
+        plan = self._plan
+        if plan.statistics:
+            own = [self._session.get(name).ravel() for name in plan.statistics]
+            self._client.send(plan.statistics_table, np.concatenate(own) / plan.trainers)
+        self._client.flush()
+        if self._rank:
+            watch.expect_stop()
+        self._barrier.finish()
+        if self._rank == 0:
+            self._barrier.wait_until_all_finish()
+            if self._options.save:
+                for name, array in with_fused(self._parameters(), [self._split.startup(TRAINER)]):
+                    tell(Saved(name, array))
+                tell(None)
+            watch.expect_stop()
+            self._client.stop_servers()
+
+    def _in_step(self, batches: Iterator[Batch]) -> Iterator[Array]:
+        """A trainer that has run out of batches attends the others' steps, and sends nothing."""
+        is_pending = False
+        while True:
+            batch = next(batches, None)
+            working = self._barrier.wait(batch is not None)
+            if is_pending:
+                self._client.barrier()
+            if not working:
+                return
+            if batch is not None:
+                self._session.set(SHARE, np.array([1 / working], np.float32))
+                yield self._run(batch)
+            # No row may change until every trainer has looked up its own.
+            self._barrier.wait(batch is not None)
+            self._client.flush()
+            is_pending = True
+
+    def _on_arrival(self, batches: Iterator[Batch]) -> Iterator[Array]:
+        for batch in batches:
+            yield self._run(batch)
+            self._barrier.show_life()
+
+    def _locally(self, batches: Iterator[Batch]) -> Iterator[Array]:
+        program = Intercepted(self._main, self._plan, self._session)
+        local = LocalCopy(self._plan, self._session, self._client)
+        self._pull()
+        for step, batch in enumerate(batches, 1):
+            self._session.update(batch)
+            yield program.run(local)
+            if step % self._plan.k_steps == 0:
+                local.flush()
+                self._pull()
+            self._barrier.show_life()
+        local.flush()
+
+    def _run(self, batch: Batch) -> Array:
+        self._pull()
+        with blaming_data("the program"):
+            loss, *looked_up = self._session.run(self._main, batch, self._fetch)
+        for (table, _), ids in zip(self._ids, looked_up, strict=True):
+            table.checked(ids)
+        return np.asarray(loss)
+
+    def _pull(self) -> None:
+        for table in self._plan.dense:
+            self._client.pull_dense(table)
+
+    def _parameters(self) -> Iterator[tuple[str, Array]]:
+        plan, session = self._plan, self._session
+        self._pull()
+        if plan.statistics:
+            means = self._client.read(plan.statistics_table, sum(plan.statistics.values()))
+            for name, size in plan.statistics.items():
+                own, mean, means = session.get(name), means[:size], means[size:]
+                session.set(name, mean.reshape(own.shape).astype(own.dtype))
+        for name in plan.shapes:
+            yield (
+                name,
+                self._whole(self._tables[name]) if name in self._tables else session.get(name),
+            )
+
+    def _whole(self, table: Table) -> Array:
+        whole, name = table.zeros(table.id_limit), table.placement.name
+        for ids in table.all_ids(_VALUES_AT_ONCE):
+            whole[ids] = self._client.pull({name: ids})[name]
+        return whole

@@ -1,0 +1,35 @@
+"""Arithmetic on gradients, each of which is an array or some rows of one."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..execution.session import Rows
+from ..formats.tensors import Array
+
+Gradient = Array | Rows
+
+
+def scaled(gradient: Gradient, factor: float) -> Gradient:
+    """In at least fp32."""
+    if isinstance(gradient, Rows):
+        return gradient._replace(values=np.asarray(scaled(gradient.values, factor)))
+    wide = np.float64 if gradient.dtype == np.float64 else np.float32
+    with np.errstate(all="ignore"):
+        return np.asarray(np.multiply(gradient, factor, dtype=wide))
+
+
+def dense(gradient: Gradient) -> Array:
+    if not isinstance(gradient, Rows):
+        return gradient
+    whole = np.zeros((gradient.height, *gradient.values.shape[1:]), gradient.values.dtype)
+    np.add.at(whole, gradient.rows, gradient.values)
+    return whole
+
+
+def mean(terms: Sequence[Gradient]) -> Gradient:
+    parts = [scaled(term, 1 / len(terms)) for term in terms]
+    if sparse := [part for part in parts if isinstance(part, Rows)]:
+        rows, values, heights = zip(*sparse, strict=True)
+        return Rows(np.concatenate(rows), np.concatenate(values), heights[0])
+    return np.asarray(sum(map(dense, parts)))

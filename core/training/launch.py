@@ -1,0 +1,55 @@
+"""Gives the driver the back end that a folder was converted for. Runs in a child."""
+
+from pathlib import Path
+
+from ..analysis.graph import AFTER_MINIMIZE
+from ..errors import InputError
+from ..partition.fleet.split import FleetSplit
+from ..partition.folder import is_split, read_split
+from ..partition.split import Split
+from ..progress import Progress
+from .driver import Driver
+from .local.backend import LocalBackend
+from .local.model import load_model
+from .local.standalone import StandaloneTrainer
+from .options import TrainOptions
+from .result import TrainResult
+
+_OF_RAY, _OF_FLEET = ("address", "max_restarts"), ("launch_barrier", "timeout")
+
+
+def launch(folder: Path, options: TrainOptions, progress: Progress) -> TrainResult:
+    if not is_split(folder):
+        return _in_one_process(folder, options, progress)
+    split = read_split(folder)
+    # A split's back end is imported on demand: it is large, and some of it loads only on Unix.
+    if isinstance(split, FleetSplit):
+        from .fleet.backend import train_on_fleet
+
+        return train_on_fleet(split, options, progress)
+    if options.among(*_OF_FLEET):
+        cause = f"--no-launch-barrier and --timeout are for fleet, and {folder} is split for Ray."
+        raise InputError(cause, "Leave them out.")
+    return _on_ray(split, options, progress)
+
+
+def _in_one_process(folder: Path, options: TrainOptions, progress: Progress) -> TrainResult:
+    if flag := options.among(*_OF_RAY, *_OF_FLEET):
+        remedy = "Leave the option out, or convert with --servers."
+        raise InputError(f"{flag} is for a split, and {folder} holds none.", remedy)
+    model = load_model(folder)
+    if not model.graph.trains:
+        cause = f"{model.path} computes gradients, but has no optimizer to apply them."
+        raise InputError(cause, AFTER_MINIMIZE)
+    return Driver(LocalBackend(StandaloneTrainer(model, options.device)), options, progress).run()
+
+
+def _on_ray(split: Split, options: TrainOptions, progress: Progress) -> TrainResult:
+    from .ray.actors import RayHost, connected
+    from .ray.backend import RayBackend
+
+    plan, gpus = split.plan, split.plan.trainers if options.device == "gpu" else 0
+    backend = RayBackend(split, RayHost(options.address, gpus > 0), options.device)
+    driver = Driver(backend, options, progress)
+    with connected(options.address, plan.servers + plan.trainers, gpus):
+        return driver.run()

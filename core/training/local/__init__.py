@@ -1,0 +1,1 @@
+"""The back end for a program that is not split."""

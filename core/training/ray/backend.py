@@ -1,0 +1,232 @@
+"""The running roles of a split for Ray, and what is done to all of them at once."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Concatenate
+
+import numpy as np
+
+from ...data.batches import id_limits
+from ...execution.emulation import is_emulated
+from ...formats.programs import serialise_program
+from ...formats.tensors import Array, numpy_dtype
+from ...ir.model import Cell, Value
+from ...partition.plan import TRAINER, Placement, server_role
+from ...partition.split import Split
+from ..backend import Backend, Step, Workload
+from ..checkpoints import Checkpoint, latest_sharded, writing_sharded
+from ..parameter_files import with_fused
+from ..result import Details
+from ..seeds import HashedSeeds
+from ..tables import tables_of
+from .client import summed
+from .hosting import Answer, Arguments, Call, Handle, Host, Hosted, results
+from .server import Server, start_server
+from .trainer import Trainer, joined
+
+# Whole tensors move in pieces, so that no role holds more than its shard and one of these.
+_PIECE_ELEMENTS = 2**22
+
+
+class RayBackend(Backend):
+    """Given a task to verify, it runs just that one, in lockstep, and keeps the gradients."""
+
+    seeding = HashedSeeds
+
+    def __init__(self, split: Split, host: Host, device: str, verified: int | None = None) -> None:
+        self._split, self._plan, self._host, self._device = split, split.plan, host, device
+        plan, self._verified = split.plan, verified
+        self._cut = {name: p for p in plan.parameters for name in (p.name, *p.state)}
+        self.trainers = [f"{TRAINER}-{rank}" for rank in range(plan.trainers)]
+        self.lockstep = plan.mode == "sync" or verified is not None
+        self.emulated = is_emulated(device, *split.mains())
+        # Cut loose from their programs, so that they can travel with the data.
+        self.feeds = [feed.like(Cell(name)) for name, feed in split.feeds().items()]
+        self.id_limits, self.stored = _id_limits(split), whole_tensors(split)
+        self.parameter_names = [*(p.name for p in plan.parameters), *split.on_trainers()]
+
+    def start(
+        self, workload: Workload, given: Mapping[str, Array], checkpoint: Checkpoint | None = None
+    ) -> None:
+        plan, seeds, self._done = self._plan, workload.seeds, workload.first
+
+        def files(role: str) -> dict[str, bytes]:
+            return {n: serialise_program(self._split.programs[n]) for n in plan.files(role)}
+
+        roles = enumerate(map(server_role, range(plan.servers)))
+        self._servers = self._host.start(
+            {
+                role: partial(start_server, plan, files(role), role, seeds.role(n))
+                for n, role in roles
+            }
+        )
+        keeps = self._verified is not None
+        trainer = partial(Trainer, plan, files(TRAINER), workload, self._device, keeps)
+        self._trainers = self._host.start(
+            {name: partial(trainer, rank) for rank, name in enumerate(self.trainers)}
+        )
+        self._host.wait_until_ready()
+        if checkpoint:
+            self._on_own_files(Server.restore, Trainer.restore, checkpoint.path)
+        else:
+            self._load(given)
+        self._all(self._trainers, Trainer.begin, self._servers, self.lockstep)
+
+    def run(self, until: int | None) -> Iterator[list[Step]]:
+        if not self.lockstep:
+            yield from self._run_freely(until)
+        while self.lockstep and self._done != until and (steps := self._step()):
+            self._done += 1
+            yield steps
+
+    def _step(self) -> list[Step]:
+        """One step of all the trainers that still have a batch."""
+        plan = self._plan
+        tasks = range(len(plan.tasks)) if self._verified is None else [self._verified]
+        done: dict[int, list[Step]] = {}
+        for position, task in enumerate(tasks):
+            for step in filter(
+                None, self._all(self._trainers, Trainer.compute, task, not position)
+            ):
+                done.setdefault(step.rank, []).append(step)
+            if (ranks := list(done)) and plan.mode != "geo":
+                has_norms = plan.tasks[task].norms
+                norms = summed(self._all(self._servers, Server.measure, ranks) if has_norms else [])
+                self._all(self._servers, Server.apply, ranks, norms)
+        if plan.mode == "geo":
+            self._all(self._trainers, Trainer.flush)
+        return list(map(joined, done.values()))
+
+    def _run_freely(self, until: int | None) -> Iterator[list[Step]]:
+        """Each step that a trainer makes at its own pace."""
+
+        def turn(rank: int) -> Call[tuple[list[Step], bool]]:
+            return self._trainers[rank].call(Trainer.run, until, self._host.turn_seconds)
+
+        running = {turn(rank): rank for rank in range(len(self._trainers))}
+        while running:
+            rank = running.pop(call := self._host.first(list(running)))
+            steps, has_more = call.result()
+            if has_more:
+                running[turn(rank)] = rank
+            yield from ([step] for step in steps)
+
+    def parameters(self) -> Iterator[tuple[str, Array]]:
+        return with_fused(self._parameters(), self._split.startups())
+
+    def _parameters(self) -> Iterator[tuple[str, Array]]:
+        """What every trainer has of its own is averaged."""
+        yield from ((p.name, self._whole(p, p.name)) for p in self._plan.parameters)
+        own = self._all(self._trainers, Trainer.tensors)
+        for name, value in self._split.on_trainers().items():
+            copies = [tensors[name] for tensors in own]
+            mean = np.mean(copies, axis=0, dtype=np.float64) if value.is_float else copies[0]
+            yield name, np.asarray(mean, copies[0].dtype)
+
+    def state(self) -> Iterator[tuple[str, Array]]:
+        """Of the tensors that several servers have, each one's in turn."""
+        yield from ((name, self._whole(parameter, name)) for name, parameter in self._cut.items())
+        for number, server in enumerate(self._servers):
+            for name, value in self._stored_on(number).items():
+                if name not in self._cut:
+                    (rows,) = self._all([server], Server.read, name, 0, None)
+                    yield name, rows.reshape(value.shape or ())
+        yield from self._all(self._trainers[:1], Trainer.tensors)[0].items()
+
+    def latest_checkpoint(self, root: Path) -> Checkpoint | None:
+        return latest_sharded(root, self._plan)
+
+    def write_checkpoint(self, root: Path, step: int) -> None:
+        with writing_sharded(root, step, self._plan) as folder:
+            self._on_own_files(Server.save, Trainer.save, folder)
+
+    def loss_scale(self) -> float | None:
+        name = self._plan.loss_scale
+        if name and self._plan.mode == "geo":
+            return float(self._all(self._trainers[:1], Trainer.tensors)[0][name].item())
+        return self._all(self._servers[:1], Server.read, name, 0, 1)[0].item() if name else None
+
+    def details(self) -> Details:
+        steps, pulled, pushed, peaks = zip(*self._all(self._trainers, Trainer.usage), strict=True)
+        down, up = (round(sum(moved) / max(sum(steps), 1)) for moved in (pulled, pushed))
+        return {
+            "mode": self._plan.mode,
+            "trainer_peak_bytes": max(peaks),
+            "traffic": {"pull_bytes": down, "push_bytes": up},
+        }
+
+    def stop(self) -> None:
+        self._host.stop()
+
+    def _stored_on(self, server: int) -> dict[str, Value]:
+        return self._split.startup(server_role(server)).persistables()
+
+    def _load(self, tensors: Mapping[str, Array]) -> None:
+        """Gives each role its part of these whole tensors."""
+        cut = self._cut
+        for number, server in enumerate(self._servers):
+            for name in filter(tensors.__contains__, self._stored_on(number)):
+                shard = cut[name].shard_on(number) if name in cut else None
+                rows = np.atleast_1d(tensors[name])[shard.rows if shard else slice(None)]
+                for start, stop in _pieces(rows.shape):
+                    self._all([server], Server.write, name, start, np.array(rows[start:stop]))
+        self._all(self._trainers, Trainer.load, {n: a for n, a in tensors.items() if n not in cut})
+
+    def _on_own_files(
+        self,
+        of_server: Callable[[Server, Path], None],
+        of_trainer: Callable[[Trainer, Path], None],
+        folder: Path,
+    ) -> None:
+        servers, trainers = (
+            enumerate(self._servers),
+            zip(self.trainers, self._trainers, strict=True),
+        )
+        calls = [server.call(of_server, folder / f"{server_role(n)}.npz") for n, server in servers]
+        calls += [trainer.call(of_trainer, folder / f"{name}.npz") for name, trainer in trainers]
+        results(self._host, calls)
+
+    def _whole(self, parameter: Placement, name: str) -> Array:
+        whole = np.empty(parameter.shape, numpy_dtype(parameter.dtype))
+        for shard in parameter.shards:
+            rows, server = np.atleast_1d(whole)[shard.rows], self._servers[shard.server]
+            for start, stop in _pieces(rows.shape):
+                (rows[start:stop],) = self._all([server], Server.read, name, start, stop)
+        return whole
+
+    def _all(
+        self,
+        roles: Sequence[Handle[Hosted]],
+        method: Callable[Concatenate[Hosted, Arguments], Answer],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> list[Answer]:
+        return results(self._host, [role.call(method, *args, **kwargs) for role in roles])
+
+
+def whole_tensors(split: Split) -> dict[str, Value]:
+    """Every stored tensor, with the shape that it has in the original program."""
+    programs = split.startups()
+    found = {name: value for program in programs for name, value in program.persistables().items()}
+    for parameter in split.plan.parameters:
+        for name in (parameter.name, *parameter.state):
+            found[name] = Value(Cell(name, True), found[name].dtype, parameter.shape)
+    return found
+
+
+def _id_limits(split: Split) -> dict[str, int]:
+    """For each feed of ids, the bound of the smallest table in which it is looked up."""
+    tables = tables_of(split.plan)
+    limits: dict[str, int] = {}
+    for task, main in zip(split.plan.tasks, split.mains(), strict=True):
+        sparse = ((lookup.ids, tables[lookup.table].id_limit) for lookup in task.lookups)
+        for name, limit in (*id_limits(main).items(), *sparse):
+            limits[name] = min(limit, limits.get(name, limit))
+    return limits
+
+
+def _pieces(shape: tuple[int, ...]) -> list[tuple[int, int]]:
+    rows = max(1, _PIECE_ELEMENTS // max(math.prod(shape[1:]), 1))
+    return [(start, start + rows) for start in range(0, shape[0], rows)]

@@ -1,0 +1,102 @@
+"""A trainer's side of the exchange: cuts pulls and pushes into shards, and joins the answers."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ...formats.tensors import Array
+from ...ir.dtypes import FP32
+from ...partition.plan import SplitPlan
+from ..tables import Push, Tensors, tables_of
+from .hosting import Handle
+from .server import Request, Server
+
+
+def summed(parts: Sequence[Tensors]) -> Tensors:
+    totals: Tensors = {}
+    for name, part in (item for answer in parts for item in answer.items()):
+        totals[name] = totals[name] + part if name in totals else part
+    return totals
+
+
+class SyncClient:
+    """A push waits on the servers until they are told to apply it."""
+
+    def __init__(self, plan: SplitPlan, servers: Sequence[Handle[Server]], rank: int) -> None:
+        # Of tensors and ids.
+        self.pulled_bytes = self.pushed_bytes = 0
+        self._plan, self._servers, self._rank = plan, servers, rank
+        self._tables, self._shards = tables_of(plan), {p.name: p.shards for p in plan.parameters}
+        # What goes out with the next message to each server.
+        self._outbox = [Request(rank) for _ in servers]
+
+    def pull(self, ids: Mapping[str, Array], task: int = 0) -> Tensors:
+        """Also the task's dense parameters, and the loss scale."""
+        return self.fetch(self._plan.tasks[task].pulls, ids, self._plan.loss_scale)
+
+    def push(self, push: Push) -> None:
+        self._post(push)
+        self.flush()
+
+    def flush(self) -> None:
+        self._exchange()
+
+    def fetch(
+        self, dtypes: Mapping[str, str], ids: Mapping[str, Array], scale: str | None = None
+    ) -> Tensors:
+        routes = {name: self._tables[name].routes(own) for name, own in ids.items()}
+        for name, dtype in dtypes.items():
+            for shard in self._shards[name]:
+                self._outbox[shard.server].dtypes[name] = dtype
+            for route in routes.get(name, ()):
+                self._outbox[route.server].rows[name] = route.rows
+        if scale:
+            self._outbox[0].dtypes[scale] = FP32
+        answers = self._exchange()
+        pulled = {scale: answers[0][scale]} if scale else {}
+        for name, dtype in dtypes.items():
+            if name in ids:
+                pulled[name] = self._tables[name].zeros(len(ids[name]), dtype)
+                for route in routes[name]:
+                    pulled[name][route.places] = answers[route.server][name]
+            else:
+                parts = [answers[shard.server][name] for shard in self._shards[name]]
+                pulled[name] = np.concatenate(parts) if len(parts) > 1 else parts[0]
+        self.pulled_bytes += sum(array.nbytes for array in (*pulled.values(), *ids.values()))
+        return pulled
+
+    def _post(self, push: Push) -> None:
+        """Every server gets a part, if only an empty one, so that all count the same updates."""
+        parts = [push._replace(gradients={}, ids={}) for _ in self._servers]
+        for name, gradient in push.gradients.items():
+            if name in push.ids:
+                for route in self._tables[name].routes(push.ids[name]):
+                    parts[route.server].gradients[name] = gradient.take(route.places, axis=0)
+                    parts[route.server].ids[name] = route.rows
+            else:
+                for shard in (shards := self._shards[name]):
+                    part = gradient[shard.rows] if len(shards) > 1 else gradient
+                    parts[shard.server].gradients[name] = part
+        self.pushed_bytes += sum(a.nbytes for a in (*push.gradients.values(), *push.ids.values()))
+        for request, own in zip(self._outbox, parts, strict=True):
+            request.push = own
+
+    def _exchange(self) -> list[Tensors]:
+        requests, self._outbox = self._outbox, [Request(self._rank) for _ in self._servers]
+        pairs = zip(self._servers, requests, strict=True)
+        calls = [None if r.is_empty else server.call(Server.serve, r) for server, r in pairs]
+        return [call.result() if call else {} for call in calls]
+
+
+class AsyncClient(SyncClient):
+    """A push is applied on arrival. It travels with the next pull, which halves the messages."""
+
+    def push(self, push: Push) -> None:
+        self._post(push)
+        norms: Tensors = {}
+        if self._plan.mode != "geo" and self._plan.tasks[push.task].norms:
+            for request in self._outbox:
+                request.measures = True
+            norms = summed(self._exchange())
+        for request in self._outbox:
+            request.norms = norms

@@ -1,0 +1,89 @@
+"""The original program, made to repeat one step of its conversion."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ..data.batches import Batch
+from ..execution.session import Rows, Tensor
+from ..ir.build import Builder
+from ..ir.edit import Copier, empty_like
+from ..ir.model import Program, Value
+from .backend import Gradients, Step
+from .gradients import Gradient, dense, scaled
+from .local.model import Model
+from .local.standalone import StandaloneTrainer
+
+_DROPOUT_RATES = ("p", "dropout", "dropout_prob", "dropout_probability")
+
+
+def switch_off_dropout(program: Program) -> None:
+    for op in program.walk():
+        for name in _DROPOUT_RATES if "dropout" in op.kind else _DROPOUT_RATES[1:]:
+            if op.inputs.pop(name, None) or isinstance(op.attrs.get(name), float):
+                op.attrs[name] = 0.0
+
+
+class Reference(StandaloneTrainer):
+    """Returns the original's own gradients, but runs its update on those that it is given."""
+
+    def __init__(self, model: Model, device: str) -> None:
+        super().__init__(model, device, keeps_gradients=True)
+        self._cuts: dict[tuple[str, ...], tuple[Program, list[Value], dict[str, Value]]] = {}
+
+    def step_with(self, batch: Batch, gradients: Gradients) -> Step:
+        """Where `gradients` lacks a parameter's, the original's own is applied."""
+        names = tuple(n for n in self._gradients if n in gradients and self.model.graph.trains)
+        if names not in self._cuts:
+            own = {name: self._runnable.values[self._gradients[name]] for name in names}
+            self._cuts[names] = _with_fed(self._runnable.program, own, self._fetch)
+        program, fetch, fed = self._cuts[names]
+        scale = self._gradient_scale()
+        feeds: dict[str, Tensor] = {
+            value.name: _in_form(scaled(gradients[name], scale), value)
+            for name, value in fed.items()
+        }
+        return self._step(program, fetch, {**batch, **feeds})
+
+
+def _with_fed(
+    program: Program, gradients: Mapping[str, Value], fetch: list[Value]
+) -> tuple[Program, list[Value], dict[str, Value]]:
+    """A copy in which the readers of each gradient read a feed. Also its `fetch`, and the feeds."""
+    copier, copy = Copier(), empty_like(program)
+    names, wanted = Builder(program), set(gradients.values())
+    copy.inputs += map(copier.value, program.inputs)
+    own: dict[Value, Value] = {}
+    for op in program.body.ops:
+        copy.body.ops.append(copier.op(op))
+        for value in filter(wanted.__contains__, op.results()):
+            own[value] = copier.values[value]
+            copier.values[value] = fed = value.like(names.cell("ampify.gradient"))
+            if not value.cell.persistable:
+                copier.cells[value.cell] = fed.cell
+            copy.inputs.append(fed)
+    _avoid_sparse_adam(copy)
+    feeds = {name: copier.values[value] for name, value in gradients.items()}
+    return copy, [own.get(value) or copier.values[value] for value in fetch], feeds
+
+
+def _in_form(gradient: Gradient, value: Value) -> Gradient:
+    if value.form != "rows":
+        return dense(gradient).reshape(value.shape or ()) if value.size else dense(gradient)
+    if isinstance(gradient, Rows):
+        return gradient
+    rows = np.flatnonzero(gradient.any(axis=1))
+    return Rows(rows, gradient[rows], len(gradient))
+
+
+def _avoid_sparse_adam(program: Program) -> None:
+    """Unless lazy it is defined as dense Adam, and Paddle's CPU kernel is not repeatable."""
+    builder = Builder(program)
+    for block in program.blocks():
+        with builder.rewriting(block) as ops:
+            for op in block.ops:
+                rows = op.input("grad") if op.kind in ("adam", "adamw") else None
+                if rows and rows.form == "rows" and not op.attrs.get("lazy_mode"):
+                    zeros = builder.full(0, str(rows.dtype), rows.shape or ())
+                    op.inputs["grad"] = [builder.call("add_n", inputs=[zeros, rows])]
+                ops.append(op)

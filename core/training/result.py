@@ -1,0 +1,70 @@
+"""What `train` answers."""
+
+from dataclasses import dataclass, field
+from typing import TypedDict, cast
+
+
+class Traffic(TypedDict):
+    """The mean for one trainer and step."""
+
+    pull_bytes: int
+    push_bytes: int
+
+
+class Details(TypedDict, total=False):
+    """The keys that only some back ends report."""
+
+    runtime: str
+    mode: str
+    servers: int
+    trainers: int
+    # The one role that this process played in a fleet job.
+    role: str | None
+    trainer_steps: list[int]
+    restarts: int
+    trainer_peak_bytes: int
+    traffic: Traffic
+
+
+class TrainReport(Details):
+    passed: bool
+    steps: int
+    losses: list[float]
+    first_step: int
+    loss_scale: float | None
+    skipped_steps: int
+    emulated: bool
+    seconds: float
+    notes: list[str]
+    warnings: list[str]
+    failures: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainResult:
+    # One for each step of this run, averaged over the trainers.
+    losses: list[float]
+    # The step at which this run began: 0 unless it resumed.
+    first_step: int = 0
+    # The scale at the end, and the number of steps that overflowed in this run.
+    loss_scale: float | None = None
+    skipped_steps: int = 0
+    # Whether low precision ran on fp32 kernels with rounding.
+    emulated: bool = False
+    # The time in the steps, without start-up.
+    seconds: float = 0.0
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    failures: tuple[str, ...] = ()
+    details: Details = field(default_factory=lambda: Details())
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures
+
+    @property
+    def report(self) -> TrainReport:
+        """What `--json` prints."""
+        own = {name: held for name, held in vars(self).items() if name != "details"}
+        head = {"passed": self.passed, "steps": len(self.losses)}
+        return cast(TrainReport, {**head, **own, **self.details})

@@ -1,0 +1,125 @@
+"""Embedding tables: which ids they take, where a row lives, and how a trainer reaches it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from ..errors import InputError
+from ..execution.session import Rows
+from ..formats.tensors import Array, numpy_dtype
+from ..partition.plan import Placement, SplitPlan
+from .gradients import Gradient, scaled
+
+Tensors = dict[str, Array]
+
+
+class Push(NamedTuple):
+    """One trainer's gradients, times `scale`. `ids` says which rows a table's gradient holds."""
+
+    gradients: Tensors
+    ids: Tensors
+    task: int = 0
+    scale: float = 1.0
+    overflow: bool = False
+
+
+class TableClient(Protocol):
+    """A trainer's way to the parameters: on servers, or in a copy that stands in for them."""
+
+    def pull(self, ids: Mapping[str, Array], task: int = 0) -> Tensors:
+        """Those rows of each table, and what else the task must be given. Checks the ids."""
+
+    def push(self, push: Push) -> None: ...
+
+    def flush(self) -> None:
+        """Waits until the servers have all that was pushed."""
+
+
+class Route(NamedTuple):
+    """The ids at `places` are the `rows` of this server's shard."""
+
+    server: int
+    places: Array
+    rows: Array
+
+
+@dataclass(frozen=True)
+class Table:
+    """Nothing else knows that a table has a height, or how its rows are dealt out."""
+
+    placement: Placement
+
+    @property
+    def id_limit(self) -> int:
+        return self.placement.shape[0]
+
+    @property
+    def width(self) -> int:
+        return self.placement.shape[1]
+
+    def zeros(self, count: int, dtype: str | None = None) -> Array:
+        kind = numpy_dtype(dtype or self.placement.dtype)
+        return np.zeros((count, self.width), kind)
+
+    def checked(self, ids: Array) -> Array:
+        if len(outside := ids[(ids < 0) | (ids >= self.id_limit)]):
+            raise InputError(
+                f"the data looks up row {outside[0]} of {self.placement.name}, "
+                f"which has {self.id_limit:,} rows.",
+                "Check the ids in --data.",
+            )
+        return ids
+
+    def routes(self, ids: Array) -> list[Route]:
+        """One for each shard, even if it has none of the ids."""
+        shards = self.placement.shards
+        rows, homes = np.divmod(self.checked(ids), len(shards))
+        places = (np.flatnonzero(homes == position) for position in range(len(shards)))
+        return [Route(s.server, own, rows[own]) for s, own in zip(shards, places, strict=True)]
+
+    def all_ids(self, values_at_once: int) -> Iterator[Array]:
+        count = max(values_at_once // self.width, 1)
+        for start in range(0, self.id_limit, count):
+            yield np.arange(start, min(start + count, self.id_limit))
+
+
+def tables_of(plan: SplitPlan) -> dict[str, Table]:
+    return {p.name: Table(p) for p in plan.parameters if p.sparse}
+
+
+def unscaled(push: Push, plan: SplitPlan) -> dict[str, Gradient]:
+    """The gradients in the form in which a program that holds the whole tables has them."""
+    found: dict[str, Gradient] = dict(push.gradients)
+    for name, table in tables_of(plan).items():
+        if name in push.ids:
+            found[name] = Rows(push.ids[name], push.gradients[name], table.id_limit)
+    return {name: scaled(gradient, 1 / (push.scale or 1)) for name, gradient in found.items()}
+
+
+class RowCache:
+    """A trainer's copies of some rows. `state` is what it keeps beside each, to write it back."""
+
+    def __init__(self, table: Table) -> None:
+        self._slots: dict[int, int] = {}
+        self.rows, self.state = table.zeros(0), table.zeros(0)
+
+    def ids(self) -> Array:
+        """In the order of their slots."""
+        return np.fromiter(self._slots, np.int64, len(self._slots))
+
+    def find(self, ids: Array) -> Array:
+        """Each id's slot, or -1."""
+        return np.array([self._slots.get(row, -1) for row in ids.tolist()], np.int64)
+
+    def missing(self, ids: Array) -> Array:
+        return np.unique(ids[self.find(ids) < 0])
+
+    def add(self, ids: Array, rows: Array, state: Array | float = 0) -> None:
+        start, stop = len(self._slots), len(self._slots) + len(ids)
+        if stop > len(self.rows):
+            room = ((0, 2 * stop - len(self.rows)), (0, 0))
+            self.rows, self.state = np.pad(self.rows, room), np.pad(self.state, room)
+        self.rows[start:stop], self.state[start:stop] = rows, state
+        self._slots.update(zip(ids.tolist(), range(start, stop), strict=True))
