@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 # Shorter work draws no bar, and does not pay for importing rich.
 _BAR_DELAY_SECONDS = 0.25
+_LINE_SECONDS = 10
 
 
 @dataclass
@@ -149,8 +151,30 @@ def _rich_bar() -> Any:
     )
 
 
-def terminal_progress() -> Progress:
-    return _Bars() if sys.stderr.isatty() and not console.quiet else Progress()
+class _Lines(Progress):
+    """For a log, where a bar cannot be redrawn. Only work that tells its status shows."""
+
+    def __init__(self) -> None:
+        self._last = time.monotonic()
+
+    @contextmanager
+    def task(self, title: str, total: int | None = None) -> Iterator[Advance]:
+        done = 0
+
+        def advance(amount: int = 1, /, status: str = "") -> None:
+            nonlocal done
+            done += amount
+            if status and time.monotonic() - self._last >= _LINE_SECONDS:
+                self._last = time.monotonic()
+                _write(sys.stderr, f"{title}, {done}{f'/{total}' if total else ''}: {status}", {})
+
+        yield advance
+
+
+def terminal_progress(logs: bool = False) -> Progress:
+    if console.quiet:
+        return Progress()
+    return _Bars() if sys.stderr.isatty() else _Lines() if logs else Progress()
 
 
 def labelled(label: str, lines: Sequence[str], total: int = 0) -> list[tuple[str, str]]:

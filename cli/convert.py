@@ -10,7 +10,17 @@ from ampify.core.options import DTYPES, LEVELS, LOSS_SCALINGS, MODES, RUNTIMES
 
 from .console import common_options, console, finish, print_json, terminal_progress, warn
 from .convert_summary import show_conversion, show_conversions
-from .flags import PATH, GroupedCommand, Word, flag, gates, given, group, target_flag
+from .flags import (
+    PATH,
+    GroupedCommand,
+    Word,
+    agreement_flags,
+    flag,
+    gates,
+    given,
+    group,
+    target_flag,
+)
 from .folders import finish_folder, tell
 
 _FLAGS = [
@@ -43,7 +53,13 @@ _FLAGS = [
     *group(
         "Data (needs Paddle)",
         flag("--inputs", type=PATH, help="Feeds: an .npz, a folder of them, or file.py:function."),
-        flag("--tolerance", type=float, metavar="T", help="Keep ops in fp32 until error <= T."),
+        flag(
+            "--tolerance",
+            type=float,
+            metavar="T",
+            help="Keep ops in fp32 until error <= T. [1e-2; 1e-1 for bfloat16]",
+        ),
+        *agreement_flags("Keep ops in fp32 until this share of answers is the same."),
     ),
     *group(
         "Training",
@@ -91,7 +107,7 @@ def command(models: tuple[Path, ...], **flags: Any) -> None:
       ampify convert main.pdmodel --startup startup.pdmodel
       ampify convert main.pdmodel --startup startup.pdmodel --servers 2 --trainers 2
     """
-    result = core.convert(models, progress=terminal_progress(), **given(flags))
+    result = core.convert(models, progress=terminal_progress(logs=True), **given(flags))
     output = result.output and str(result.output)
     if isinstance(result, core.FolderResult):
         tell(result, {"output": output, "companions": result.companions})

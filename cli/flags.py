@@ -76,6 +76,19 @@ def gates() -> list[click.Parameter]:
     )
 
 
+def agreement_flags(what_it_does: str) -> list[Flag]:
+    return [
+        flag("--min-agreement", type=float, metavar="F", help=what_it_does),
+        flag(
+            "--metric",
+            multiple=True,
+            metavar="[OUTPUT=]M",
+            help="What an answer is: argmax, ctc, mask, boxes, cosine, value, "
+            "or file.py:function. [inferred]",
+        ),
+    ]
+
+
 def given(flags: dict[str, Any]) -> dict[str, Any]:
     """The flags that the user typed, so that core's defaults and a config file fill the rest."""
     return {name: value for name, value in flags.items() if value not in (None, ())}

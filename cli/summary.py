@@ -2,9 +2,9 @@
 
 import math
 
-from ampify.core.report.schema import Destination, Json, Sections, Survey, Surveys
+from ampify.core.report.schema import DataSection, Destination, Sections, Survey, Surveys
 from ampify.core.report.survey import each_program
-from ampify.core.report.units import counted
+from ampify.core.report.units import counted, share
 
 from .console import labelled
 from .split_summary import split_rows
@@ -37,9 +37,21 @@ def section_rows(report: Sections) -> list[tuple[str, str]]:
     return rows + (_data_rows(report["data"]) if report.get("data") else [])
 
 
-def _data_rows(data: Json) -> list[tuple[str, str]]:
+def _data_rows(data: DataSection) -> list[tuple[str, str]]:
     limit = f" (tolerance {data['tolerance']:g})" if data["tolerance"] else ""
-    return [("error", f"{error_figure(data['error'])} on {counted(data['files'], 'file')}{limit}")]
+    rows = [("error", f"{error_figure(data['error'])} on {counted(data['files'], 'file')}{limit}")]
+    if "agreement" in data:  # an older report has none
+        figure = agreement_figure(data["agreement"], data["metrics"], data["min_agreement"])
+        rows.append(("agreement", figure))
+    if held := data.get("held_out"):
+        figures = f"error {error_figure(held['error'])}, agreement {share(held['agreement'])}"
+        rows.append(("held out", f"{figures} on {held['files']} of those files"))
+    return rows
+
+
+def agreement_figure(agreement: float, metrics: list[str], least: float | None) -> str:
+    limit = "" if least is None else f" (at least {share(least)})"
+    return f"{share(agreement)} by {', '.join(dict.fromkeys(metrics))}{limit}"
 
 
 def error_figure(error: float | None) -> str:

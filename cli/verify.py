@@ -7,13 +7,13 @@ import click
 
 from ampify import core
 from ampify.core.options import DEVICES
-from ampify.core.report.survey import Json
-from ampify.core.report.units import counted
+from ampify.core.report.units import counted, share
+from ampify.core.report.verdict import InputsEntry, OutputEntry, Verdict
 
 from .console import common_options, console, finish, labelled, print_json, terminal_progress, warn
-from .flags import PATH, GroupedCommand, Word, flag, given, group, target_flag
+from .flags import PATH, GroupedCommand, Word, agreement_flags, flag, given, group, target_flag
 from .folders import finish_folder, show_models, tell
-from .summary import error_figure
+from .summary import agreement_figure, error_figure
 
 _SHOWN = 8
 
@@ -25,6 +25,7 @@ _FLAGS = [
             "--inputs", type=PATH, help="An .npz, a folder of them, or file.py:function. [seeded]"
         ),
         flag("--tolerance", type=float, metavar="T", help="[1e-2; 1e-1 for bfloat16]"),
+        *agreement_flags("Exit 1 if a smaller share of the answers is the same."),
         flag("--shape", multiple=True, metavar="NAME=1,3,..", help="A seeded feed's shape."),
         flag("--params", type=PATH, help="The original's weights, if not beside its program."),
         flag("--device", type=Word(DEVICES), help="cpu emulates low precision. [cpu]"),
@@ -50,6 +51,7 @@ def command(original: Path, converted: Path, **flags: Any) -> None:
     \b
     Examples:
       ampify verify det det_amp --inputs pages.npz
+      ampify verify rec rec_amp --inputs lines --metric ctc --min-agreement 0.99
       ampify verify det det_amp --shape x=1,3,640,640 --tolerance 5e-3
     """
     result = core.verify(original, converted, progress=terminal_progress(), **given(flags))
@@ -74,28 +76,40 @@ def _finish_several(result: core.FolderResult[core.VerifyResult], converted: Pat
     facts = {id(m): dict(_facts(m.report)) for m in result.results.values() if m.error is not None}
     labels = [label for label in next(iter(facts.values()), ()) if label not in ("", "outputs")]
     errors = [model.error for model in result.results.values() if model.error is not None]
-    tell(result, {"error": max(errors, default=None)})
+    shares = [model.agreement for model in result.results.values() if model.agreement is not None]
+    tell(result, {"error": max(errors, default=None), "agreement": min(shares, default=None)})
     _show_verdict(result.passed, converted)
     show_models(result, labels, lambda m: [facts.get(id(m), {}).get(key, "-") for key in labels])
     finish_folder(result)
 
 
-def _facts(report: Json) -> list[tuple[str, str]]:
+def _facts(report: Verdict) -> list[tuple[str, str]]:
     how = "low precision emulated on the CPU" if report["emulated"] else f"on {report['device']}"
     rows = [
         ("error", f"{error_figure(report['error'])} (tolerance {report['tolerance']:g})"),
         ("run", how),
         ("inputs", _inputs(report["inputs"])),
     ]
+    if report["agreement"] is not None:
+        metrics = [output["metric"] for output in report["outputs"]]
+        figure = agreement_figure(report["agreement"], metrics, report["min_agreement"])
+        rows.insert(1, ("agreement", figure))
     if "steps" in report:
         rows.append(("steps", f"{report['steps']} applied, {report['skipped_steps']} skipped"))
         rows.append(("loss error", error_figure(report["loss_error"])))
     worst = sorted(report["outputs"], key=lambda output: -output["error"])[:_SHOWN]
-    lines = [f"{output['name']} {error_figure(output['error'])}" for output in worst]
-    return rows + labelled("outputs", lines)
+    return rows + labelled("outputs", list(map(_output, worst)))
 
 
-def _inputs(inputs: Json) -> str:
+def _output(output: OutputEntry) -> str:
+    line = f"{output['name']} {error_figure(output['error'])}"
+    if "metric" not in output:
+        return line
+    answers = counted(output["answers"], "answer")
+    return f"{line}, {share(output['agreement'])} of {answers} by {output['metric']}"
+
+
+def _inputs(inputs: InputsEntry) -> str:
     if inputs["seeded"] is None:
         return counted(inputs["files"], "file")
     shapes = [f"{name} {shape}" for name, shape in inputs["seeded"].items()]

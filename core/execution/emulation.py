@@ -17,11 +17,9 @@ from ..ir.build import Builder
 from ..ir.dtypes import FP16, FP32, LOW, ROUNDING_ERROR
 from ..ir.edit import Copier
 from ..ir.model import Block, Op, Program, Value
-from ..ir.ports import CARRIERS, CONTROL_FLOW
+from ..ir.ports import CARRIERS, CONTROL_FLOW, MAIN_PORTS
 from .master_emulation import rewire_onto_masters
 from .session import Rows, Session, Tensor, load_paddle
-
-MAIN_PORTS = ("out", "output", "y")
 
 # Their results are elements of their operands, which are rounded already.
 _EXACT = (CARRIERS | CONTROL_FLOW).union(

@@ -1,46 +1,65 @@
-"""An inference program in Paddle's executor, where its tensors can be looked at."""
+"""Inference programs in Paddle's executor, where their tensors can be looked at."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
 
 from ..data.feeds import Feeds
 from ..formats.arrays import Lod
-from ..formats.tensors import Array, numpy_dtype
+from ..formats.tensors import Array, Record, numpy_dtype
 from ..formats.weights import Weights
+from ..ir.build import Builder
+from ..ir.edit import Copier
 from ..ir.model import Program, Value
 from .emulation import for_device, rounded
 from .session import Session
 
 
+class Executor:
+    """The `Runtime` that emulates low precision on a CPU.
+
+    Its runners share one copy of the weights, so a search reads only those that a trial changes.
+    """
+
+    def __init__(self, device: str = "cpu") -> None:
+        self.device, self.session = device, Session(device)
+        # Where each tensor in the session came from, and the dtype that it was rounded to.
+        self.held: dict[str, tuple[Record, str | None]] = {}
+
+    def load(self, program: Program, weights: Weights) -> "ExecutorRunner":
+        return ExecutorRunner(program, weights, self)
+
+
 class ExecutorRunner:
     """`program` is the written one, and `runnable` what Paddle is given in its place."""
 
-    def __init__(self, program: Program, weights: Weights, device: str = "cpu") -> None:
-        self.program, self.session = program, Session(device)
-        self._emulation = for_device(program, device)
+    def __init__(self, program: Program, weights: Weights, executor: Executor) -> None:
+        self.program, self.session, self._held = program, executor.session, executor.held
+        self._emulation = for_device(program, executor.device)
         self.runnable = self._emulation.program
         self._dtypes = {feed.name: str(feed.dtype) for feed in program.feeds()}
         stored = program.persistables()
-        written = {value.name for op in program.walk() for value in op.results()}
-        self._state = {}
-        for name, array in weights.arrays():
-            if name in stored:
-                tensor = self._emulation.tensor(name, array)
-                self.session.set(name, tensor)
-                if name in written:
-                    self._state[name] = tensor
+        self._records = {name: r for name, r in weights.records.items() if name in stored}
+        self._state = stored.keys() & {v.name for op in program.walk() for v in op.results()}
+        weakref.finalize(self, self.session.forget, self.runnable).atexit = False
 
     def value(self, written: Value) -> Value:
         """What stands for a written value in `runnable`."""
         return self._emulation.values[written]
 
-    def run(
-        self, feeds: Feeds, variant: Program | None = None, fetch: Sequence[Value] | None = None
-    ) -> list[Array]:
-        """Runs `runnable`, or a variant of it, from the saved state and the same random seed."""
-        self.session.update(self._state)
+    def run(self, feeds: Feeds) -> list[Array]:
+        return self.session.run(self.runnable, self.prepare(feeds))
+
+    def prepare(self, feeds: Feeds) -> Feeds:
+        """Each run starts from the saved state and the same random seed."""
+        for name, record in self._records.items():
+            low, held = self._emulation.low.get(name), self._held.get(name)
+            if name in self._state or not held or held[0] is not record or held[1] != low:
+                self.session.set(name, self._emulation.tensor(name, record.read()))
+                self._held[name] = record, low
         self.session.seed(0)
-        given = {name: self._feed(name, tensor) for name, tensor in feeds.items()}
-        return self.session.run(variant or self.runnable, given, fetch)
+        return {name: self._feed(name, tensor) for name, tensor in feeds.items()}
 
     def _feed(self, name: str, given: Array | Lod) -> Array | Lod:
         if isinstance(given, Lod):
@@ -51,3 +70,28 @@ class ExecutorRunner:
         if name in self._emulation.low:
             return rounded(array, self._emulation.low[name])
         return array.astype(numpy_dtype(self._dtypes[name]), copy=False)
+
+
+class Variant:
+    """A copy of a runner's program, to add ops to before it first runs."""
+
+    def __init__(self, runner: ExecutorRunner) -> None:
+        self._runner, self._copier, self.session = runner, Copier(), runner.session
+        self.program = self._copier.program(runner.runnable)
+        self.builder = Builder(self.program)
+        weakref.finalize(self, self.session.forget, self.program).atexit = False
+
+    def value(self, written: Value) -> Value:
+        return self._copier.values[self._runner.value(written)]
+
+    def run(
+        self, feeds: Feeds, fetch: Sequence[Value] = (), sizes: Mapping[Value, int] | None = None
+    ) -> Iterator[tuple[Value, Array]]:
+        """It runs as its results are taken."""
+        return self.session.stream(self.program, self._runner.prepare(feeds), fetch, sizes)
+
+    def totals(self, feeds: Feeds, counters: Sequence[Value]) -> list[float]:
+        """What one run adds up in these stored numbers."""
+        self.session.update((counter.name, np.zeros(1, np.float32)) for counter in counters)
+        self.session.run(self.program, self._runner.prepare(feeds), [])
+        return [float(self.session.get(counter.name).item()) for counter in counters]

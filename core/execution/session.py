@@ -26,6 +26,7 @@ from ..ir.build import Builder
 from ..ir.dtypes import BF16
 from ..ir.edit import Copier, feeds_as_inputs, remove_ops
 from ..ir.model import Format, Op, Program, Value
+from .segments import Segment, segments
 
 _FLAGS = {
     "GLOG_minloglevel": "2",
@@ -77,7 +78,9 @@ def _executing(format: Format) -> Iterator[None]:
 class _Compiled:
     executor: Any
     # For each fetch, the variable that holds it, or its place among the executor's results.
-    sources: list[str | int]
+    sources: dict[Value, str | int]
+    fills: dict[str, Array]
+    empties: list[str]
     # Paddle refers to the program without owning it.
     native: Any
     is_reusable: bool
@@ -99,7 +102,7 @@ class Session:
             )
         self._place = core.CUDAPlace(0) if device == "gpu" else core.CPUPlace()
         self._scope = core.Scope()
-        self._compiled: dict[tuple[Any, ...], _Compiled] = {}
+        self._compiled: dict[tuple[Any, ...], list[_Compiled]] = {}
         self._rows: set[str] = set()
         weakref.finalize(self, _release, self._compiled, self._scope).atexit = False
 
@@ -163,26 +166,40 @@ class Session:
 
         Any value of the program's top block can be fetched, even if its cell is overwritten later.
         """
-        feeds = feeds or {}
+        wanted = [value for _, value in program.fetches()] if fetch is None else fetch
+        found = dict(self.stream(program, feeds or {}, wanted))
+        return [found[value] for value in wanted]
+
+    def stream(
+        self,
+        program: Program,
+        feeds: Mapping[str, Tensor],
+        fetch: Sequence[Value],
+        sizes: Mapping[Value, int] | None = None,
+    ) -> Iterator[tuple[Value, Any]]:
+        """Gives each of `fetch` soon after it is made: with their `sizes`, in bounded memory."""
         self.update(feeds)
-        key = (program, tuple(feeds), None if fetch is None else tuple(fetch))
-        with _executing(program.format):
-            if key not in self._compiled:
-                wanted = [value for _, value in program.fetches()] if fetch is None else fetch
-                self._compiled[key] = self._compile(program, feeds, wanted)
-            compiled = self._compiled[key]
-            if not compiled.is_reusable:
-                del self._compiled[key]
-            fetched = compiled.executor.run([], False)._move_to_list()
-        return [
-            self._read(source) if isinstance(source, str) else _from_paddle(fetched[source])
-            for source in compiled.sources
-        ]
+        key = (program, tuple(feeds), tuple(fetch))
+        if key not in self._compiled:
+            with _executing(program.format):
+                parts = segments(program, fetch, sizes or {})
+                self._compiled[key] = [self._compile(part, feeds, len(parts) > 1) for part in parts]
+        steps = self._compiled[key]
+        if not all(step.is_reusable for step in steps):
+            del self._compiled[key]
+        for step in steps:
+            self.update(step.fills)
+            with _executing(program.format):
+                fetched = step.executor.run([], False)._move_to_list()
+            for name in step.empties:
+                self._scope.find_var(name).get_tensor()._clear()
+            for value, at in step.sources.items():
+                yield value, self._read(at) if isinstance(at, str) else _from_paddle(fetched[at])
 
     def forget(self, program: Program) -> None:
         """Frees what was compiled for a program that will not run again."""
-        for key in [key for key in self._compiled if key[0] is program]:
-            del self._compiled[key]
+        for key in [key for key in list(self._compiled) if key[0] is program]:
+            self._compiled.pop(key, None)
 
     def _read(self, name: str) -> Any:
         variable = self._scope.find_var(name)
@@ -192,16 +209,21 @@ class Session:
         rows = np.array(sparse.rows(), np.int64)
         return Rows(rows, _from_paddle(sparse.get_tensor()), sparse.height())
 
-    def _compile(self, program: Program, feeds: Iterable[str], fetch: Sequence[Value]) -> _Compiled:
-        runnable, sources = _with_fetches(program, fetch)
-        if program.format == "desc":
-            # Only persistable variables are looked up in the session's scope.
+    def _compile(self, segment: Segment, feeds: Iterable[str], is_one_of_many: bool) -> _Compiled:
+        program = segment.program
+        runnable, sources = _with_fetches(program, list(segment.fetch.values()))
+        if program.format == "desc" or is_one_of_many:
+            # ProgramDesc looks only for persistable variables in the session's scope, and PIR
+            # frees the others once they are read.
             fed = set(feeds)
             for value in runnable.inputs:
                 value.cell.persistable |= value.name in fed
         for value in runnable.inputs:
             if value.cell.is_parameter and not value.cell.persistable and not self.has(value.name):
                 self.set(value.name, np.zeros(value.shape or (), numpy_dtype(str(value.dtype))))
+        # An executor makes a variable of its own for one that it does not find.
+        fills = {value.name: np.zeros(1, numpy_dtype(str(value.dtype))) for value in segment.fills}
+        self.update(fills)
         stored = runnable.persistables()
         self._rows.update(name for name, value in stored.items() if value.form == "rows")
         if program.format == "pir" and stored.keys() - {value.name for value in runnable.inputs}:
@@ -214,12 +236,13 @@ class Session:
         executor = core.StandaloneExecutor(place, plan, self._scope)
         # No op empties a ProgramDesc tensor array, so a second run would append to the first's.
         has_array = program.format == "desc" and any(v.form == "array" for v in program.values())
-        return _Compiled(executor, sources, native, is_reusable=not has_array)
+        places = dict(zip(segment.fetch, sources, strict=True))
+        return _Compiled(executor, places, fills, segment.empties, native, not has_array)
 
     def _native(self, program: Program) -> Any:
         data = serialise_program(program)
         if program.format == "desc":
-            return _with_gradient_defaults(self._core.ProgramDesc(data))
+            return _prepared(self._core.ProgramDesc(data))
         if not hasattr(self._core, "deserialize_pir_program"):
             raise RunError(
                 f"Paddle {self._paddle.__version__} cannot run a PIR program.",
@@ -233,11 +256,13 @@ class Session:
         return native
 
 
-def _with_gradient_defaults(native: Any) -> Any:
-    """Paddle fills in the flags that an op gained in later releases, but not its gradient's."""
+def _prepared(native: Any) -> Any:
     defaults = cache(load_paddle().base.core.get_op_attrs_default_value)
     for block in map(native.block, range(native.num_blocks())):
         for op in map(block.op, range(block.op_size())):
+            # The executor would keep several copies of it, which outweigh a small op.
+            op.remove_attr("op_callstack")
+            # Paddle fills in the flags that an op gained in later releases, but not its gradient's.
             if op.type().endswith("_grad"):
                 for name, default in defaults(op.type().removesuffix("_grad").encode()).items():
                     if isinstance(default, bool) and not op.has_attr(name):
@@ -245,7 +270,7 @@ def _with_gradient_defaults(native: Any) -> Any:
     return native
 
 
-def _release(compiled: dict[Any, _Compiled], scope: Any) -> None:
+def _release(compiled: dict[Any, list[_Compiled]], scope: Any) -> None:
     compiled.clear()
     scope._remove_from_pool()
 

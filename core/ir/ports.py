@@ -19,6 +19,8 @@ CARRIERS = frozenset(
 )
 FILLS = frozenset({"full", "full_like", "full_with_tensor", "full_batch_size_like"})
 CONTROL_FLOW = frozenset({"while", "if", "yield"})
+# Kernels always set the results on these ports, and leave some others unset.
+MAIN_PORTS = ("out", "output", "y")
 
 
 @cache

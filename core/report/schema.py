@@ -92,10 +92,39 @@ class Survey(TypedDict):
     added_ops: list[AddedOpEntry]
 
 
+class OpMeasure(TypedDict):
+    """The nonzero magnitudes of an op's results, and their error on the first file."""
+
+    number: int
+    largest: float
+    smallest: float | None
+    error: float | None
+
+
+class HeldOut(TypedDict):
+    files: int
+    error: float
+    agreement: float
+
+
+class DataSection(TypedDict):
+    """What `--inputs` showed, on all the files. `metrics` has one for each output."""
+
+    files: int
+    tolerance: float
+    error: float
+    min_agreement: float | None
+    agreement: float
+    metrics: list[str]
+    # The files that had no part in the search, where there were enough.
+    held_out: HeldOut | None
+    ops: list[OpMeasure]
+
+
 class Sections(TypedDict, total=False):
     """What only some kinds of program have."""
 
-    data: Json
+    data: DataSection
     training: TrainingSection
     split: SplitSection
 

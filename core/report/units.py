@@ -11,3 +11,8 @@ def size(nbytes: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def share(part: float) -> str:
+    """Rounded down, so that 100% means all."""
+    return f"{int(part * 1e4 + 1e-6) / 100:g}%"

@@ -2,8 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from difflib import SequenceMatcher
 
 import numpy as np
@@ -13,21 +12,9 @@ from ..ir.dataflow import links, upstream
 from ..ir.dtypes import LARGEST, LOW, SMALLEST_NORMAL
 from ..ir.model import Op, Program, Value
 from ..ir.ports import has_trait
+from ..report.verdict import CulpritEntry
 from .measures import error
 from .probes import Range, Sight
-
-
-@dataclass(frozen=True)
-class Culprit:
-    """`number` is the op's in the original, and the range that of its result there."""
-
-    number: int | None
-    type: str
-    tensor: str
-    largest: float | None
-    smallest: float | None
-    source: str | None
-    text: str
 
 
 def pair_ops(original: Program, converted: Program) -> dict[Op, Op]:
@@ -95,7 +82,15 @@ class Contrast:
         both = min(len(got), len(expected))
         return error(got[:both][turns], expected[:both][turns])
 
-    def first_overflow(self, outputs: Iterable[Value] | None = None) -> Culprit | None:
+    def culprit(self, errors: Sequence[float], tolerance: float) -> CulpritEntry | None:
+        """What makes the outputs with these errors miss the tolerance."""
+        outputs = zip(self.converted.fetches(), errors, strict=True)
+        failed = {value: found for (_, value), found in outputs if found > tolerance}
+        broken = [value for value, found in failed.items() if math.isinf(found)]
+        overflow = self.first_overflow(broken) if broken else None
+        return overflow or self._first_divergence(failed, tolerance)
+
+    def first_overflow(self, outputs: Iterable[Value] | None = None) -> CulpritEntry | None:
         """Where the new NaN or infinity in `outputs` arose, or else the first in the program."""
         turns = {v: turn for v in self.got if (turn := self._overflow_turn(v)) is not None}
 
@@ -109,7 +104,7 @@ class Contrast:
         value = self._earliest(turns)
         return self._culprit(value, self._overflow_text(value)) if value else None
 
-    def first_divergence(self, outputs: Iterable[Value], tolerance: float) -> Culprit | None:
+    def _first_divergence(self, outputs: Iterable[Value], tolerance: float) -> CulpritEntry | None:
         """The first op, of those that `outputs` come from, whose error passes the tolerance."""
         reaching = self._reaching(outputs, lambda op: True) & self._pairs.keys()
         errors = {v: e for v in self.got if v.producer in reaching and (e := self.error(v))}
@@ -199,7 +194,7 @@ class Contrast:
     def _mention(self, op: Op) -> str:
         return f"op {self._numbers[op]} ({op.type})" if op in self._numbers else f"a {op.type}"
 
-    def _culprit(self, value: Value, what: str) -> Culprit:
+    def _culprit(self, value: Value, what: str) -> CulpritEntry:
         twin = self._twins.get(value, value)
         op = twin.producer
         subject = self._mention(op) if op and op.kind != "feed" else f"the feed {twin.name}"
@@ -211,15 +206,15 @@ class Contrast:
         found = self.expected[value].range if value in self.expected else None
         line = source_line(op) if op else None
         text = f"{subject} {what}{_range_text(twin, found)}" + (f". From {line}" if line else "")
-        return Culprit(
-            self._numbers.get(op) if op else None,
-            op.type if op else "feed",
-            twin.name,
-            found.largest if found else None,
-            found.smallest if found and found.largest else None,
-            line,
-            text,
-        )
+        return {
+            "number": self._numbers.get(op) if op else None,
+            "type": op.type if op else "feed",
+            "tensor": twin.name,
+            "largest": found.largest if found else None,
+            "smallest": found.smallest if found and found.largest else None,
+            "source": line,
+            "text": text,
+        }
 
 
 def _range_text(value: Value, found: Range | None) -> str:

@@ -1,4 +1,4 @@
-"""Measures a model on the user's inputs, and says which ops must stay in fp32."""
+"""Measures a model on the user's inputs, and keeps in fp32 what it takes to meet a goal."""
 
 import math
 import tempfile
@@ -6,38 +6,39 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ..amp.plan import Context
 from ..data.feeds import read_feeds
-from ..execution.executor import ExecutorRunner
+from ..errors import CheckError
+from ..execution.executor import Executor
 from ..execution.runtime import Runtime
 from ..formats.programs import read_program
-from ..ir.dataflow import Groups, readers
-from ..ir.dtypes import LARGEST, SMALLEST_NORMAL
-from ..ir.model import Op, Program, Value
-from ..ir.ports import CARRIERS, role
+from ..ir.model import Program, Value
+from ..ir.ports import has_trait
 from ..options import ConvertOptions, Region
 from ..progress import Progress
+from ..report.schema import DataSection, HeldOut, OpMeasure
+from ..report.units import counted
 from .blame import Contrast
 from .comparison import SavedModel, run_on_file
+from .evidence import Evidence
+from .goal import Goal
 from .measures import TOLERANCES
 from .probes import Observer, Range
-from .search import search
-from .trials import Conversion, Trials, fp32_region
+from .ranges import range_regions
+from .scoring import Scorer, Scores, total
+from .search import Limits, UnreachableError, search
+from .trials import Conversion, Trials
 
-# Inputs that were not measured may give values this many times larger, or smaller.
-_HEADROOM = 4
-# The ports at which a value that rounds to zero gives an infinity.
-_POLES = {"divide": "y"} | dict.fromkeys(("log", "log2", "log10", "reciprocal", "rsqrt"), "x")
+# One file in this many is held out of the search.
+_HOLD_OUT = 4
 
 
 @dataclass(frozen=True)
 class Calibration:
     regions: list[Region]
     warnings: list[str]
-    # The "data" section of report.json.
-    section: dict[str, Any]
+    section: DataSection
 
 
 def calibrate(
@@ -45,103 +46,191 @@ def calibrate(
     options: ConvertOptions,
     context: Context,
     files: list[Path],
-    tolerance: float | None,
+    goal: Goal,
     progress: Progress,
     runtime: Runtime | None = None,
 ) -> Calibration:
-    """Runs in a child process. `options` are resolved."""
-    program = read_program(model.path)
-    conversion = Conversion(program, model.weights, options, context, runtime)
-    original = ExecutorRunner(program, model.weights)
-    observer = Observer(original)
-    ranges: dict[Value, Range] = defaultdict(Range)
+    """Runs in a child process. `options` are resolved. A `runtime` gives all the outputs."""
+    executor = Executor()
+    plain = Conversion(
+        read_program(model.path), model.weights, options, context, runtime or executor
+    )
     with tempfile.TemporaryDirectory() as folder:
-        trials = Trials(program, Path(folder))
-        with progress.task("Measuring ranges", len(files)) as advance:
-            for file in files:
-                feeds, expected = run_on_file(original, file)
-                trials.add(file, expected)
-                for value, sight in observer.observe(feeds).items():
-                    ranges[value] |= sight.range
+        state = _Calibrator(plain, executor, files, goal, progress, Path(folder))
+        conversion = state.mended()
+        regions = list(conversion.options.region[len(options.region) :])
+        section = state.section(conversion)
+        return Calibration(regions, state.warnings, section)
+
+
+class _Calibrator:
+    def __init__(
+        self,
+        plain: Conversion,
+        executor: Executor,
+        files: list[Path],
+        goal: Goal,
+        progress: Progress,
+        folder: Path,
+    ) -> None:
+        self.plain, self.executor, self.files = plain, executor, files
+        self.goal, self.progress = goal, progress
+        self.limits = Limits(
+            goal.tolerance or TOLERANCES[plain.options.dtype], goal.min_agreement or 0
+        )
+        self.held_out = files[_HOLD_OUT - 1 :: _HOLD_OUT]
+        # Of the conversion that was last judged.
+        self.scores: dict[Path, Scores] = {}
+        self.warnings: list[str] = []
+        self._run_original(folder)
+        self._measure_ranges()
+
+    def _run_original(self, folder: Path) -> None:
+        program, original = (
+            self.plain.program,
+            self.plain.runtime.load(self.plain.program, self.plain.weights),
+        )
+        with self.progress.task("Running the original", len(self.files)) as advance:
+            for file in self.files:
+                _, expected = run_on_file(original, program, file)
+                if file is self.files[0]:
+                    self.scorer = Scorer(program, expected, self.goal.metric)
+                    self.trials, evidence = (
+                        Trials(program, self.scorer, folder),
+                        Evidence(self.scorer),
+                    )
+                self.trials.add(file, expected)
+                evidence.add(file, expected)
                 advance()
-        regions = _range_regions(conversion, ranges)
-        with progress.task("Measuring the error"):
-            error = trials.error(conversion.keeping(regions).runner(), tolerance or math.inf)
-        if tolerance is not None and error > tolerance:
-            found, error = search(conversion.keeping(regions), trials, tolerance, progress)
-            regions += found
+        if failures := evidence.failures():
+            raise CheckError(f"{failures[0]}.", "Nothing was written. Check the files in --inputs.")
+        self.warnings += evidence.warnings()
 
-    converted = ExecutorRunner(conversion.keeping(regions).converted(), model.weights)
-    feeds = read_feeds(files[0], program.feeds())
-    sights = observer.observe(feeds), Observer(converted).observe(feeds)
-    contrast = Contrast(program, converted.program, *sights)
-    ops = list(_op_entries(program, ranges, contrast))
-    section = {"files": len(files), "tolerance": tolerance, "error": error, "ops": ops}
-    limit = TOLERANCES[options.dtype] if tolerance is None else tolerance
-    return Calibration(regions, list(_warnings(error, limit, contrast)), section)
+    def _measure_ranges(self) -> None:
+        program = self.plain.program
+        self.ranges: dict[Value, Range] = defaultdict(Range)
+        observer = Observer(self.executor.load(program, self.plain.weights))
+        with self.progress.task("Measuring ranges", len(self.files)) as advance:
+            for file in reversed(self.files):
+                self.first_sights = observer.observe(read_feeds(file, program.feeds()))
+                for value, sight in self.first_sights.items():
+                    self.ranges[value] |= sight.range
+                advance()
 
+    def mended(self) -> Conversion:
+        conversion = self.plain.keeping(range_regions(self.plain, self.ranges))
+        # Where the ranges leave nothing to lower, that is a failure unless it is mere caution.
+        if conversion.gain() != self.plain.gain() and not self._passes(self.plain):
+            raise self._unreachable(self.plain)
+        while not self._passes(conversion):
+            if self.limits.passes(total(self._searched().values())):
+                self._take_in_failing_files()
+            if not conversion.lowered():
+                raise self._unreachable(conversion)
+            # A tolerance that the user gives with few files is taken to hold its own margin.
+            leaves_room = self.goal.tolerance is None or len(self.files) >= _HOLD_OUT
+            try:
+                found = search(
+                    conversion,
+                    self.trials,
+                    self._searched(),
+                    self.limits,
+                    leaves_room,
+                    self.progress,
+                )
+            except UnreachableError as failure:
+                raise self._unreachable(failure.nearest) from None
+            conversion = conversion.keeping(found)
+        return conversion
 
-def _warnings(error: float, limit: float, contrast: Contrast) -> Iterator[str]:
-    if error > limit:
-        effect = f"the error is {error:.2g}" if math.isfinite(error) else "an output is broken"
-        yield f"on these inputs {effect}; add --tolerance {limit:g} to keep more ops in float32"
-    if overflow := contrast.first_overflow():
-        yield f"on these inputs {overflow.text}"
+    def _searched(self) -> dict[Path, Scores]:
+        return {file: found for file, found in self.scores.items() if file not in self.held_out}
 
+    def _passes(self, conversion: Conversion) -> bool:
+        """Judges every file."""
+        runner = conversion.runner()
+        with self.progress.task("Measuring the error", len(self.files)) as advance:
+            for file in self.files:
+                self.scores[file] = self.trials.score(runner, file)
+                advance()
+        return self.limits.passes(total(self.scores.values()))
 
-def _range_regions(conversion: Conversion, ranges: Mapping[Value, Range]) -> list[Region]:
-    """Keeps the lowered ops that make or read a tensor which would not survive."""
-    numbers, regions = conversion.program.numbered(), list[Region]()
-    pending = list(_endangered(conversion.program, ranges, conversion.options.dtype))
-    # Keeping some ops can tip the planner into lowering others.
-    while True:
-        low, count = conversion.keeping(regions).plan().low_ops, len(regions)
-        for ops, reason in pending:
-            if hit := ops & low:
-                regions.append(fp32_region([numbers[op] for op in hit], reason))
-                low -= hit
-                ops -= hit
-        if len(regions) == count:
-            return regions
+    def _take_in_failing_files(self) -> None:
+        failing = [file for file in self.held_out if not self.limits.passes(self.scores[file])]
+        self.warnings.append(
+            f"{counted(len(failing), 'held-out file')}, such as {failing[0].name}, had "
+            f"{self._figures(total(self.scores[file] for file in failing))} and so joined the "
+            "search; other inputs may do as badly, so give more files"
+        )
+        self.held_out = [file for file in self.held_out if file not in failing]
 
+    def _figures(self, scores: Scores) -> str:
+        if math.isinf(scores.error):
+            return "a broken output"
+        agreement = f" and an agreement of {scores.agreement:.4g}" * bool(self.limits.min_agreement)
+        return f"an error of {scores.error:.3g}{agreement}"
 
-def _endangered(
-    program: Program, ranges: Mapping[Value, Range], dtype: str
-) -> Iterator[tuple[set[Op], str]]:
-    read_by, groups = readers(program), Groups(program)
-    for value, found in ranges.items():
-        ops, copies = set[Op](), {value}
-        pending = [value]
-        while pending:
-            for member in groups.members(pending.pop()):
-                copies.add(member)
-                for op in read_by[member]:
-                    if op.kind == "assign" or op.kind in CARRIERS:
-                        pending += [v for v in op.results() if v not in copies]
-                        copies.update(op.results())
-                    ports = (port for port, values in op.inputs.items() if member in values)
-                    if any(role(op.kind, port) == "compute" for port in ports):
-                        ops.add(op)
-        poles = [op for op in ops if op.kind in _POLES and op.input(_POLES[op.kind]) in copies]
-        if reason := _danger(value, found, dtype, poles):
-            yield ops | ({value.producer} if value.producer else set()), reason
+    def _unreachable(self, nearest: Conversion) -> CheckError:
+        self._passes(nearest)
+        file = max(self.files, key=lambda file: self.limits.excess(self.scores[file]))
+        errors = [score.error for score in self.scores[file].outputs]
+        limit = min(self.limits.tolerance, max(errors) / 2)
+        culprit = self._contrast(nearest, file).culprit(errors, limit)
+        numbers = nearest.program.numbered()
+        low = sorted(
+            nearest.plan.low_ops & numbers.keys(),
+            key=lambda op: (not has_trait(op, "contraction"), numbers[op]),
+        )
+        lowered = f"op {numbers[low[0]]} ({low[0].type})" if low else "nothing"
+        lowered += f" and {counted(len(low) - 1, 'other op')}" if low[1:] else ""
+        where = f" On {file.name}, {culprit['text']}." if culprit else ""
+        whole = total(self.scores.values())
+        reached = f"the least reached was {whole.error:.3g}"
+        if math.isinf(whole.error) or self.limits.min_agreement:
+            reached = f"the nearest had {self._figures(whole)}"
+        remedy = "Lower --min-agreement, raise" if self.limits.min_agreement else "Raise"
+        return CheckError(
+            f"{self.limits} cannot be met with anything in {nearest.options.dtype}: "
+            f"{reached}, with {lowered} lowered.{where}",
+            f"Nothing was written. {remedy} --tolerance, or leave this model in float32.",
+        )
 
+    def _contrast(self, conversion: Conversion, file: Path) -> Contrast:
+        program, weights = self.plain.program, self.plain.weights
+        feeds, expected = read_feeds(file, program.feeds()), self.first_sights
+        if file != self.files[0]:
+            expected = Observer(self.executor.load(program, weights)).observe(feeds)
+        converted = self.executor.load(conversion.converted(), weights)
+        return Contrast(program, converted.program, expected, Observer(converted).observe(feeds))
 
-def _danger(value: Value, found: Range, dtype: str, poles: list[Op]) -> str | None:
-    seen = f"on the inputs, {value.name}"
-    if found.largest * _HEADROOM > LARGEST[dtype]:
-        return f"{seen} reaches {found.largest:.3g}, and {dtype} ends at {LARGEST[dtype]:.5g}"
-    if found.lowest_peak < SMALLEST_NORMAL[dtype]:
-        return f"{seen} stays below {found.lowest_peak:.3g}, where {dtype} loses its digits"
-    if poles and found.smallest < SMALLEST_NORMAL[dtype] / _HEADROOM:
-        kind = min(op.type for op in poles)
-        return f"{seen} falls to {found.smallest:.3g}, which {dtype} may lose before a {kind}"
-    return None
+    def section(self, conversion: Conversion) -> DataSection:
+        """For the conversion that was last judged."""
+        contrast, whole = self._contrast(conversion, self.files[0]), total(self.scores.values())
+        if overflow := contrast.first_overflow():
+            self.warnings.append(f"on these inputs {overflow['text']}")
+        held_out: HeldOut | None = None
+        if self.held_out:
+            held = total(self.scores[file] for file in self.held_out)
+            held_out = {
+                "files": len(self.held_out),
+                "error": held.error,
+                "agreement": held.agreement,
+            }
+        return {
+            "files": len(self.files),
+            "tolerance": self.limits.tolerance,
+            "error": whole.error,
+            "min_agreement": self.goal.min_agreement,
+            "agreement": whole.agreement,
+            "metrics": list(map(str, self.scorer.metrics)),
+            "held_out": held_out,
+            "ops": list(_op_entries(self.plain.program, self.ranges, contrast)),
+        }
 
 
 def _op_entries(
     program: Program, ranges: Mapping[Value, Range], contrast: Contrast
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[OpMeasure]:
     for (op, number), twin in zip(
         program.numbered().items(), contrast.converted.numbered(), strict=True
     ):

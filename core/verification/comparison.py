@@ -1,26 +1,30 @@
 """Runs an original and a converted inference program on the same feeds, and compares them."""
 
-import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-
 from ..data.feeds import Feeds, expected_feeds, feed_shapes, read_feeds
 from ..data.seeding import Shapes, seeded_feeds
 from ..errors import AmpifyError, CheckError, InputError, RunError
-from ..execution.executor import ExecutorRunner
+from ..execution.executor import Executor, ExecutorRunner
 from ..execution.failures import REFUSALS, paddle_cause
 from ..execution.runtime import Runner, Runtime
 from ..formats.programs import read_program
 from ..formats.tensors import Array
 from ..formats.weights import Weights
+from ..ir.model import Program
 from ..progress import Progress
-from .blame import Contrast, Culprit
-from .measures import error, flaw
-from .probes import Observer, Tripwire
+from ..report.units import counted
+from ..report.verdict import CulpritEntry
+from .blame import Contrast, pair_ops
+from .evidence import Evidence
+from .goal import MetricChoice
+from .probes import Observer
+from .scoring import Scorer, Scores
+from .tripwires import SoftmaxRows, Tripwire, softmaxes
 
 
 @dataclass(frozen=True)
@@ -31,13 +35,15 @@ class SavedModel:
 
 @dataclass
 class Comparison:
-    # For each output: its worst error, and what was wrong with it at any tolerance.
-    errors: list[float]
-    flaws: list[str | None]
-    culprit: Culprit | None = None
+    scores: Scores
+    # For each output.
+    metrics: list[str]
+    culprit: CulpritEntry | None = None
     # The file on which the culprit was found.
     file: Path | None = None
     seeded_shapes: dict[str, list[int]] = field(default_factory=dict)
+    # What fails it whatever the scores.
+    failures: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 
@@ -47,24 +53,45 @@ def compare(
     files: list[Path],
     shapes: Shapes,
     tolerance: float,
+    metrics: tuple[MetricChoice, ...],
     device: str,
     progress: Progress,
     runtime: Runtime | None = None,
 ) -> Comparison:
-    """Without `files`, on seeded feeds. A `runtime` runs the conversion in the executor's place."""
-    judge = _Judge(original, converted, tolerance, device, runtime)
+    """Without `files`, on seeded feeds. A `runtime` gives the outputs in the executor's place."""
+    old, new = _Model(original, device, runtime), _Model(converted, device, runtime)
+    inside, worst = _Inside(old, new), None
+    found: Scores | None = None
     with progress.task("Comparing", len(files) or 1) as advance:
-        for file, feeds, expected in _cases(judge.original, files, shapes):
-            judge.judge(file, feeds, expected)
-            advance(status=f"error {max(judge.found.errors):.2g}")
-            if file is None:
-                judge.found.seeded_shapes = feed_shapes(feeds)
-    return judge.found
+        for file, feeds, expected in _cases(old.runner, old.program, files, shapes):
+            if found is None:
+                scorer = Scorer(old.program, expected, metrics)
+                evidence = Evidence(scorer)
+            scores = scorer.score(_converted_outputs(new, inside.renamed(feeds)), expected)
+            evidence.add(file, expected)
+            if scores.error > max(tolerance, found.error if found else 0):
+                worst = file, feeds, scores
+            found = found + scores if found else scores
+            if not worst and (runtime is None or any(softmaxes(new.program))):
+                inside.check(file, feeds)
+            advance(status=f"error {found.error:.2g}, agreement {found.agreement:.1%}")
+    assert found
+    if worst:
+        inside.blame(*worst, tolerance)
+    return Comparison(
+        found,
+        list(map(str, scorer.metrics)),
+        inside.culprit,
+        inside.file,
+        {} if files else feed_shapes(feeds),
+        evidence.failures() + inside.failures,
+        [*evidence.warnings(), *inside.warnings],
+    )
 
 
-def run_on_file(runner: ExecutorRunner, file: Path) -> tuple[Feeds, list[Array]]:
+def run_on_file(runner: Runner, program: Program, file: Path) -> tuple[Feeds, list[Array]]:
     """The file's feeds and the outputs. Where Paddle finds fault with them, that is bad input."""
-    wanted = runner.program.feeds()
+    wanted = program.feeds()
     feeds = read_feeds(file, wanted)
     try:
         return feeds, runner.run(feeds)
@@ -76,96 +103,122 @@ def run_on_file(runner: ExecutorRunner, file: Path) -> tuple[Feeds, list[Array]]
 
 
 def _cases(
-    runner: ExecutorRunner, files: list[Path], shapes: Shapes
+    runner: Runner, program: Program, files: list[Path], shapes: Shapes
 ) -> Iterator[tuple[Path | None, Feeds, list[Array]]]:
     if files:
-        yield from ((file, *run_on_file(runner, file)) for file in files)
+        yield from ((file, *run_on_file(runner, program, file)) for file in files)
         return
     refusals = []
-    for feeds in seeded_feeds(runner.program, shapes):
+    for feeds in seeded_feeds(program, shapes):
         try:
             expected = runner.run(feeds)
         except REFUSALS as refusal:
             refusals.append(paddle_cause(str(refusal)))
-            runner.session.forget(runner.runnable)
         else:
             yield None, feeds, expected
             return
     raise (InputError if shapes else RunError)(
         f"the original model cannot run on seeded feeds: {refusals[0]}",
-        f"Give real data with --inputs, or sizes with --shape. "
-        f"{expected_feeds(runner.program.feeds())}",
+        f"Give real data with --inputs, or sizes with --shape. {expected_feeds(program.feeds())}",
     )
 
 
-class _Judge:
-    def __init__(
-        self,
-        original: SavedModel,
-        converted: SavedModel,
-        tolerance: float,
-        device: str,
-        runtime: Runtime | None,
-    ) -> None:
-        self.original = ExecutorRunner(read_program(original.path), original.weights, device)
-        self.converted = ExecutorRunner(read_program(converted.path), converted.weights, device)
-        self.judged: Runner = (
-            runtime.load(self.converted.program, converted.weights) if runtime else self.converted
-        )
-        self.tolerance = tolerance
-        self.outputs = [value for _, value in self.converted.program.fetches()]
-        self.found = Comparison([0.0] * len(self.outputs), [None] * len(self.outputs))
-        self.tripwire = Tripwire(self.converted)
-        old, new = ([v.name for v in r.program.feeds()] for r in (self.original, self.converted))
-        self.feed_names = dict(zip(old, old if set(old) == set(new) else new, strict=True))
-        self.has_warned_of_overflow = False
+class _Model:
+    def __init__(self, saved: SavedModel, device: str, runtime: Runtime | None) -> None:
+        self.program, self._weights, self._device = read_program(saved.path), saved.weights, device
+        self.runner = runtime.load(self.program, saved.weights) if runtime else self.in_executor
 
     @cached_property
-    def observers(self) -> tuple[Observer, Observer]:
-        return Observer(self.original), Observer(self.converted)
+    def in_executor(self) -> ExecutorRunner:
+        return Executor(self._device).load(self.program, self._weights)
 
-    def judge(self, file: Path | None, feeds: Feeds, expected: list[Array]) -> None:
-        found = self.found
-        renamed = {self.feed_names[name]: tensor for name, tensor in feeds.items()}
-        try:
-            pairs = list(zip(self.judged.run(renamed), expected, strict=True))
-        except REFUSALS as refusal:
-            raise CheckError(
-                f"Paddle runs the original, but not the conversion: {paddle_cause(str(refusal))}",
-                "Check that it is a conversion of this model.",
-            ) from refusal
-        errors = [error(*pair) for pair in pairs]
-        is_worst = max(errors) > max(self.tolerance, *found.errors)
-        found.errors = list(map(max, found.errors, errors))
-        found.flaws = [old or flaw(*pair) for old, pair in zip(found.flaws, pairs, strict=True)]
-        if not all(np.isfinite(output).all() for output in expected):
-            self._warn("the original's outputs hold NaN or infinity, which were not compared")
-        if is_worst or not (found.culprit or self.has_warned_of_overflow):
-            try:
-                self._look_inside(file, feeds, renamed, errors)
-            except AmpifyError:
-                raise
-            except Exception as failure:  # Paddle raises many kinds, and the verdict stands
-                self._warn(f"the tensors inside could not be read: {paddle_cause(str(failure))}")
+    @cached_property
+    def softmax_rows(self) -> SoftmaxRows:
+        return SoftmaxRows(self.in_executor)
 
-    def _look_inside(
-        self, file: Path | None, feeds: Feeds, renamed: Feeds, errors: list[float]
-    ) -> None:
-        failed = {v: e for v, e in zip(self.outputs, errors, strict=True) if e > self.tolerance}
-        if not (failed or self.tripwire.trips(renamed)):
+
+def _converted_outputs(model: _Model, feeds: Feeds) -> list[Array]:
+    try:
+        return model.runner.run(feeds)
+    except REFUSALS as refusal:
+        raise CheckError(
+            f"the original runs, but not the conversion: {paddle_cause(str(refusal))}",
+            "Check that it is a conversion of this model.",
+        ) from refusal
+
+
+class _Inside:
+    """Looks at the tensors inside both programs, in the executor."""
+
+    def __init__(self, original: _Model, converted: _Model) -> None:
+        self._original, self._converted = original, converted
+        old, new = ([v.name for v in model.program.feeds()] for model in (original, converted))
+        self._names = dict(zip(old, new, strict=True))
+        self._tripwire: Tripwire | None = None
+        self._has_looked = self._is_blind = False
+        self.culprit: CulpritEntry | None = None
+        self.file: Path | None = None
+        self.failures: list[str] = []
+        self.warnings: list[str] = []
+
+    def renamed(self, feeds: Feeds) -> Feeds:
+        return {self._names[name]: tensor for name, tensor in feeds.items()}
+
+    def check(self, file: Path | None, feeds: Feeds) -> None:
+        """For a NaN or an infinity that the outputs do not show."""
+        if self.failures or self._is_blind:
             return
-        programs = (self.original.program, self.converted.program)
-        old, new = self.observers
-        contrast = Contrast(*programs, old.observe(feeds), new.observe(renamed))
-        if failed:
-            broken = [value for value, found in failed.items() if math.isinf(found)]
-            overflow = contrast.first_overflow(broken) if broken else None
-            self.found.culprit = overflow or contrast.first_divergence(failed, self.tolerance)
-            self.found.file = file
-        elif overflow := contrast.first_overflow():
-            self.has_warned_of_overflow = True
-            self._warn(f"the outputs are finite, but {overflow.text}")
+        with self._looking():
+            if not self._has_looked:
+                self._tripwire = self._tripwire or Tripwire(self._converted.in_executor)
+                if not self._tripwire.trips(self.renamed(feeds)):
+                    return
+            self.failures += self._lost_rows(feeds)
+            if self.failures:
+                self.culprit, self.file = self._contrast(feeds).first_overflow(), file
+            elif not self._has_looked and (overflow := self._contrast(feeds).first_overflow()):
+                self._has_looked = True
+                self.warnings.append(f"the outputs are finite, but {overflow['text']}")
 
-    def _warn(self, warning: str) -> None:
-        if warning not in self.found.warnings:
-            self.found.warnings.append(warning)
+    def blame(self, file: Path | None, feeds: Feeds, scores: Scores, tolerance: float) -> None:
+        errors = [score.error for score in scores.outputs]
+        with self._looking():
+            self.culprit, self.file = self._contrast(feeds).culprit(errors, tolerance), file
+            self.failures = self.failures or list(self._lost_rows(feeds))
+
+    def _lost_rows(self, feeds: Feeds) -> Iterator[str]:
+        original, converted = self._original, self._converted
+        if not any(softmaxes(converted.program)):
+            return
+        now = converted.softmax_rows.counts(self.renamed(feeds))
+        if not any(now.values()):
+            return
+        before, numbers = original.softmax_rows.counts(feeds), original.program.numbered()
+        pairs = pair_ops(original.program, converted.program)
+        for op, count in now.items():
+            twin = pairs.get(op, op)
+            if (new := count - before.get(twin, 0)) > 0:
+                name = f"op {numbers[twin]} ({op.type})" if twin in numbers else f"a {op.type}"
+                yield (
+                    f"{name} reads {counted(new, 'row')} of -inf, or with NaN or +inf, that the "
+                    "original does not have: Paddle's CPU kernel hides that, and a GPU's need not"
+                )
+                return
+
+    def _contrast(self, feeds: Feeds) -> Contrast:
+        self._tripwire = None  # its program is as large as the observers'
+        old, new = self._original.in_executor, self._converted.in_executor
+        sights = Observer(old).observe(feeds), Observer(new).observe(self.renamed(feeds))
+        return Contrast(old.program, new.program, *sights)
+
+    @contextmanager
+    def _looking(self) -> Iterator[None]:
+        try:
+            yield
+        except AmpifyError:
+            raise
+        except Exception as failure:  # Paddle raises many kinds, and the verdict stands
+            if not self._is_blind:
+                cause = paddle_cause(str(failure))
+                self.warnings.append(f"the tensors inside could not be read: {cause}")
+            self._is_blind = True

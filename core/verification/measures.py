@@ -29,8 +29,9 @@ def deviation(got: Array, expected: Array) -> Array:
         differs = np.ravel(got != expected)
         return np.asarray(differs * math.sqrt(np.count_nonzero(differs)) / max(differs.size, 1))
     wide = np.complex128 if expected.dtype.kind == "c" else np.float64
-    counted = np.ravel(np.isfinite(expected))
-    have, want = (np.where(counted, np.ravel(a).astype(wide), 0) for a in (got, expected))
+    have, want = (np.ravel(array).astype(wide) for array in (got, expected))
+    if not (counted := np.ravel(np.isfinite(expected))).all():
+        have, want = np.where(counted, have, 0), np.where(counted, want, 0)
     size = np.linalg.norm(want)
     return np.asarray((have - want) / size if size else np.where(have != 0, np.inf, 0.0))
 

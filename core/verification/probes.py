@@ -1,24 +1,22 @@
 """Looks at every float tensor of a running program, in bounded memory."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..data.feeds import Feeds, feed_shapes
-from ..execution.emulation import MAIN_PORTS
-from ..execution.executor import ExecutorRunner
+from ..execution.executor import ExecutorRunner, Variant
 from ..formats.tensors import Array
 from ..ir.build import Builder
 from ..ir.dataflow import readers
 from ..ir.dtypes import FP32
-from ..ir.edit import Copier
 from ..ir.model import Op, Program, Value
+from ..ir.ports import MAIN_PORTS
 from .measures import sample
 
-# Where a run's tensors are more than this, the program runs again for each share of them.
-_ELEMENTS_A_RUN = 2**26
+# Up to this many elements in all, a run's tensors are fetched without asking for their sizes.
+_FEW_ELEMENTS = 2**27
 _SAMPLE = 4096
 _SAMPLE_A_TURN = 64
 _FP32_MAX = float(np.finfo(np.float32).max)
@@ -67,95 +65,52 @@ def watched_values(program: Program) -> list[Value]:
     return [value for value in values if value.is_float and value.form == "dense"]
 
 
-class Tripwire:
-    """Tells whether any tensor holds a NaN or an infinity, for one added sum each."""
-
-    def __init__(self, runner: ExecutorRunner) -> None:
-        self._runner, copier = runner, Copier()
-        self._probed = copier.program(runner.runnable)
-        builder = Builder(self._probed)
-        self._total = builder.input("ampify.total", FP32, [1], persistable=True)
-        watched = {copier.values[runner.value(v)] for v in watched_values(runner.program)}
-        for block in self._probed.blocks():
-            after: dict[Op | None, list[Op]] = {}
-            sums: list[Value] = []
-            for value in (v for op in block.ops for v in op.results() if v in watched):
-                with builder.into(after.setdefault(value.producer, [])):
-                    total = builder.value("ampify.sum", FP32, [])
-                    whole = {"axis": [], "keepdim": False, "dtype": FP32}
-                    sums.append(builder.call("sum", total, x=value, **whole))
-            if sums:
-                with builder.into(next(reversed(after.values()))):
-                    total = builder.call("add", x=self._total, y=builder.call("add_n", inputs=sums))
-                    builder.call("assign", self._total.again(), x=total)
-            block.insert_after(after)
-
-    def trips(self, feeds: Feeds) -> bool:
-        self._runner.session.set(self._total.name, np.zeros(1, np.float32))
-        self._runner.run(feeds, self._probed, [])
-        return not np.isfinite(self._runner.session.get(self._total.name)).all()
-
-
 class Observer:
     """Tensors of the top block are fetched whole. Those in loops and branches cannot be, so added
     ops append a summary of each to a trace, once a turn."""
 
     def __init__(self, runner: ExecutorRunner) -> None:
-        self._runner, copier = runner, Copier()
-        self._probed = copier.program(runner.runnable)
+        self._runner, self._variant = runner, Variant(runner)
         top = {None, *runner.program.body.ops}
-        watched = {v: copier.values[runner.value(v)] for v in watched_values(runner.program)}
+        watched = {value: self._variant.value(value) for value in watched_values(runner.program)}
         self._outer = {v: copy for v, copy in watched.items() if v.producer in top}
         inner = {copy: v for v, copy in watched.items() if v not in self._outer}
-        self._traces = {inner[c]: name for c, name in _add_traces(self._probed, inner).items()}
-        self._shares: list[list[Value]] = []
-        self._planned_for = -1.0
+        self._traces = {inner[c]: name for c, name in _add_traces(self._variant, inner).items()}
+        self._sizes: dict[Value, int] = {}
+        self._sized_for = -1.0
 
     def observe(self, feeds: Feeds) -> dict[Value, Sight]:
-        session, sights = self._runner.session, dict[Value, Sight]()
+        session = self._runner.session
         size = sum(map(math.prod, feed_shapes(feeds).values()))
-        if size > self._planned_for:
-            session.forget(self._probed)
-            self._shares, self._planned_for = list(self._share_out(feeds)), 1.5 * size
-        for share in self._shares:
-            fetch = [self._outer[value] for value in share]
-            sights.update(
-                zip(share, map(_sight, self._run(feeds, self._probed, fetch)), strict=True)
-            )
+        if size > self._sized_for:
+            self._sized_for = 1.5 * size
+            if sum(_size_bound(value, self._sized_for) for value in self._outer) > _FEW_ELEMENTS:
+                session.forget(self._variant.program)
+                self._sizes = dict(zip(self._outer.values(), self._measure(feeds), strict=True))
+        session.update(dict.fromkeys(self._traces.values(), np.zeros(1, np.float32)))
+        arrays = self._variant.run(feeds, [*self._outer.values()], self._sizes)
+        seen = {copy: _sight(array) for copy, array in arrays}
+        sights = {value: seen[copy] for value, copy in self._outer.items()}
         for value, name in self._traces.items():
             if len(turns := session.get(name)[1:]):
                 sights[value] = _traced_sight(turns.reshape(-1, 3 + _SAMPLE_A_TURN))
         return sights
 
-    def _run(self, feeds: Feeds, program: Program, fetch: list[Value]) -> list[Array]:
-        self._runner.session.update(dict.fromkeys(self._traces.values(), np.zeros(1, np.float32)))
-        return self._runner.run(feeds, program, fetch)
-
-    def _share_out(self, feeds: Feeds) -> Iterator[list[Value]]:
-        share: list[Value] = []
-        total = 0
-        for value, size in zip(self._outer, self._sizes(feeds), strict=True):
-            if share and total + size > _ELEMENTS_A_RUN:
-                yield share
-                share, total = [], 0
-            share.append(value)
-            total += size
-        yield share
-
-    def _sizes(self, feeds: Feeds) -> list[int]:
-        copier = Copier()
-        program = copier.program(self._runner.runnable)
-        builder, values = Builder(program), [self._runner.value(v) for v in self._outer]
-        after: dict[Op | None, list[Op]] = {}
-        shapes = []
-        for value in (copier.values[v] for v in values):
+    def _measure(self, feeds: Feeds) -> list[int]:
+        variant = Variant(self._runner)
+        builder, after, shapes = variant.builder, dict[Op | None, list[Op]](), []
+        for value in map(variant.value, self._outer):
             with builder.into(after.setdefault(value.producer, [])):
                 shape = builder.value("ampify.shape", "int32", [len(value.shape or ())])
                 shapes.append(builder.call("shape", shape, input=value))
-        program.body.insert_after(after)
-        sizes = [math.prod(shape.tolist()) for shape in self._run(feeds, program, shapes)]
-        self._runner.session.forget(program)
-        return sizes
+        variant.program.body.insert_after(after)
+        found = dict(variant.run(feeds, shapes))
+        return [math.prod(found[shape].tolist()) for shape in shapes]
+
+
+def _size_bound(value: Value, fed: float) -> float:
+    """Takes each unknown dimension to be as long as all that is fed."""
+    return math.prod(dim if dim >= 0 else fed for dim in value.shape or (-1,))
 
 
 def _sight(array: Array) -> Sight:
@@ -182,9 +137,9 @@ def _traced_sight(turns: Array) -> Sight:
     return Sight(found, np.isnan(totals), np.isinf(largest), turns[:, 3:])
 
 
-def _add_traces(program: Program, values: dict[Value, Value]) -> dict[Value, str]:
+def _add_traces(variant: Variant, values: dict[Value, Value]) -> dict[Value, str]:
     """Returns the name of the stored tensor that gathers each value's summaries."""
-    builder, names = Builder(program), {}
+    builder, names = variant.builder, {}
     after: dict[Op | None, list[Op]] = {}
     for value in values:
         trace = builder.input("ampify.trace", FP32, [-1], persistable=True)
@@ -192,7 +147,7 @@ def _add_traces(program: Program, values: dict[Value, Value]) -> dict[Value, str
             longer = builder.call("concat", x=[trace, *_summary(builder, value)], axis=0)
             builder.call("assign", trace.again(), x=longer)
         names[value] = trace.name
-    for block in program.blocks()[1:]:
+    for block in variant.program.blocks()[1:]:
         block.insert_after(after)
     return names
 

@@ -1,178 +1,171 @@
-"""Finds few ops to keep in fp32, so that a conversion meets a tolerance.
-
-Lowering the first j ops instead of the first i changes the outputs by just what ops i to j add,
-since everything before them rounds as it did. So one run splits a stretch of ops and measures
-both halves, and only the stretches that matter are split again.
-"""
+"""Finds few ops to keep in fp32, so that a conversion meets a tolerance and an agreement."""
 
 import math
-from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from dataclasses import dataclass, replace
+from pathlib import Path
 
-import numpy as np
-
-from ..errors import CheckError
-from ..formats.tensors import Array
 from ..ir.dataflow import readers
-from ..ir.ports import has_trait
 from ..options import Region
 from ..progress import Advance, Progress
+from .scoring import Scores, total
+from .sensitivity import Sensitivity, Stretch
 from .trials import Conversion, Trials, fp32_region
 
 # The runs spent on ranking, for each doubling of the number of ops.
 _RUNS_A_DOUBLING = 4
 _PRUNING_RUNS = 6
-# What keeping a stretch costs in casts, beside the one for each convolution or matmul in it.
-_CASTS_COST = 0.4
-# The rounding of a stretch's last result returns with the next one's cast, unless that stays too.
-_INHERITED = 0.3
+# The search stops at the first choice that passes, so other inputs need room: this share of the
+# tolerance, and this many standard errors of the agreement.
+_ERROR_MARGIN = 0.2
+_STANDARD_ERRORS = 1.5
 
 
 @dataclass(frozen=True)
-class _Stretch:
-    """Positions in the list of lowered ops, and the error that they add to the outputs."""
+class Limits:
+    tolerance: float
+    min_agreement: float = 0.0
 
-    start: int
-    stop: int
-    sensitivity: float
+    def passes(self, scores: Scores) -> bool:
+        return scores.error <= self.tolerance and scores.agreement >= self.min_agreement
+
+    def excess(self, scores: Scores) -> float:
+        """How many times what is allowed these scores are, at their worst."""
+        return max(scores.error / self.tolerance, self.answer_excess(scores))
+
+    def answer_excess(self, scores: Scores) -> float:
+        if not self.min_agreement:
+            return 0
+        allowed = (max(1 - self.min_agreement, 0.5 / (s.answers or 1)) for s in scores.outputs)
+        return max((1 - s.agreement) / a for s, a in zip(scores.outputs, allowed, strict=True))
+
+    def with_margin(self, scores: Scores, for_error: bool) -> "Limits":
+        allowed, answers = (
+            1 - self.min_agreement,
+            min(s.answers or math.inf for s in scores.outputs),
+        )
+        margin = min(_STANDARD_ERRORS * math.sqrt(allowed / answers), allowed / 2)
+        return Limits(
+            self.tolerance * (1 - _ERROR_MARGIN * for_error),
+            self.min_agreement and self.min_agreement + margin,
+        )
+
+    def __str__(self) -> str:
+        agreement = f" and an agreement of {self.min_agreement:g}" if self.min_agreement else ""
+        return f"a tolerance of {self.tolerance:g}{agreement}"
+
+
+class UnreachableError(Exception):
+    """`nearest` is the conversion that came closest, of those that lower anything."""
+
+    def __init__(self, nearest: Conversion) -> None:
+        self.nearest = nearest
 
 
 def search(
-    conversion: Conversion, trials: Trials, tolerance: float, progress: Progress
-) -> tuple[list[Region], float]:
-    """The regions to add to a conversion that misses `tolerance`, and the error with them."""
-    state = _Search(conversion, trials, tolerance)
-    runs = math.ceil(_RUNS_A_DOUBLING * math.log2(len(state.ops) + 1))
-    with progress.task("Ranking ops by sensitivity", runs) as state.advance:
-        ranked = state.rank(state.measure(runs))
+    conversion: Conversion,
+    trials: Trials,
+    scores: dict[Path, Scores],
+    limits: Limits,
+    leaves_room: bool,
+    progress: Progress,
+) -> list[Region]:
+    """The regions to add to a conversion whose `scores` miss the limits.
+
+    Where an output is broken, they only mend that and meet the tolerance.
+    """
+    whole = total(scores.values())
+    if math.isinf(whole.error):
+        limits = replace(limits, min_agreement=0)
+    state = _Search(conversion, trials, scores, limits)
+    runs = math.ceil(_RUNS_A_DOUBLING * math.log2(len(state.sensitivity.ops) + 1))
+    with progress.task("Ranking ops by sensitivity", runs) as advance:
+        ranked = state.sensitivity.ranked(runs, advance)
     with progress.task("Choosing ops to keep in float32") as state.advance:
-        kept = state.prune(state.fewest(ranked))
-        return state.regions(kept), state.error(kept)
+        for state.aim in dict.fromkeys((limits.with_margin(whole, leaves_room), limits)):
+            if kept := state.fewest(ranked):
+                return state.regions(state.pruned(kept))
+        return state.regions(state.all_but_one(ranked))
 
 
 class _Search:
     advance: Advance
 
-    def __init__(self, conversion: Conversion, trials: Trials, tolerance: float) -> None:
-        self.conversion, self.trials, self.tolerance = conversion, trials, tolerance
-        self.ops = conversion.lowered()
+    def __init__(
+        self, conversion: Conversion, trials: Trials, scores: dict[Path, Scores], limits: Limits
+    ) -> None:
+        self.conversion, self.trials, self.limits, self.aim = conversion, trials, limits, limits
+        # The file that last did worst comes first, since it is the likeliest to fail again.
+        self.scores = dict(sorted(scores.items(), key=lambda item: -limits.excess(item[1])))
+        whole = total(scores.values())
+        self.sensitivity = Sensitivity(
+            conversion,
+            trials,
+            next(iter(self.scores)),
+            limits.tolerance,
+            limits.answer_excess(whole),
+        )
         self.numbers = conversion.program.numbered()
         self.by_number = list(self.numbers)
         self.read_by = readers(conversion.program)
-        self.contracts = [has_trait(self.by_number[n], "contraction") for n in self.ops]
-        self.contractions_before = [0, *accumulate(self.contracts)]
-        self.prefixes: dict[int, Array | None] = {}
-        # By the ops that a trial lowered.
-        self.errors: dict[tuple[int, ...], float] = {}
+        self.verdicts: dict[tuple[Limits, tuple[int, ...]], bool] = {}
+        self.nearest = (limits.excess(whole), conversion)
 
-    def cost(self, stretch: _Stretch) -> float:
-        before = self.contractions_before
-        return before[stretch.stop] - before[stretch.start] + _CASTS_COST
-
-    def measure(self, runs: int) -> list[_Stretch]:
-        def promise(stretch: _Stretch) -> float:
-            if stretch.stop - stretch.start < 2:
-                return 0
-            return self.cost(stretch) * min(stretch.sensitivity, 2 * self.tolerance) ** 2
-
-        stretches = [_Stretch(0, len(self.ops), math.inf)]
-        for _ in range(runs):
-            stretch = max(stretches, key=promise)
-            if promise(stretch) <= (self.tolerance / 10) ** 2:
-                break
-            middle, place = self._middle(stretch), stretches.index(stretch)
-            halves = pairwise((stretch.start, middle, stretch.stop))
-            stretches[place : place + 1] = [self._stretch(*half) for half in halves]
-            self.advance()
-        return stretches
-
-    def _middle(self, stretch: _Stretch) -> int:
-        """Where it can, cuts before a convolution or matmul, whose layer then stays whole."""
-        inside = range(stretch.start + 1, stretch.stop)
-        cuts = [position for position in inside if self.contracts[position]] or inside
-        return cuts[len(cuts) // 2]
-
-    def _stretch(self, start: int, stop: int) -> _Stretch:
-        for end in (start, stop):
-            if end not in self.prefixes:
-                self.prefixes[end] = self._deviation(0, end)
-        before, after = self.prefixes[start], self.prefixes[stop]
-        if before is None:
-            added = self._deviation(start, stop)  # an earlier NaN hides what these ops add
-        else:
-            added = None if after is None else after - before
-        return _Stretch(start, stop, math.inf if added is None else float(np.linalg.norm(added)))
-
-    def _deviation(self, start: int, stop: int) -> Array | None:
-        others = self.ops[:start] + self.ops[stop:]
-        regions = [fp32_region(others, "a trial")] if others else []
-        return self.trials.deviation(self.conversion.keeping(regions).runner())
-
-    def rank(self, stretches: list[_Stretch]) -> list[_Stretch]:
-        """The most error for the least coverage first."""
-        own = [min(stretch.sensitivity, 1e9) ** 2 for stretch in stretches]
-        worth = {
-            stretch: (harm + _INHERITED * min(earlier, self.tolerance**2)) / self.cost(stretch)
-            for stretch, harm, earlier in zip(stretches, own, [0.0, *own], strict=False)
-        }
-        return sorted(stretches, key=lambda stretch: -worth[stretch])
-
-    def fewest(self, ranked: list[_Stretch]) -> list[_Stretch]:
+    def fewest(self, ranked: list[Stretch]) -> list[Stretch] | None:
+        """The shortest start of `ranked` that serves."""
         failing, passing = 0, len(ranked)
         while passing - failing > 1:
             middle = (failing + passing) // 2
-            if self.error(ranked[:middle]) <= self.tolerance:
+            if not self._gains(self._keeping(ranked[:middle])) or self._serves(ranked[:middle]):
                 passing = middle
             else:
                 failing = middle
-        if self._serves(ranked[:passing]):
-            return ranked[:passing]
-        # Not even the least sensitive would do, but the ranking is only an estimate.
-        for spared in ranked[::-1][:_PRUNING_RUNS]:
-            kept = [stretch for stretch in ranked if stretch is not spared]
-            if self._serves(kept):
-                return kept
-        raise self._unreachable()
+        return ranked[:passing] if self._serves(ranked[:passing]) else None
 
-    def _serves(self, kept: list[_Stretch]) -> bool:
-        return bool(self._keeping(kept).lowered()) and self.error(kept) <= self.tolerance
-
-    def _unreachable(self) -> CheckError:
-        lowering = {ops: error for ops, error in self.errors.items() if ops}
-        best = min(lowering, key=lowering.__getitem__, default=tuple(self.ops))
-        others = sorted(set(self.ops) - set(best))
-        conversion = self.conversion.keeping([fp32_region(others, "a trial")] if others else [])
-        reached = self.trials.error(conversion.runner())
-        return CheckError(
-            f"an error of {self.tolerance:g} cannot be met with anything in "
-            f"{conversion.options.dtype}: the least reached was {reached:.3g}, "
-            f"with {len(best)} of {len(self.ops)} ops lowered.",
-            "Nothing was written. Raise --tolerance, or leave this model in float32.",
-        )
-
-    def prune(self, kept: list[_Stretch]) -> list[_Stretch]:
+    def pruned(self, kept: list[Stretch]) -> list[Stretch]:
         for stretch in kept[::-1][:_PRUNING_RUNS]:
             rest = [other for other in kept if other is not stretch]
-            if rest and self.error(rest) <= self.tolerance:
+            if rest and self._serves(rest):
                 kept = rest
         return kept
 
-    def error(self, kept: list[_Stretch]) -> float:
-        conversion = self._keeping(kept)
-        lowered = tuple(conversion.lowered())
-        if lowered not in self.errors:
-            self.errors[lowered] = self.trials.error(conversion.runner(), self.tolerance)
-            status = f"error {self.errors[lowered]:.2g} with {len(lowered)} ops lowered"
-            self.advance(status=status)
-        return self.errors[lowered]
+    def all_but_one(self, ranked: list[Stretch]) -> list[Stretch]:
+        """The last resort, since the ranking is an estimate and its stretches may be long."""
+        gains = self.sensitivity.contractions if self.conversion.gain()[0] else lambda stretch: 1
+        for spared in [stretch for stretch in ranked[::-1] if gains(stretch)][:_PRUNING_RUNS]:
+            kept = [stretch for stretch in ranked if stretch is not spared]
+            while not self._serves(kept) and spared.stop - spared.start > 1:
+                halves = self.sensitivity.halves(spared)
+                spared, other = sorted(halves, key=lambda half: (not gains(half), half.harm))
+                kept.append(other)
+            if self._serves(kept):
+                return kept
+        raise UnreachableError(self.nearest[1])
 
-    def _keeping(self, kept: list[_Stretch]) -> Conversion:
+    def _gains(self, conversion: Conversion) -> bool:
+        return conversion.gain() == self.conversion.gain()
+
+    def _serves(self, kept: list[Stretch]) -> bool:
+        conversion = self._keeping(kept)
+        key = (self.aim, lowered := tuple(conversion.lowered()))
+        if self._gains(conversion) and key not in self.verdicts:
+            found, failed = self.trials.bound(conversion.runner(), self.scores, self.aim.passes)
+            self.verdicts[key] = failed is None
+            if failed and found.error > self.aim.tolerance:
+                self.scores = {failed: self.scores[failed]} | self.scores
+            if (excess := self.limits.excess(found)) <= self.nearest[0]:
+                self.nearest = (excess, conversion)
+            verdict = "too much" if failed else "passes"
+            self.advance(status=f"{len(lowered):,} ops lowered: {verdict}, error {found.error:.2g}")
+        return self.verdicts.get(key, False)
+
+    def _keeping(self, kept: list[Stretch]) -> Conversion:
         return self.conversion.keeping(self.regions(kept))
 
-    def regions(self, kept: list[_Stretch]) -> list[Region]:
+    def regions(self, kept: list[Stretch]) -> list[Region]:
+        ops, contracts = self.sensitivity.ops, self.sensitivity.contracts
         in_order = sorted(kept, key=lambda stretch: stretch.start)
-        own = {stretch: self.ops[stretch.start : stretch.stop] for stretch in in_order}
-        free = {n for n, contracts in zip(self.ops, self.contracts, strict=True) if not contracts}
+        own = {stretch: ops[stretch.start : stretch.stop] for stretch in in_order}
+        free = {number for number, counts in zip(ops, contracts, strict=True) if not counts}
         free.difference_update(*own.values())
         regions = []
         for stretch, numbers in own.items():
@@ -186,9 +179,11 @@ class _Search:
         results = (value for number in numbers for value in self.by_number[number].results())
         return {self.numbers[op] for v in results for op in self.read_by[v] if not op.added}
 
-    def _reason(self, stretch: _Stretch) -> str:
-        effect = f"adds an error of {stretch.sensitivity:.1e}"
-        if math.isinf(stretch.sensitivity):
+    def _reason(self, stretch: Stretch) -> str:
+        if math.isinf(stretch.harm):
             effect = "breaks an output"
-        dtype = self.conversion.options.dtype
-        return f"to meet a tolerance of {self.tolerance:g}: in {dtype}, this region {effect}"
+        elif self.limits.min_agreement:
+            effect = f"does {stretch.harm:.0%} of the harm that is allowed"
+        else:
+            effect = f"adds an error of {stretch.harm * self.limits.tolerance:.1e}"
+        return f"to meet {self.limits}: in {self.conversion.options.dtype}, this region {effect}"

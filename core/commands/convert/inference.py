@@ -85,13 +85,15 @@ def _calibration(job: Job, weights: Weights, context: Context) -> "Calibration":
     from ...execution.child import run_in_child
     from ...verification.calibration import calibrate
     from ...verification.comparison import SavedModel
+    from ...verification.goal import Goal, metric_choices
 
+    goal = Goal(job.tolerance, job.min_agreement, metric_choices(job.metric))
     files = checked_files(job.inputs, job.main.feeds())
     with TemporaryDirectory() as folder:
         model = SavedModel(Path(folder, job.path.name), weights)
         model.path.write_bytes(serialise_program(job.main))
         return run_in_child(
-            calibrate, model, job.options, context, files, job.tolerance, progress=job.progress
+            calibrate, model, job.options, context, files, goal, progress=job.progress
         )
 
 

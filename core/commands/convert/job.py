@@ -25,6 +25,8 @@ class Job:
     params: Path | None
     inputs: Path | None
     tolerance: float | None
+    min_agreement: float | None
+    metric: str | Sequence[str]
     options: ConvertOptions
     progress: Progress
 
@@ -67,6 +69,8 @@ def read_job(
         path("params"),
         path("inputs"),
         settings.get("tolerance"),
+        settings.get("min_agreement"),
+        settings.get("metric", ()),
         options.resolved(),
         progress,
     )
@@ -91,12 +95,11 @@ def read_options(settings: dict[str, Any]) -> ConvertOptions:
     options = ConvertOptions(**{k: v for k, v in settings.items() if k not in FILE_KEYS})
     if not options.servers and (flags := changed_flags(options, SPLIT_OPTIONS)):
         raise InputError(f"{flags[0]} needs --servers.", "Say how many servers to split between.")
-    if "tolerance" in settings:
-        if "inputs" not in settings:
-            raise InputError(
-                "--tolerance needs --inputs.", "Give the data to measure the error on."
-            )
-        if not 0 < settings["tolerance"] < math.inf:
-            cause = f"{settings['tolerance']!r} is not a valid tolerance."
-            raise InputError(cause, "Give a number above 0, such as 1e-2.")
+    for key in ("tolerance", "min_agreement", "metric"):
+        if key in settings and "inputs" not in settings:
+            cause = f"--{key.replace('_', '-')} needs --inputs."
+            raise InputError(cause, "Give the data to measure it on.")
+    if not 0 < settings.get("tolerance", 1) < math.inf:
+        cause = f"{settings['tolerance']!r} is not a valid tolerance."
+        raise InputError(cause, "Give a number above 0, such as 1e-2.")
     return options

@@ -1,9 +1,9 @@
 """`verify`: type-check a conversion, run it beside its original, and compare."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
 from ...analysis.graph import is_training
 from ...data.seeding import Shapes
@@ -13,7 +13,9 @@ from ...options import DEVICES, StrPath
 from ...partition.folder import is_split, main_program, read_plan
 from ...progress import Progress
 from ...report.survey import Json
+from ...report.verdict import Verdict
 from ...targets import target_named, target_of
+from ...verification.goal import Goal, metric_choices
 from ..folders import FolderResult
 from ..inputs import opened_inputs
 from .folder import verify_each
@@ -26,7 +28,7 @@ from .trial import Trial
 class VerifyResult:
     """`report` is what `verify --json` prints."""
 
-    report: Json
+    report: Verdict
 
     @property
     def passed(self) -> bool:
@@ -39,8 +41,12 @@ class VerifyResult:
     @property
     def error(self) -> float | None:
         """The worst output's error: infinite for a new NaN, and None if nothing could run."""
-        error: float | None = self.report["error"]
-        return error
+        return self.report["error"]
+
+    @property
+    def agreement(self) -> float | None:
+        """The worst output's share of answers that are the same. None for a training program."""
+        return self.report["agreement"]
 
 
 def verify(
@@ -50,6 +56,8 @@ def verify(
     target: str | None = None,
     inputs: StrPath | None = None,
     tolerance: float | None = None,
+    min_agreement: float | None = None,
+    metric: str | Sequence[str] = (),
     shape: str | Sequence[str] | Shapes = (),
     params: StrPath | None = None,
     device: str = "cpu",
@@ -59,7 +67,8 @@ def verify(
     progress: Progress | None = None,
 ) -> VerifyResult | FolderResult[VerifyResult]:
     """Runs both models in Paddle and compares them. The options are those of `ampify verify`."""
-    _check_usage(inputs, tolerance, shape, device)
+    goal = Goal(tolerance, min_agreement, metric_choices(metric))
+    _check_usage(inputs, shape, device)
     for name, count in (("steps", steps), ("batch-size", batch_size)):
         if count is not None and not 0 < count < 2**31:
             raise InputError(f"{count!r} is not a valid {name}.", "Give a whole number above 0.")
@@ -72,7 +81,7 @@ def verify(
             Path(params) if params else None,
             Path(inputs) if inputs else None,
             shape,
-            tolerance,
+            goal.tolerance,
             device.lower(),
             progress or Progress(),
             target_named(target) if target else target_of(program, path.parent),
@@ -81,17 +90,36 @@ def verify(
             Path(init) if init else None,
             after if is_split(after) else None,
         )
-        report: Json = {"error": None, "failures": [], "warnings": [], "device": trial.device}
-        report["target"] = trial.target.name
+        report: Verdict = {
+            "passed": False,
+            "error": None,
+            "agreement": None,
+            "failures": [],
+            "warnings": [],
+            "device": trial.device,
+            "target": trial.target.name,
+            "min_agreement": goal.min_agreement,
+            "outputs": [],
+            "culprit": None,
+        }
         with opened_inputs(trial.inputs, old, trial.params, name, trial.progress) as own:
-            report |= _verified(replace(trial, inputs=own))
-        return VerifyResult({"passed": not report["failures"], **report})
+            report |= _verified(replace(trial, inputs=own), goal)
+        return VerifyResult(report | {"passed": not report["failures"]})
 
     own_flags = {"params": params, "init": init}
     return verify_each(Path(original), Path(converted), verify_one, own_flags)
 
 
-def _verified(trial: Trial) -> Json:
+def _verified(trial: Trial, goal: Goal) -> Verdict:
+    if not (trial.split or is_training(trial.original[1]) or is_training(trial.converted[1])):
+        return verify_inference(trial, goal)
+    if goal.metric or goal.min_agreement is not None:
+        cause = "--metric and --min-agreement are for inference programs."
+        raise InputError(cause, "Leave them out.")
+    return cast(Verdict, _verified_training(trial))
+
+
+def _verified_training(trial: Trial) -> Json:
     if trial.split:
         # The roles' code is large, and some of it loads only on Unix.
         from .fleet import verify_fleet
@@ -100,14 +128,10 @@ def _verified(trial: Trial) -> Json:
         return (verify_fleet if read_plan(trial.split).runtime == "fleet" else verify_split)(
             trial, trial.split
         )
-    if is_training(trial.original[1]) or is_training(trial.converted[1]):
-        return verify_training(trial)
-    return verify_inference(trial)
+    return verify_training(trial)
 
 
-def _check_usage(inputs: object, tolerance: float | None, shape: object, device: str) -> None:
-    if tolerance is not None and not 0 <= tolerance < math.inf:
-        raise InputError(f"{tolerance!r} is not a valid tolerance.", "Give a number such as 1e-2.")
+def _check_usage(inputs: object, shape: object, device: str) -> None:
     if inputs and shape:
         raise InputError("--shape is for seeded feeds.", "Leave it out, or leave out --inputs.")
     if device.lower() not in DEVICES:

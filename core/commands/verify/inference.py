@@ -1,6 +1,5 @@
 """`verify` for inference programs: the same feeds through both."""
 
-from dataclasses import asdict
 from pathlib import Path
 
 from ...data.feeds import checked_files
@@ -10,13 +9,15 @@ from ...execution.child import run_in_child
 from ...execution.emulation import is_emulated, uses_low_precision
 from ...formats.weights import Weights, find_weights, require_weights
 from ...ir.model import Program
-from ...report.survey import Json
+from ...report.units import counted, share
+from ...report.verdict import OutputEntry, Verdict
 from ...verification.comparison import Comparison, SavedModel, compare
+from ...verification.goal import Goal
 from ...verification.measures import TOLERANCES
-from .trial import Trial, blank_report, type_failures
+from .trial import Trial, type_failures
 
 
-def verify_inference(trial: Trial) -> Json:
+def verify_inference(trial: Trial, goal: Goal) -> Verdict:
     if trial.steps or trial.batch_size or trial.init:
         cause = "--steps, --batch-size and --init are for training programs."
         raise InputError(cause, "Leave them out.")
@@ -24,9 +25,8 @@ def verify_inference(trial: Trial) -> Json:
     if not old.fetches():
         raise InputError(f"{old_path} has no outputs.", "Give a model saved for inference.")
     tolerance = trial.tolerance_or(TOLERANCES)
-    report = blank_report(tolerance)
     if failures := type_failures(new_path, new, trial.target) or _interface_failures(old, new):
-        return report | {"failures": failures}
+        return {"tolerance": tolerance, "failures": failures}
 
     shapes = parse_shapes(trial.shape, old.feeds())
     files = checked_files(trial.inputs, old.feeds())
@@ -38,22 +38,46 @@ def verify_inference(trial: Trial) -> Json:
         SavedModel(new_path, own or _lent(weights, new, new_path)),
     )
     found = run_in_child(
-        compare, *models, files, shapes, tolerance, trial.device, progress=trial.progress
+        compare,
+        *models,
+        files,
+        shapes,
+        tolerance,
+        goal.metric,
+        trial.device,
+        progress=trial.progress,
     )
     if not files:
         warnings.append(
             "the feeds were seeded noise; give --inputs to judge the model on real data"
         )
-    names = [name for name, _ in old.fetches()]
-    return report | {
-        "error": max(found.errors),
-        "failures": _failures(names, found, tolerance, len(files)),
+    outputs = _outputs(old, found)
+    return {
+        "tolerance": tolerance,
+        "error": found.scores.error,
+        "agreement": found.scores.agreement,
+        "failures": _failures(outputs, found, tolerance, goal.min_agreement, len(files)),
         "warnings": warnings + found.warnings,
         "emulated": is_emulated(trial.device, new),
         "inputs": {"files": len(files), "seeded": found.seeded_shapes if not files else None},
-        "outputs": [{"name": n, "error": e} for n, e in zip(names, found.errors, strict=True)],
-        "culprit": found.culprit and asdict(found.culprit),
+        "outputs": outputs,
+        "culprit": found.culprit,
     }
+
+
+def _outputs(program: Program, found: Comparison) -> list[OutputEntry]:
+    return [
+        {
+            "name": name,
+            "error": score.error,
+            "metric": metric,
+            "agreement": score.agreement,
+            "answers": score.answers,
+        }
+        for (name, _), score, metric in zip(
+            program.fetches(), found.scores.outputs, found.metrics, strict=True
+        )
+    ]
 
 
 def _lent(weights: Weights, program: Program, path: Path) -> Weights:
@@ -68,21 +92,26 @@ def _lent(weights: Weights, program: Program, path: Path) -> Weights:
 
 
 def _interface_failures(old: Program, new: Program) -> list[str]:
-    counts = {
-        "feeds": (len(old.feeds()), len(new.feeds())),
-        "outputs": (len(old.fetches()), len(new.fetches())),
+    names = {
+        "feeds": [[value.name for value in program.feeds()] for program in (old, new)],
+        "outputs": [[name for name, _ in program.fetches()] for program in (old, new)],
     }
-    return [
-        f"the converted program has {after} {what}, and the original {before}"
-        for what, (before, after) in counts.items()
-        if before != after
-    ]
+    failures = []
+    for what, (before, after) in names.items():
+        if len(before) != len(after):
+            failures.append(
+                f"the converted program has {len(after)} {what}, and the original {len(before)}"
+            )
+        elif before != after and sorted(before) == sorted(after):
+            failures.append(
+                f"the {what} were in the order {', '.join(before)} and are now {', '.join(after)}, "
+                "so callers that go by position get wrong answers"
+            )
+    return failures
 
 
 def _interface_warnings(old: Program, new: Program) -> list[str]:
     feeds = [[(value.name, value) for value in program.feeds()] for program in (old, new)]
-    if dict(feeds[0]).keys() == dict(feeds[1]).keys():
-        feeds = [sorted(named, key=lambda pair: pair[0]) for named in feeds]
     warnings = []
     for what, (olds, news) in (("feed", feeds), ("output", [old.fetches(), new.fetches()])):
         for (name, before), (new_name, after) in zip(olds, news, strict=True):
@@ -95,13 +124,22 @@ def _interface_warnings(old: Program, new: Program) -> list[str]:
     return warnings
 
 
-def _failures(names: list[str], found: Comparison, tolerance: float, files: int) -> list[str]:
-    failures = [
-        f"the output {name} {flaw or f'has an error of {error:.3g}, above {tolerance:g}'}"
-        for name, error, flaw in zip(names, found.errors, found.flaws, strict=True)
-        if error > tolerance
-    ]
-    if found.culprit:
-        where = f"on {found.file}, " if files > 1 else ""
-        failures.insert(0, where + found.culprit.text)
+def _failures(
+    outputs: list[OutputEntry], found: Comparison, tolerance: float, least: float | None, files: int
+) -> list[str]:
+    where = f"on {found.file}, " if files > 1 else ""
+    failures = [where + found.culprit["text"]] if found.culprit else []
+    failures += found.failures
+    for output, score in zip(outputs, found.scores.outputs, strict=True):
+        subject = f"the output {output['name']}"
+        if score.error > tolerance:
+            fault = score.flaw or f"has an error of {score.error:.3g}, above {tolerance:g}"
+            failures.append(f"{subject} {fault}")
+        if least is not None and score.agreement < least:
+            failures.append(
+                f"{subject} has an agreement of {share(score.agreement)} by {output['metric']}, "
+                f"below {share(least)}: {score.answers - score.same:,.6g} of "
+                f"{counted(score.answers, 'answer')} changed. "
+                "`convert --inputs --min-agreement` keeps in float32 what changes them"
+            )
     return failures

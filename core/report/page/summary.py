@@ -5,7 +5,7 @@ import math
 
 from ...ir.dtypes import LOW
 from ..grouping import KeptGroup, fp32_groups
-from ..schema import Json, Report, Tensor
+from ..schema import DataSection, Report, Tensor
 from ..units import counted, size
 from .markup import Html, facts, joined, listed, meter, section, table, tag
 from .training import split_section, training_section
@@ -69,7 +69,7 @@ def _figures(report: Report) -> list[Html]:
     return [*figures, _error(report["data"])] if "data" in report else figures
 
 
-def _error(data: Json) -> Html:
+def _error(data: DataSection) -> Html:
     detail = f"on {counted(data['files'], 'input file')}"
     if data["tolerance"]:
         detail += f", with a tolerance of {data['tolerance']:g}"

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from ampify.core import InputError, convert, verify
+from ampify.core.execution import segments
 from ampify.core.formats.arrays import read_arrays
 from ampify.core.verification import probes
 from ampify.core.verification.measures import error
@@ -46,7 +47,8 @@ class TestFaults:
         assert "1e-12 from op" in result.failures[0]
 
     def test_an_overflowing_product_is_named_with_its_range(self, tmp_path, format, monkeypatch):
-        monkeypatch.setattr(probes, "_ELEMENTS_A_RUN", 4)
+        monkeypatch.setattr(probes, "_FEW_ELEMENTS", 4)
+        monkeypatch.setattr(segments, "_MOST_FETCHED_ELEMENTS", 4)
         result = against_naive(tmp_path, format, "h = multiply(h, h)\nh = relu(h)", [300, 2])
         culprit = result.report["culprit"]
         assert "mul" in culprit["type"]

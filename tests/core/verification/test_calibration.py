@@ -68,7 +68,8 @@ def test_what_any_input_file_puts_out_of_range_stays_fp32(tmp_path, format, text
 def test_the_search_keeps_only_what_is_sensitive_and_its_config_repeats_it(tmp_path, format):
     model, inputs = save_model(layers(16, 11), format, tmp_path / "model"), inputs_of(tmp_path, 1)
     out, again = tmp_path / "out", tmp_path / "again"
-    assert convert(model, dry_run=True, level="O2", inputs=inputs).report["data"]["error"] > 1e-2
+    convert(model, tmp_path / "blind", level="O2")
+    assert verify(model, tmp_path / "blind", inputs=inputs).error > 1e-2
     report = convert(model, out, level="O2", inputs=inputs, tolerance=2e-3).report
     assert report["coverage"] >= 15 / 16
     assert verify(model, out, inputs=inputs, tolerance=2e-3).passed

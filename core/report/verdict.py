@@ -1,0 +1,63 @@
+"""The keys of `verify --json`. Keys are only ever added."""
+
+from typing import TypedDict
+
+
+class CulpritEntry(TypedDict):
+    """`number` is the op's in the original, and the range that of its result there."""
+
+    number: int | None
+    type: str
+    tensor: str
+    largest: float | None
+    smallest: float | None
+    source: str | None
+    text: str
+
+
+class _Answers(TypedDict, total=False):
+    metric: str
+    agreement: float
+    answers: int
+
+
+class OutputEntry(_Answers):
+    """An inference program's output, or a training program's parameter, which has no answers."""
+
+    name: str
+    error: float
+
+
+class InputsEntry(TypedDict):
+    files: int
+    # The shapes of the seeded feeds, where there were no files.
+    seeded: dict[str, list[int]] | None
+
+
+class Losses(TypedDict):
+    original: list[float]
+    converted: list[float]
+
+
+class Verdict(TypedDict, total=False):
+    """The keys down to `culprit` are there even when nothing could be run."""
+
+    passed: bool
+    error: float | None
+    agreement: float | None
+    failures: list[str]
+    warnings: list[str]
+    device: str
+    target: str
+    tolerance: float
+    min_agreement: float | None
+    outputs: list[OutputEntry]
+    culprit: CulpritEntry | None
+
+    emulated: bool
+    inputs: InputsEntry
+
+    loss_error: float
+    steps: int
+    skipped_steps: int
+    losses: Losses

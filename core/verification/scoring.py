@@ -1,0 +1,142 @@
+"""Scores a run's outputs against the original's: their error, and their agreement."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+
+import numpy as np
+
+from ..formats.tensors import Array
+from ..ir.model import Program
+from .boxes import Matching, Pair, same_order
+from .goal import MetricChoice
+from .measures import deviation, error, flaw, sample
+from .outputs import chosen_metrics, outputs_of
+
+_DEVIATION_SAMPLE = 2**18
+
+
+@dataclass(frozen=True)
+class Score:
+    """One output on one file or more: its worst error, and all its answers."""
+
+    error: float = 0.0
+    # What was wrong with it at any tolerance.
+    flaw: str | None = None
+    same: float = 0
+    answers: int = 0
+
+    def __add__(self, other: "Score") -> "Score":
+        worst = max(self.error, other.error)
+        same, answers = self.same + other.same, self.answers + other.answers
+        return Score(worst, self.flaw or other.flaw, same, answers)
+
+    @property
+    def agreement(self) -> float:
+        return self.same / self.answers if self.answers else 1.0
+
+
+@dataclass(frozen=True)
+class Scores:
+    """A model is as good as its worst output."""
+
+    outputs: tuple[Score, ...]
+
+    def __add__(self, other: "Scores") -> "Scores":
+        return Scores(tuple(map(add, self.outputs, other.outputs)))
+
+    @property
+    def error(self) -> float:
+        return max((score.error for score in self.outputs), default=0.0)
+
+    @property
+    def agreement(self) -> float:
+        return min((score.agreement for score in self.outputs), default=1.0)
+
+    def flawless(self) -> "Scores":
+        return Scores(tuple(Score(same=s.answers, answers=s.answers) for s in self.outputs))
+
+
+def total(scores: Iterable[Scores]) -> Scores:
+    return reduce(add, scores)
+
+
+class Scorer:
+    """`first` is the original's outputs on any one file."""
+
+    def __init__(
+        self, program: Program, first: Sequence[Array], choices: Sequence[MetricChoice]
+    ) -> None:
+        first = list(map(widened, first))
+        self.outputs = outputs_of(program, first)
+        self.metrics = chosen_metrics(self.outputs, first, choices)
+        # Detections have no order, whatever the user counts as an answer.
+        inferred = chosen_metrics(self.outputs, first, ())
+        self._overlaps = {
+            place: metric.setting
+            for metrics in (inferred, self.metrics)
+            for place, metric in enumerate(metrics)
+            if metric.name == "boxes"
+        }
+        self._companions = [
+            place
+            for place, output in enumerate(self.outputs)
+            if (output.follows_nms or output.follows_topk) and place not in self._overlaps
+        ]
+
+    def score(self, got: Sequence[Array], expected: Sequence[Array]) -> Scores:
+        given = _paired(got, expected)
+        pairs, matchings = self._aligned(given)
+        scores = []
+        for place, (metric, pair) in enumerate(zip(self.metrics, pairs, strict=True)):
+            if metric.name == "boxes":
+                counts: tuple[float, int] = matchings[place].count()
+            else:
+                counts = metric.count(*(given[place] if metric.function else pair))
+            found = error(*pair)
+            scores.append(Score(found, flaw(*pair) if math.isinf(found) else None, *counts))
+        return Scores(tuple(scores))
+
+    def deviations(self, got: Sequence[Array], expected: Sequence[Array]) -> Pair | None:
+        """Vectors of a fixed length that grow with the error, and with the change in the answers.
+
+        The first one's norm is about the error. None where that is infinite.
+        """
+        errors, drifts = [], []
+        pairs, _ = self._aligned(_paired(got, expected))
+        for metric, pair in zip(self.metrics, pairs, strict=True):
+            if flaw(*pair) or not np.isfinite(whole := deviation(*pair)).all():
+                return None
+            errors.append(_shortened(whole))
+            drift = metric.drift(*pair)
+            drifts.append(errors[-1] if drift is None else _shortened(drift))
+        return np.concatenate(errors), np.concatenate(drifts)
+
+    def _aligned(self, given: list[Pair]) -> tuple[list[Pair], dict[int, Matching]]:
+        pairs, others = list(given), [given[place] for place in self._companions]
+        matchings = {n: Matching(given[n], others, least) for n, least in self._overlaps.items()}
+        for place, matching in matchings.items():
+            pairs[place] = matching.boxes()
+        for place, (got, expected) in zip(self._companions, others, strict=True):
+            if matchings:
+                pairs[place] = next(iter(matchings.values())).other((got, expected))
+            elif self.outputs[place].kind == "nms":
+                pairs[place] = same_order(got, expected), expected
+        return pairs, matchings
+
+
+def widened(array: Array) -> Array:
+    """NumPy computes little in bfloat16, and overflows in float16."""
+    is_low = array.dtype.kind in "fV" and array.dtype.itemsize < 4
+    return array.astype(np.float32) if is_low else array
+
+
+def _paired(got: Sequence[Array], expected: Sequence[Array]) -> list[Pair]:
+    return list(zip(map(widened, got), map(widened, expected), strict=True))
+
+
+def _shortened(vector: Array) -> Array:
+    part = sample(vector, _DEVIATION_SAMPLE)
+    return part * math.sqrt(vector.size / max(part.size, 1))
