@@ -42,15 +42,15 @@ def own_inputs(
     inputs: Path, path: Path, program: Program, params: Path | None, name: str | None
 ) -> Path:
     """The part of `inputs` that belongs to the program at `path`, which a folder calls `name`."""
-    models = recorded_models(inputs)
-    if not models:
-        # Feeds may be laid out as deeply as the models are.
-        return inputs / name if name and (inputs / name).is_dir() else inputs
+    if name and _feed_files(inputs / name) and not _identity(inputs / name):
+        return inputs / name
+    if not (models := recorded_models(inputs)):
+        return inputs
     try:
         identity = Identity.of_files(path, params)
     except OSError as error:
         raise unreadable(Path(error.filename or path), error) from error
-    found = _recorded_as(identity, models) or _named([name or "", *identity.names()], models)
+    found = _recorded_as(identity, models) or _named(identity.names(), models)
     found = found or _with_feeds_of(program, models)
     if len(found) == 1 and found[0].files:
         return found[0].folder
@@ -67,7 +67,7 @@ def own_inputs(
 
 def _feed_files(folder: Path) -> list[Path]:
     try:
-        return array_files(folder)
+        return array_files(folder) if folder.is_dir() else []
     except InputError:
         return []
 

@@ -172,9 +172,9 @@ def _by_position(names: list[str], tensors: Any) -> dict[str, Any]:
 def _loaded_identity(prefix: Any, options: Mapping[str, Any], is_pir: bool) -> Identity:
     """`prefix` is a file's name without its suffix, or the folder of the files in `options`."""
     program, params = options.get("model_filename"), options.get("params_filename")
-    if prefix is None:
-        return Identity(None, digest_of([program or b"", params or b""]))
-    place = Path(prefix)
+    if isinstance(program, bytes):
+        return Identity(None, digest_of([program, params or b""]))
+    place = Path(prefix or "")
     stems = [place / program] if program else [place, place / "__model__"]
     weights = [place / f"{params}.pdiparams", place / params] if params else []
     found = next(filter(Path.is_file, weights), None)

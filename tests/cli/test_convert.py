@@ -9,7 +9,7 @@ from ampify.core.formats.programs import read_program, serialise_program
 from ampify.core.ir.listing import listing
 
 from support.command import INSTALLED, ampify, installed_ampify
-from support.paths import SAMPLES, SUFFIX
+from support.paths import ROOT, SAMPLES, SUFFIX
 from support.snapshots import snapshot
 from support.text_programs import save_model
 
@@ -116,7 +116,7 @@ def test_an_ill_typed_result_is_exit_1_and_writes_nothing(tmp_path):
     ("arguments", "message"),
     [
         (["nowhere"], "nowhere does not exist"),
-        (["."], "holds no Paddle program"),
+        ([ROOT / "docs"], "holds no Paddle program"),
         (["cnn/inference.pdiparams"], "is a weight file"),
         (["cnn", "--level", "O3"], "Use one of O0, OD, O1, O2"),
         (["cnn", "--dtype", "flaot16"], "Did you mean float16"),

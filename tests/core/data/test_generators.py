@@ -1,0 +1,61 @@
+import textwrap
+
+import numpy as np
+import pytest
+
+from ampify.core import InputError
+from ampify.core.data import generators
+from ampify.core.formats.arrays import read_arrays
+from ampify.core.formats.user_functions import UserFunction
+from ampify.core.progress import Progress
+
+from support.command import ampify
+from support.paths import SAMPLES
+
+
+def function_of(body, folder, arguments=""):
+    text = f"import numpy as np\ndef feeds({arguments}):\n{textwrap.indent(body, '    ')}"
+    (folder / "mine.py").write_text(text)
+    return UserFunction(folder / "mine.py", "feeds")
+
+
+def spooled(function, folder):
+    generators.spool(function, "det", ["x", "y"], folder, Progress())
+    return [read_arrays(file) for file in sorted(folder.glob("*.npz"))]
+
+
+def test_feeds_come_by_name_or_by_position_and_may_depend_on_the_model(tmp_path):
+    body = "a = np.zeros(1)\nyield {'y': a, 'x': [1]}\na += len(model)\nyield [2], a"
+    feeds = spooled(function_of(body, tmp_path, "model"), tmp_path)
+    assert [(each["x"].item(), each["y"].item()) for each in feeds] == [(1, 0), (2, 3)]
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("return {'x': 1, 'y': 1}", "returns a dict"),
+        ("return []", "yields no feeds"),
+        ("yield 1, 2\nyield 1 / 0", "ZeroDivisionError at line 4"),
+        ("yield 1, 2\nyield np.ones(2)", "feed 2 of .*mine.py:feeds has 1 items"),
+        ("yield {'x': 'a photo.jpg'}", "not numbers"),
+        ("while True: yield 1, 2", "more than 5 feeds"),
+    ],
+)
+def test_a_bad_generator_is_refused(body, cause, tmp_path, monkeypatch):
+    monkeypatch.setattr(generators, "MOST_FEEDS", 5)
+    with pytest.raises(InputError, match=cause):
+        spooled(function_of(body, tmp_path), tmp_path)
+
+
+def test_the_commands_take_a_generator_that_prints(tmp_path):
+    model, inputs = SAMPLES / "cnn" / "desc", SAMPLES / "cnn" / "inputs.npz"
+    body = f"print('loading')\nfor _ in range(3): yield dict(np.load({str(inputs)!r}))"
+    flags = ["--inputs", function_of(body, tmp_path), "--json"]
+    converted = ampify("convert", model, "-o", tmp_path / "out", *flags)
+    assert (converted.code, converted.json["data"]["files"]) == (0, 3)
+
+    (name,) = np.load(inputs)
+    function_of(f"yield {{{name!r}: np.ones(3, 'float32')}}", tmp_path)
+    verified = ampify("verify", model, tmp_path / "out", *flags)
+    assert verified.code == 2
+    assert f"mine.py:feeds/00001.npz holds {name} with the shape [3]" in verified.err
