@@ -1,6 +1,7 @@
 """A user's arrays, checked against the feeds of a program."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from ..formats.arrays import (
 )
 from ..formats.tensors import Array, numpy_dtype
 from ..ir.model import Value
+from ..recording.store import MANIFEST_NAME
 from ..recording.tensors import lod_key
 
 Feeds = dict[str, Array | Lod]
@@ -37,6 +39,8 @@ def expected_feeds(feeds: Sequence[Value]) -> str:
 def read_feeds(path: Path, feeds: Sequence[Value]) -> Feeds:
     """The arrays of an .npz, in the dtypes of `feeds`."""
     arrays = read_arrays(path)
+    if path.with_name(MANIFEST_NAME).is_file():
+        feeds = [_as_recorded(feed, arrays) for feed in feeds]
     known = [feed.name for feed in feeds]
     offsets = {key for feed in feeds for key in _lod_keys(feed, arrays)}
     if strangers := sorted(arrays.keys() - {*known, *offsets}):
@@ -45,6 +49,12 @@ def read_feeds(path: Path, feeds: Sequence[Value]) -> Feeds:
     if empty := [name for name in known if name in arrays and not arrays[name].size]:
         raise InputError(f"{path} holds no values for {empty[0]}.", expected_feeds(feeds))
     return checked_feeds(str(path), arrays, feeds)
+
+
+def _as_recorded(feed: Value, arrays: Mapping[str, Array]) -> Value:
+    """The Predictor holds no one to what a feed declares, and PaddleOCR relies on that."""
+    shape = arrays[feed.name].shape if feed.name in arrays else feed.shape
+    return replace(feed, shape=shape, lod_level=0)
 
 
 def checked_feeds(origin: str, arrays: Mapping[str, Array], feeds: Sequence[Value]) -> Feeds:

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 
 from ampify.core import InputError
+from ampify.core.data.feeds import read_feeds
 from ampify.core.data.recordings import own_inputs, recorded_models
 from ampify.core.formats.programs import read_program
 from ampify.core.recording.identity import Identity
@@ -70,6 +71,13 @@ def test_a_program_built_in_memory_is_found_by_its_feeds(tmp_path):
     store.add(Identity(None, "a", is_saved=False), npz_of({"image": np.ones(1)}))
     store.add(Identity(None, "b", is_saved=False), NPZ)
     assert found_for(model(tmp_path / "det"), tmp_path) == "program-2"
+
+
+def test_recorded_feeds_need_not_have_the_declared_shape(tmp_path):
+    path = model(tmp_path / "det")
+    store_in(tmp_path).add(Identity.of_files(path), npz_of({"x": np.ones((2, 3, 4), "float32")}))
+    (recorded,) = recorded_models(tmp_path / "feeds")
+    assert read_feeds(recorded.files[0], read_program(path).feeds())["x"].shape == (2, 3, 4)
 
 
 @fuzzing
