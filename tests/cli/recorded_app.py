@@ -50,7 +50,7 @@ program, _, outputs = paddle.static.load_inference_model("models/c/det/inference
 sequences = paddle.base.create_lod_tensor(feeds(6)["x"], [[2, 1]], paddle.CPUPlace())
 given = feeds(6) | {"x": sequences, "unused": np.ones(1)}
 executor.run(program, given, outputs, return_numpy=False)
-executor.run(program=program, feed=feeds(7), fetch_list=outputs)
+executor.run(program=program, feed=feeds(7), fetch_list=outputs, return_numpy=False)
 with contextlib.suppress(Exception):
     executor.run(program, {"x": np.ones((3, 5), "float32"), "file": feeds(0)["x"]}, outputs)
 
