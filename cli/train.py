@@ -11,19 +11,29 @@ from ampify.core.report.units import counted
 
 from .console import common_options, console, finish, print_json, terminal_progress, warn
 from .flags import PATH, GroupedCommand, Word, flag, group
+from .reading import reading_flags
 
 _FLAGS = [
     *group(
         "Data",
-        flag("--data", required=True, metavar="DATA", help="An .npz, or module:function."),
+        flag(
+            "--data",
+            required=True,
+            multiple=True,
+            metavar="DATA",
+            help="Files, folders, globs, or module:function.",
+        ),
+        *reading_flags(),
+        flag("--epochs", type=int, metavar="N", help="Passes over the data. [1, or up to --steps]"),
+        flag("--shuffle", is_flag=True, help="Mix the files and the samples, as --seed says."),
         flag("--batch-size", type=int, metavar="N", help="Rows for each trainer and step. [64]"),
-        flag("--steps", type=int, metavar="N", help="The step to stop at. [one pass]"),
+        flag("--steps", type=int, metavar="N", help="The step to stop at. [the data's end]"),
     ),
     *group(
         "Parameters",
         flag("--init", type=PATH, help="An .npz or .pdparams of parameters to start from."),
         flag("--save", type=PATH, help="An .npz or .pdparams to write fp32 parameters to."),
-        flag("--seed", type=int, metavar="N", help="For initialisers and dropout. [0]"),
+        flag("--seed", type=int, metavar="N", help="For initialisers, dropout and --shuffle. [0]"),
     ),
     *group(
         "Checkpoints",
@@ -44,15 +54,19 @@ _FLAGS = [
 
 @click.command("train", cls=GroupedCommand, params=_FLAGS)
 @click.argument("folder", metavar="DIR", type=PATH)
+@click.argument("more_data", metavar="", nargs=-1)
 @common_options
-def command(folder: Path, **flags: Any) -> None:
+def command(folder: Path, more_data: tuple[str, ...], **flags: Any) -> None:
     """Train what convert wrote, split or not.
 
     \b
     Examples:
       ampify train main_amp --data data.npz --steps 200 --save trained.pdparams
+      ampify train main_amp --data day1/ --epochs 2 --shuffle --save trained.npz
       ampify train main_amp --data clicks:batches --checkpoint run --resume
     """
+    # The shell turns `--data part-*` into several arguments.
+    flags["data"] += more_data
     result = core.train(folder, progress=terminal_progress(), **flags)
     warn(result.warnings)
     if console.json:

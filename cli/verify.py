@@ -13,6 +13,7 @@ from ampify.core.report.verdict import InputsEntry, OutputEntry, Verdict
 from .console import common_options, console, finish, labelled, print_json, terminal_progress, warn
 from .flags import PATH, GroupedCommand, Word, agreement_flags, flag, given, group, target_flag
 from .folders import finish_folder, show_models, tell
+from .reading import reading_flags
 from .summary import agreement_figure, error_figure
 
 _SHOWN = 8
@@ -34,6 +35,7 @@ _FLAGS = [
         "Training programs (the tolerance is then 0.05; 0.25 for bfloat16)",
         flag("--steps", type=int, metavar="N", help="Steps to train both for. [20]"),
         flag("--batch-size", type=int, metavar="N", help="Rows of --inputs in a step. [64]"),
+        *reading_flags(),
         flag("--init", type=PATH, help="An .npz or .pdparams of parameters to start from."),
     ),
 ]

@@ -7,6 +7,7 @@ from .errors import AmpifyError, CheckError, InputError, RunError
 
 if TYPE_CHECKING:
     from .commands.convert import ConvertResult, convert
+    from .commands.export import ExportResult, export
     from .commands.folders import FolderResult
     from .commands.inspect import InspectResult, inspect
     from .commands.record import RecordResult, record
@@ -17,6 +18,7 @@ __all__ = [
     "AmpifyError",
     "CheckError",
     "ConvertResult",
+    "ExportResult",
     "FolderResult",
     "InputError",
     "InspectResult",
@@ -25,6 +27,7 @@ __all__ = [
     "TrainResult",
     "VerifyResult",
     "convert",
+    "export",
     "inspect",
     "record",
     "train",

@@ -86,12 +86,16 @@ def text(given: Any) -> str:
     return given.strip()
 
 
-def words(given: Any) -> tuple[str, ...]:
+def names_in_order(given: Any) -> tuple[str, ...]:
     items = [given] if isinstance(given, str) else given
     if not isinstance(items, list | tuple | set) or not all(isinstance(i, str) for i in items):
         raise ValueError("Give a list of names.")
     split = (word.strip() for item in items for word in item.split(","))
-    return tuple(sorted({word for word in split if word}))
+    return tuple(filter(None, split))
+
+
+def words(given: Any) -> tuple[str, ...]:
+    return tuple(sorted(set(names_in_order(given))))
 
 
 def path(given: Any) -> Path:

@@ -26,7 +26,7 @@ class Scoring:
 
 def find_scorings(program: Program) -> list[Scoring]:
     """What the `auc` ops read, or without one, what the losses do. One for each task."""
-    ops, learned = _forward(program), _learned(program)
+    ops, learned = forward_ops(program), _learned(program)
     found = _labelled([op for op in ops if op.kind == "auc"], learned)
     found = found or _labelled([op for op in ops if op.kind not in _METRICS], learned)
     return found or _regressions(program, learned)
@@ -34,7 +34,7 @@ def find_scorings(program: Program) -> list[Scoring]:
 
 def label_feeds(program: Program) -> list[Value]:
     """The feeds that the losses and metrics need, and no score does."""
-    ops, learned = _forward(program), _learned(program)
+    ops, learned = forward_ops(program), _learned(program)
     scorings = _labelled(ops, learned) or _regressions(program, learned)
     for_scores = needed_by(program, [scoring.score for scoring in find_scorings(program)])
     labels = needed_by(program, [scoring.label for scoring in scorings])
@@ -63,7 +63,7 @@ def sample_results(program: Program) -> list[Value]:
     learned = _learned(program)
     labelled = _downstream(program, set(label_feeds(program)))
     fed = _downstream(program, set(program.feeds()))
-    results = (value for op in _forward(program) for value in op.results()[:1])
+    results = (value for op in forward_ops(program) for value in op.results()[:1])
     return [
         value
         for value in results
@@ -72,7 +72,7 @@ def sample_results(program: Program) -> list[Value]:
     ]
 
 
-def _forward(program: Program) -> list[Op]:
+def forward_ops(program: Program) -> list[Op]:
     """The ops up to the first gradient, and the metrics that were added after minimize()."""
     ops = program.body.ops
     early = list(takewhile(lambda op: not is_gradient(op), ops))
@@ -106,7 +106,7 @@ def _regressions(program: Program, learned: set[Value]) -> list[Scoring]:
     """A squared or absolute error has no op of its own."""
     read_by, fed = readers(program), _downstream(program, set(program.feeds()))
     found = []
-    for op in (op for op in _forward(program) if op.kind == "subtract"):
+    for op in (op for op in forward_ops(program) if op.kind == "subtract"):
         scores = [value for value in op.operands() if value in learned]
         labels = [value for value in op.operands() if value in fed and value not in learned]
         if scores and labels and any(r.kind in _OF_AN_ERROR for r in read_by[op.results()[0]]):

@@ -1,11 +1,14 @@
 """`train`: runs what `convert` wrote."""
 
 import os
+from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
 from ..execution.child import run_in_child
+from ..formats.locks import sole_writer
 from ..options import StrPath
 from ..progress import Progress
 from ..training.launch import launch
@@ -18,21 +21,24 @@ __all__ = ["TrainResult", "train"]
 
 def train(
     folder: StrPath,
-    data: StrPath,
+    data: StrPath | Sequence[StrPath],
     *,
     progress: Progress | None = None,
     **options: Any,
 ) -> TrainResult:
     """Trains the programs in `folder`. `options` are the flags of `ampify train`."""
     given = {k: v for k, v in known_keys(TrainOptions, options).items() if v is not None}
-    settings = TrainOptions(data=os.fspath(data), **given)
+    given["data"] = data
+    settings = TrainOptions(**given)
     _check_outputs(settings)
-    return run_in_child(launch, Path(folder), settings, progress=progress or Progress())
+    kept = settings.checkpoint
+    with sole_writer(kept, "--checkpoint") if kept else nullcontext():
+        return run_in_child(launch, Path(folder), settings, progress=progress or Progress())
 
 
 def _check_outputs(options: TrainOptions) -> None:
     """Finds out before the first step, and not after the last, that nothing could be saved."""
-    if options.save and options.save.resolve() == Path(options.data).resolve():
+    if options.save and options.save.resolve() in (Path(data).resolve() for data in options.data):
         raise InputError(
             f"--save would overwrite the data in {options.save}.", "Name another file."
         )

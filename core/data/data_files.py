@@ -31,7 +31,16 @@ def find_data_files(patterns: Sequence[str]) -> list[Path]:
     return list(found.values())
 
 
+def find_input_files(inputs: Path) -> list[Path]:
+    """For `verify`, which takes just the .npz files of a folder that has some."""
+    files = find_data_files([str(inputs)])
+    arrays = [f for f in files if f.suffix.lower() == ".npz" and f.parent == inputs.absolute()]
+    return arrays or files
+
+
 def _named(pattern: str) -> list[Path]:
+    if "," in pattern and not os.path.lexists(pattern):
+        return [file for part in pattern.split(",") if part for file in _named(part)]
     if os.path.lexists(pattern) or not glob.has_magic(pattern):
         return sorted(_within(Path(pattern)), key=_natural)
     matches = map(Path, glob.glob(pattern, recursive=True))  # noqa: PTH207 - Path.glob wants a root

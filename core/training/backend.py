@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from ..data.batches import Batch
+from ..data.position import Mark, Reading
 from ..errors import RunError
 from ..formats.tensors import Array
-from ..ir.model import Value
+from ..ir.model import Program, Value
 from .checkpoints import Checkpoint
 from .gradients import Gradient
 from .result import Details
@@ -35,7 +35,7 @@ class Step(NamedTuple):
 
 
 class Batches(Protocol):
-    def batches(self, rank: int, trainers: int, start: int, steps: int | None) -> Iterator[Batch]:
+    def batches(self, rank: int, trainers: int, start: int, steps: int | None) -> Reading:
         """One trainer's, from the step `start` up to `steps`."""
 
 
@@ -50,7 +50,7 @@ class Workload:
     # Where a generator's module and its relative paths are looked up.
     folder: Path = field(default_factory=Path.cwd)
 
-    def batches(self, rank: int = 0, trainers: int = 1) -> Iterator[Batch]:
+    def batches(self, rank: int = 0, trainers: int = 1) -> Reading:
         return self.data.batches(rank, trainers, self.first, self.last)
 
 
@@ -60,6 +60,8 @@ class Backend(ABC):
     # What a batch must hold, and the bound on each feed of ids.
     feeds: Sequence[Value]
     id_limits: Mapping[str, int]
+    # What a trainer runs, which shows the feeds that are labels.
+    main: Program
     # The whole tensors that may be given a starting value, and the parameters among them.
     stored: Mapping[str, Value]
     parameter_names: Sequence[str]
@@ -95,6 +97,10 @@ class Backend(ABC):
         raise NotImplementedError
 
     def write_checkpoint(self, root: Path, step: int) -> None:
+        raise NotImplementedError
+
+    def marks(self) -> Sequence[Mark]:
+        """How far each trainer has read, after `run`."""
         raise NotImplementedError
 
     def loss_scale(self) -> float | None:

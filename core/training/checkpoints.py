@@ -23,7 +23,7 @@ from ..partition.plan import SplitPlan
 from .parameter_files import write_save
 
 _STATE_NAME, _STEPS_DONE = "state.pdparams", "ampify.steps_done"
-_INDEX_NAME = "checkpoint.json"
+INDEX_NAME = "checkpoint.json"
 _FOLDER = re.compile(r"step-\d+-[0-9a-f]{8}")
 _MOST_BYTES = 2**16
 
@@ -59,7 +59,7 @@ def write_whole(root: Path, step: int, state: Iterable[tuple[str, Array]]) -> No
 
 
 def latest_sharded(root: Path, plan: SplitPlan) -> Checkpoint | None:
-    path = root / _INDEX_NAME
+    path = root / INDEX_NAME
     if not os.path.lexists(path):
         return None
     try:
@@ -81,7 +81,7 @@ def writing_sharded(root: Path, step: int, plan: SplitPlan) -> Iterator[Path]:
     """A folder for the roles' files, which replaces the earlier one only once it is complete."""
     index = _Index(1, step, _layout(plan), f"step-{step}-{os.urandom(4).hex()}")
     yield root / index.folder
-    with replacing(root / _INDEX_NAME) as partial:
+    with replacing(root / INDEX_NAME) as partial:
         partial.write_bytes(msgspec.json.encode(index) + b"\n")
     for path in root.iterdir():
         if _FOLDER.fullmatch(path.name) and path.name != index.folder:

@@ -12,7 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ..data.batches import Batch, open_data
+from ..data.batches import Batch, BatchSource, open_data
+from ..data.position import Mark, Reading
+from ..data.readers.detection import binary_format
+from ..data.reading_options import ReadingOptions
 from ..data.seeding import Shapes, index_limits, seeded_batches
 from ..formats.tensors import Array
 from ..ir.dataflow import written
@@ -36,6 +39,7 @@ class TrainingTrial:
     batch_size: int | None
     schedule: Schedule | None
     device: str
+    reading: ReadingOptions = field(default_factory=ReadingOptions)
 
 
 @dataclass
@@ -93,8 +97,9 @@ class _Dealt:
     def __init__(self, batches: Iterator[Batch], trainers: int) -> None:
         self.copy, *self._streams = tee(batches, trainers + 1)
 
-    def batches(self, rank: int, trainers: int, start: int, steps: int | None) -> Iterator[Batch]:
-        return islice(self._streams[rank], rank, None, trainers)
+    def batches(self, rank: int, trainers: int, start: int, steps: int | None) -> Reading:
+        own = islice(self._streams[rank], rank, None, trainers)
+        return Reading(Mark(), ((batch, Mark()) for batch in own))
 
 
 def compare(subject: Subject, trial: TrainingTrial, progress: Progress) -> TrainingComparison:
@@ -196,8 +201,11 @@ def _batches(trial: TrainingTrial, subject: Subject) -> Iterator[Batch]:
     if not trial.files:
         limits = {**limits, **index_limits(subject.original.main)}
         return seeded_batches(feeds, limits, trial.shapes, size)
-    if len(trial.files) == 1:
-        steps = trial.steps * len(subject.backend.trainers)
-        return open_data(str(trial.files[0]), feeds, size, limits).batches(0, 1, 0, steps)
-    sources = (open_data(str(file), feeds, size, limits) for file in cycle(trial.files))
-    return chain.from_iterable(source.batches(0, 1, 0, None) for source in sources)
+
+    def opened(*files: Path) -> BatchSource:
+        names = list(map(str, files))
+        return open_data(names, feeds, size, limits, trial.reading, subject.original.main)
+
+    if len(trial.files) == 1 or binary_format(trial.files[0]) != "npz":
+        return opened(*trial.files).batches(steps=trial.steps * len(subject.backend.trainers))
+    return chain.from_iterable(opened(file).batches() for file in cycle(trial.files))

@@ -8,6 +8,7 @@ from itertools import count
 from ..data.batches import open_data
 from ..errors import InputError
 from ..progress import Advance, Progress
+from ..report.units import counted
 from .backend import Backend, LostError, Step, Workload
 from .checkpoints import Checkpoint
 from .options import TrainOptions
@@ -46,7 +47,14 @@ class Driver:
 
     def __init__(self, backend: Backend, options: TrainOptions, progress: Progress) -> None:
         self._backend, self._options, self._progress = backend, options, progress
-        self._data = open_data(options.data, backend.feeds, options.batch_size, backend.id_limits)
+        self._data = open_data(
+            options.data,
+            backend.feeds,
+            options.batch_size,
+            backend.id_limits,
+            options,
+            backend.main,
+        )
         trainers = len(backend.trainers) + backend.trainers_elsewhere
         self._last = self._data.steps(options.steps, trainers)
         self._given = read_init(options.init, backend.stored) if options.init else {}
@@ -59,7 +67,7 @@ class Driver:
             cause = f"{options.checkpoint} holds no checkpoint."
             raise InputError(cause, "Start without --resume.")
         self._history = History(self._kept.step if self._kept else 0, len(backend.trainers))
-        self._seconds = 0.0
+        self._seconds, self._bad_lines = 0.0, 0
         self._restarts: list[str] = []
 
     def run(self) -> TrainResult:
@@ -89,6 +97,7 @@ class Driver:
         with self._progress.task("Training", total) as advance:
             for stop in self._stops(start):
                 self._train(stop, advance)
+                self._bad_lines = self._data.bad_lines(backend.marks())
                 if options.checkpoint:
                     backend.write_checkpoint(options.checkpoint, history.reached)
                 if history.reached != stop:
@@ -134,6 +143,7 @@ class Driver:
             first_step=history.first,
             loss_scale=backend.loss_scale(),
             skipped_steps=len(history.skipped),
+            bad_lines=self._bad_lines,
             emulated=backend.emulated,
             seconds=self._seconds,
             notes=[*ran_out, *backend.notes],
@@ -144,6 +154,9 @@ class Driver:
     def _warnings(self, losses: list[float], updates: int) -> Iterator[str]:
         options = self._options
         yield from (f"{cause} The job went back to its last checkpoint" for cause in self._restarts)
+        yield from self._data.warnings
+        if self._bad_lines:
+            yield f"skipped {counted(self._bad_lines, 'bad line')}"
         lacking = [name for name in self._backend.parameter_names if name not in self._given]
         if options.init and lacking:
             yield f"{options.init.name} lacks {len(lacking)} parameters, such as {lacking[0]}"

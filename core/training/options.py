@@ -3,23 +3,31 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from ..data.reading_options import ReadingOptions
 from ..errors import InputError
 from ..options import DEVICES
-from ..validation import choice, count, flag, option, parse_fields, path
+from ..validation import choice, count, flag, option, path
+
+
+def _places(given: Any) -> tuple[str, ...]:
+    places = [given] if isinstance(given, str | os.PathLike) else given
+    if not (isinstance(places, list | tuple) and places and all(places)):
+        raise ValueError("Give files, folders or globs, or module:function.")
+    return tuple(map(os.fspath, places))
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions:
+class TrainOptions(ReadingOptions):
     """Each field is the flag of the same name."""
 
-    data: str = option("", os.fspath)
+    data: tuple[str, ...] = option((), _places)
     batch_size: int = option(64, count(1))
-    # Counted from the start of training, also on resuming. None is one pass over the data.
+    # Counted from the start of training, also on resuming. None is where the data ends.
     steps: int | None = option(None, count(0))
     init: Path | None = option(None, path)  # noqa: RUF009
     save: Path | None = option(None, path)  # noqa: RUF009
-    seed: int = option(0, count(0))
     device: str = option("cpu", choice(DEVICES))
 
     checkpoint: Path | None = option(None, path)  # noqa: RUF009
@@ -33,7 +41,7 @@ class TrainOptions:
     timeout: int = option(60, count(1))
 
     def __post_init__(self) -> None:
-        parse_fields(self)
+        super().__post_init__()
         if self.checkpoint is None and (given := self.among("resume", "max_restarts")):
             raise InputError(f"{given} needs --checkpoint.", "Name the checkpoint's folder.")
         if self.save and (self.save.suffix not in (".npz", ".pdparams") or self.save.is_dir()):

@@ -1,7 +1,7 @@
 """The files of `--init` and `--save`: whole fp32 tensors under their names."""
 
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +39,13 @@ def matching(
         for name, value in stored.items()
         if name in arrays
     }
+
+
+def mean_of_copies(copies: Sequence[Array]) -> Array:
+    """One tensor from that of each trainer, such as a running mean. Counters are the first's."""
+    if copies[0].dtype.kind in "biu":
+        return copies[0]
+    return np.asarray(np.mean(copies, axis=0, dtype=np.float64), copies[0].dtype)
 
 
 def with_fused(

@@ -33,6 +33,7 @@ class TrainReport(Details):
     first_step: int
     loss_scale: float | None
     skipped_steps: int
+    bad_lines: int
     emulated: bool
     seconds: float
     notes: list[str]
@@ -49,6 +50,8 @@ class TrainResult:
     # The scale at the end, and the number of steps that overflowed in this run.
     loss_scale: float | None = None
     skipped_steps: int = 0
+    # The lines of the data that --max-bad-lines skipped.
+    bad_lines: int = 0
     # Whether low precision ran on fp32 kernels with rounding.
     emulated: bool = False
     # The time in the steps, without start-up.

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import cast
 
 from ...analysis.graph import is_training
+from ...data.reading_options import ReadingOptions
 from ...data.seeding import Shapes
 from ...errors import InputError, did_you_mean
 from ...formats.folders import load_program
@@ -15,6 +16,7 @@ from ...progress import Progress
 from ...report.survey import Json
 from ...report.verdict import Verdict
 from ...targets import target_named, target_of
+from ...validation import names_in_order
 from ...verification.goal import Goal, metric_choices
 from ..folders import FolderResult
 from ..inputs import opened_inputs
@@ -64,10 +66,16 @@ def verify(
     steps: int | None = None,
     batch_size: int | None = None,
     init: StrPath | None = None,
+    data_format: str | None = None,
+    slots: str | Sequence[str] = (),
+    max_bad_lines: int = 0,
     progress: Progress | None = None,
 ) -> VerifyResult | FolderResult[VerifyResult]:
     """Runs both models in Paddle and compares them. The options are those of `ampify verify`."""
     goal = Goal(tolerance, min_agreement, metric_choices(metric))
+    reading = ReadingOptions(
+        data_format=data_format, slots=names_in_order(slots), max_bad_lines=max_bad_lines
+    )
     _check_usage(inputs, shape, device)
     for name, count in (("steps", steps), ("batch-size", batch_size)):
         if count is not None and not 0 < count < 2**31:
@@ -89,6 +97,7 @@ def verify(
             batch_size,
             Path(init) if init else None,
             after if is_split(after) else None,
+            reading,
         )
         report: Verdict = {
             "passed": False,
@@ -112,6 +121,9 @@ def verify(
 
 def _verified(trial: Trial, goal: Goal) -> Verdict:
     if not (trial.split or is_training(trial.original[1]) or is_training(trial.converted[1])):
+        if trial.reading != ReadingOptions():
+            cause = "--data-format, --slots and --max-bad-lines are for training programs."
+            raise InputError(cause, "Leave them out.")
         return verify_inference(trial, goal)
     if goal.metric or goal.min_agreement is not None:
         cause = "--metric and --min-agreement are for inference programs."

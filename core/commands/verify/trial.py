@@ -1,9 +1,10 @@
 """What every kind of verification is given, and the checks that come before any run."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from ...data.reading_options import ReadingOptions
 from ...data.seeding import Shapes
 from ...formats.programs import source_line
 from ...ir.dtypes import BF16, FP16
@@ -33,6 +34,7 @@ class Trial:
     init: Path | None = None
     # The folder of a split, whose trainer's program is then `converted`.
     split: Path | None = None
+    reading: ReadingOptions = field(default_factory=ReadingOptions)
 
     def tolerance_or(self, defaults: Mapping[str, float]) -> float:
         """`--tolerance`, or else the default for the conversion's dtype."""

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 from ...data.batches import needed_feeds
+from ...data.position import Mark
 from ...errors import RunError
 from ...execution.session import load_paddle
 from ...formats.tensors import Array
@@ -52,7 +53,8 @@ class FleetBackend(Backend):
         self.trainers_elsewhere = split.plan.trainers - 1 if role else 0
         self._ranks = [role.index] if role else range(split.plan.trainers)
         self.trainers = [f"trainer {rank}" for rank in self._ranks]
-        self.feeds, self.id_limits = needed_feeds(split.main), {}
+        self.main, self.feeds, self.id_limits = split.main, needed_feeds(split.main), {}
+        self._marks: list[Mark] = []
         self.stored, self.parameter_names = whole_parameters(split), list(split.plan.shapes)
         self.saves = self._ranks[0] == 0
         if options.save and not self.saves:
@@ -83,6 +85,10 @@ class FleetBackend(Backend):
                 yield [news._replace(rank=self.trainers.index(name))]
             else:
                 running.remove(name)
+                self._marks += [news] if isinstance(news, Mark) else []
+
+    def marks(self) -> list[Mark]:
+        return self._marks
 
     def parameters(self) -> Iterator[tuple[str, Array]]:
         while isinstance(news := self._group.receive(self.trainers[0])[1], Saved):

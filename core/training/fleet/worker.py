@@ -59,9 +59,10 @@ class Worker:
         self._barrier.arrive(wait_for_all=options.launch_barrier)
         tell(None)
         modes = {"sync": self._in_step, "async": self._on_arrival, "geo": self._locally}
-        for loss in modes[plan.mode](self._workload.batches(rank, plan.trainers)):
+        batches = self._workload.batches(rank, plan.trainers)
+        for loss in modes[plan.mode](batches):
             tell(Step(rank, float(np.mean(loss))))
-        tell(None)
+        tell(batches.mark)
         self._leave(watch, tell)
 
     def _leave(self, watch: ServerWatch, tell: Tell) -> None:

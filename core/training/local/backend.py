@@ -5,6 +5,7 @@ from itertools import islice
 from pathlib import Path
 
 from ...data.batches import id_limits, needed_feeds
+from ...data.position import Mark
 from ...errors import InputError
 from ...formats.checkpoints import read_checkpoint
 from ...formats.tensors import Array
@@ -19,7 +20,7 @@ class LocalBackend(Backend):
     def __init__(self, trainer: StandaloneTrainer) -> None:
         self._trainer, main = trainer, trainer.model.main
         self.feeds, self.id_limits = needed_feeds(main), id_limits(main)
-        self.stored, self.emulated = trainer.stored, trainer.emulated
+        self.main, self.stored, self.emulated = main, trainer.stored, trainer.emulated
 
     def start(
         self, workload: Workload, given: Mapping[str, Array], checkpoint: Checkpoint | None = None
@@ -39,6 +40,9 @@ class LocalBackend(Backend):
             self._done += 1
             self._trainer.session.seed(self._seeds.step(self._done))
             yield [self._trainer.step(batch)]
+
+    def marks(self) -> list[Mark]:
+        return [self._batches.mark]
 
     def parameters(self) -> Iterator[tuple[str, Array]]:
         return self._trainer.parameters()

@@ -9,6 +9,7 @@ from typing import Concatenate
 import numpy as np
 
 from ...data.batches import id_limits
+from ...data.position import Mark
 from ...execution.emulation import is_emulated
 from ...formats.programs import serialise_program
 from ...formats.tensors import Array, numpy_dtype
@@ -17,7 +18,7 @@ from ...partition.plan import TRAINER, Placement, server_role
 from ...partition.split import Split
 from ..backend import Backend, Step, Workload
 from ..checkpoints import Checkpoint, latest_sharded, writing_sharded
-from ..parameter_files import with_fused
+from ..parameter_files import mean_of_copies, with_fused
 from ..result import Details
 from ..seeds import HashedSeeds
 from ..tables import tables_of
@@ -42,8 +43,7 @@ class RayBackend(Backend):
         self.trainers = [f"{TRAINER}-{rank}" for rank in range(plan.trainers)]
         self.lockstep = plan.mode == "sync" or verified is not None
         self.emulated = is_emulated(device, *split.mains())
-        # Cut loose from their programs, so that they can travel with the data.
-        self.feeds = [feed.like(Cell(name)) for name, feed in split.feeds().items()]
+        self.main, self.feeds = split.mains()[0], list(split.feeds().values())
         self.id_limits, self.stored = _id_limits(split), whole_tensors(split)
         self.parameter_names = [*(p.name for p in plan.parameters), *split.on_trainers()]
 
@@ -113,6 +113,9 @@ class RayBackend(Backend):
                 running[turn(rank)] = rank
             yield from ([step] for step in steps)
 
+    def marks(self) -> list[Mark]:
+        return self._all(self._trainers, Trainer.mark)
+
     def parameters(self) -> Iterator[tuple[str, Array]]:
         return with_fused(self._parameters(), self._split.startups())
 
@@ -120,10 +123,8 @@ class RayBackend(Backend):
         """What every trainer has of its own is averaged."""
         yield from ((p.name, self._whole(p, p.name)) for p in self._plan.parameters)
         own = self._all(self._trainers, Trainer.tensors)
-        for name, value in self._split.on_trainers().items():
-            copies = [tensors[name] for tensors in own]
-            mean = np.mean(copies, axis=0, dtype=np.float64) if value.is_float else copies[0]
-            yield name, np.asarray(mean, copies[0].dtype)
+        for name in self._split.on_trainers():
+            yield name, mean_of_copies([tensors[name] for tensors in own])
 
     def state(self) -> Iterator[tuple[str, Array]]:
         """Of the tensors that several servers have, each one's in turn."""

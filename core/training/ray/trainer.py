@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...data.batches import Batch
+from ...data.position import Mark
 from ...execution.emulation import for_device
 from ...execution.failures import blaming_data
 from ...execution.session import Tensor
@@ -119,6 +120,9 @@ class Trainer:
 
     def flush(self) -> None:
         self._client.flush()
+
+    def mark(self) -> Mark:
+        return self._batches.mark
 
     def usage(self) -> Usage:
         steps, remote = self._step - self._workload.first, self._remote

@@ -1,0 +1,47 @@
+"""`ampify export`."""
+
+from pathlib import Path
+
+import click
+
+from ampify import core
+from ampify.core.commands.export import TensorReport
+from ampify.core.report.units import size
+
+from .console import common_options, console, labelled, print_json, warn
+from .flags import PATH
+
+_SHOWN = 6
+
+
+@click.command("export")
+@click.argument("folder", metavar="DIR", type=PATH)
+@click.option(
+    "--params", required=True, type=PATH, help="What train's --save or --checkpoint wrote."
+)
+@click.option("--fetch", multiple=True, metavar="NAMES", help="The results. [the prediction]")
+@click.option("-o", "--output", required=True, type=PATH, metavar="OUT", help="The model's folder.")
+@click.option("--force", is_flag=True, help="Replace an earlier export.")
+@common_options
+def command(folder: Path, params: Path, fetch: tuple[str, ...], output: Path, force: bool) -> None:
+    """Write a trained program as an inference model.
+
+    \b
+    Examples:
+      ampify export main_amp --params trained.npz -o served
+      ampify export main_amp --params run --fetch sigmoid_0.tmp_0 -o served
+    """
+    report = core.export(folder, params, output, fetch=fetch, force=force).report
+    warn(report["warnings"])
+    if console.json:
+        print_json(report)
+    rows = [*_rows("feeds", report["feeds"]), *_rows("fetches", report["fetches"])]
+    console.fields([*rows, ("weights", size(report["weight_bytes"]))])
+    for note in report["notes"]:
+        console.line(f"Note: {note}")
+    console.line(f"Wrote {output / report['files'][0]}", bold=True)
+
+
+def _rows(label: str, tensors: list[TensorReport]) -> list[tuple[str, str]]:
+    lines = [f"{each['name']}: {each['dtype']} {each['shape']}" for each in tensors[:_SHOWN]]
+    return labelled(label, lines, len(tensors))

@@ -1,0 +1,172 @@
+"""`export`: what `convert` wrote and `train` learned, as a model for Paddle's Predictor."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypedDict
+
+import numpy as np
+
+from ..analysis.graph import is_training
+from ..analysis.scoring import (
+    find_scorings,
+    forward_ops,
+    label_feeds,
+    needed_by,
+    predictions,
+    sample_results,
+)
+from ..errors import CheckError, InputError, did_you_mean
+from ..formats.folders import load_program
+from ..formats.locks import sole_writer
+from ..formats.output import check_replaceable, check_target, staged
+from ..formats.programs import serialise_program
+from ..formats.tensors import Array, header
+from ..ir.conventions import CONVENTIONS, conventions
+from ..ir.model import Program, Value
+from ..ir.ports import has_trait
+from ..options import StrPath
+from ..partition.folder import is_split, read_split
+from ..partition.joining import joined_main
+from ..passes.pruning import forward_pass
+from ..passes.serving import make_servable, restore_fp32
+from ..targets.check import type_faults
+from ..training.trained import read_trained
+from ..validation import names_in_order
+
+_STEM, _WEIGHTS = "inference", "inference.pdiparams"
+_CHOICES_SHOWN = 12
+
+
+class TensorReport(TypedDict):
+    name: str
+    dtype: str | None
+    shape: list[int]
+
+
+class ExportReport(TypedDict):
+    passed: bool
+    format: str
+    files: list[str]
+    feeds: list[TensorReport]
+    fetches: list[TensorReport]
+    weight_bytes: int
+    notes: list[str]
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    """`report` is what `--json` prints."""
+
+    report: ExportReport
+    output: Path
+
+
+def export(
+    folder: StrPath,
+    params: StrPath,
+    output: StrPath,
+    *,
+    fetch: str | Sequence[str] = (),
+    force: bool = False,
+) -> ExportResult:
+    """Writes the fp32 forward pass of the training program in `folder`, with the weights in
+    `params`. `fetch` names its results; by default, the prediction.
+    """
+    source, target, trained = Path(folder), Path(output), Path(params)
+    names = names_in_order(fetch)
+    with sole_writer(target, "-o"):
+        check_target(target, force, [])
+        split = read_split(source) if is_split(source) else None
+        main = joined_main(split) if split else _training_program(source)
+        restore_fp32(main)
+        results = _named(main, names) if names else _predicted(main)
+        model = forward_pass(main, results)
+        make_servable(model)
+        if faults := type_faults(model):
+            cause = (
+                f"the exported model would be ill-typed: {faults[0].describe(model.numbered())}."
+            )
+            raise CheckError(cause, "Nothing was written. Name another result with --fetch.")
+        weights = read_trained(trained, model.persistables(), split.plan if split else None)
+        files = _write(target, model, weights, [source, trained])
+    notes = [
+        f"{scoring.score.name} holds logits: a sigmoid or a softmax makes probabilities of them"
+        for scoring in find_scorings(main)
+        if scoring.is_logit and scoring.score in results
+    ]
+    if split and split.plan.tasks[1:]:
+        notes.append(f"this is the first of the split's {len(split.plan.tasks)} main programs")
+    random = (op for op in model.walk() if has_trait(op, "random") and "is_test" not in op.attrs)
+    report = ExportReport(
+        passed=True,
+        format=model.format,
+        files=files,
+        feeds=[_described(feed.name, feed) for feed in model.feeds()],
+        fetches=[_described(name, value) for name, value in model.fetches()],
+        weight_bytes=sum(array.nbytes for array in weights.values()),
+        notes=notes,
+        warnings=[
+            f"{kind} has no test mode, so the model's answers are random"
+            for kind in sorted({op.type for op in random})
+        ],
+    )
+    return ExportResult(report, target)
+
+
+def _training_program(source: Path) -> Program:
+    path, main = load_program(source)
+    if not is_training(main):
+        cause = f"{path} is an inference model already."
+        raise InputError(cause, "Give the folder that `convert` wrote for a training program.")
+    return main
+
+
+def _predicted(main: Program) -> list[Value]:
+    """A model with an AUC for each of its tasks returns every one of their predictions."""
+    found = predictions(main)
+    if len(found) == 1 or (found and any(op.kind == "auc" for op in main.body.ops)):
+        return found
+    raise InputError("the program has no auc op, and no single prediction.", _choices(main))
+
+
+def _named(main: Program, names: Sequence[str]) -> list[Value]:
+    # Where a name is written twice, it means the later value.
+    known = {value.name: value for op in forward_ops(main) for value in op.results()}
+    for name in names:
+        if name not in known:
+            remedy = did_you_mean(name, (v.name for v in sample_results(main))) + _choices(main)
+            raise InputError(f"the forward pass computes no {name}.", remedy)
+        if labels := set(label_feeds(main)).intersection(needed_by(main, [known[name]])):
+            cause = f"{name} is computed from {labels.pop().name}, which a served model lacks."
+            raise InputError(cause, _choices(main))
+    return [known[name] for name in names]
+
+
+def _choices(main: Program) -> str:
+    values = dict.fromkeys([*predictions(main), *reversed(sample_results(main))])
+    lines = (
+        f"\n  {value.name}: {value.producer and value.producer.type} {list(value.shape or ())}"
+        for value in list(values)[:_CHOICES_SHOWN]
+    )
+    return f"Choose with --fetch. `ampify inspect --ops` lists more than these:{''.join(lines)}"
+
+
+def _described(name: str, value: Value) -> TensorReport:
+    return TensorReport(name=name, dtype=value.dtype, shape=list(value.shape or ()))
+
+
+def _write(target: Path, model: Program, weights: dict[str, Array], read: list[Path]) -> list[str]:
+    if any(path.resolve() == target.resolve() for path in read):
+        raise InputError(f"{target} is an input of this export.", "Choose another folder with -o.")
+    files = [_STEM + conventions(model).suffix, _WEIGHTS]
+    earlier = [*(_STEM + known.suffix for known in CONVENTIONS.values()), _WEIGHTS]
+    check_replaceable(target, files, earlier, read)
+    with staged(target, earlier) as stage:
+        stage.path(files[0]).write_bytes(serialise_program(model))
+        with stage.path(_WEIGHTS).open("wb") as file:
+            for _, array in sorted(weights.items()):
+                file.write(header(array.dtype.name, array.shape))
+                np.asarray(array).tofile(file)
+    return files

@@ -1,0 +1,46 @@
+"""Cuts a program down to the forward pass of some results, in test mode."""
+
+from collections.abc import Sequence
+
+from ..ir.build import Builder
+from ..ir.dataflow import touched, written
+from ..ir.edit import Copier, drop_unread_inputs
+from ..ir.model import Cell, Op, Program, Value
+
+# Old programs leave the attribute out where it has its default.
+_HAS_TEST_MODE = ("batch_norm", "dropout")
+
+
+def forward_pass(program: Program, results: Sequence[Value]) -> Program:
+    """A copy that fetches `results`, needs only their feeds, and changes no stored tensor.
+
+    Dropout is off, and batch norm reads its running statistics.
+    """
+    copier = Copier()
+    copy = copier.program(program)
+    wanted = [copier.values[value] for value in results]
+    copy.body.ops[:] = _needed(copy.body.ops, wanted)
+    for op in copy.walk():
+        if "is_test" in op.attrs or op.kind in _HAS_TEST_MODE:
+            op.attrs["is_test"] = True
+        if op.attrs.get("trainable_statistics"):
+            op.attrs["trainable_statistics"] = False
+    builder = Builder(copy, scope="")
+    for column, value in enumerate(wanted):
+        builder.fetch(value, f"fetch_name_{column}")
+    drop_unread_inputs(copy)
+    return copy
+
+
+def _needed(ops: list[Op], results: list[Value]) -> list[Op]:
+    live, kept = set(results), []
+    # A branch or an array write may leave a cell as it was, so its earlier writers count too.
+    partly_written: set[Cell] = set()
+    for op in reversed(ops):
+        made = written(op)
+        if any(value in live or value.cell in partly_written for value in made):
+            kept.append(op)
+            live.update(touched(op))
+            partly_written.difference_update(value.cell for value in made)
+            partly_written.update(v.cell for v in made if op.blocks or v.form == "array")
+    return kept[::-1]

@@ -1,0 +1,72 @@
+"""Makes a plain fp32 inference model of a converted program's forward pass."""
+
+from collections import Counter
+
+from ..ir.build import Builder
+from ..ir.conventions import conventions
+from ..ir.dtypes import FP32, LOW
+from ..ir.edit import feeds_as_inputs, remove_ops
+from ..ir.model import Cell, Op, Program, Value
+
+_OF_SERVERS = ("is_distributed", "remote_prefetch")
+
+
+def restore_fp32(program: Program) -> None:
+    """Makes every low tensor fp32, and removes the casts that then do nothing."""
+    casts = [op for op in program.walk() if _changes_precision(op)]
+    for value in program.values():
+        if value.dtype in LOW:
+            value.dtype = FP32
+    for op in program.walk():
+        for name, given in op.attrs.items():
+            if name.endswith("dtype") and isinstance(given, str) and given in LOW:
+                op.attrs[name] = FP32
+    writes = Counter(value.cell for op in program.walk() for value in op.results())
+    outer = {value for op in program.body.ops if not op.blocks for value in op.results()}
+    sources: dict[Value, Value] = {}
+    for op in casts:
+        x, out = op.inputs["x"][0], op.outputs["out"][0]
+        # An optimizer writes a parameter only after the forward pass has read it.
+        is_steady = x.cell.persistable or writes[x.cell] <= 1
+        if is_steady and writes[out.cell] == 1 and not out.cell.persistable:
+            sources[out] = x = sources.get(x, x)
+            # A result that had to stay fp32 was made low under another name.
+            if x in outer and x.name.startswith(f"{out.name}.") and not x.cell.persistable:
+                x.cell = out.cell
+    remove_ops(program, [op for op in casts if op.outputs["out"][0] in sources])
+    for op in program.walk():
+        op.replace_operands(lambda value: sources.get(value, value))
+
+
+def _changes_precision(op: Op) -> bool:
+    dtypes = {value.dtype for value in (*op.operands(), *op.results())}
+    return op.kind == "cast" and len(dtypes) == 2 and dtypes <= {FP32, *LOW}
+
+
+def make_servable(program: Program) -> None:
+    """Gives a forward pass the form in which Paddle's Predictor, and `convert`, take a model."""
+    cells: dict[Cell, Cell] = {}
+    for value in program.values():
+        if value.cell.persistable:
+            # The Predictor loads only what is declared as a dense parameter.
+            own = cells.setdefault(value.cell, Cell(value.name, True, is_parameter=True))
+            value.cell, value.form = own, "dense"
+            value.source = value.source if value.producer else None
+    for op in program.walk():
+        if op.added:
+            op.scope, op.source = "", None
+        if op.kind == "embedding":
+            op.attrs |= {name: False for name in _OF_SERVERS if op.attrs.get(name)}
+    if conventions(program).declares_variables:
+        _add_feed_ops(program)
+
+
+def _add_feed_ops(program: Program) -> None:
+    feeds = program.feeds()
+    feeds_as_inputs(program)
+    builder = Builder(program, scope="")
+    with builder.into([]) as ops:
+        for column, feed in enumerate(feeds):
+            builder.op("feed", {"out": feed}, col=column)
+            program.inputs.remove(feed)
+    program.body.ops[:0] = ops
