@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from ..ir.model import Op, Value
-from ..ir.ports import Role
+from ..ir.model import Format, Op, Value
+from ..ir.ports import Role, has_trait
 from ..targets import Target
 
 
@@ -38,12 +38,15 @@ class Context:
 @dataclass
 class Plan:
     target: Target
+    format: Format
     dtype: str
     # The ops that change to `dtype`, and the values that are then stored in it.
     low_ops: set[Op] = field(default_factory=set)
     low_values: set[Value] = field(default_factory=set)
     # Ports that are fp32 on their own op, but follow its precision because the op is fused.
     low_ports: set[tuple[Op, str]] = field(default_factory=set)
+    # Commutative ops whose operands change places, so that the runtime does not fuse them.
+    swapped: set[Op] = field(default_factory=set)
     keeps_io: bool = True
     # For every op that computes in floats.
     reasons: dict[Op, Reason] = field(default_factory=dict)
@@ -51,4 +54,10 @@ class Plan:
     warnings: list[str] = field(default_factory=list)
 
     def role(self, op: Op, port: str) -> Role:
-        return "compute" if (op, port) in self.low_ports else self.target.role(op, port)
+        if (op, port) in self.low_ports:
+            return "compute"
+        role = self.target.role(op, port)
+        if role == "any" and has_trait(op, "shape_only"):
+            # Its kernel is still chosen by the operand's dtype.
+            return role if self.target.reads_shape(op, self.format, self.dtype) else "own"
+        return role

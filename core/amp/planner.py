@@ -10,7 +10,8 @@ from ..ir.model import Op, Program, Value
 from ..ir.ports import CARRIERS, category, compute_outputs, is_gradient
 from ..options import ConvertOptions
 from ..targets import target_named
-from . import hazards, rules
+from . import fusing, hazards, rules
+from .costs import cast_warnings
 from .flow import Flow, is_retargetable
 from .plan import Context, Plan, Reason
 from .policy import Setting, settings
@@ -34,9 +35,13 @@ def make_plan(program: Program, options: ConvertOptions, context: Context) -> Pl
     """`options` must be resolved."""
     op_settings, warnings = settings(program, options)
     target = target_named(options.target)
-    plan = Plan(target, options.dtype, keeps_io=options.keep_io_types, warnings=warnings)
+    plan = Plan(
+        target, program.format, options.dtype, keeps_io=options.keep_io_types, warnings=warnings
+    )
     groups = Groups(program)
     backward = set(context.backward)
+    fusions = [] if backward else list(target.fusions(program, options.dtype, context.stores_low))
+    plan.low_ports.update(port for f in filter(fusing.has_say, fusions) for port in f.low_ports)
     ops = list(program.walk())
     forward_ops = [op for op in ops if op not in backward]
     forward = Flow(forward_ops, groups, plan.role)
@@ -57,17 +62,19 @@ def make_plan(program: Program, options: ConvertOptions, context: Context) -> Pl
     survey = hazards.Survey(
         forward_ops, forward, options.dtype, context.peaks, set(map(groups.leader, outputs))
     )
-    found: dict[Op, Reason] = {}
-    for op, reason in _hazards(survey, op_settings):
-        found.setdefault(op, reason)
     if not target.computes_low:
+        found = _hazards(survey, op_settings)
         plan_storage(
             plan, program, _chosen(program, op_settings, request), found, fixed, context.peaks
         )
         plan.warnings.extend(_warnings(plan, op_settings, options))
         return plan
-    kept = found | _ruled(program, whole, op_settings, request, context)
-    ruled = set(kept)
+
+    def keep(chosen: Mapping[Op, Setting]) -> dict[Op, Reason]:
+        return _hazards(survey, chosen) | _ruled(program, whole, chosen, request, context)
+
+    op_settings, kept = fusing.settle(fusions, op_settings, keep, fixed)
+    ruled = dict(kept)
 
     assignment = Assignment(forward, options.dtype, op_settings, kept, fixed)
     propagate(assignment, feeds)
@@ -81,7 +88,11 @@ def make_plan(program: Program, options: ConvertOptions, context: Context) -> Pl
     for node in {*whole.readers, *whole.writers}:
         if node.dtype == FP32 and assignment.is_stored_low(node):
             plan.low_values.update(groups.members(node))
+    plan.swapped = {op for f in fusions if f.is_avoided_by_swap for op in f.ops} & plan.low_ops
+    fusing.report_fusions(plan, fusions, ruled)
     _note_switches(plan, program)
+    if not backward:
+        plan.warnings.extend(cast_warnings(plan, whole, context))
     plan.warnings.extend(_warnings(plan, op_settings, options))
     return plan
 
@@ -170,13 +181,15 @@ def _chosen(
     }
 
 
-def _hazards(survey: hazards.Survey, op_settings: Mapping[Op, Setting]) -> hazards.Findings:
-    for hazard in hazards.HAZARDS:
-        yield from hazard(survey)
-    for caution in hazards.CAUTIONS:
-        for op, reason in caution(survey):
-            if op_settings[op].listed != "white" and op_settings[op].level == "O2":
-                yield op, reason
+def _hazards(survey: hazards.Survey, op_settings: Mapping[Op, Setting]) -> dict[Op, Reason]:
+    found: dict[Op, Reason] = {}
+    for op, reason in (finding for hazard in hazards.HAZARDS for finding in hazard(survey)):
+        found.setdefault(op, reason)
+    for op, reason in (finding for caution in hazards.CAUTIONS for finding in caution(survey)):
+        setting = op_settings[op]
+        if setting.listed != "white" and (setting.level == "O2" or setting.fused):
+            found.setdefault(op, reason)
+    return found
 
 
 def _propagate_backward(

@@ -26,6 +26,8 @@ class Setting:
     region: Region | None = None
     black_var: str | None = None
     unguarded: bool = False
+    # The pattern that the runtime fuses it into, whose ops are all lowered.
+    fused: str | None = None
 
 
 def settings(program: Program, options: ConvertOptions) -> tuple[dict[Op, Setting], list[str]]:

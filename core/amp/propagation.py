@@ -37,7 +37,9 @@ class Assignment:
     free: set[Op] = field(default_factory=set)
 
     def is_white(self, op: Op) -> bool:
-        return self.settings[op].listed == "white" or category(op) == "white"
+        """Whether the op is lowered whatever its neighbours do."""
+        setting = self.settings[op]
+        return setting.listed == "white" or category(op) == "white" or setting.fused is not None
 
     def keep(self, op: Op, reason: Reason) -> None:
         self.low.pop(op, None)
@@ -97,6 +99,8 @@ def _choose(
         return Precision.HIGH, assignment.kept[op]
     if any(precisions.get(node) is Precision.HIGH for node in flow.bound_to(op)):
         return Precision.HIGH, _SHARED
+    if setting.fused and category(op) != "white":
+        return Precision.LOW, Reason("fused", f"the runtime fuses it into {setting.fused}")
     if assignment.is_white(op):
         whose = "your" if setting.listed else "the"
         return Precision.LOW, Reason("white-list", f"{op.type} is on {whose} white list")

@@ -83,7 +83,7 @@ def op_class(op: Op, setting: Setting, request: Request) -> Reason | None:
         return Reason("unbounded", f"the result of {op.type} grows without bound")
     if setting.level == "OD":
         return Reason("level", "OD lowers only the white list")
-    if setting.level == "O1" and kind == "black":
+    if setting.level == "O1" and kind == "black" and not setting.fused:
         return Reason("black-list", f"{op.type} is on the black list at O1")
     if setting.level == "O1" and request.trains and has_trait(op, "slow_grad"):
         return Reason("black-list", f"the gradient of {op.type} is slow in {request.dtype}")

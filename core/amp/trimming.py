@@ -1,5 +1,6 @@
 """Returns ops to fp32 where lowering them would only cost casts."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator
 
@@ -26,7 +27,31 @@ def trim(assignment: Assignment, ruled: Collection[Op]) -> None:
             and not assignment.flow.bound_to(op)
         ):
             tally.raise_if_cheaper(op)
+    _lower_lookups(assignment, ruled)
     bind(assignment)
+
+
+def _lower_lookups(assignment: Assignment, ruled: Collection[Op]) -> None:
+    """A weight that low ops read is stored low if the others only pick fewer bytes out of it."""
+    flow = assignment.flow
+    for node, readers in flow.readers.items():
+        if not node.cell.persistable or flow.writers.get(node):
+            continue
+        high = [op for op in readers if op not in assignment.low]
+        can_store = assignment.can_change(node) and not assignment.is_wanted_as_is(node)
+        only_pick = all(
+            has_trait(op, "moves") and op not in ruled and flow.inputs[op] == [node] for op in high
+        )
+        picked = sum(_least_size(out) for op in high for out in flow.outputs[op])
+        if can_store and only_pick and len(high) < len(readers) and picked < _least_size(node):
+            text = f"casting what it picks out of {node.name} costs less than casting all of that"
+            for op in high:
+                del assignment.kept[op]
+                assignment.low[op] = Reason("saves-casts", text)
+
+
+def _least_size(value: Value) -> int:
+    return math.prod(abs(dim) for dim in value.shape or ())
 
 
 def _islands(assignment: Assignment) -> Iterator[list[Op]]:

@@ -84,6 +84,8 @@ class _Rewriter:
         self.builder.role = op_role & ~LOSS if isinstance(op_role, int) else FORWARD
         for port, values in op.inputs.items():
             op.inputs[port] = [self._operand(op, port, value, is_low) for value in values]
+        if op in self.plan.swapped:
+            op.inputs["x"], op.inputs["y"] = op.inputs["y"], op.inputs["x"]
         for block in op.blocks:
             self.block(block, op)
         frame.ops.append(op)

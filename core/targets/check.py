@@ -55,6 +55,9 @@ def _problems(op: Op, target: Target, format: Format) -> Iterator[str]:
     if op.kind == "cast":
         yield from _cast_problems(op)
         return
+    for value in op.operands() if has_trait(op, "shape_only") else ():
+        if value.dtype in LOW and not target.reads_shape(op, format, str(value.dtype)):
+            yield f"reads {_describe([value])}, for which it has no kernel"
     inputs, outputs = _computed(op, op.inputs, target), _computed(op, op.outputs, target)
     if op.kind in MASTER_GRAD:
         inputs = [v for v in inputs if v not in op.inputs.get("grad", ()) or v.dtype != FP32]

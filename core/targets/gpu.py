@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 
-from ..ir.dtypes import BF16
+from ..ir.dtypes import BF16, FP16
 from ..ir.model import ADDED_SCOPE, Format, Op, Program
 from ..ops import has_kernel, needs_cudnn
-from .target import Target
+from .gpu_fusions import gpu_fusions
+from .target import Fusion, Target
 
 # These kernels take their scale and bias in fp32 or in the input's own dtype.
 _EITHER_DTYPE = {"layer_norm": ("scale", "bias", "scale_grad", "bias_grad")}
@@ -22,6 +23,9 @@ class Gpu(Target):
     def missing_kernel(self, op: Op, format: Format, dtype: str) -> str | None:
         return None if has_kernel(op.type, format, dtype) else "GPU kernel"
 
+    def reads_shape(self, op: Op, format: Format, dtype: str) -> bool:
+        return has_kernel(op.type, format, dtype)
+
     def switches(self, op: Op, format: Format, dtype: str) -> Mapping[str, str]:
         if op.attrs.get("use_cudnn") is False and needs_cudnn(op.type, format, dtype):
             return {"use_cudnn": f"only cuDNN has its {dtype} kernel"}
@@ -29,6 +33,12 @@ class Gpu(Target):
 
     def takes_either(self, op: Op, port: str) -> bool:
         return port in _EITHER_DTYPE.get(op.kind.removesuffix("_grad"), ())
+
+    def fusions(self, program: Program, dtype: str, stores_low: bool) -> Iterator[Fusion]:
+        return gpu_fusions(program, dtype, stores_low)
+
+    def deletes_casts(self, format: Format, dtype: str) -> str | None:
+        return "Paddle-TensorRT" if (format, dtype) == ("desc", FP16) else None
 
     def folds_batch_norm(self, format: Format, dtype: str) -> bool:
         return dtype == BF16  # the Predictor's own folding knows only float32 and float16

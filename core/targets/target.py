@@ -9,7 +9,7 @@ from ..ir.ports import Role, role
 from ..options import ConvertOptions
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Fusion:
     """Ops that the runtime replaces with one, and that must therefore share a precision."""
 
@@ -20,6 +20,10 @@ class Fusion:
     low_ports: frozenset[tuple[Op, str]] = frozenset()
     # Why the fused op cannot run in the low dtype, if it cannot.
     obstacle: str | None = None
+    # Why the runtime fuses the original but not a conversion, whatever its ops' precision.
+    waived: str | None = None
+    # One commutative op that must not be fused if low, and is not once its operands are swapped.
+    is_avoided_by_swap: bool = False
 
 
 class Target(ABC):
@@ -41,6 +45,10 @@ class Target(ABC):
     def missing_kernel(self, op: Op, format: Format, dtype: str) -> str | None:
         """What the runtime lacks to run the op in `dtype`, such as "GPU kernel"."""
 
+    def reads_shape(self, op: Op, format: Format, dtype: str) -> bool:
+        """Whether an op that looks only at its operand's shape takes an operand of `dtype`."""
+        return True
+
     def switches(self, op: Op, format: Format, dtype: str) -> Mapping[str, str]:
         """The op's attributes that are false and must be true in `dtype`, each with the reason."""
         return {}
@@ -53,13 +61,17 @@ class Target(ABC):
         """Whether a port whose role is fp32 may also have the op's low dtype."""
         return False
 
-    def fusions(self, program: Program, dtype: str) -> Iterable[Fusion]:
+    def fusions(self, program: Program, dtype: str, stores_low: bool) -> Iterable[Fusion]:
         """The patterns that the runtime fuses in an inference program. They may share ops."""
         return ()
 
     def folds_batch_norm(self, format: Format, dtype: str) -> bool:
         """Whether batch norms are folded into their convolutions before the plan is made."""
         return False
+
+    def deletes_casts(self, format: Format, dtype: str) -> str | None:
+        """A mode of the runtime that deletes the casts between fp32 and `dtype`, if it has one."""
+        return None
 
     def refuse(self, program: Program, options: ConvertOptions) -> None:  # noqa: B027 - optional
         """Raises InputError if no conversion of this program could run in the runtime."""

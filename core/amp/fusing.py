@@ -1,0 +1,80 @@
+"""Gives one precision to each pattern that the runtime fuses, and says where that could not be."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+
+from ..ir.model import Op, Value
+from ..ir.ports import category
+from ..targets import Fusion
+from .plan import Plan, Reason
+from .policy import Setting
+
+
+def has_say(fusion: Fusion) -> bool:
+    """Whether the pattern's ops are to be lowered together."""
+    return fusion.obstacle is None and not fusion.is_avoided_by_swap
+
+
+def settle(
+    fusions: list[Fusion],
+    settings: dict[Op, Setting],
+    keep: Callable[[Mapping[Op, Setting]], dict[Op, Reason]],
+    fixed: set[Value],
+) -> tuple[dict[Op, Setting], dict[Op, Reason]]:
+    """The settings with the patterns that can be lowered whole, and the ops that stay fp32.
+
+    `keep` finds those ops for given settings. Where it keeps part of a pattern, the matmuls are
+    still worth lowering; a pattern without any stays whole, in fp32.
+    """
+    wanted = list(filter(has_say, fusions))
+    chosen = _marked(wanted, settings)
+    kept = keep(chosen)
+    blocked = {fusion: why for fusion in wanted if (why := _blocked(fusion, kept, fixed))}
+    if blocked:
+        chosen = _marked([fusion for fusion in wanted if fusion not in blocked], settings)
+        kept = keep(chosen)
+    for fusion in fusions:
+        why = Reason("no-kernel", fusion.obstacle) if fusion.obstacle else blocked.get(fusion)
+        if why and (fusion.obstacle or not any(category(op) == "white" for op in fusion.ops)):
+            for op in fusion.ops:
+                kept.setdefault(op, why)
+    return chosen, kept
+
+
+def _marked(fusions: list[Fusion], settings: dict[Op, Setting]) -> dict[Op, Setting]:
+    return settings | {op: replace(settings[op], fused=f.name) for f in fusions for op in f.ops}
+
+
+def _blocked(fusion: Fusion, kept: Mapping[Op, Reason], fixed: set[Value]) -> Reason | None:
+    if cause := next((op for op in fusion.ops if op in kept), None):
+        return Reason("fused", f"it is fused with {cause.type}, which stays float32", cause)
+    tables = (op.input("weight") for op in fusion.ops if op.kind == "embedding")
+    if table := next((table for table in tables if table in fixed), None):
+        return Reason("fused", f"it is fused with a lookup in {table.name}, which stays float32")
+    return None
+
+
+def report_fusions(plan: Plan, fusions: list[Fusion], ruled: Mapping[Op, Reason]) -> None:
+    totals = Counter(fusion.name for fusion in fusions)
+    waived = Counter[tuple[str, str]]()
+    split: dict[str, list[Op]] = {}
+    for fusion in filter(has_say, fusions):
+        high = [op for op in fusion.ops if op not in plan.low_ops and op in plan.reasons]
+        if fusion.waived and plan.low_values:
+            waived[fusion.name, fusion.waived] += 1
+        elif high and not plan.low_ops.isdisjoint(fusion.ops):
+            split.setdefault(fusion.name, []).append(next((o for o in high if o in ruled), high[0]))
+    plan.notes += [
+        f"{name} is no longer fused in {count} places: {why}, which --no-params keeps"
+        for (name, why), count in waived.items()
+    ]
+    plan.warnings += _costs(split, totals, plan)
+
+
+def _costs(split: Mapping[str, list[Op]], totals: Counter[str], plan: Plan) -> Iterator[str]:
+    for name, (first, *others) in split.items():
+        yield (
+            f"{name} is no longer fused in {len(others) + 1} of {totals[name]} places, "
+            f"since {first.type} stays float32: {plan.reasons[first].text}"
+        )

@@ -1,0 +1,61 @@
+"""The graph passes that Paddle Inference applies by default on a GPU, in order."""
+
+from ..ir.dtypes import LOW
+from ..ir.model import Format, Program
+
+# Paddle 2.6.2, for a ProgramDesc whose weights are all float32.
+_DESC = """
+map_op_to_another_pass is_test_pass simplify_with_basic_ops_pass delete_quant_dequant_linear_op_pass
+delete_weight_dequant_linear_op_pass constant_folding_pass silu_fuse_pass conv_bn_fuse_pass
+conv_eltwiseadd_bn_fuse_pass embedding_eltwise_layernorm_fuse_pass multihead_matmul_fuse_pass_v2
+vit_attention_fuse_pass fused_multi_transformer_encoder_pass fused_multi_transformer_decoder_pass
+fused_multi_transformer_encoder_fuse_qkv_pass fused_multi_transformer_decoder_fuse_qkv_pass
+multi_devices_fused_multi_transformer_encoder_pass
+multi_devices_fused_multi_transformer_encoder_fuse_qkv_pass
+multi_devices_fused_multi_transformer_decoder_fuse_qkv_pass fuse_multi_transformer_layer_pass
+gpu_cpu_squeeze2_matmul_fuse_pass gpu_cpu_reshape2_matmul_fuse_pass
+gpu_cpu_flatten2_matmul_fuse_pass gpu_cpu_map_matmul_v2_to_mul_pass
+gpu_cpu_map_matmul_v2_to_matmul_pass matmul_scale_fuse_pass
+multihead_matmul_fuse_pass_v3 gpu_cpu_map_matmul_to_mul_pass fc_fuse_pass
+fc_elementwise_layernorm_fuse_pass conv_elementwise_add_act_fuse_pass
+conv_elementwise_add2_act_fuse_pass conv_elementwise_add_fuse_pass
+transpose_flatten_concat_fuse_pass
+fused_conv2d_add_act_layout_transfer_pass transfer_layout_elim_pass auto_mixed_precision_pass
+identity_op_clean_pass inplace_op_var_pass
+"""
+
+# Paddle 2.6.2, for a ProgramDesc with any weight in low precision.
+_DESC_LOW = """
+map_op_to_another_pass identity_op_clean_pass simplify_with_basic_ops_pass silu_fuse_pass
+delete_quant_dequant_linear_op_pass delete_weight_dequant_linear_op_pass conv_bn_fuse_pass
+conv_eltwiseadd_bn_fuse_pass conv_elementwise_add_act_fuse_pass conv_elementwise_add2_act_fuse_pass
+conv_elementwise_add_fuse_pass fused_conv2d_add_act_layout_transfer_pass
+multihead_matmul_fuse_pass_v2 fused_multi_transformer_encoder_pass
+fused_multi_transformer_decoder_pass fused_multi_transformer_encoder_fuse_qkv_pass
+fused_multi_transformer_decoder_fuse_qkv_pass multi_devices_fused_multi_transformer_encoder_pass
+multi_devices_fused_multi_transformer_encoder_fuse_qkv_pass
+multi_devices_fused_multi_transformer_decoder_fuse_qkv_pass fuse_multi_transformer_layer_pass
+gpu_cpu_map_matmul_v2_to_mul_pass gpu_cpu_map_matmul_v2_to_matmul_pass
+gpu_cpu_map_matmul_to_mul_pass fc_fuse_pass embedding_eltwise_layernorm_fuse_pass
+inplace_op_var_pass
+"""
+
+# Paddle 3.3.1.
+_PIR = """
+add_shadow_output_after_dead_parameter_pass delete_quant_dequant_linear_op_pass
+delete_weight_dequant_linear_op_pass map_op_to_another_pass identity_op_clean_pass silu_fuse_pass
+conv2d_bn_fuse_pass conv2d_add_act_fuse_pass conv2d_add_fuse_pass
+embedding_eltwise_layernorm_fuse_pass fused_rotary_position_embedding_pass fused_flash_attn_pass
+multihead_matmul_fuse_pass fused_weight_only_linear_pass matmul_add_act_fuse_pass
+fc_elementwise_layernorm_fuse_pass add_norm_fuse_pass group_norm_silu_fuse_pass
+matmul_scale_fuse_pass matmul_transpose_fuse_pass transpose_flatten_concat_fuse_pass
+remove_redundant_transpose_pass horizontal_fuse_pass
+"""
+
+# For float32 weights, and for any low one.
+_LISTS: dict[Format, tuple[str, str]] = {"desc": (_DESC, _DESC_LOW), "pir": (_PIR, _PIR)}
+
+
+def default_passes(program: Program) -> list[str]:
+    is_low = any(value.dtype in LOW for value in program.persistables().values())
+    return _LISTS[program.format][is_low].split()
