@@ -6,6 +6,7 @@ import pytest
 
 from ampify.cli.convert import command as convert
 from ampify.cli.inspect import command as inspect
+from ampify.cli.record import command as record
 from ampify.cli.train import command as train
 from ampify.cli.verify import command as verify
 from ampify.core.report.grouping import TITLES
@@ -36,7 +37,9 @@ def test_the_gate_fails_on_casts_coverage_and_error(bound, tmp_path):
 
 
 def test_every_flag_and_reason_is_in_the_manual():
-    params = [param for command in (convert, inspect, verify, train) for param in command.params]
+    params = [
+        param for command in (convert, inspect, verify, record, train) for param in command.params
+    ]
     flags = [param for param in params if param.param_type_name == "option"]
     spellings = [[*flag.opts, *flag.secondary_opts] for flag in flags]
     assert [names for names in spellings if not any(name in MANUAL for name in names)] == []

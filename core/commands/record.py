@@ -45,6 +45,8 @@ class RecordedModel(TypedDict):
 
 
 class Recording(TypedDict):
+    passed: bool
+    failures: list[str]
     exit_code: int
     output: str
     models: list[RecordedModel]
@@ -83,10 +85,15 @@ def record(
         code = _run(command, control, stdout)
         models = [_entry(m, before.get(m.folder, 0), control) for m in recorded_models(folder)]
         problems = (control / PROBLEMS_NAME).read_text("utf-8").splitlines()
-    warnings = _warnings(models, list(dict.fromkeys(problems)), bounds.max_files)
-    return RecordResult(
-        Recording(exit_code=code, output=str(folder), models=models, warnings=warnings)
-    )
+    report: Recording = {
+        "passed": not code,
+        "failures": [f"the command exited with {code}"] if code else [],
+        "exit_code": code,
+        "output": str(folder),
+        "models": models,
+        "warnings": _warnings(models, list(dict.fromkeys(problems)), bounds.max_files),
+    }
+    return RecordResult(report)
 
 
 def _earlier_models(folder: Path) -> list[Recorded]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from ..analysis.graph import is_training
 from ..errors import InputError
 from ..formats.arrays import array_files, read_arrays
 from ..formats.files import read_bounded, unreadable
@@ -57,6 +58,8 @@ def own_inputs(
     if len(found) == 1:
         cause = f"{found[0].folder} holds no feeds: the recording was full before {path} ran."
         raise InputError(cause, "Record again with a larger --max-bytes.")
+    if is_training(program) and not any(model.identity for model in models):
+        return inputs  # its data may be text, beside a folder of checkpoints
     names = ", ".join(model.folder.name for model in (found or models)[:_NAMES_SHOWN])
     if found:
         cause = f"{inputs} holds several folders that may be the feeds of {path}: {names}."

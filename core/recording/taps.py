@@ -53,12 +53,17 @@ class _Taps:
 
         @functools.wraps(original)
         def tapped(*args: Any, **kwargs: Any) -> Any:
-            afterwards = None
-            with self.guarded():
+            afterwards, fault = None, None
+            try:
                 afterwards = tap(*args, **kwargs)
+            except Exception as error:
+                fault = error.with_traceback(None)
+            # Where Paddle too finds fault with the call, the command hears of it from Paddle.
             result = original(*args, **kwargs)
-            if afterwards:
-                with self.guarded():
+            with self.guarded():
+                if fault:
+                    raise fault
+                if afterwards:
                     afterwards(result)
             return result
 
