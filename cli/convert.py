@@ -75,7 +75,9 @@ _FLAGS = [
             "--lr-schedule",
             metavar="SPEC",
             help="exponential:gamma=G,decay_steps=D; natural-exp or inverse-time likewise; "
-            "or noam:d_model=M,warmup_steps=W.",
+            "noam:d_model=M,warmup_steps=W; piecewise:boundaries=B1/B2,values=V0/V1/V2; "
+            "cosine:T_max=T; or polynomial:decay_steps=D. To warm up first, put "
+            "warmup:warmup_steps=W+ before it.",
         ),
     ),
     *group(

@@ -48,12 +48,16 @@ def read_config(path: Path) -> dict[str, Any]:
     return table
 
 
-def configured_target(folder: Path) -> str:
-    """The target in the folder's own config, or the default if it has none that can be read."""
+def recorded_options(folder: Path) -> ConvertOptions | None:
+    """What the folder was converted with, if it has a config that can be read."""
     with suppress(InputError):
-        if given := read_config(folder / CONFIG_NAME).get("target"):
-            return ConvertOptions(target=given).target
-    return ConvertOptions().target
+        table = read_config(folder / CONFIG_NAME)
+        return ConvertOptions(**{key: v for key, v in table.items() if key not in FILE_KEYS})
+    return None
+
+
+def configured_target(folder: Path) -> str:
+    return (recorded_options(folder) or ConvertOptions()).target
 
 
 def _parse(path: Path) -> dict[str, Any]:

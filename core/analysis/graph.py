@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ..ir.dataflow import touched, upstream, with_blocks, written
 from ..ir.model import Cell, Op, Program, Value
 from ..ir.ports import is_gradient
-from .op_roles import SCALING_KINDS, Seed, find_seeds, is_optimizer, sort_ops
+from .op_roles import SCALING_KINDS, Seed, accumulates, find_seeds, is_optimizer, sort_ops
 from .pairing import Pairing
 
 # The remedy for a program that lacks a part of this.
@@ -95,9 +95,24 @@ def unapplied_gradients(graph: TrainingGraph) -> dict[str, Value]:
     """Each parameter's gradient as a program without an optimizer leaves it: unscaled."""
     unscaled: dict[Value, Value] = {}
     for op in (op for op in graph.update if op.added):
-        if op.kind in ("scale", "check_finite_and_unscale"):
+        if op.kind in ("scale", "multiply", "check_finite_and_unscale"):
             unscaled.update(zip(op.inputs["x"], op.outputs["out"], strict=False))
     return {p.name: unscaled.get(p.gradient, p.gradient) for p in graph.parameters if p.gradient}
+
+
+def step_counters(program: Program, graph: TrainingGraph) -> list[Op]:
+    """The forward ops that store what neither pass reads and no batch bears on, as a moving
+    average's count of steps, with what only they need."""
+    fed = set(program.feeds())
+    for op in graph.forward:
+        if not fed.isdisjoint(touched(op)):
+            fed.update(written(op))
+    free = {op for op in graph.forward if fed.isdisjoint(written(op))}
+    passes = (op for op in (*graph.forward, *graph.backward) if op not in free)
+    free -= upstream(value for op in passes for value in touched(op))
+    stored = (value for op in free for value in op.results() if value.cell.persistable)
+    counters = upstream(stored, free.__contains__)
+    return [op for op in graph.forward if op in counters]
 
 
 def is_training(program: Program) -> bool:
@@ -116,7 +131,9 @@ def analyse(program: Program) -> TrainingGraph | None:
     )
     pairing = Pairing(forward, backward, seeds)
     inside = list(with_blocks(update))
-    made = {value: None for op in backward for value in op.results() if value.form != "none"}
+    results = (value for op in backward for value in op.results() if value.form != "none")
+    # data_norm_grad also writes its parameters.
+    made = {value: None for value in results if not value.cell.is_parameter}
     of_inputs = _gradients_of_inputs(backward, pairing)
     handed_on = {value for op in update for value in touched(op)} | set(of_inputs)
     raw = {value: value for value in made}
@@ -198,7 +215,7 @@ def _raw(gradient: Value, raw: dict[Value, Value]) -> Value | None:
 
 
 def _clipping_and_decay(update: list[Op], parameters: list[Parameter]) -> tuple[set[Op], set[Op]]:
-    members = {op for op in update if not (op.added or op.kind in SCALING_KINDS)}
+    members = {op for op in update if not (op.added or op.kind in SCALING_KINDS or accumulates(op))}
     read = [p.optimizer.inputs["grad"][p.position] for p in parameters if p.optimizer]
     between = upstream(read, lambda op: op in members and not is_optimizer(op))
     weights: set[Cell] = {p.value.cell for p in parameters}

@@ -16,6 +16,8 @@ from ..ir.ports import FILLS, category, is_gradient
 OpRole = Literal["forward", "backward", "update"]
 
 SCALING_KINDS = ("check_finite_and_unscale", "update_loss_scaling")
+# These hand a tensor to the caller. The second is how PIR saves a name that a user gave.
+OUTPUT_KINDS = ("fetch", "shadow_output")
 # Paddle writes the gradients of some ops, and their sums, with ordinary ops.
 LINEAR_KINDS = frozenset({"add_n", "assign", "cast", "concat", "grad_add", "scale", "share_data"})
 
@@ -61,7 +63,7 @@ def find_seeds(program: Program) -> list[Seed]:
         if port.endswith(("_grad", "@GRAD"))
         for value in values
     ]
-    roots = upstream(entering, lambda op: op.kind in LINEAR_KINDS or op.kind in FILLS)
+    roots = upstream(entering, lambda op: op.kind in LINEAR_KINDS | FILLS or op.added)
     latest: dict[str, Value] = {}
     seeds = []
     for op in ops:
@@ -89,8 +91,16 @@ def sort_ops(program: Program, seeds: list[Seed]) -> dict[Op, OpRole]:
     return roles
 
 
+def accumulates(op: Op) -> bool:
+    """Whether the op adds up gradients over several steps. Gradient merge calls that backward."""
+    if op.added or op.blocks or is_gradient(op) or not op_role(op) & BACKWARD:
+        return False
+    stored = {value.cell for value in op.operands() if value.cell.persistable}
+    return any(value.cell in stored for value in op.results())
+
+
 def _updates(op: Op) -> bool:
-    if op_role(op) & (OPTIMIZE | LR_SCHEDULE) or op.kind in SCALING_KINDS:
+    if op_role(op) & (OPTIMIZE | LR_SCHEDULE) or op.kind in SCALING_KINDS or accumulates(op):
         return True
     return any(map(is_optimizer, with_blocks([op])))
 
@@ -153,7 +163,7 @@ def _sort_helpers(
     read_by = readers(program)
     losses = {seed.loss for seed in seeds}
     for op in reversed(late):
-        if roles[op] != "forward" or op.kind == "fetch" or not losses.isdisjoint(op.results()):
+        if roles[op] != "forward" or op.kind in OUTPUT_KINDS or not losses.isdisjoint(op.results()):
             continue
         wanted = {roles[owner.get(r, r)] for value in op.results() for r in read_by[value]}
         if "forward" in wanted:

@@ -141,12 +141,13 @@ class _Reader:
         ops = [self._op(op, scopes, depth) for op in self.ops[index]]
         return Block(ops, source=index)
 
-    def _find(self, name: str, scopes: list[dict[str, Cell]]) -> Cell:
+    def _find(self, name: str, scopes: list[dict[str, Cell]], port: str = "") -> Cell:
         for scope in scopes:
             if name in scope:
                 scope[name].source.used = True
                 return scope[name]
-        if name != EMPTY_NAME:
+        # A DataLoader's queue lives in the process that built the program, and is not declared.
+        if name != EMPTY_NAME and port != "blocking_queue":
             raise MalformedError(f"an op uses {name!r}, which the program does not declare")
         cell = Cell(name, source=VarSource(None, -1))
         self.types[cell] = Value(cell, None, form="none")
@@ -155,7 +156,7 @@ class _Reader:
     def _read(self, cell: Cell) -> Value:
         if cell not in self.current:
             self.current[cell] = self.types[cell].again()
-            if cell.name != EMPTY_NAME:
+            if self.types[cell].form != "none":
                 self.inputs.append(self.current[cell])
         return self.current[cell]
 
@@ -171,7 +172,7 @@ class _Reader:
             names = port.arguments
             if names:
                 self.budget.spend(values=len(names))
-                cells = [self._find(name, scopes) for name in names]
+                cells = [self._find(name, scopes, port.parameter) for name in names]
                 parameter = _text(port.parameter)
                 found[renames.get(parameter, parameter)] = cells
         return found

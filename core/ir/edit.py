@@ -1,8 +1,9 @@
 """Copying and pruning programs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+from .dataflow import with_blocks
 from .model import Block, Cell, Op, Ports, Program, Value
 
 
@@ -54,6 +55,11 @@ def remove_ops(program: Program, ops: Iterable[Op]) -> None:
     doomed = set(ops)
     for block in program.blocks():
         block.ops[:] = [op for op in block.ops if op not in doomed]
+
+
+def rewire(ops: Iterable[Op], replaced: Mapping[Value, Value]) -> None:
+    for op in with_blocks(ops):
+        op.replace_operands(lambda value: replaced.get(value, value))
 
 
 def feeds_as_inputs(program: Program) -> None:

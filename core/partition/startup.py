@@ -8,7 +8,6 @@ from ..ir.edit import Copier, empty_like
 from ..ir.model import Op, Program, Value
 from .elementwise import is_elementwise
 from .placement import Shard
-from .tables import store_densely
 
 # Each element of their result is drawn or set on its own.
 _FILLS = frozenset({"full", "gaussian", "randint", "truncated_gaussian_random", "uniform"})
@@ -20,7 +19,6 @@ _SEEDS = 2**31 - 1
 
 class Startup:
     def __init__(self, program: Program) -> None:
-        store_densely(program)
         self.program = program
         self.made = {
             v.name: v for op in program.body.ops for v in written(op) if v.cell.persistable

@@ -6,6 +6,7 @@ from ..analysis.graph import TrainingGraph
 from ..ir.dataflow import readers, upstream
 from ..ir.model import Cell, Op, Program, Value
 from ..ir.ports import category, has_trait
+from ..passes.plain import store_densely as store_densely
 
 LOOKUP_GRADIENTS = ("embedding_grad", "embedding_sparse_grad")
 # These only repack SelectedRows, which a split hands on as a dense matrix of distinct rows.
@@ -60,13 +61,6 @@ def open_height(value: Value) -> None:
     value.shape = (-1, *(value.shape or ())[1:])
     if value.cell.persistable and (value.cell.is_parameter or value.cell.source):
         value.source, value.cell = None, Cell(value.name, persistable=True)
-
-
-def store_densely(program: Program) -> None:
-    """`sparse_embedding` declares its table as SelectedRows, which only Paddle's servers fill."""
-    for value in program.values():
-        if value.form == "rows" and value.cell.persistable and not value.name.endswith("@GRAD"):
-            value.form = "dense"
 
 
 def padding_row(op: Op) -> int | None:

@@ -1,14 +1,16 @@
 """Puts loss scaling around a program's own update, so that an overflowing step changes nothing."""
 
-from collections.abc import Iterable
 from itertools import groupby
 
-from ..ir.build import FORWARD, OPTIMIZE, Builder
-from ..ir.dataflow import touched, upstream, with_blocks, written
-from ..ir.dtypes import FP32
+from ..analysis.graph import step_counters
+from ..analysis.op_roles import OUTPUT_KINDS
+from ..ir.build import OPTIMIZE, Builder
+from ..ir.dataflow import touched, upstream, written
+from ..ir.edit import rewire
 from ..ir.model import Cell, Op, Value
 from .pipeline import TrainingProgram
 from .scaling import any_of, create_scaler, divided, scale_seeds, unless, unscale, update_scale
+from .snapshot import Snapshot
 
 
 def guard_update(training: TrainingProgram) -> None:
@@ -18,11 +20,14 @@ def guard_update(training: TrainingProgram) -> None:
     builder, graph, options = training.state.main, training.graph, training.options
     body, update, gradients = training.main.body, graph.update, graph.gradients
     scaler = create_scaler(training.state, options)
-    scale_seeds(builder, graph.seeds, scaler.scale)
-    statistics = Statistics(builder, graph.forward)
+    scale_seeds(builder, graph, scaler.scale)
     phases = _phases(body.ops, set(update), set(graph.backward), set(gradients))
     phases = phases or {_empty_phase(body.ops, graph.backward): []}
     members = {op for phase in phases.values() for op in phase}
+    _defer_readers(body.ops, phases)
+    # A count of steps that stands before the passes is not in any phase.
+    counters = [*step_counters(training.main, graph), *(op for op in update if op not in members)]
+    snapshot = Snapshot(builder, graph.forward + graph.backward, counters)
     due = _first_readers(phases, gradients)
     # A feed's gradient moves no weight, so its overflow skips no step.
     deciding = {p.gradient for p in graph.parameters} | {v for op in update for v in touched(op)}
@@ -40,7 +45,7 @@ def guard_update(training: TrainingProgram) -> None:
                 flags = [any_of(builder, [*flags, flag])]
                 if op is next(reversed(phases)):
                     update_scale(builder, scaler, flags[0], options)
-                    statistics.restore_if(flags[0])
+                    snapshot.restore_if(flags[0])
                 _guard(builder, flags[0], phases[op], later)
             elif op not in members:
                 ops.append(op)
@@ -51,9 +56,18 @@ def guard_update(training: TrainingProgram) -> None:
         )
 
 
-def rewire(ops: Iterable[Op], replaced: dict[Value, Value]) -> None:
-    for op in with_blocks(ops):
-        op.replace_operands(lambda value: replaced.get(value, value))
+def _defer_readers(ops: list[Op], phases: dict[Op, list[Op]]) -> None:
+    """A phase runs where its last op stood, so what reads its results meanwhile must follow it."""
+    for end, phase in phases.items():
+        start, stop, own = ops.index(next(iter(phase), end)), ops.index(end) + 1, set(phase)
+        changed: set[Cell] = set()
+        readers: dict[Op, None] = {}
+        for op in ops[start:stop]:
+            if op not in own and any(value.cell in changed for value in touched(op)):
+                readers[op] = None
+            if op in own or op in readers:
+                changed.update(value.cell for value in written(op))
+        ops[start:stop] = [*(op for op in ops[start:stop] if op not in readers), *readers]
 
 
 def _empty_phase(ops: list[Op], backward: list[Op]) -> Op:
@@ -109,56 +123,27 @@ def _phases(
 
 
 def _stores(op: Op) -> bool:
-    return op.kind != "fetch" and any(value.cell.persistable for value in written(op))
+    return op.kind not in OUTPUT_KINDS and any(value.cell.persistable for value in written(op))
 
 
 def _guard(builder: Builder, found: Value, phase: list[Op], later: list[Op]) -> None:
     """What changes no stored tensor, such as a gradient norm, stays outside to be fetched."""
     first = next((n for n, op in enumerate(phase) if _stores(op)), len(phase))
-    fetches = [op for op in phase[first:] if op.kind == "fetch"]
-    inside = {op: None for op in phase[first:] if op.kind != "fetch"}
-    wanted = (value for op in (*fetches, *later) for value in touched(op))
-    outside = upstream(wanted, lambda op: op in inside and not _stores(op))
-    builder.ops += [*phase[:first], *(op for op in inside if op in outside)]
+    outputs = [op for op in phase[first:] if op.kind in OUTPUT_KINDS]
+    rest = {op: None for op in phase[first:] if op.kind not in OUTPUT_KINDS}
+    wanted = [value for op in (*outputs, *later) for value in touched(op)]
+    early = upstream(wanted, lambda op: op in rest and not _stores(op))
+    for op in rest:
+        if any(v.producer in rest and v.producer not in early for v in touched(op)):
+            early.discard(op)
+    needed = upstream((v for op in filter(_stores, rest) for v in touched(op)), rest.__contains__)
+    late = upstream(wanted, lambda op: op in rest and not (op in needed or _stores(op))) - early
+    inside = {op: None for op in rest if op not in early and op not in late}
+    builder.ops += [*phase[:first], *(op for op in rest if op in early)]
+    # What the update computes on its way between two stored tensors is zero in a skipped step.
+    for value in dict.fromkeys((*wanted, *(v for op in rest if op in late for v in touched(op)))):
+        if value.producer in inside and not value.cell.persistable and value.size:
+            builder.full(0, out=value.again())
     if inside:
-        unless(builder, found, [op for op in inside if op not in outside])
-    builder.ops += fetches
-
-
-class Statistics:
-    """A copy of batch norm's running statistics, which the forward pass updates in place.
-
-    An overflow in that pass would leave them infinite for good.
-    """
-
-    def __init__(self, builder: Builder, forward: list[Op]) -> None:
-        self.builder = builder
-        norms = [op for op in forward if _keeps_statistics(op)]
-        ports = (value for op in norms for value in op.inputs["mean"] + op.inputs["variance"])
-        self.tensors = [value for value in dict.fromkeys(ports) if _is_statistic(value)]
-        self.sizes = [value.size or 0 for value in self.tensors]
-        self.saved = builder.value("ampify.statistics", FP32, (sum(self.sizes),))
-        if self.tensors:
-            body = builder.program.body
-            with builder.in_role(FORWARD), builder.into([]) as saving:
-                builder.call("concat", self.saved, x=self.tensors, axis=0)
-            position = body.ops.index(norms[0])
-            body.ops[position:position] = saving
-
-    def restore_if(self, found: Value) -> None:
-        if self.tensors:
-            with self.builder.into([]) as restoring:
-                results = {"out": [value.again() for value in self.tensors]}
-                self.builder.op("split", results, x=self.saved, sections=self.sizes, axis=0)
-            self.builder.when(found, restoring)
-
-
-def _keeps_statistics(op: Op) -> bool:
-    is_frozen = op.attrs.get("is_test") or op.attrs.get("use_global_stats")
-    has_ports = op.inputs.get("mean") and op.inputs.get("variance") and "mean_out" in op.outputs
-    return bool(has_ports) and not is_frozen
-
-
-def _is_statistic(value: Value) -> bool:
-    is_vector = value.dtype == FP32 and len(value.shape or ()) == 1 and bool(value.size)
-    return value.cell.persistable and value.producer is None and is_vector
+        unless(builder, found, list(inside))
+    builder.ops += [*(op for op in rest if op in late), *outputs]

@@ -1,13 +1,18 @@
-"""Reading and replacing the learning rates that a startup program fills in."""
+"""The learning rates that a startup program fills in: reading, replacing and scheduling them."""
 
 import math
 from collections.abc import Mapping
 
-from ..analysis.op_roles import constant
+from ..analysis.graph import TrainingGraph
+from ..analysis.op_roles import constant, is_optimizer
 from ..errors import InputError
+from ..ir.build import LR_SCHEDULE
+from ..ir.dataflow import touched, upstream
+from ..ir.edit import rewire
 from ..ir.model import Cell, Program, Value
 from ..ir.ports import listed_numbers
 from .pipeline import TrainingProgram
+from .schedule import COUNTER, parse_schedule, scheduled_rate
 
 
 def last_values(startup: Program) -> dict[str, Value]:
@@ -43,8 +48,10 @@ def refuse_zero_rate(rates: list[Value], saved: Mapping[str, float]) -> None:
 
 def set_learning_rate(training: TrainingProgram) -> None:
     rates, number = training.graph.rates, training.options.learning_rate
+    text = training.options.lr_schedule
+    needs_base = text is None or parse_schedule(text).needs_base
     if number is None:
-        refuse_zero_rate(rates, training.numbers)
+        refuse_zero_rate(rates if needs_base else [], training.numbers)
         return
     if len(rates) > 1:
         training.warnings.append(f"--learning-rate replaced all {len(rates)} rates")
@@ -61,3 +68,44 @@ def set_learning_rate(training: TrainingProgram) -> None:
             startup.full(number, out=old.again() if old else rate.like(Cell(rate.name, True)))
         elif constant(fill, "value") != number:
             fill.attrs["value"] = number
+
+
+def add_schedule(training: TrainingProgram) -> None:
+    """Makes every optimizer follow --lr-schedule."""
+    text, graph = training.options.lr_schedule, training.graph
+    if text is None:
+        return
+    if not (rates := _base_rates(graph)):
+        cause = "--lr-schedule does not apply: no optimizer that ampify knows reads a rate."
+        raise InputError(cause, "Leave the option out.")
+    builder, program = training.state.main, training.main
+    if COUNTER in program.persistables():
+        training.warnings.append("this program has a schedule already, so --lr-schedule is ignored")
+        return
+    counter = training.state.create(COUNTER, "int64", 0)
+    updating = set(graph.update)
+    replaced: dict[Value, Value] = {}
+    with builder.rewriting(program.body) as ops:
+        for op in program.body.ops:
+            for rate in (v for v in touched(op) if op in updating and v in rates):
+                if rate not in replaced:
+                    replaced[rate] = scheduled_rate(builder, text, rate, counter)
+            rewire([op] if op in updating else [], replaced)
+            ops.append(op)
+    with builder.in_role(LR_SCHEDULE), builder.into([]) as counting:
+        builder.call("add", counter.again(), x=counter, y=builder.full(1, "int64"))
+    last = [op for op in program.walk() if is_optimizer(op)][-1]
+    next(block for block in program.blocks() if last in block.ops).insert_after({last: counting})
+    training.invalidate()
+
+
+def _base_rates(graph: TrainingGraph) -> set[Value]:
+    """The stored rates where each stands alone, so that a parameter's own factor still applies."""
+    read = {p.learning_rate for p in graph.parameters if p.learning_rate}
+    stored, bases = set(graph.rates), set[Value]()
+    for rate in read:
+        sources = stored & {rate, *(value for op in upstream([rate]) for value in op.operands())}
+        if len(sources) > 1:
+            return read
+        bases |= sources or {rate}
+    return bases

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..analysis.graph import TrainingGraph
-from ..analysis.op_roles import LINEAR_KINDS, Seed
+from ..analysis.op_roles import LINEAR_KINDS
 from ..errors import InputError
 from ..ir.build import BACKWARD, Builder
 from ..ir.conventions import conventions
@@ -13,6 +13,7 @@ from ..ir.dtypes import FP32
 from ..ir.model import Op, Value
 from ..ir.ports import category, has_trait, is_gradient
 from ..options import ConvertOptions
+from .snapshot import select
 from .state import State
 
 # The report's key for each variable, and the variable's name.
@@ -29,6 +30,7 @@ _PROPORTIONAL = LINEAR_KINDS.union(
     shape shape64 scatter scatter_nd_add put_along_axis index_add merge_selected_rows
     get_tensor_from_selected_rows""".split()  # noqa: SIM905
 )
+_SUMS = ("batch_size_grad", "batch_sum_grad", "batch_square_sum_grad")
 _UNSCALED = "Use --dtype bfloat16, which needs no scaling, or --loss-scaling none."
 
 
@@ -83,17 +85,33 @@ def successor(builder: Builder, value: Value) -> Value:
     return value.like(builder.cell(value.name))
 
 
-def scale_seeds(builder: Builder, seeds: Iterable[Seed], scale: Value) -> None:
+def batch_statistics(graph: TrainingGraph) -> list[Value]:
+    """What data_norm hands to the optimizer as the gradients of its sums. No loss bears on it."""
+    norms = (op for op in graph.backward if op.kind == "data_norm_grad")
+    return [value for op in norms for port in _SUMS for value in op.outputs.get(port, ())]
+
+
+def scale_seeds(builder: Builder, graph: TrainingGraph, scale: Value) -> None:
     """Scaling the seed, and not the loss, leaves the loss as users fetch it."""
-    seed_of = {seed.op: seed.value for seed in seeds}
+    seeds = {*(seed.value for seed in graph.seeds), *batch_statistics(graph)}
     body = builder.program.body
     with builder.in_role(BACKWARD), builder.rewriting(body) as ops:
         for op in body.ops:
             ops.append(op)
-            if seed := seed_of.get(op):
-                ones = successor(builder, seed)
-                op.set_output("out", ones)
-                builder.scale(ones, scale, out=seed)
+            for port, results in op.outputs.items():
+                if results and (seed := results[0]) in seeds and seed.form != "none":
+                    op.set_output(port, plain := successor(builder, seed))
+                    _times(builder, plain, scale, seed)
+
+
+def _times(builder: Builder, x: Value, factor: Value, out: Value) -> Value:
+    """A `scale` op would copy its factor to the host, and wait for it."""
+    if factor.dtype != x.dtype:
+        factor = builder.cast(factor, str(x.dtype))
+    if x.shape == ():
+        scalar = builder.value("ampify.factor", str(x.dtype), ())
+        factor = builder.call("sum", scalar, x=factor, axis=[0], keepdim=False)
+    return builder.call("multiply", out, x=x, y=factor)
 
 
 def unscale(
@@ -129,7 +147,7 @@ def divided(builder: Builder, gradients: list[Value], scale: Value) -> dict[Valu
     if not gradients:
         return {}
     inverse = builder.call("reciprocal", x=scale)
-    return {g: builder.scale(g, inverse, out=successor(builder, g)) for g in gradients}
+    return {g: _times(builder, g, inverse, successor(builder, g)) for g in gradients}
 
 
 def any_of(builder: Builder, flags: list[Value]) -> Value:
@@ -142,29 +160,35 @@ def any_of(builder: Builder, flags: list[Value]) -> Value:
 def update_scale(builder: Builder, scaler: Scaler, found: Value, options: ConvertOptions) -> None:
     """Appends the ops that record whether the step overflowed, and adjust a dynamic scale."""
     builder.call("assign", scaler.found_inf.again(), x=found)
-    if not (scaler.good_steps and scaler.bad_steps):
+    if not (scaler.good_steps and scaler.bad_steps and scaler.stop_update):
         return
+    state = (scaler.scale, scaler.good_steps, scaler.bad_steps)
+    before = [builder.call("assign", x=value) for value in state]
+    scale, good, bad = after = [value.again() for value in state]
     # The op zeroes its operands after an overflow. A skipped update needs none of that.
     spare = builder.full(0)
     builder.op(
         "update_loss_scaling",
         {
             "out": [spare.again()],
-            "loss_scaling": scaler.scale.again(),
-            "out_good_steps": scaler.good_steps.again(),
-            "out_bad_steps": scaler.bad_steps.again(),
+            "loss_scaling": scale,
+            "out_good_steps": good,
+            "out_bad_steps": bad,
         },
         x=[spare],
         found_infinite=found,
         prev_loss_scaling=scaler.scale,
         in_good_steps=scaler.good_steps,
         in_bad_steps=scaler.bad_steps,
-        stop_update=scaler.stop_update,
+        stop_update=False,
         incr_every_n_steps=options.incr_every_n_steps,
         decr_every_n_nan_or_inf=options.decr_every_n_nan_or_inf,
         incr_ratio=options.incr_ratio,
         decr_ratio=options.decr_ratio,
     )
+    # As an operand of that op, the flag would be copied to the host.
+    for old, new in zip(before, after, strict=True):
+        select(builder, scaler.stop_update, old, new, new.again())
 
 
 def unless(builder: Builder, found: Value, ops: list[Op]) -> Op:

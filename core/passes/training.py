@@ -9,9 +9,9 @@ from .guard import guard_update
 from .lowering import has_mixed_precision, lower_passes
 from .masters import UpdateRewriter, add_masters
 from .pipeline import TrainingProgram
-from .rates import set_learning_rate
+from .plain import plain_form
+from .rates import add_schedule, set_learning_rate
 from .scaling import require_scalable
-from .schedule import add_schedule
 
 
 def lower(training: TrainingProgram) -> None:
@@ -52,7 +52,7 @@ def lower(training: TrainingProgram) -> None:
 
 RATES = (set_learning_rate, add_schedule)
 # A split puts its own cut before `lower`, and its own exchange in place of `guard_update`.
-UNSPLIT = (*RATES, lower, guard_update)
+UNSPLIT = (plain_form, *RATES, lower, guard_update)
 
 
 def _add_master_weights(training: TrainingProgram) -> None:

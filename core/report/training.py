@@ -41,5 +41,5 @@ def _scaling(scaling: LossScaling, stored: dict[str, Value]) -> ScalingEntry:
         "found_inf": name(stored.get(VARIABLES["found_inf"])),
         "good_steps": name(ports.get("in_good_steps")),
         "bad_steps": name(ports.get("in_bad_steps")),
-        "stop_update": name(ports.get("stop_update")),
+        "stop_update": name(ports.get("stop_update") or stored.get(VARIABLES["stop_update"])),
     }

@@ -1,24 +1,43 @@
 """What is checked and done around the passes of a training program, be it split or not."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from ...analysis.graph import is_training
 from ...errors import InputError
+from ...formats.checkpoints import checkpoint_files, fitted, read_checkpoint
 from ...formats.streaming import finite_peak
 from ...formats.tensors import Array
 from ...ir.edit import empty_like
 from ...ir.model import Program, Value
 from ...passes.pipeline import TrainingProgram
+from ...passes.plain import fit_metric_state
 from ...passes.rates import assigned_peaks, filled_numbers, last_values
 from .job import Job
 from .rewrite import Rewrite
 
+# The arrays of each file of a checkpoint.
+Checkpoint = dict[Path, dict[str, Array]]
 
-def training_programs(job: Job, saved: Mapping[str, Array]) -> list[TrainingProgram]:
-    """One for each MODEL. `saved` holds a checkpoint's tensors."""
+
+def saved_checkpoint(job: Job) -> Checkpoint:
+    if job.options.no_params and not job.params:
+        return {}
+    stored = job.main.persistables()
+    checkpoint = {path: read_checkpoint(path) for path in checkpoint_files(job.path, job.params)}
+    for path, arrays in checkpoint.items():
+        if arrays and stored.keys().isdisjoint(arrays):
+            remedy = "Name the right one with --params, or leave it out with --no-params."
+            raise InputError(f"{path} holds none of the tensors of {job.path}.", remedy)
+        for name in filter(stored.__contains__, arrays):
+            fitted(arrays[name], stored[name], path)
+    return checkpoint
+
+
+def training_programs(job: Job, checkpoint: Checkpoint) -> list[TrainingProgram]:
+    """One for each MODEL."""
     if job.inputs:
         raise InputError(
             "--inputs calibrates inference programs, and this one trains.",
@@ -28,8 +47,10 @@ def training_programs(job: Job, saved: Mapping[str, Array]) -> list[TrainingProg
         for path, main in job.mains.items():
             _check_startup(path, main, *job.startup)
     startup = job.startup[1] if job.startup else empty_like(job.main)
+    saved = {name: array for arrays in checkpoint.values() for name, array in arrays.items()}
     numbers = filled_numbers(startup)
-    numbers |= {name: float(a.item().real) for name, a in saved.items() if a.size == 1}
+    if not job.options.servers:  # which take only the parameters from a checkpoint
+        numbers |= {name: float(a.item().real) for name, a in saved.items() if a.size == 1}
     peaks = assigned_peaks(startup) | {name: abs(number) for name, number in numbers.items()}
     floats = {name: a for name, a in saved.items() if a.dtype == np.float32 and a.size}
     peaks |= {name: finite_peak(a.reshape(-1)) for name, a in floats.items()}
@@ -51,6 +72,7 @@ def _check_startup(main_path: Path, main: Program, path: Path, startup: Program)
     remedy = "Give --startup the startup program that was saved with this main program."
     if startup.format != main.format:
         raise InputError(f"{path} and {main_path} are in different formats.", remedy)
+    fit_metric_state(main, startup)
     stored, started = main.persistables(), last_values(startup)
     if is_training(startup) or (stored and stored.keys().isdisjoint(started)):
         raise InputError(f"{path} is not the startup program of {main_path}.", remedy)

@@ -12,7 +12,7 @@ from ...partition.splitter import split_programs
 from ...report.document import json_text
 from ...report.split import split_section
 from .job import Job
-from .preparation import rewrite_of, training_programs
+from .preparation import rewrite_of, saved_checkpoint, training_programs
 from .rewrite import Rewrite
 
 
@@ -20,7 +20,7 @@ def convert_split(job: Job) -> Rewrite:
     if job.startup is None:
         remedy = "Give it with --startup: each role's starting values are made by it."
         raise InputError("a split needs the startup program.", remedy)
-    trainings = training_programs(job, {})
+    trainings = training_programs(job, saved_checkpoint(job))
     split, estimate, whole = split_programs(trainings)
     plan, rewrite = split.plan, rewrite_of(split.programs, trainings)
     rewrite.options = replace(job.options, mode=plan.mode)

@@ -1,14 +1,11 @@
 """Converting a training program, with its startup program and its checkpoint."""
 
-from pathlib import Path
-
 import numpy as np
 
 from ...analysis.op_roles import is_optimizer
-from ...errors import InputError
-from ...formats.checkpoints import checkpoint_files, fitted, read_checkpoint, write_checkpoint
+from ...formats.checkpoints import write_checkpoint
 from ...formats.output import Stage
-from ...formats.tensors import Array, numpy_dtype
+from ...formats.tensors import numpy_dtype
 from ...ir.conventions import conventions
 from ...ir.dtypes import FP32
 from ...ir.model import Value
@@ -18,17 +15,13 @@ from ...passes.state import stored_inputs
 from ...passes.training import UNSPLIT
 from ...report.training import training_section
 from .job import Job
-from .preparation import rewrite_of, training_programs
+from .preparation import Checkpoint, rewrite_of, saved_checkpoint, training_programs
 from .rewrite import Rewrite
-
-# The arrays of each file of a checkpoint.
-Checkpoint = dict[Path, dict[str, Array]]
 
 
 def convert_training(job: Job) -> Rewrite:
-    checkpoint, options = _checkpoint(job), job.options
-    saved = {name: array for arrays in checkpoint.values() for name, array in arrays.items()}
-    (training,) = training_programs(job, saved)
+    checkpoint, options = saved_checkpoint(job), job.options
+    (training,) = training_programs(job, checkpoint)
     training.run(*UNSPLIT)
     name = _startup_name(job)
     rewrite = rewrite_of({job.path.name: job.main, name: training.startup}, [training])
@@ -47,20 +40,6 @@ def _startup_name(job: Job) -> str:
         return job.startup[0].name
     name = f"startup{conventions(job.main).suffix}"
     return f"ampify_{name}" if name == job.path.name else name
-
-
-def _checkpoint(job: Job) -> Checkpoint:
-    if job.options.no_params and not job.params:
-        return {}
-    stored = job.main.persistables()
-    checkpoint = {path: read_checkpoint(path) for path in checkpoint_files(job.path, job.params)}
-    for path, arrays in checkpoint.items():
-        if arrays and stored.keys().isdisjoint(arrays):
-            remedy = "Name the right one with --params, or leave it out with --no-params."
-            raise InputError(f"{path} holds none of the tensors of {job.path}.", remedy)
-        for name in filter(stored.__contains__, arrays):
-            fitted(arrays[name], stored[name], path)
-    return checkpoint
 
 
 def _add_checkpoint(

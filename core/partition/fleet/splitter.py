@@ -13,8 +13,9 @@ from ...ir.edit import empty_like
 from ...ir.model import Program, Value
 from ...options import ConvertOptions
 from ...passes.pipeline import TrainingProgram
+from ...passes.plain import plain_form
 from ...passes.rates import filled_numbers, refuse_zero_rate
-from ...passes.schedule import COUNTER, Schedule, parse_schedule
+from ...passes.schedule import COUNTER, Schedule, parse_schedule, scheduled_rate
 from ...passes.state import State
 from .. import modes
 from ..plan import TRAINER, Mode, server_role
@@ -47,6 +48,7 @@ def split_for_fleet(trainings: Sequence[TrainingProgram]) -> Outcome:
     training, *others = trainings
     if others:
         raise refusal("serve several main programs", "each push must cover a whole dense table")
+    training.run(plain_form)
     main, started, graph, options = (
         training.main,
         training.startup,
@@ -91,7 +93,8 @@ def split_for_fleet(trainings: Sequence[TrainingProgram]) -> Outcome:
     state = State(Builder(main), own)
     rewrite = TrainerRewrite(state.main, graph, plan)
     rewrite.cut(embeddings, treatment)
-    _push(rewrite, state, plan, schedule)
+    base = _base_rate({rates[rate.name] for rate in graph.rates}, schedule)
+    _push(rewrite, state, plan, options.lr_schedule, base)
     servers = {server_role(n): _server(startup, plan, n) for n in range(plan.servers)}
     roles = ({TRAINER: (main, own)} | servers).items()
     programs = {n: p for role, pair in roles for n, p in zip(plan.files(role), pair, strict=True)}
@@ -219,8 +222,15 @@ def _check_sizes(plan: FleetPlan) -> None:
             raise refusal(f"hold {table.size:,} dense values on {plan.servers} servers", why)
 
 
+def _base_rate(rates: set[float], schedule: Schedule | None) -> float:
+    if schedule and not schedule.is_proportional and len(rates) != 1:
+        why = "the servers' rates are fixed, and one factor scales all gradients"
+        raise refusal(f"follow this --lr-schedule from {len(rates)} stored rates", why)
+    return min(rates, default=1.0)
+
+
 def _push(
-    rewrite: TrainerRewrite, state: State, plan: FleetPlan, schedule: Schedule | None
+    rewrite: TrainerRewrite, state: State, plan: FleetPlan, schedule: str | None, base: float
 ) -> None:
     builder, factor, share, extra = state.main, None, None, {}
     if taken := {COUNTER, SHARE}.intersection(plan.shapes):
@@ -229,7 +239,9 @@ def _push(
     if schedule:
         with builder.in_role(LR_SCHEDULE):
             counter = state.create(COUNTER, FP32, 0)
-            factor = schedule.factor(builder, builder.cast(counter, "int64"))
+            applied = builder.cast(counter, "int64")
+            rate = scheduled_rate(builder, schedule, builder.full(base), applied)
+            factor = builder.scale(rate, 1 / base)
             extra[COUNTER] = builder.full(-1)
     if plan.mode == "sync" and plan.sparse:
         # A dense table takes the mean by itself; a sparse one applies whatever arrives.

@@ -1,6 +1,7 @@
 """Copies the update's ops for the shards of one server."""
 
 from collections.abc import Collection, Mapping
+from itertools import groupby
 
 from ...ir.build import OPTIMIZE, Builder
 from ...ir.conventions import conventions
@@ -24,7 +25,13 @@ def update_program(like: Program, update: Update, shapes: Shapes) -> Program:
     for position, norm in enumerate(update.norms):
         cutter.feed(norm, norm_name(position), norm.shape or ())
     makers = {norm.producer for norm in update.norms}
-    cutter.copy([op for op in update.ops if op not in makers])
+    for cond, run in groupby((op for op in update.ops if op not in makers), update.conditions.get):
+        with cutter.builder.into([]) as copies:
+            cutter.copy(list(run))
+        if cond and copies:
+            cutter.builder.when(cutter.value(cond), copies)
+        else:
+            cutter.builder.ops += copies
     ops = cutter.builder.ops
     return cutter.finish([op for op in ops if any(v.cell.persistable for v in written(op))])
 
@@ -34,6 +41,8 @@ def norms_program(like: Program, update: Update, shapes: Shapes) -> Program:
     cutter = _Cutter(like, update, shapes)
     cutter.copy(norm_ops(update))
     builder, fetches = cutter.builder, []
+    for value in (v for op in builder.ops for v in op.results() if v.cell.persistable):
+        value.cell = builder.cell(value.name)
     for position, norm in enumerate(update.norms):
         if update.owner[norm] in shapes:
             part = cutter.values[norm]

@@ -10,11 +10,12 @@ from msgspec import structs
 from ...analysis.graph import AFTER_MINIMIZE, is_training
 from ...errors import InputError
 from ...ir.build import OPTIMIZE, Builder
-from ...ir.edit import empty_like, feeds_as_inputs, remove_ops
+from ...ir.edit import empty_like
 from ...ir.model import Program, Value
 from ...options import ConvertOptions
 from ...passes.lowering import has_mixed_precision
 from ...passes.pipeline import TrainingProgram
+from ...passes.plain import plain_form
 from ...passes.scaling import VARIABLES, create_scaler, unless, update_scale
 from ...passes.state import State
 from ...passes.training import RATES, lower
@@ -23,8 +24,14 @@ from ..placement import Demand, Shard, place
 from ..plan import LOCAL, OVERFLOW_FEED, TRAINER, Mode, Placement, SplitPlan, Task, server_role
 from ..split import Outcome
 from ..startup import Startup
-from ..tables import Embedding, find_tables, store_densely
-from .merged import unmerge_optimizers
+from ..tables import Embedding, find_tables
+from .plain_update import (
+    detach_statistics,
+    drop_feeds_and_fetches,
+    inline_branches,
+    move_counters,
+    unmerge_optimizers,
+)
 from .server_programs import Shapes, merge_program, norm_name, norms_program, update_program
 from .split import RaySplit
 from .trainer_program import densify, localise, return_gradients
@@ -44,7 +51,8 @@ class _Main:
 
 def split_for_ray(trainings: Sequence[TrainingProgram]) -> Outcome:
     for training in trainings:
-        training.run(_plain_form, _refuse_unsplittable, *RATES)
+        training.run(plain_form, drop_feeds_and_fetches, unmerge_optimizers, detach_statistics)
+        training.run(_refuse_unsplittable, *RATES, move_counters)
     options, warnings = trainings[0].options, trainings[0].warnings
     mains = _with_tables(trainings, warnings)
     obstacle = _geo_obstacle(mains)
@@ -77,16 +85,6 @@ def split_for_ray(trainings: Sequence[TrainingProgram]) -> Outcome:
     return Outcome(split, guess, whole)
 
 
-def _plain_form(training: TrainingProgram) -> None:
-    """A split adds feeds, and chooses its own outputs."""
-    program = training.main
-    feeds_as_inputs(program)
-    remove_ops(program, [op for op in program.body.ops if op.kind == "fetch"])
-    unmerge_optimizers(program)
-    store_densely(program)
-    training.invalidate()
-
-
 def _refuse_unsplittable(training: TrainingProgram) -> None:
     path, program = training.path, training.main
     if not (is_training(program) and training.graph.optimizers):
@@ -114,7 +112,8 @@ def _with_tables(trainings: Sequence[TrainingProgram], warnings: list[str]) -> l
     mains = []
     for each, tables, _ in found:
         tables = {name: table for name, table in tables.items() if name not in refused}
-        mains.append(_Main(each, tables, analyse_update(each.main, each.graph, tables)))
+        conditions = inline_branches(each)
+        mains.append(_Main(each, tables, analyse_update(each.main, each.graph, tables, conditions)))
     return mains
 
 

@@ -8,9 +8,9 @@ from ...ir.dataflow import readers, upstream
 from ...ir.dtypes import FP32, LOW
 from ...ir.edit import Copier, drop_unread_inputs, empty_like, remove_ops
 from ...ir.model import Op, Program, Value
-from ...passes.guard import Statistics
 from ...passes.pipeline import TrainingProgram
-from ...passes.scaling import VARIABLES, scale_seeds, unscale
+from ...passes.scaling import VARIABLES, batch_statistics, scale_seeds, unscale
+from ...passes.snapshot import Snapshot
 from ..plan import Lookup
 from ..tables import LOOKUP_GRADIENTS, Embedding, gradient_makers, open_height, padding_row
 from .update import unsound
@@ -108,15 +108,18 @@ def return_gradients(training: TrainingProgram, narrows: bool) -> None:
     wire = training.options.dtype if narrows and training.has_low_ops else None
     low = {name: _unwidened(gradient, read_by) for name, gradient in sent.items()}
     remove_ops(program, [g.producer for n, g in sent.items() if g.producer and low[n] is not g])
-    sent |= {n: builder.cast(g, wire) if wire and g.dtype == FP32 else g for n, g in low.items()}
+    wide = batch_statistics(graph)
+    for name, gradient in low.items():
+        is_cast = gradient.dtype == FP32 and gradient not in wide
+        sent[name] = builder.cast(gradient, wire) if wire and is_cast else gradient
     flags = []
     if training.scales:
-        scale_seeds(builder, graph.seeds, builder.input(VARIABLES["scale"], FP32, [1], True))
+        scale_seeds(builder, graph, builder.input(VARIABLES["scale"], FP32, [1], True))
         # Small gradients would vanish on their way if they were unscaled here.
         checked, overflow = unscale(builder, dict.fromkeys(sent.values()), builder.full(1))
         sent |= {name: checked[gradient] for name, gradient in sent.items()}
         flags.append(overflow)
-        Statistics(builder, graph.forward).restore_if(overflow)
+        Snapshot(builder, graph.forward).restore_if(overflow)
     builder.fetch(graph.seeds[0].loss, LOSS_OUTPUT)
     for value in (*sent.values(), *flags):
         builder.fetch(value, f"ampify.output.{len(builder.ops)}")

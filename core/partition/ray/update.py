@@ -9,7 +9,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from ...analysis.graph import TrainingGraph
-from ...analysis.op_roles import is_optimizer
+from ...analysis.op_roles import OUTPUT_KINDS, is_optimizer
 from ...errors import InputError
 from ...ir.dataflow import touched, upstream, written
 from ...ir.model import Cell, Op, Program, Value
@@ -24,6 +24,8 @@ class Update:
     ops: list[Op]
     parameters: dict[str, Value]
     gradients: dict[str, Value]
+    # The ops that run only in some steps, as under gradient merge.
+    conditions: dict[Op, Value]
     # The parameter that each op, and each value that is not shared, belongs to.
     op_owner: dict[Op, str] = field(default_factory=dict)
     owner: dict[Value, str] = field(default_factory=dict)
@@ -60,7 +62,9 @@ def unsound(cause: str) -> InputError:
     return InputError(f"this program cannot be split soundly: {cause}.", _ONE_PROCESS)
 
 
-def analyse_update(program: Program, graph: TrainingGraph, tables: Collection[str]) -> Update:
+def analyse_update(
+    program: Program, graph: TrainingGraph, tables: Collection[str], conditions: dict[Op, Value]
+) -> Update:
     """`tables` are the parameters of whose gradient only some rows are pushed."""
     parameters, gradients, owners = {}, dict[str, Value](), dict[Cell, str]()
     for trained in (p for p in graph.parameters if p.optimizer):
@@ -77,10 +81,10 @@ def analyse_update(program: Program, graph: TrainingGraph, tables: Collection[st
                 owners.setdefault(value.cell, name)
     if len(set(gradients.values())) < len(gradients):
         raise unsound("two parameters are updated from one gradient")
-    ops = _server_ops(program, graph, set(gradients.values()))
+    ops = _server_ops(program, graph, set(gradients.values()), conditions)
     while True:
         # An average of a parameter is read before it is written, so its owner shows only later.
-        update, known = Update(ops, parameters, gradients), len(owners)
+        update, known = Update(ops, parameters, gradients, conditions), len(owners)
         _assign_owners(update, owners)
         if len(owners) == known:
             break
@@ -95,10 +99,13 @@ def _overwritten(op: Op | None) -> set[Cell]:
     return {value.cell for value in op.results()} if op else set()
 
 
-def _server_ops(program: Program, graph: TrainingGraph, gradients: set[Value]) -> list[Op]:
+def _server_ops(
+    program: Program, graph: TrainingGraph, gradients: set[Value], conditions: dict[Op, Value]
+) -> list[Op]:
     """The update, with the constants that it shares with the passes."""
-    own = {op for op in graph.update if op.kind != "fetch"}
+    own = {op for op in graph.update if op.kind not in OUTPUT_KINDS}
     read = [v for op in graph.update if op in own for v in touched(op) if v not in gradients]
+    read += conditions.values()
     backward, feeds = set(graph.backward), set(program.feeds())
     borrowed = upstream(read, lambda op: op not in own and gradients.isdisjoint(op.results()))
     ops = [op for op in program.body.ops if op in own or op in borrowed]
@@ -112,14 +119,15 @@ def _server_ops(program: Program, graph: TrainingGraph, gradients: set[Value]) -
     changed = {v.cell for op in own for v in written(op) if v.cell.persistable}
     trained = {p.value.cell for p in graph.parameters if p.optimizer}
     off_limits = changed - trained
-    for op in program.body.ops:
+    for op in (op for op in program.body.ops if op.kind not in OUTPUT_KINDS):
         if op in own:
             off_limits.update(value.cell for value in written(op) if value.cell.persistable)
             continue
         for value in touched(op):
             if value.producer in own or value.cell in off_limits:
                 raise unsound(f"{op.type} reads {value.name}, which the update has changed")
-        if clashes := [v.name for v in written(op) if v.cell in trained]:
+        clashes = [v.name for v in written(op) if v.cell in trained]
+        if clashes and op.kind != "data_norm_grad":
             raise unsound(f"{op.type} changes {clashes[0]} outside the update")
     return ops
 
@@ -201,7 +209,9 @@ def _check_norms(update: Update) -> None:
             raise unsound(f"{op.type} needs one norm over all servers to compute another")
         if len(op.results()) > 1 and not norms.isdisjoint(op.results()):
             raise unsound(f"{op.type} gives more than the one number that all servers need")
-        if any(value.cell.persistable for value in written(op)):
+        # Under gradient merge, the sums are worked out once more without being stored.
+        is_repeatable = update.conditions and not (op.blocks or is_optimizer(op))
+        if not is_repeatable and any(value.cell.persistable for value in written(op)):
             raise unsound(f"a norm is taken after {op.type} has changed a stored tensor")
 
 

@@ -1,9 +1,12 @@
 import json
 import os
+import pickle
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,6 +15,7 @@ from ampify import core
 from ampify.core.formats.programs import read_program, serialise_program
 from ampify.core.partition.folder import read_split
 from ampify.core.partition.placement import Demand, place
+from ampify.core.passes.rates import last_values
 
 from support.command import ampify
 from support.damage import damaged_json, fuzzing
@@ -239,3 +243,22 @@ def test_a_damaged_cluster_file_is_read_or_refused(written, data):
     (folder / "cluster.json").write_bytes(data.draw(damaged_json(document)))
     outcome = ampify("inspect", folder)
     assert outcome.code == 0 or (outcome.code == 2 and "cluster.json" in outcome.err)
+
+
+@pytest.mark.parametrize("source", ["startup", "checkpoint"])
+def test_a_weight_that_overflows_is_found_as_it_is_without_a_split(source, format, tmp_path):
+    main, startup = (Path(shutil.copy(path, tmp_path)) for path in programs("ctr", format))
+    if source == "startup":
+        program = read_program(startup)
+        last_values(program)["fc1.bias"].producer.attrs["value"] = 1e5
+        startup.write_bytes(serialise_program(program))
+    else:
+        weights = {"fc2.weight": np.full((32, 16), 1e5, np.float32)}
+        main.with_suffix(".pdparams").write_bytes(pickle.dumps(weights, protocol=4))
+
+    def in_float32(**options):
+        report = core.convert(main, startup=startup, level="O2", dry_run=True, **options).report
+        kept = [op for op in report["ops"] if op["precision"] == "float32" and op["reason"]]
+        return [op["reason"]["text"] for op in kept if "fc" in op["reason"]["text"]][:1]
+
+    assert in_float32(servers=2) == in_float32() != []

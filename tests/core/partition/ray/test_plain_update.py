@@ -1,0 +1,39 @@
+"""Updates that are more than one optimizer for each parameter."""
+
+import numpy as np
+import pytest
+
+from ampify.core.partition.folder import read_split
+
+from support.paths import training_programs
+from support.splitting import INIT, split, train_here
+from support.training import Run, share_apart
+
+
+@pytest.mark.parametrize("scaling", ["none", "dynamic"])
+@pytest.mark.parametrize("name", ["gradient_merge", "moving_average"])
+def test_a_split_equals_one_process(name, scaling, tmp_path):
+    report = split(name, "desc", tmp_path / "split", loss_scaling=scaling)
+    assert all(parameter["whole"] is None for parameter in report["split"]["parameters"])
+    _, got = train_here(tmp_path / "split", init=INIT, steps=10)
+    whole = Run(training_programs(name, "desc")[0], name)
+    whole.steps(10)
+    with np.load(INIT) as start:
+        moved = {name: got[name] - start[name] for name in start}
+        assert share_apart(moved, {name: whole.moved()[name] for name in start}) < 1e-4
+
+
+def test_a_moving_averages_counter_is_in_the_servers_guarded_update(tmp_path):
+    split("moving_average", "desc", tmp_path, level="O1")
+    written = read_split(tmp_path)
+    assert not written.on_trainers()
+    assert "increment" in {
+        op.kind for op in written.program("server-1", "main").body.ops[-1].blocks[0].ops
+    }
+
+
+def test_data_norms_sums_live_on_the_servers_and_travel_in_float32(tmp_path):
+    split("data_norm", "desc", tmp_path, level="O1")
+    pushes = read_split(tmp_path).plan.tasks[0].pushes
+    assert [dtype for name, dtype in pushes.items() if name.startswith("norm.")] == ["float32"] * 3
+    assert pushes["head.weight"] == "float16"
