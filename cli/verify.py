@@ -8,7 +8,7 @@ import click
 from ampify import core
 from ampify.core.options import DEVICES
 from ampify.core.report.units import counted, share
-from ampify.core.report.verdict import InputsEntry, OutputEntry, Verdict
+from ampify.core.report.verdict import InputsEntry, OutputEntry, PassesEntry, Verdict
 
 from .console import common_options, console, finish, labelled, print_json, terminal_progress, warn
 from .flags import PATH, GroupedCommand, Word, agreement_flags, flag, given, group, target_flag
@@ -96,11 +96,23 @@ def _facts(report: Verdict) -> list[tuple[str, str]]:
         metrics = [output["metric"] for output in report["outputs"]]
         figure = agreement_figure(report["agreement"], metrics, report["min_agreement"])
         rows.insert(1, ("agreement", figure))
+    if "gpu_passes" in report:
+        rows.append(("GPU passes", _passes(report["gpu_passes"])))
     if "steps" in report:
         rows.append(("steps", f"{report['steps']} applied, {report['skipped_steps']} skipped"))
         rows.append(("loss error", error_figure(report["loss_error"])))
     worst = sorted(report["outputs"], key=lambda output: -output["error"])[:_SHOWN]
     return rows + labelled("outputs", list(map(_output, worst)))
+
+
+def _passes(passes: PassesEntry) -> str:
+    applied, fused = len(passes["applied"]), passes["fused_attentions"]
+    line = f"{applied} of Paddle Inference's applied"
+    if passes["missing"]:
+        line += f" (this Paddle lacks {len(passes['missing'])})"
+    if fused["original"]:
+        line += f"; {fused['converted']} of {counted(fused['original'], 'attention')} still fused"
+    return line
 
 
 def _output(output: OutputEntry) -> str:

@@ -39,6 +39,19 @@ class Losses(TypedDict):
     converted: list[float]
 
 
+class FusedAttentions(TypedDict):
+    original: int
+    converted: int
+
+
+class PassesEntry(TypedDict):
+    """Paddle Inference's default GPU passes. `missing` are those that this Paddle cannot apply."""
+
+    applied: list[str]
+    missing: list[str]
+    fused_attentions: FusedAttentions
+
+
 class Verdict(TypedDict, total=False):
     """The keys down to `culprit` are there even when nothing could be run."""
 
@@ -56,6 +69,7 @@ class Verdict(TypedDict, total=False):
 
     emulated: bool
     inputs: InputsEntry
+    gpu_passes: PassesEntry
 
     loss_error: float
     steps: int
