@@ -6,6 +6,7 @@ constants that cannot survive, and calibration finds what only data shows.
 
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
 from ..ir.dataflow import Groups
 from ..ir.model import Op, Value
@@ -47,6 +48,16 @@ def scalar(op: Op, name: str) -> float | None:
     return float(number) if isinstance(number, int | float) else None
 
 
+def summed_length(op: Op) -> int | None:
+    """How many elements a running sum adds up, where the program says so."""
+    x, axis = op.input("x"), scalar(op, "axis")
+    if x is None or op.attrs.get("flatten") or axis is None:
+        return x.size if x else None
+    shape = x.shape or ()
+    length = shape[int(axis)] if -len(shape) <= axis < len(shape) else -1
+    return length if length > 0 else None
+
+
 def _peak(numbers: Iterable[object]) -> float:
     sizes = (abs(number) for number in numbers if isinstance(number, int | float))
     return max(
@@ -54,25 +65,25 @@ def _peak(numbers: Iterable[object]) -> float:
     )
 
 
+@dataclass(frozen=True)
+class Reading:
+    """How much an estimate makes of what it cannot know."""
+
+    # Trained weights within this range count as 1, since their products say nothing.
+    ordinary: tuple[float, float]
+    # Beyond this range, a magnitude survives a convolution or matmul.
+    extreme: tuple[float, float]
+    # What integers that the program does not fix count as, and running sums of unknown length.
+    positions: float = 1.0
+
+
 class Magnitudes:
-    """Trained weights within `ordinary` count as 1, since their products say nothing.
-
-    Beyond `extreme`, a magnitude survives a convolution or matmul. Integers that the program
-    does not fix count as `integers`.
-    """
-
     def __init__(
-        self,
-        ops: list[Op],
-        groups: Groups,
-        peaks: Mapping[str, float],
-        ordinary: tuple[float, float],
-        extreme: tuple[float, float],
-        integers: float = 1.0,
+        self, ops: list[Op], groups: Groups, peaks: Mapping[str, float], reading: Reading
     ) -> None:
         self._leader = groups.leader
-        self._peaks, self._ordinary, self._extreme = peaks, ordinary, extreme
-        self._integers = integers
+        self._peaks, self._ordinary, self._extreme = peaks, reading.ordinary, reading.extreme
+        self._integers = reading.positions
         self._sizes: dict[Value, float] = {}
         has_loops = any(op.kind == "while" for op in ops)
         # A second turn carries what a loop writes late to what it reads early.
@@ -134,12 +145,18 @@ class Magnitudes:
             is_known = exact(operands[1]) is not None or (
                 operands[1].size == 1 and operands[1].cell.persistable
             )
-            return sizes[0] / sizes[1] if sizes[1] and (is_known or sizes[1] > 1) else sizes[0]
+            # Positions over a range of wavelengths are as large as the shortest leaves them.
+            shrinks = is_known or (sizes[1] > 1 and self._integers == 1)
+            return sizes[0] / sizes[1] if sizes[1] and shrinks else sizes[0]
+        if kind == "cumsum" and sizes and self._integers > 1:
+            return sizes[0] * (summed_length(op) or self._integers)
         if has_trait(op, "contraction"):
             return self._contraction(op, operands)
         if kind in ("sqrt", "square", "pow") and sizes:
             power = {"sqrt": 0.5, "square": 2.0}.get(kind) or scalar(op, "y") or 1.0
             return float(sizes[0] ** min(power, 2.0)) if power > 0 else 1.0
+        if kind == "rsqrt" and sizes and sizes[0] > 1:
+            return 1.0 if self._integers > 1 else 1 / math.sqrt(sizes[0])
         if kind == "clip" and sizes:
             return _clipped(sizes[0], scalar(op, "min"), scalar(op, "max"))
         if kind in ("maximum", "minimum"):

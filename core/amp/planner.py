@@ -10,9 +10,10 @@ from ..ir.model import Op, Program, Value
 from ..ir.ports import CARRIERS, category, compute_outputs, is_gradient
 from ..options import ConvertOptions
 from ..targets import target_named
-from . import fusing, hazards, rules
+from . import fusing, rules
 from .costs import cast_warnings
 from .flow import Flow, is_retargetable
+from .hazards import Hazards, Survey
 from .plan import Context, Plan, Reason
 from .policy import Setting, settings
 from .propagation import (
@@ -59,11 +60,11 @@ def make_plan(program: Program, options: ConvertOptions, context: Context) -> Pl
     fixed = {groups.leader(v) for v in (*pinned, *_unchangeable(program, context))} | feeds
 
     request = rules.Request(target, options.dtype, program.format, trains=bool(backward))
-    survey = hazards.Survey(
-        forward_ops, forward, options.dtype, context.peaks, set(map(groups.leader, outputs))
-    )
+    leaving = set(map(groups.leader, outputs))
+    survey = Survey(forward_ops, forward, options.dtype, context.peaks, leaving)
+    hazards = Hazards(survey)
     if not target.computes_low:
-        found = _hazards(survey, op_settings)
+        found = hazards.reasons(op_settings)
         plan_storage(
             plan, program, _chosen(program, op_settings, request), found, fixed, context.peaks
         )
@@ -71,7 +72,7 @@ def make_plan(program: Program, options: ConvertOptions, context: Context) -> Pl
         return plan
 
     def keep(chosen: Mapping[Op, Setting]) -> dict[Op, Reason]:
-        return _hazards(survey, chosen) | _ruled(program, whole, chosen, request, context)
+        return hazards.reasons(chosen) | _ruled(program, whole, chosen, request, context)
 
     op_settings, kept = fusing.settle(fusions, op_settings, keep, fixed)
     ruled = dict(kept)
@@ -179,17 +180,6 @@ def _chosen(
         for rule in (rules.user_choice, rules.level_zero)
         if (reason := rule(op, setting, request))
     }
-
-
-def _hazards(survey: hazards.Survey, op_settings: Mapping[Op, Setting]) -> dict[Op, Reason]:
-    found: dict[Op, Reason] = {}
-    for op, reason in (finding for hazard in hazards.HAZARDS for finding in hazard(survey)):
-        found.setdefault(op, reason)
-    for op, reason in (finding for caution in hazards.CAUTIONS for finding in caution(survey)):
-        setting = op_settings[op]
-        if setting.listed != "white" and (setting.level == "O2" or setting.fused):
-            found.setdefault(op, reason)
-    return found
 
 
 def _propagate_backward(

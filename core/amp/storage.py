@@ -13,7 +13,7 @@ _COMPUTES_FP32 = Reason("computes-fp32", "this target computes in float32")
 _VECTORS_SHARE = 0.15
 _STATISTICS = ("mean", "variance")
 # These say that a layer's activations cannot be low, which is no matter to its weights.
-_ACTIVATION_HAZARDS = ("large-value", "tiny-value", "epsilon", "unbounded")
+_ACTIVATION_HAZARDS = ("large-value", "tiny-value", "epsilon", "unbounded", "statistics", "square")
 
 
 def plan_storage(

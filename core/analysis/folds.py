@@ -1,5 +1,6 @@
 """Finds the batch norms that amount to a scale and a bias on the convolution before them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,6 +27,8 @@ class Fold:
     norm: Op
     factors: Array
     shift: Array
+    # The largest magnitude in the saved mean and in the saved variance, by name.
+    peaks: Mapping[str, float]
 
     @property
     def filter(self) -> Value:
@@ -96,7 +99,10 @@ class _Finder:
             factors = held.get("scale", 1.0) / spread
             shift = held.get("bias", 0.0) + (held.get("before", 0.0) - held["mean"]) * factors
             both = np.array([factors, shift], np.float32)
-        return Fold(convolution, biasing, norm, *both) if np.isfinite(both).all() else None
+        if not np.isfinite(both).all():
+            return None
+        peaks = {given[port].name: float(abs(held[port]).max()) for port in ("mean", "variance")}
+        return Fold(convolution, biasing, norm, both[0], both[1], peaks)
 
     def _source(self, op: Op, port: str) -> Op | None:
         """The op beside this one that makes the operand for it alone."""

@@ -7,6 +7,7 @@ bias already, by an identity that runtimes remove. So every op keeps its number.
 from collections.abc import Mapping
 from dataclasses import replace
 
+from ..amp.hazards.statistics import saved_spread
 from ..amp.policy import settings
 from ..analysis.folds import STATISTICS, Fold, channel_shape, is_channels_last, stored_bias
 from ..formats.streaming import peaks
@@ -22,10 +23,12 @@ from ..targets import target_named
 
 
 def wanted_folds(program: Program, folds: list[Fold], options: ConvertOptions) -> list[Fold]:
-    """Those that the target needs, but for batch norms that the user's lists keep as they are."""
+    """Those that the target needs, but for batch norms that the user's lists keep as they are,
+    and those whose statistics must stay to keep the layers before them in fp32."""
     is_needed = target_named(options.target).folds_batch_norm(program.format, options.dtype)
     if not (folds and is_needed and options.lowers) or options.no_params:
         return []
+    folds = [f for f in folds if not saved_spread(f.norm, f.peaks).strains(options.dtype)]
     chosen, _ = settings(program, options)
     return [f for f in folds if chosen[f.norm].listed != "black" and not chosen[f.norm].black_var]
 

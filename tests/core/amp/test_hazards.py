@@ -43,7 +43,7 @@ def test_a_huge_mask_stays_fp32_until_the_softmax(convert):
 
 
 def test_bfloat16_has_room_for_that_mask(convert):
-    body = "a = matmul(x, w)\nb = scale(a, bias=-1e9)\ny = matmul(b, w)"
+    body = "a = matmul(x, w)\nb = scale(a, bias=-1e9)\nv = weight([4, 4])\ny = matmul(b, v)"
     assert convert(body, dtype="bfloat16").precisions("scale") == ["bfloat16"]
 
 

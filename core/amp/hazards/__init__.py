@@ -1,0 +1,42 @@
+"""Reasons to keep ops in fp32 that show in the dataflow around them, without any data."""
+
+from collections.abc import Mapping
+
+from ...ir.model import Op
+from ..plan import Reason
+from ..policy import Setting
+from .angles import large_angles
+from .coordinates import coordinates
+from .epsilons import epsilons
+from .indices import index_arithmetic
+from .offsets import offsets
+from .quantisers import quantised
+from .ranges import large_values, tiny_values
+from .squares import squares
+from .statistics import strains
+from .survey import Survey
+from .unbounded import wide_results
+
+__all__ = ["Hazards", "Survey"]
+
+# No list overrides these. An op's reason is the first that is found.
+_HAZARDS = (quantised, strains, large_values, epsilons, tiny_values, coordinates, large_angles)
+# The user's white list overrides these.
+_CAUTIONS = (squares, offsets)
+# Below O2 these follow by themselves, since an op that reads fp32 runs in it.
+_CAUTIONS_AT_O2 = (wide_results, index_arithmetic)
+
+
+class Hazards:
+    """Found once, and asked for under each setting that the planner tries."""
+
+    def __init__(self, survey: Survey) -> None:
+        self._firm, self._cautions, self._at_o2 = (
+            [finding for hazard in group for finding in hazard(survey)]
+            for group in (_HAZARDS, _CAUTIONS, _CAUTIONS_AT_O2)
+        )
+
+    def reasons(self, settings: Mapping[Op, Setting]) -> dict[Op, Reason]:
+        at_o2 = (f for f in self._at_o2 if settings[f[0]].level == "O2" or settings[f[0]].fused)
+        heeded = (f for f in (*self._cautions, *at_o2) if settings[f[0]].listed != "white")
+        return dict(reversed([*self._firm, *heeded]))

@@ -1,0 +1,71 @@
+"""Arguments of a sine or cosine, whose phase is lost once they are large."""
+
+from ...ir.dtypes import ROUNDING_ERROR
+from ...ir.model import Op, Value
+from ...ir.ports import has_trait
+from ..magnitudes import summed_length
+from ..plan import Reason
+from .layers import fan_in, is_layer
+from .survey import LONG, NOTICEABLE, Findings, Survey
+from .tracing import Need, traced
+
+# Beyond this error in an angle, the rounding of everything before it matters too.
+_LARGEST_ANGLE_ERROR = 0.1
+# A matmul that sums no more products than this multiplies positions by frequencies.
+_MOST_AXES = 3
+
+
+def large_angles(survey: Survey) -> Findings:
+    flow = survey.flow
+    angles = [(n, op) for op in flow.ops if has_trait(op, "periodic") for n in flow.inputs[op]]
+    if not angles:
+        return
+    sizes, positional = survey.face_values, _positional(survey)
+    large = {node for op in flow.ops for node in flow.results(op) if sizes[node] > NOTICEABLE}
+    angles = [(n, op) for n, op in angles if sizes[n] > NOTICEABLE or n in positional]
+    constants = {n for op in flow.ops for n in flow.results(op) if survey.is_constant(n)}
+    path = list(survey.back_from(angles, large | positional | constants))
+    # Compounded over many layers the face values mean nothing, so ask the cautious estimate.
+    amplified = _LARGEST_ANGLE_ERROR / ROUNDING_ERROR[survey.dtype]
+    everything_before = [(n, op) for n, op in angles if survey.sizes[n] > amplified]
+    for op, sine in (
+        *((op, op) for _, op in angles),
+        *path,
+        *traced(survey, _summands(path, survey)),
+        *survey.back_from(everything_before),
+    ):
+        text = (
+            f"it computes an angle for {sine.type} that may be too large to round to {survey.dtype}"
+        )
+        yield op, Reason("large-angle", text, None if op is sine else sine)
+
+
+def _positional(survey: Survey) -> set[Value]:
+    """What comes of feeds, integers or running sums by no learned layer, and so has any size."""
+    flow = survey.flow
+    written = {node for op in flow.ops for node in flow.results(op)}
+    found = {node for op in flow.ops for node in survey.data(op) if node not in written}
+    for op in survey.passes:
+        is_learned = is_layer(op) and (fan_in(op) or LONG) > _MOST_AXES
+        if is_learned or has_trait(op, "saturates"):
+            continue
+        counts = op.kind == "cast" and any(
+            v.dtype != "bool" and not v.is_float for v in op.operands()
+        )
+        if (
+            counts
+            or op.kind in ("cumsum", "arange", "range_v2")
+            or not found.isdisjoint(flow.sources(op))
+        ):
+            found.update(flow.results(op))
+    return found
+
+
+def _summands(path: list[tuple[Op, Op]], survey: Survey) -> dict[Value, Need]:
+    """A phase that sums frequencies adds up their errors too."""
+    sums = [(op, sine) for op, sine in path if op.kind == "cumsum"]
+    return {
+        node: Need(summed_length(op) or LONG, LONG, sine)
+        for op, sine in sums
+        for node in survey.nodes(op, "x")
+    }

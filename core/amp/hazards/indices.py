@@ -1,0 +1,46 @@
+"""Positions and sizes are whole numbers that low precision cannot count to."""
+
+from collections.abc import Iterator
+
+from ...ir.model import Op, Value
+from ...ir.ports import category, has_trait, role
+from ..plan import Reason
+from .survey import Findings, Survey
+
+
+def index_arithmetic(survey: Survey) -> Findings:
+    flow, counted, constant = survey.flow, set[Value](), set[Value]()
+    reason = Reason("index-arithmetic", "it computes with positions or sizes, which must be exact")
+    for op in flow.ops:
+        sources = flow.sources(op)
+        reads_integers = any(
+            value.dtype in ("int32", "int64") and role(op.kind, port) != "own"
+            for port, values in op.inputs.items()
+            for value in values
+        )
+        if op.kind in ("arange", "range_v2") or (op.kind == "cast" and reads_integers):
+            counted.update(flow.results(op))
+        elif all(node in constant or node.cell.persistable for node in sources):
+            constant.update(flow.results(op))
+        elif category(op) != "white" and all(n in counted or n in constant for n in sources):
+            yield op, reason
+            if not has_trait(op, "saturates"):
+                counted.update(flow.results(op))
+    for op in _delivering(counted, survey):
+        yield op, reason
+
+
+def _delivering(counted: set[Value], survey: Survey) -> Iterator[Op]:
+    """The ops that hand whole numbers to an output or a cast, as in rows of label, score, box."""
+    if not counted:
+        return
+    flow, holding = survey.flow, set(counted)
+    handing = [op for op in flow.ops if has_trait(op, "moves") or op.kind == "scale"]
+    for op in handing:
+        if not holding.isdisjoint(flow.sources(op)):
+            holding.update(flow.results(op))
+    wanted = survey.outputs | flow.cast_from
+    for op in reversed(handing):
+        if not (wanted.isdisjoint(flow.results(op)) or holding.isdisjoint(flow.sources(op))):
+            wanted.update(flow.sources(op))
+            yield op

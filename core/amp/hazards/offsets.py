@@ -1,0 +1,160 @@
+"""A small quantity added to a large one, as in box decoding: the sum has no bits left for it.
+
+That is harmless where only the sum's relative error counts, as before a layer or in a softmax
+mask. It is not where the large part is taken away again, or where the sum is the answer.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ...ir.model import Op, Value
+from ...ir.ports import category, has_trait
+from ..plan import Reason
+from .layers import is_layer
+from .survey import LONG, SUMS, Findings, Survey
+
+_LEAST_LARGE = 32
+# (least size of the large part, least ratio to the small one). Any of these makes an offset.
+_OFFSETS = ((0, 256), (_LEAST_LARGE, 16), (LONG, 4))
+# From this ratio on, float32 loses the small part too.
+_ABSORBS = 2**24
+_RESCALES = frozenset({"cast", "divide", "floor_divide", "multiply", "remainder", "scale"})
+_POSITIONS = frozenset(
+    """anchor_generator arange argmax argmin argsort cumsum nonzero range_v2 topk""".split()  # noqa: SIM905
+)
+_CENTRES = frozenset({"batch_norm", "group_norm", "instance_norm", "layer_norm", "std", "var"})
+
+
+class _Sum(NamedTuple):
+    op: Op
+    large: float
+    small: float
+    # Whether the large part counts positions, and so is no mask.
+    counts: bool
+    # Whether a layer has mixed the sum since.
+    is_mixed: bool = False
+
+
+def offsets(survey: Survey) -> Findings:
+    flow, finder = survey.flow, _Finder(survey)
+    carried: dict[Value, _Sum] = {}
+    needs: dict[Op, _Sum] = {}
+    for op in survey.passes:
+        sums = [carried[node] for node in flow.sources(op) if node in carried]
+        if op.kind == "subtract" and len(sums) > 1:
+            needs[op] = sums[0]
+            continue
+        for found in (found for found in sums if not found.is_mixed):
+            if _discerns(op, found) or finder.may_undo(op, found):
+                needs[op] = found
+        if (found_here := _handed_on(op, sums) or finder.sum_in(op)) is not None:
+            carried.update(dict.fromkeys(flow.results(op), found_here))
+    needed = [n for n in carried if n in survey.outputs and not carried[n].is_mixed]
+    needed += [node for op in needs for node in flow.sources(op) if node in carried]
+    path = [(op, found.op) for op, found in needs.items()]
+    path += survey.back_from(((node, carried[node].op) for node in needed), carried)
+    parts = [(node, cause) for op, cause in path for node in flow.sources(op)]
+    for op, cause in (*path, *survey.back_from(parts, finder.coarse)):
+        found = finder.sums[cause]
+        text = (
+            f"{cause.type} adds about {found.small:.3g} to as much as {found.large:.3g}, "
+            f"and {survey.dtype} would round the smaller part"
+        )
+        yield op, Reason("offset", text, None if op is cause else cause)
+
+
+def _discerns(op: Op, found: _Sum) -> bool:
+    """Whether the op's result turns on differences between the sum's elements."""
+    if op.kind in ("softmax", "log_softmax"):
+        return found.counts
+    return op.kind in _CENTRES or has_trait(op, "discrete") or category(op) in ("fp32", None)
+
+
+def _handed_on(op: Op, sums: list[_Sum]) -> _Sum | None:
+    if not sums or op.kind in _CENTRES or op.kind == "log_softmax" or has_trait(op, "saturates"):
+        return None
+    found = min(sums, key=lambda found: found.is_mixed)
+    if is_layer(op):
+        # One matmul may turn centres and sizes into corners. Two are a network.
+        return None if found.is_mixed or op.input("filter") else found._replace(is_mixed=True)
+    return found
+
+
+class _Finder:
+    def __init__(self, survey: Survey) -> None:
+        self.survey = survey
+        self.sums: dict[Op, _Sum] = {}
+        places = (v for op in survey.ops if op.kind in _POSITIONS for v in _places(op))
+        self.counted = _multiples(places, survey)
+        # A fed integer may be a class or just a mask, so it takes a factor to make it large.
+        operands = (value for op in survey.ops if op.kind == "cast" for value in op.operands())
+        whole = _multiples((v for v in operands if v.dtype in ("int32", "int64")), survey)
+        self.whole = self.counted | {n for n in whole if survey.sizes[n] >= _LEAST_LARGE}
+        # What may be the large part: constants, whole numbers, and what constants have enlarged.
+        self.coarse = {
+            node
+            for op in survey.flow.ops
+            for node in (*survey.flow.sources(op), *survey.flow.results(op))
+            if survey.is_constant(node) or node in self.whole or survey.sizes[node] >= LONG
+        }
+
+    def sum_in(self, op: Op) -> _Sum | None:
+        survey = self.survey
+        data = [node for node in survey.data(op) if node not in self.whole]
+        if not data:
+            return None
+        smallest = min(data, key=survey.sizes.__getitem__)
+        addends = [n for n in _addends(op, survey) if n is not smallest and n in self.coarse]
+        small = survey.sizes[smallest] * survey.factor(op, smallest)
+        large = max([_bias(op, survey), *map(self._size, addends)])
+        is_offset = any(large >= size and large >= small * ratio for size, ratio in _OFFSETS)
+        counts = not self.counted.isdisjoint(addends)
+        if not (is_offset and small and (counts or large < small * _ABSORBS)):
+            return None
+        self.sums[op] = _Sum(op, large, small, counts)
+        return self.sums[op]
+
+    def may_undo(self, op: Op, found: _Sum) -> bool:
+        """Whether the op adds or subtracts a constant as large as the one in the sum."""
+        constants = filter(self.survey.is_constant, _addends(op, self.survey))
+        large = max([_bias(op, self.survey), *map(self._size, constants)])
+        # A second mask on top of one that is fed undoes nothing.
+        is_fixed = len(self.survey.data(found.op)) == 1 or op.kind == "subtract"
+        return is_fixed and large >= found.large / 2
+
+    def _size(self, node: Value) -> float:
+        is_fixed = node in self.whole or self.survey.is_constant(node)
+        return (self.survey.face_values if is_fixed else self.survey.sizes)[node]
+
+
+def _addends(op: Op, survey: Survey) -> list[Value]:
+    if op.kind in SUMS:
+        return survey.flow.sources(op)
+    return survey.nodes(op, "input" if op.kind == "addmm" else "bias") if is_layer(op) else []
+
+
+def _bias(op: Op, survey: Survey) -> float:
+    if op.kind != "scale":
+        return 0.0
+    factor = 1 if op.attrs.get("bias_after_scale", True) else survey.sizes.constant(op, "scale")
+    return (survey.sizes.constant(op, "bias") or 0.0) * (factor or 1)
+
+
+def _places(op: Op) -> list[Value]:
+    """A sort returns its values beside their places."""
+    return [v for v in op.results() if not (v.is_float and op.kind in ("topk", "argsort"))]
+
+
+def _multiples(numbers: Iterable[Value], survey: Survey) -> set[Value]:
+    """The numbers, and what is made of them by moving, multiplying and adding constants."""
+    leader = survey.flow.groups.leader
+    found = set(map(leader, numbers))
+    for op in survey.ops if found else ():
+        operands = [leader(v) for port in ("x", "y", "inputs") for v in op.inputs.get(port, ())]
+        if op.kind in SUMS:
+            follows = all(node in found or survey.is_constant(node) for node in operands)
+        else:
+            follows = op.kind in _RESCALES or (has_trait(op, "moves") and op.kind != "embedding")
+        if follows and not found.isdisjoint(operands):
+            found.update(leader(value) for value in op.results() if value.dtype != "bool")
+    return found
