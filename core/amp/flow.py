@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from ..ir.dataflow import Groups
 from ..ir.dtypes import FP32
 from ..ir.model import Op, Value
-from ..ir.ports import CARRIERS, CONTROL_FLOW, Role, category, role
+from ..ir.ports import CARRIERS, CONTROL_FLOW, PortRole, category, role
 
 
 def is_retargetable(op: Op) -> bool:
@@ -15,7 +15,7 @@ def is_retargetable(op: Op) -> bool:
     return op.kind == "cast" and bool(x and out and out.dtype == FP32 and x.dtype in (FP32, "bool"))
 
 
-def _usual_role(op: Op, port: str) -> Role:
+def _usual_role(op: Op, port: str) -> PortRole:
     return role(op.kind, port)
 
 
@@ -23,7 +23,10 @@ class Flow:
     """A node is the leader of its group. Only ports that share the op's precision are edges."""
 
     def __init__(
-        self, ops: Iterable[Op], groups: Groups, role_of: Callable[[Op, str], Role] = _usual_role
+        self,
+        ops: Iterable[Op],
+        groups: Groups,
+        role_of: Callable[[Op, str], PortRole] = _usual_role,
     ) -> None:
         self.groups, self._role_of = groups, role_of
         # Every op that touches floats, but for control flow, feeds and fetches.

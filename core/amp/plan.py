@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from ..ir.model import Format, Op, Value
-from ..ir.ports import Role, has_trait
+from ..ir.ports import PortRole, has_trait
 from ..targets import Target
 
 
@@ -53,7 +53,7 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
-    def role(self, op: Op, port: str) -> Role:
+    def role(self, op: Op, port: str) -> PortRole:
         if (op, port) in self.low_ports:
             return "compute"
         role = self.target.role(op, port)

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from .. import ops as op_tables
+from .conventions import conventions
 from .dtypes import FP32, SHORT
 from .model import ADDED_SCOPE, Block, Cell, Format, Op, Ports, Program, Value
 
@@ -32,6 +33,7 @@ class Builder:
         self.ops = program.body.ops
         self.role = role
         self.scope = scope
+        self._conventions = conventions(program)
         self._taken = {value.name for value in program.values()}
         self._repeats: dict[str, int] = {}
 
@@ -87,7 +89,7 @@ class Builder:
     def op(self, kind: str, outputs: Mapping[str, Value | list[Value]], /, **arguments: Any) -> Op:
         """Arguments that are values, or lists of them, become inputs; the rest, attributes."""
         inputs: Ports = {}
-        attrs: dict[str, Any] = {"op_role": self.role} if self.program.format == "desc" else {}
+        attrs: dict[str, Any] = {"op_role": self.role} if self._conventions.annotates_ops else {}
         for name, given in arguments.items():
             if isinstance(given, Value):
                 inputs[name] = [given]
@@ -126,13 +128,13 @@ class Builder:
 
     def cast(self, x: Value, dtype: str, out: Value | None = None) -> Value:
         out = out or x.like(self.cell(f"{x.name}.{SHORT.get(dtype, dtype)}"), dtype)
-        source = {"in_dtype": x.dtype} if self.program.format == "desc" else {}
+        source = {"in_dtype": x.dtype} if self._conventions.annotates_ops else {}
         return self.call("cast", out, x=x, dtype=dtype, **source)
 
     def fetch(self, x: Value, name: str | None = None) -> Op:
         """Makes `x` the program's next output. Only PIR can name it apart from its cell."""
         column = sum(op.kind == "fetch" for op in self.program.body.ops)
-        named = {"name": name or x.name} if self.program.format == "pir" else {}
+        named = {} if self._conventions.declares_variables else {"name": name or x.name}
         return self.op("fetch", {}, x=x, col=column, **named)
 
     def when(self, cond: Value, ops: list[Op]) -> Op:

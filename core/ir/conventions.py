@@ -17,6 +17,8 @@ class Conventions(NamedTuple):
     # What ends the type of an op that overwrites its operand.
     in_place: str
     runs_on_fleet: bool
+    # Whether an op states its `op_role`, and a cast the dtype that it reads.
+    annotates_ops: bool
 
 
 CONVENTIONS: dict[Format, Conventions] = {
@@ -28,6 +30,7 @@ CONVENTIONS: dict[Format, Conventions] = {
         broadcasts_from_axis=True,
         in_place="",
         runs_on_fleet=True,
+        annotates_ops=True,
     ),
     "pir": Conventions(
         "PIR",
@@ -37,6 +40,7 @@ CONVENTIONS: dict[Format, Conventions] = {
         broadcasts_from_axis=False,
         in_place="_",
         runs_on_fleet=False,
+        annotates_ops=False,
     ),
 }
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
+from .conventions import conventions
 from .model import Block, Cell, Op, Program, Value
 from .ports import CARRIERS, compute_inputs, compute_outputs
 
@@ -57,6 +58,7 @@ def links(program: Program) -> Iterator[tuple[Op | None, list[Value]]]:
     cells: dict[Cell, list[Value]] = defaultdict(list)
     homes: dict[Cell, Block] = {}
     shared: set[Cell] = set()
+    has_variables = conventions(program).declares_variables
     for value in program.inputs:
         cells[value.cell].append(value)
         shared.add(value.cell)
@@ -71,11 +73,11 @@ def links(program: Program) -> Iterator[tuple[Op | None, list[Value]]]:
                     shared.add(value.cell)
             if op.kind in CARRIERS:
                 yield op, compute_inputs(op) + compute_outputs(op)
-            elif op.blocks and program.format == "pir":
+            elif op.blocks and not has_variables:
                 yield from ((op, values) for values in _carried(op))
     for cell, values in cells.items():
         # Where ProgramDesc merely reuses a name within a block, each value can get its own.
-        is_bound = program.format == "pir" or cell.persistable or values[0].form == "array"
+        is_bound = not has_variables or cell.persistable or values[0].form == "array"
         if len(values) > 1 and (is_bound or cell in shared):
             yield None, values
 

@@ -10,7 +10,7 @@ from .model import Op, Ports, Value
 
 # compute: has the op's precision.  fp32: stays fp32 when the op runs low.
 # own: keeps the dtype that it has.  any: takes whatever dtype it is given.
-Role = Literal["compute", "fp32", "own", "any"]
+PortRole = Literal["compute", "fp32", "own", "any"]
 
 # Ops that hand tensors on without touching them, so that their dtypes must agree.
 CARRIERS = frozenset(
@@ -24,7 +24,7 @@ MAIN_PORTS = ("out", "output", "y")
 
 
 @cache
-def role(kind: str, port: str) -> Role:
+def role(kind: str, port: str) -> PortRole:
     known = spec(kind)
     if known is None or port.startswith("@") or port == "out_index":
         return "own"

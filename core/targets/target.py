@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from ..ir.model import ADDED_SCOPE, Format, Op, Program
-from ..ir.ports import Role, role
+from ..ir.ports import PortRole, role
 from ..options import ConvertOptions
 
 
@@ -53,7 +53,7 @@ class Target(ABC):
         """The op's attributes that are false and must be true in `dtype`, each with the reason."""
         return {}
 
-    def role(self, op: Op, port: str) -> Role:
+    def role(self, op: Op, port: str) -> PortRole:
         """How the port's dtype depends on the op's precision."""
         return role(op.kind, port)
 

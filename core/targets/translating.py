@@ -3,7 +3,7 @@
 from abc import abstractmethod
 
 from ..ir.model import Format, Op
-from ..ir.ports import Role
+from ..ir.ports import PortRole
 from .target import Target
 
 # The kinds that both OpenVINO and paddle2onnx translate in low precision.
@@ -42,7 +42,7 @@ class Translating(Target):
         is_listed = op.kind in self.kinds(format, dtype) and not _gains_a_factor(op)
         return None if is_listed else self.translation
 
-    def role(self, op: Op, port: str) -> Role:
+    def role(self, op: Op, port: str) -> PortRole:
         if op.kind in _NORMS and port in ("scale", "bias"):
             return "compute"
         return super().role(op, port)

@@ -31,8 +31,8 @@ def check_complete(embedding: Embedding) -> None:
             raise InputError(cause, "The program is damaged; save it again.")
 
 
-class Lookups:
-    """Replaces embedding ops. Lookups of fed ids in one table become a single request."""
+class LookupRewriter:
+    """Replaces embedding ops. LookupRewriter of fed ids in one table become a single request."""
 
     def __init__(self, builder: Builder) -> None:
         self._builder = builder

@@ -9,7 +9,7 @@ from ...ir.dtypes import FP32
 from ...ir.edit import drop_unread_inputs
 from ...ir.model import ADDED_SCOPE, Op, Value
 from ..tables import ROW_PLUMBING, Embedding
-from .embeddings import Lookups, RowGradient, joined, merged, row_gradient
+from .embeddings import LookupRewriter, RowGradient, joined, merged, row_gradient
 from .plan import FleetPlan
 from .remote_ops import push_rows, send
 from .updates import applied_gradient
@@ -58,7 +58,7 @@ class TrainerRewrite:
         owner = {op: tables[n] for n, e in embeddings.items() for op in e.lookups + e.gradient_ops}
         ops = [op for op in builder.ops if op not in update]
         builder.ops.clear()
-        lookups = Lookups(builder)
+        lookups = LookupRewriter(builder)
         parts: dict[str, list[RowGradient]] = defaultdict(list)
         for op in ops:
             builder.role = FORWARD if op.kind == "embedding" else BACKWARD
