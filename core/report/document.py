@@ -51,13 +51,13 @@ def _finite(value: Any) -> Any:
 class _StoredReason(msgspec.Struct):
     code: str
     text: str
-    cause: int | None = None
 
 
 class _StoredOp(msgspec.Struct):
     type: str
     precision: str | None
     reason: _StoredReason | None
+    cause: int | None = None
 
 
 class _StoredProgram(msgspec.Struct):
@@ -99,5 +99,8 @@ def reported_reasons(report: StoredReport, name: str, program: Program) -> dict[
     if [(op.type, precision(op)) for op in ops] != [(op.type, op.precision) for op in stored]:
         return None
     numbered: dict[int | None, Op] = dict(enumerate(ops))
-    reasons = zip(ops, (entry.reason for entry in stored), strict=True)
-    return {op: Reason(r.code, r.text, numbered.get(r.cause)) for op, r in reasons if r}
+    return {
+        op: Reason(entry.reason.code, entry.reason.text, numbered.get(entry.cause))
+        for op, entry in zip(ops, stored, strict=True)
+        if entry.reason
+    }

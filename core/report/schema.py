@@ -16,8 +16,6 @@ class Tensor(TypedDict):
 class ReasonEntry(TypedDict):
     code: str
     text: str
-    # The number of the op from which it follows.
-    cause: int | None
 
 
 class Mention(TypedDict):
@@ -38,9 +36,14 @@ class AddedOpEntry(TypedDict):
     outputs: list[str]
 
 
-class OpEntry(AddedOpEntry):
-    number: int
+class Explained(TypedDict):
     reason: ReasonEntry | None
+    # The number of the op from which the reason follows.
+    cause: int | None
+
+
+class OpEntry(AddedOpEntry, Explained):
+    number: int
 
 
 class BlockEntry(TypedDict):
@@ -67,6 +70,7 @@ CastEntry = TypedDict(
         "readers": list[Mention],
         "added": bool,
         "reason": ReasonEntry | None,
+        "cause": int | None,
     },
 )
 

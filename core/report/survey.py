@@ -11,8 +11,8 @@ from .schema import (
     AddedOpEntry,
     BlockEntry,
     CastEntry,
+    Explained,
     Mention,
-    ReasonEntry,
     Survey,
     Surveys,
     Tensor,
@@ -59,11 +59,7 @@ def _describe(name: str, program: Program, reasons: Mapping[Op, Reason]) -> Surv
         "blocks": _blocks(program, numbers, blocks),
         "casts": _casts(program, numbers, blocks, lines, reasons),
         "ops": [
-            {
-                "number": n,
-                **_op(op, blocks[op], lines[op]),
-                "reason": _reason(reasons.get(op), numbers),
-            }
+            {"number": n, **_op(op, blocks[op], lines[op]), **_explained(reasons.get(op), numbers)}
             for op, n in numbers.items()
         ],
         "added_ops": [
@@ -82,11 +78,11 @@ def _tensor(name: str, value: Value) -> Tensor:
     return {"name": name, "dtype": value.dtype, "shape": list(value.shape or ())}
 
 
-def _reason(reason: Reason | None, numbers: Mapping[Op, int]) -> ReasonEntry | None:
-    if reason is None:
-        return None
-    cause = numbers.get(reason.cause) if reason.cause else None
-    return {"code": reason.code, "text": reason.text, "cause": cause}
+def _explained(reason: Reason | None, numbers: Mapping[Op, int]) -> Explained:
+    return {
+        "reason": {"code": reason.code, "text": reason.text} if reason else None,
+        "cause": numbers.get(reason.cause) if reason and reason.cause else None,
+    }
 
 
 def _op(op: Op, block: int, line: int) -> AddedOpEntry:
@@ -137,7 +133,7 @@ def _casts(
                     "producer": _mention(x.producer, numbers) if x and x.producer else None,
                     "readers": [_mention(reader, numbers) for reader in consumers],
                     "added": op.added,
-                    "reason": _reason(_cast_reason(op, consumers, numbers, reasons), numbers),
+                    **_explained(_cast_reason(op, consumers, numbers, reasons), numbers),
                 }
             )
         previous = numbers.get(op, previous)

@@ -6,7 +6,7 @@ import math
 from ...ir.dtypes import LOW
 from ..grouping import KeptGroup, fp32_groups
 from ..schema import DataSection, Report, Tensor
-from ..units import counted, size
+from ..units import counted, share, size
 from .markup import Html, facts, joined, listed, meter, section, table, tag
 from .training import split_section, training_section
 
@@ -41,9 +41,9 @@ def summary(report: Report) -> Html:
     )
 
 
-def _figure(label: str, value: str, detail: str, share: float | None = None) -> Html:
+def _figure(label: str, value: str, detail: str, part: float | None = None) -> Html:
     parts = [tag("span", label, class_="label"), tag("strong", value), tag("small", detail)]
-    return tag("div", *parts, "" if share is None else meter(share))
+    return tag("div", *parts, "" if part is None else meter(part))
 
 
 def _figures(report: Report) -> list[Html]:
@@ -66,14 +66,18 @@ def _figures(report: Report) -> list[Html]:
     figures.append(_figure(f"Ops in {dtype}", f"{low:,}", detail, low / total if total else None))
     detail = f"{totals['casts_before']:,} before"
     figures.append(_figure("Casts", f"{totals['casts_after']:,}", detail))
-    return [*figures, _error(report["data"])] if "data" in report else figures
+    return [*figures, *_measured(report["data"])] if "data" in report else figures
 
 
-def _error(data: DataSection) -> Html:
+def _measured(data: DataSection) -> list[Html]:
     detail = f"on {counted(data['files'], 'input file')}"
     if data["tolerance"]:
         detail += f", with a tolerance of {data['tolerance']:g}"
-    return _figure("Error", _scientific(data["error"]), detail)
+    by = f"of the answers, by {', '.join(dict.fromkeys(data['metrics']))}"
+    return [
+        _figure("Error", _scientific(data["error"]), detail),
+        _figure("Agreement", share(data["agreement"]), by, data["agreement"]),
+    ]
 
 
 def _extremes(report: Report) -> Html:

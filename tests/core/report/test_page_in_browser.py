@@ -67,6 +67,7 @@ def small(tmp_path_factory):
     (folder / "model.pdmodel").write_bytes(serialise_program(program))
     result = convert(folder / "model.pdmodel", folder / "out", no_params=True)
     data = {"files": 1, "tolerance": 1e-2, "error": 4e-3, "ops": MEASURES}
+    data |= {"agreement": 0.975, "metrics": ["top"]}
     diff = (result.output / "report.diff").read_text("utf-8")
     html = render_page(result.report | {"data": data}, diff)
     (result.output / "report.html").write_text(html, "utf-8")
@@ -133,6 +134,7 @@ def test_a_name_is_found_in_the_diff_whole_and_in_context(visit, small):
 
 def test_the_largest_value_and_error_are_named_and_sort_first(visit, small):
     page = visit(small)
+    expect(page.locator(".figures")).to_contain_text("Agreement97.5%")
     expect(page.locator("dd").nth(0)).to_have_text("7.0e+4, at op 2 exp")
     expect(page.locator("dd").nth(1)).to_have_text("2.5e-1, at op 1 matmul_v2")
     page.get_by_role("button", name="Largest").click()

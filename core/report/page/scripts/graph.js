@@ -18,8 +18,9 @@ function blocksOf(program) {
 
 function nodesOf(program, position) {
   const blocks = blocksOf(program);
-  const addedCast = ({ place, tensor, result, to, reason }) => {
-    return { ...place, type: "cast", precision: to, inputs: [tensor], outputs: [result], reason };
+  const addedCast = ({ place, tensor, result, to, reason, cause }) => {
+    const tensors = { inputs: [tensor], outputs: [result] };
+    return { ...place, ...tensors, type: "cast", precision: to, reason, cause };
   };
   const added = [...program.added_ops, ...program.casts.filter((c) => c.added).map(addedCast)];
   const nodes = [...program.ops, ...added].sort((a, b) => a.line - b.line);
@@ -65,7 +66,7 @@ function edgesOf(node, side, casts = []) {
 // The node, the op that gave it its reason, that op's cause, and so on.
 function causesOf(node) {
   const chain = new Set();
-  for (let at = node; at?.reason && !chain.has(at); at = node.program.ops[at.reason.cause]) {
+  for (let at = node; at?.reason && !chain.has(at); at = node.program.ops[at.cause]) {
     chain.add(at);
   }
   return [...chain];
