@@ -22,6 +22,8 @@ FILE_KEYS: dict[str, type | tuple[type, ...]] = {
     "startup": str,
     "inputs": str,
     "tolerance": (int, float),
+    "min_agreement": (int, float),
+    "metric": (str, list),
     "force": bool,
     "dry_run": bool,
 }

@@ -92,6 +92,6 @@ class Variant:
 
     def totals(self, feeds: Feeds, counters: Sequence[Value]) -> list[float]:
         """What one run adds up in these stored numbers."""
-        self.session.update((counter.name, np.zeros(1, np.float32)) for counter in counters)
+        self.session.update((c.name, np.zeros(1, str(c.dtype))) for c in counters)
         self.session.run(self.program, self._runner.prepare(feeds), [])
         return [float(self.session.get(counter.name).item()) for counter in counters]

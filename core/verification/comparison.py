@@ -15,7 +15,7 @@ from ..execution.runtime import Runner, Runtime
 from ..formats.programs import read_program
 from ..formats.tensors import Array
 from ..formats.weights import Weights
-from ..ir.model import Program
+from ..ir.model import Program, Value
 from ..progress import Progress
 from ..report.units import counted
 from ..report.verdict import CulpritEntry
@@ -155,7 +155,9 @@ class _Inside:
         old, new = ([v.name for v in model.program.feeds()] for model in (original, converted))
         self._names = dict(zip(old, new, strict=True))
         self._tripwire: Tripwire | None = None
-        self._has_looked = self._is_blind = False
+        # Tensors that hold an infinity in the original too, as masks do.
+        self._excused: set[Value] = set()
+        self._has_warned = self._is_blind = False
         self.culprit: CulpritEntry | None = None
         self.file: Path | None = None
         self.failures: list[str] = []
@@ -169,16 +171,25 @@ class _Inside:
         if self.failures or self._is_blind:
             return
         with self._looking():
-            if not self._has_looked:
-                self._tripwire = self._tripwire or Tripwire(self._converted.in_executor)
-                if not self._tripwire.trips(self.renamed(feeds)):
-                    return
-            self.failures += self._lost_rows(feeds)
+            is_tripped = not self._has_warned and self._trips(feeds)
+            if is_tripped or self._has_warned or self._excused:
+                self.failures += self._lost_rows(feeds)
+            if not (is_tripped or self.failures):
+                return
+            contrast = self._contrast(feeds)
+            overflow = contrast.first_overflow()
             if self.failures:
-                self.culprit, self.file = self._contrast(feeds).first_overflow(), file
-            elif not self._has_looked and (overflow := self._contrast(feeds).first_overflow()):
-                self._has_looked = True
+                self.culprit, self.file = overflow, file
+            elif overflow:
+                self._has_warned = True
                 self.warnings.append(f"the outputs are finite, but {overflow['text']}")
+            else:
+                sights = contrast.got.items()
+                self._excused.update(v for v, s in sights if (s.has_nan | s.has_infinity).any())
+
+    def _trips(self, feeds: Feeds) -> bool:
+        self._tripwire = self._tripwire or Tripwire(self._converted.in_executor, self._excused)
+        return self._tripwire.trips(self.renamed(feeds))
 
     def blame(self, file: Path | None, feeds: Feeds, scores: Scores, tolerance: float) -> None:
         errors = [score.error for score in scores.outputs]

@@ -1,7 +1,7 @@
 """Cheap checks for NaN and infinity inside a running program, from a few added ops."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from ..data.feeds import Feeds
 from ..execution.executor import ExecutorRunner, Variant
@@ -13,16 +13,18 @@ from .probes import watched_values
 SOFTMAXES = ("softmax", "log_softmax", "gumbel_softmax")
 # More would have to be carried from one of the program's segments to the next.
 _SUMS_AT_ONCE = 16
+# In float32, a sum of masks at its least number would overflow by itself.
+_WIDE = "float64"
 
 
 class Tripwire:
     """Tells whether any tensor holds a NaN or an infinity, for one added sum each."""
 
-    def __init__(self, runner: ExecutorRunner) -> None:
+    def __init__(self, runner: ExecutorRunner, excused: Container[Value]) -> None:
         self._variant = variant = Variant(runner)
         builder = variant.builder
-        self._total = builder.input("ampify.total", FP32, [1], persistable=True)
-        watched = set(map(variant.value, watched_values(runner.program)))
+        self._total = builder.input("ampify.total", _WIDE, [1], persistable=True)
+        watched = {variant.value(v) for v in watched_values(runner.program) if v not in excused}
         for block in variant.program.blocks():
             after: dict[Op | None, list[Op]] = {}
             values = [value for op in block.ops for value in op.results() if value in watched]
@@ -50,7 +52,7 @@ class SoftmaxRows:
         builder, self._counters = variant.builder, dict[Op, Value]()
         before: dict[Op, list[Op]] = {}
         for op, copy in zip(softmaxes(runner.program), softmaxes(variant.program), strict=True):
-            self._counters[op] = builder.input("ampify.rows", FP32, [1], persistable=True)
+            self._counters[op] = builder.input("ampify.rows", _WIDE, [1], persistable=True)
             with builder.into(before.setdefault(copy, [])):
                 _add_to(builder, self._counters[op], _rows_without_maximum(builder, copy))
         for block in variant.program.blocks():
@@ -75,8 +77,8 @@ def _rows_without_maximum(builder: Builder, softmax: Op) -> Value:
 
 
 def _sum(builder: Builder, value: Value) -> Value:
-    total = builder.value("ampify.sum", FP32, [])
-    return builder.call("sum", total, x=value, axis=[], keepdim=False, dtype=FP32)
+    total = builder.value("ampify.sum", _WIDE, [])
+    return builder.call("sum", total, x=value, axis=[], keepdim=False, dtype=_WIDE)
 
 
 def _add_to(builder: Builder, stored: Value, amount: Value) -> None:
