@@ -6,6 +6,7 @@ from ...analysis.graph import step_counters
 from ...analysis.op_roles import is_optimizer
 from ...ir.build import OPTIMIZE, Builder, native_type
 from ...ir.conventions import conventions
+from ...ir.dataflow import touched, upstream, written
 from ...ir.edit import feeds_as_inputs, remove_ops, rewire
 from ...ir.model import Cell, Format, Op, Value
 from ...passes.pipeline import TrainingProgram
@@ -58,6 +59,23 @@ def detach_statistics(training: TrainingProgram) -> None:
             "data_norm's sums are parameters on the servers, which the optimizer updates as it "
             "does on a CPU; what its GPU kernel adds to them in place is dropped"
         )
+
+
+def drop_monitors(training: TrainingProgram) -> None:
+    """What looks at the update's results only to show them, as a weight's norm, has no role."""
+    program, graph = training.main, training.graph
+    forward, update = set(graph.forward), set(graph.update)
+    changed, monitors = set[Cell](), set[Op]()
+    for op in program.body.ops:
+        if op in forward and any(value.cell in changed for value in touched(op)):
+            monitors.add(op)
+        if op in update or op in monitors:
+            changed.update(value.cell for value in written(op))
+    lasting = {op for op in monitors if any(value.cell.persistable for value in written(op))}
+    kept = (op for op in program.body.ops if op not in monitors or op in lasting)
+    monitors -= lasting | upstream(value for op in kept for value in touched(op))
+    remove_ops(program, monitors)
+    training.graph = replace(graph, forward=[op for op in graph.forward if op not in monitors])
 
 
 def move_counters(training: TrainingProgram) -> None:

@@ -28,6 +28,7 @@ from ..tables import Embedding, find_tables
 from .plain_update import (
     detach_statistics,
     drop_feeds_and_fetches,
+    drop_monitors,
     inline_branches,
     move_counters,
     unmerge_optimizers,
@@ -52,7 +53,7 @@ class _Main:
 def split_for_ray(trainings: Sequence[TrainingProgram]) -> Outcome:
     for training in trainings:
         training.run(plain_form, drop_feeds_and_fetches, unmerge_optimizers, detach_statistics)
-        training.run(_refuse_unsplittable, *RATES, move_counters)
+        training.run(_refuse_unsplittable, *RATES, drop_monitors, move_counters)
     options, warnings = trainings[0].options, trainings[0].warnings
     mains = _with_tables(trainings, warnings)
     obstacle = _geo_obstacle(mains)

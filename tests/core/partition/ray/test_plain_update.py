@@ -3,11 +3,15 @@
 import numpy as np
 import pytest
 
+from ampify import core
+from ampify.core.analysis.graph import analyse
+from ampify.core.formats.programs import serialise_program
+from ampify.core.ir.build import Builder
 from ampify.core.partition.folder import read_split
 
 from support.paths import training_programs
 from support.splitting import INIT, split, train_here
-from support.training import Run, share_apart
+from support.training import Run, original, share_apart
 
 
 @pytest.mark.parametrize("scaling", ["none", "dynamic"])
@@ -37,3 +41,13 @@ def test_data_norms_sums_live_on_the_servers_and_travel_in_float32(tmp_path):
     pushes = read_split(tmp_path).plan.tasks[0].pushes
     assert [dtype for name, dtype in pushes.items() if name.startswith("norm.")] == ["float32"] * 3
     assert pushes["head.weight"] == "float16"
+
+
+def test_what_only_shows_an_updated_weight_is_dropped(format, tmp_path):
+    program, (main, startup) = original("momentum", format), training_programs("momentum", format)
+    builder = Builder(program, scope="/")
+    builder.fetch(builder.call("abs", x=analyse(program).optimizers[0].output("param_out")))
+    (tmp_path / main.name).write_bytes(serialise_program(program))
+    core.convert(tmp_path / main.name, tmp_path / "split", startup=startup, servers=2)
+    written = read_split(tmp_path / "split").programs.values()
+    assert "abs" not in {op.kind for each in written for op in each.walk()}
