@@ -70,6 +70,9 @@ def checked_feeds(origin: str, arrays: Mapping[str, Array], feeds: Sequence[Valu
 
 def checked_files(inputs: Path | None, feeds: Sequence[Value]) -> list[Path]:
     """The files that `--inputs` names. A bad one is told at once, and without Paddle."""
+    if others := [feed.name for feed in feeds if feed.dtype is None]:
+        cause = f"the feed {others[0]} takes text, and ampify can run a model only on numbers."
+        raise InputError(cause, "Convert it without --inputs, and compare the two in your program.")
     files = array_files(inputs) if inputs else []
     for file in files:
         read_feeds(file, feeds)

@@ -17,10 +17,12 @@ _MOST_DEPTH = 2
 _MOST_FOLDERS = 200
 _NAMES_SHOWN = 5
 
-# Carried under any name.
-_SUFFIXES = re.compile(
-    r"\.(ya?ml|json|toml|ini|cfg|conf|config|properties|prototxt|pbtxt|info|jinja|md"
-    r"|txt|dic|dict|vocab|model|spm|bpe|tiktoken|names|labels?|list|lst|map)"
+# Carried under any name. Text beside a training program is more likely its data.
+_CONFIG_SUFFIXES = frozenset(
+    {".yml", ".yaml", ".toml", ".ini", ".properties", ".prototxt", ".pbtxt", ".info"}
+)
+_TEXT_SUFFIXES = frozenset(
+    {".txt", ".json", ".md", ".jinja", ".dic", ".model", ".spm", ".bpe", ".names", ".list", ".map"}
 )
 # Carried under any suffix but those below, and so is what a folder of such a name holds.
 _WORDS = re.compile(
@@ -43,18 +45,19 @@ class Companions:
     warnings: list[str] = field(default_factory=list)
 
 
-def find_companions(folder: Path, own: Collection[Path]) -> Companions:
+def find_companions(folder: Path, own: Collection[Path], trains: bool = False) -> Companions:
     """`own` are the files and folders that a conversion reads or writes in some other way."""
     found, left = Companions(), _TOTAL_BYTES
+    suffixes = _CONFIG_SUFFIXES if trains else _CONFIG_SUFFIXES | _TEXT_SUFFIXES
     root, taken = folder.resolve(), {_place(path) for path in own}
     missed: dict[str, list[str]] = {}
     try:
         for path in _entries(folder, taken):
             name = path.relative_to(folder).as_posix()
-            problem = None
+            problem, is_wanted = None, _is_wanted(name, suffixes)
             if not Path(os.path.realpath(path)).is_relative_to(root):
-                problem = "a link out of the folder" if _is_wanted(name) else None
-            elif path.is_file() and _is_wanted(name) and not _is_of_a_model(path, taken):
+                problem = "a link out of the folder" if is_wanted else None
+            elif path.is_file() and is_wanted and not _is_of_a_model(path, taken):
                 size = path.stat().st_size
                 if not os.access(path, os.R_OK):
                     problem = "unreadable"
@@ -101,11 +104,11 @@ def _may_help(folder: Path, top: Path) -> bool:
     return any(_WORDS.search(name.lower()) for name in names) and not holds_model(folder)
 
 
-def _is_wanted(name: str) -> bool:
+def _is_wanted(name: str, suffixes: Collection[str]) -> bool:
     suffix = Path(name).suffix.lower()
     if _WORDS.search(name.lower()):
         return not _FOREIGN_SUFFIXES.fullmatch(suffix)
-    return "/" not in name and bool(_SUFFIXES.fullmatch(suffix))
+    return "/" not in name and suffix in suffixes
 
 
 def _is_of_a_model(path: Path, taken: set[Path]) -> bool:

@@ -47,7 +47,7 @@ class Store:
             folder = self._folders.get(model) or self._folders.setdefault(model, self._claim(model))
             if npz is not None:
                 own = list(folder.glob("*.npz"))
-                used = sum(file.stat().st_size for file in self._root.glob("*/*.npz"))
+                used = sum(file.stat().st_size for file in self._root.glob("*/*"))
                 if len(own) >= self._settings.max_files:
                     self._full.add(model)
                 elif used + len(npz) <= self._settings.max_bytes:

@@ -22,7 +22,7 @@ _DIFF_NAME = "report.diff"
 def model_companions(job: Job, rewrite: Rewrite, target: Path) -> Companions:
     folder = job.path.parent
     ours = (folder / name for name in _own_files(rewrite))
-    return find_companions(folder, [*ours, *job.originals, *rewrite.read, target])
+    return find_companions(folder, [*ours, *job.originals, *rewrite.read, target], rewrite.trains)
 
 
 def to_copy(companions: Companions, target: Path, earlier: Collection[str]) -> dict[str, Path]:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ampify.core.data.feeds import read_feeds
+from ampify.core.data.feeds import checked_files, read_feeds
 from ampify.core.data.seeding import index_limits, parse_shapes, seeded_batches, seeded_feeds
 from ampify.core.errors import InputError
 
@@ -81,3 +81,9 @@ def test_a_label_that_is_cast_to_floats_is_binary():
 def test_a_shape_that_cannot_be_is_refused(program, word):
     with pytest.raises(InputError, match="The model expects"):
         parse_shapes([word], program.feeds())
+
+
+def test_a_feed_of_text_is_refused_by_name(program):
+    program.feeds()[1].dtype = None
+    with pytest.raises(InputError, match="the feed ids takes text"):
+        checked_files(None, program.feeds())

@@ -71,3 +71,10 @@ def test_a_dictionary_that_the_user_put_into_the_output_stays_theirs(model, tmp_
     put(tmp_path, {"model/keys.txt": b"beside the model", "out/keys.txt": b"edited"})
     assert "keys.txt" not in core.convert(model, output, force=True).report["files"]
     assert (output / "keys.txt").read_bytes() == b"edited"
+
+
+def test_a_training_programs_text_data_stays_behind(tmp_path):
+    folder = shutil.copytree(SAMPLES / "ctr" / "desc", tmp_path / "model")
+    put(folder, {"part-0.txt": b"1 2 3", "config.yaml": b"epochs: 1"})
+    report = core.convert(folder, startup=folder / "startup.pdmodel", dry_run=True).report
+    assert report["companions"] == ["config.yaml"]

@@ -44,7 +44,7 @@ def found_for(path, folder):
 
 
 def test_writers_at_once_share_one_bound_on_bytes(tmp_path):
-    stores = [store_in(tmp_path, 10 * len(NPZ) + 1) for _ in range(4)]
+    stores = [store_in(tmp_path, 11 * len(NPZ) - 1) for _ in range(4)]
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda n: stores[n % 4].add(Identity(None, str(n % 2)), NPZ), range(40)))
     models = recorded_models(tmp_path / "feeds")
