@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from ampify.cli.convert import command as convert
+from ampify.cli.export import command as export
 from ampify.cli.inspect import command as inspect
 from ampify.cli.record import command as record
 from ampify.cli.train import command as train
@@ -38,7 +39,9 @@ def test_the_gate_fails_on_casts_coverage_and_error(bound, tmp_path):
 
 def test_every_flag_and_reason_is_in_the_manual():
     params = [
-        param for command in (convert, inspect, verify, record, train) for param in command.params
+        param
+        for command in (convert, inspect, verify, record, train, export)
+        for param in command.params
     ]
     flags = [param for param in params if param.param_type_name == "option"]
     spellings = [[*flag.opts, *flag.secondary_opts] for flag in flags]
