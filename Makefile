@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 SUITE := $(BIN)/pytest -n 2 --dist worksteal --ignore tests/fleet --ignore tests/install
 
-.PHONY: demo test test-slow test-fleet test-fleet-3.0 test-install lint clean
+.PHONY: demo test test-slow test-fleet test-fleet-3.0 test-gpu-passes test-install lint clean
 
 demo: $(VENV)/.paddle
 	$(BIN)/ampify convert sample_models/cnn/desc -o build/demo --force
@@ -22,6 +22,11 @@ test-fleet: .venv-paddle-2.6.2/.all
 
 test-fleet-3.0: .venv-paddle-3.0.0/.all
 	.venv-paddle-3.0.0/bin/pytest tests/fleet
+
+# `make test` runs the same tests on PIR. No GPU is needed.
+test-gpu-passes: .venv-paddle-2.6.2/.all .venv-paddle-gpu-2.6.2/.all
+	.venv-paddle-2.6.2/bin/pytest tests/gpu_passes -k cnn
+	.venv-paddle-gpu-2.6.2/bin/pytest tests/gpu_passes
 
 # PYTHONS names the interpreters to install into, such as "python3.10 python3.13".
 test-install: $(VENV)/.all
@@ -50,6 +55,12 @@ $(VENV)/.all: $(VENV)/.paddle
 .venv-paddle-%/.all: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP_INSTALL) -e . paddlepaddle==$* $(PINS) setuptools pytest hypothesis
+	touch $@
+
+.venv-paddle-gpu-2.6.2/.all: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP_INSTALL) --no-compile -e . paddlepaddle-gpu==2.6.2 'numpy<2' \
+		setuptools pytest hypothesis
 	touch $@
 
 # mypy and import-linter look for the packages under the names that they are installed as.

@@ -9,7 +9,7 @@ from .target import Fusion
 
 _ATTENTION, _EMBEDDINGS = "attention", "summed embeddings with layer norm"
 _LINEAR_NORM = "fc with layer norm"
-_NEEDS_FP32_WEIGHTS = "in a ProgramDesc, Paddle Inference fuses this form only with float32 weights"
+_NEEDS_FP32_WEIGHTS = "in a ProgramDesc, Paddle Inference fuses it only with float32 weights"
 
 
 def gpu_fusions(program: Program, dtype: str, stores_low: bool) -> Iterator[Fusion]:
@@ -46,11 +46,8 @@ def _form(attention: Attention) -> tuple[bool, str]:
 
 def _of_desc(patterns: Patterns, dtype: str, stores_low: bool) -> Iterator[Fusion]:
     for found in patterns.attentions():
-        is_vit = _form(found) == (True, "scores") and not found.has_mask
-        if is_vit or (found.has_mask and not found.is_packed):
-            waived = _NEEDS_FP32_WEIGHTS if stores_low and found.scales == "scores" else None
-            obstacle = _unless_bfloat("multihead_matmul", dtype)
-            yield Fusion(_ATTENTION, found.ops, obstacle=obstacle, waived=waived)
+        if found.has_mask and _form(found) == (False, "queries"):
+            yield Fusion(_ATTENTION, found.ops, obstacle=_unless_bfloat("multihead_matmul", dtype))
     for ops in patterns.embedding_norms():
         obstacle = _unless_bfloat("fused_embedding_eltwise_layernorm", dtype)
         yield Fusion(_EMBEDDINGS, ops, _norm_ports(ops), obstacle)

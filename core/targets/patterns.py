@@ -166,7 +166,7 @@ def _attention(match: _Match, softmax: Op) -> Attention:
     late = match.maybe_maker(masking or softmax, "x", "scale")
     scoring = match.maker(late or masking or softmax, "x", *MATMULS)
     early = match.maybe_maker(scoring, "x", "scale")
-    if not (early or late or scoring.attrs.get("alpha", 1) != 1):
+    if not (early or late):
         raise _NoMatchError
     heads = [(early or scoring, "x"), (scoring, "y"), (mixing, "y")]
     if is_packed := match.maybe_maker(*heads[0], "slice") is not None:

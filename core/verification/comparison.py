@@ -18,7 +18,7 @@ from ..formats.weights import Weights
 from ..ir.model import Program, Value
 from ..progress import Progress
 from ..report.units import counted
-from ..report.verdict import CulpritEntry
+from ..report.verdict import CulpritEntry, PassesEntry
 from .blame import Contrast, pair_ops
 from .evidence import Evidence
 from .goal import MetricChoice
@@ -45,6 +45,7 @@ class Comparison:
     # What fails it whatever the scores.
     failures: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    gpu_passes: PassesEntry | None = None
 
 
 def compare(

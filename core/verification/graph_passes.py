@@ -1,13 +1,15 @@
 """Judges a conversion by what Paddle Inference's GPU passes make of it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ..execution.gpu_passes import apply_gpu_passes
 from ..formats.programs import parse_program, read_program
+from ..progress import Progress
 from ..report.verdict import PassesEntry
 from ..targets import GPU
 from ..targets.check import type_faults
-from .comparison import SavedModel
+from .comparison import Comparison, SavedModel
 
 _FAULTS_SHOWN = 3
 
@@ -57,3 +59,18 @@ def judge_gpu_passes(original: SavedModel, converted: SavedModel) -> PassFinding
             f"Paddle Inference fuses {new.attentions} attentions, and {before} in the original"
         )
     return findings
+
+
+def compare_and_judge(
+    comparing: Callable[..., Comparison],
+    original: SavedModel,
+    converted: SavedModel,
+    progress: Progress,
+) -> Comparison:
+    found = comparing(progress=progress)
+    with progress.task("Applying the GPU passes"):
+        passes = judge_gpu_passes(original, converted)
+    found.gpu_passes = passes.entry
+    found.failures += passes.failures
+    found.warnings += passes.warnings
+    return found

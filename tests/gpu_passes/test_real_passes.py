@@ -68,11 +68,9 @@ def test_a_conversion_is_well_typed_after_the_passes(
         assert report["contractions"]["low"] >= 5
     elif dtype == FP16:
         assert report["coverage"] == 1
-        if any(note.startswith("attention is no longer fused") for note in report["notes"]):
-            assert (name, report["format"], no_params) == ("vit", "desc", False)
-        else:
-            assert [after[type] for type in FUSED] == [before[type] for type in FUSED]
-    assert before["multihead_matmul"] == {"ernie": 2, "vit": 1, "cnn": 0}[name]
+        assert [after[type] for type in FUSED] == [before[type] for type in FUSED]
+    fusable = {"ernie": 2, "vit": int(report["format"] == "pir"), "cnn": 0}
+    assert before["multihead_matmul"] == fusable[name]
 
 
 @LEVELS

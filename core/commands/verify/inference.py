@@ -1,18 +1,22 @@
 """`verify` for inference programs: the same feeds through both."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from ...data.feeds import checked_files
 from ...data.seeding import parse_shapes
-from ...errors import InputError
+from ...errors import InputError, RunError
 from ...execution.child import run_in_child
 from ...execution.emulation import is_emulated, uses_low_precision
 from ...formats.weights import Weights, find_weights, require_weights
 from ...ir.model import Program
 from ...report.units import counted, share
 from ...report.verdict import OutputEntry, Verdict
+from ...targets import GPU
 from ...verification.comparison import Comparison, SavedModel, compare
 from ...verification.goal import Goal
+from ...verification.graph_passes import compare_and_judge
 from ...verification.measures import TOLERANCES
 from .trial import Trial, type_failures
 
@@ -37,22 +41,17 @@ def verify_inference(trial: Trial, goal: Goal) -> Verdict:
         SavedModel(old_path, weights),
         SavedModel(new_path, own or _lent(weights, new, new_path)),
     )
-    found = run_in_child(
-        compare,
-        *models,
-        files,
-        shapes,
-        tolerance,
-        goal.metric,
-        trial.device,
-        progress=trial.progress,
-    )
+    comparing = partial(compare, *models, files, shapes, tolerance, goal.metric, trial.device)
+    if trial.target is GPU and uses_low_precision(new):
+        found = _with_gpu_passes(comparing, models, trial)
+    else:
+        found = run_in_child(comparing, progress=trial.progress)
     if not files:
         warnings.append(
             "the feeds were seeded noise; give --inputs to judge the model on real data"
         )
     outputs = _outputs(old, found)
-    return {
+    verdict: Verdict = {
         "tolerance": tolerance,
         "error": found.scores.error,
         "agreement": found.scores.agreement,
@@ -63,6 +62,21 @@ def verify_inference(trial: Trial, goal: Goal) -> Verdict:
         "outputs": outputs,
         "culprit": found.culprit,
     }
+    if found.gpu_passes:
+        verdict["gpu_passes"] = found.gpu_passes
+    return verdict
+
+
+def _with_gpu_passes(
+    comparing: Callable[..., Comparison], models: tuple[SavedModel, SavedModel], trial: Trial
+) -> Comparison:
+    """One child does both, since importing Paddle is most of either's time."""
+    try:
+        return run_in_child(compare_and_judge, comparing, *models, progress=trial.progress)
+    except RunError as error:
+        found = run_in_child(comparing, progress=trial.progress)
+        found.warnings.append(f"Paddle Inference's GPU passes were not applied: {error.cause}")
+        return found
 
 
 def _outputs(program: Program, found: Comparison) -> list[OutputEntry]:

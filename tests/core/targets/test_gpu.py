@@ -5,6 +5,8 @@ from ampify.core.targets import GPU, target_named, target_of
 from ampify.core.targets.check import type_faults
 
 from support.converting import convert_text
+from support.in_process import in_process  # noqa: F401
+from support.paths import SAMPLES
 from support.text_programs import program_of
 
 LINEAR = """
@@ -89,3 +91,13 @@ def test_a_cast_that_tensorrt_would_delete_is_warned_of_if_it_guards_a_large_val
     conversion = convert_text(large, format, tmp_path)
     assert said(conversion, "warnings", "Paddle-TensorRT") == (format == "desc")
     assert not convert_text(LINEAR, format, tmp_path).report["warnings"]
+
+
+def test_verify_fails_what_the_real_passes_would_break(tmp_path, monkeypatch):
+    original = SAMPLES / "cnn" / "desc"
+    sound = core.verify(original, core.convert(original, tmp_path / "a", dtype="bfloat16").output)
+    assert sound.passed
+    assert "conv_elementwise_add_fuse_pass" in sound.report["gpu_passes"]["applied"]
+    monkeypatch.setattr(GPU, "fusions", lambda *arguments: ())
+    broken = core.verify(original, core.convert(original, tmp_path / "b", dtype="bfloat16").output)
+    assert any("fused_conv2d_add_act runs in bfloat16" in text for text in broken.failures)
