@@ -35,7 +35,10 @@ def show_conversions(result: FolderResult[ConvertResult]) -> None:
     reports = {name: model.report for name, model in result.results.items()}
     count = counted(len(result.models), "model")
     first = next(iter(reports.values()), None)
-    title = f"Converted {count} {_how(first)}" if first and result.passed else f"Failed: {count}"
+    failed = len(result.models) - sum(model.passed for model in result.results.values())
+    title = f"{failed} of {count} failed"
+    if first and not failed:
+        title = f"Converted {count} {_how(first)}"
     console.line(title, bold=True)
     show_models(result, ("weights", "casts", "coverage"), _cells)
     carried = [

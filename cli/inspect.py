@@ -55,8 +55,11 @@ def command(model: Path, with_ops: bool, layout: str, **flags: Any) -> None:
     result = core.inspect(model, **flags)
     if isinstance(result, core.FolderResult):
         tell(result)
-        for name, one in result.results.items():
-            _show(f"{name}/{one.report['program']}", one, with_ops, layout)
+        for name, one in result.models.items():
+            if not isinstance(one, core.AmpifyError):
+                _show(f"{name}/{one.report['program']}", one, with_ops, layout)
+            elif layout == "markdown":
+                _show_markdown(name, [], [], [one.cause])
             console.line()
         if layout == "text":
             console.line(f"{counted(len(result.models), 'model')} in {model}", bold=True)
@@ -181,7 +184,8 @@ def _show_markdown(
         console.line(f"- **{_escaped(failure)}**")
     if failures:
         console.line()
-    grid(("", ""), facts)
+    if facts:
+        grid(("", ""), facts)
     for table in tables:
         for line in (
             "",

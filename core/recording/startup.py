@@ -18,15 +18,18 @@ class _PaddleFinder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name != "paddle":
             return None
-        others = (finder for finder in sys.meta_path if not isinstance(finder, _PaddleFinder))
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        others = (finder for finder in later if hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         loader: Any = spec and spec.loader
         if loader:
-            execute = loader.exec_module
+            execute, control = loader.exec_module, Path(__file__).parent
 
-            def exec_module(paddle: ModuleType) -> None:
-                execute(paddle)
-                import_module(f"{PACKAGE}.taps").install(paddle, Path(__file__).parent)
+            def exec_module(module: ModuleType) -> None:
+                execute(module)
+                # A loader may serve other modules too, and a daemon may outlive the recording.
+                if module.__name__ == name and control.is_dir():
+                    import_module(f"{PACKAGE}.taps").install(module, control)
 
             loader.exec_module = exec_module
         return spec
