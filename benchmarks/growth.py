@@ -1,16 +1,21 @@
-"""How `ampify convert` grows with the number of ops, and with the size of the weights."""
+"""How ampify's cost grows with the number of ops, and with the size of the weights.
+
+python benchmarks/growth.py [convert] [verify] [calibrate] [--format desc|pir]
+"""
 
 import argparse
 import multiprocessing
 import tempfile
 from pathlib import Path
 
-from measure import AMPIFY, alternate, compile_ampify, print_table
+from measure import AMPIFY, Cost, alternate, compile_ampify, print_table, run
 
 OPS_PER_LAYER = 6
 # Paddle saves one with each ProgramDesc op, and they make up most of the file.
 CALL_STACK = ('  File "site-packages/paddle/nn/layer/layers.py", line 1429, in __call__',) * 40
 WEIGHT_BYTES = 4_340_000_000
+PARTS = ("convert", "verify", "calibrate")
+FORMATS = {"desc": "ProgramDesc", "pir": "PIR"}
 
 
 def save_stack(folder: Path, format: str, layers: int, width: int) -> None:
@@ -48,6 +53,7 @@ def save_stack(folder: Path, format: str, layers: int, width: int) -> None:
     with (folder / "inference.pdiparams").open("wb") as file:
         for _, value in sorted(program.persistables().items()):
             file.write(records[value.shape])
+    np.savez(folder / "inputs.npz", x=random.random((4, width), np.float32))
 
 
 def stack(folder: Path, format: str, layers: int, width: int) -> Path:
@@ -58,44 +64,63 @@ def stack(folder: Path, format: str, layers: int, width: int) -> Path:
     return folder
 
 
+def costs_of(part: str, models: list[Path], rounds: int, output: Path) -> list[Cost]:
+    """What runs Paddle takes too long to repeat."""
+    if part == "convert":
+        return alternate([[AMPIFY, "convert", m, "-o", output] for m in models], rounds, output)
+    costs = []
+    for model in models:
+        convert = [AMPIFY, "convert", model, "-o", output, "--force"]
+        inputs = ["--inputs", model / "inputs.npz"]
+        if part == "verify":
+            run(convert)
+        command = [AMPIFY, "verify", model, output] if part == "verify" else convert
+        costs.append(run(command + inputs))
+    return costs
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)} [all]")
+    parser.add_argument("--format", choices=FORMATS)
     parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args().rounds
+    given = parser.parse_args()
+    parts = given.parts or PARTS
+    if unknown := set(parts) - set(PARTS):
+        parser.error(f"{min(unknown)} is not a part")
     compile_ampify()
     rows = []
     with tempfile.TemporaryDirectory() as name:
         scratch, output = Path(name), Path(name, "output")
 
-        def measure(cases: dict[str, Path]) -> None:
-            commands = [[AMPIFY, "convert", model, "-o", output] for model in cases.values()]
-            costs = alternate(commands, rounds, output)
+        def measure(part: str, cases: dict[str, Path]) -> None:
+            costs = costs_of(part, list(cases.values()), given.rounds, output)
             for label, cost in zip(cases, costs, strict=True):
-                ratio = cost.seconds / costs[0].seconds
-                rows.append(
-                    [label, f"{cost.seconds:.2f} s", f"{ratio:.1f}", f"{cost.megabytes:.0f} MB"]
-                )
+                time = f"{cost.seconds:.2f} s", f"{cost.seconds / costs[0].seconds:.1f}"
+                memory = f"{cost.megabytes:.0f} MB", f"{cost.megabytes / costs[0].megabytes:.1f}"
+                rows.append([part, label, *time, *memory])
 
-        for format, title in (("desc", "ProgramDesc"), ("pir", "PIR")):
-            measure(
-                {
-                    f"{title}, {ops:,} ops": stack(
-                        scratch / f"{format}{ops}", format, ops // OPS_PER_LAYER, 8
-                    )
-                    for ops in (3_000, 30_000)
-                }
-            )
-        width = 5209
-        layers = WEIGHT_BYTES // (4 * width * width) + 1
-        measure(
-            {
+        for format in [given.format] if given.format else FORMATS:
+            cases = {
+                f"{FORMATS[format]}, {ops:,} ops": stack(
+                    scratch / f"{format}{ops}", format, ops // OPS_PER_LAYER, 8
+                )
+                for ops in (3_000, 30_000)
+            }
+            for part in parts:
+                measure(part, cases)
+        if "convert" in parts:
+            width = 5209
+            layers = WEIGHT_BYTES // (4 * width * width) + 1
+            cases = {
                 f"{4 * width * width * n / 1e9:.2f} GB of weights": stack(
                     scratch / f"wide{n}", "desc", n, width
                 )
                 for n in (layers // 10, layers)
             }
-        )
-    print_table(["Model", "Time", "Times the smaller one", "Peak memory"], rows)
+            measure("convert", cases)
+    ratio = "Times the smaller one"
+    print_table(["Command", "Model", "Time", ratio, "Peak memory", ratio], rows)
 
 
 if __name__ == "__main__":

@@ -32,3 +32,16 @@ def test_wrong_inputs_exit_2_with_the_expected_feeds(converted, tmp_path):
     done = ampify("verify", MODEL, converted, "--inputs", tmp_path / "x.npz")
     assert done.code == 2
     assert "image: float32 [-1, 1, 12, 12]" in done.err
+
+
+def test_the_text_says_which_metric_counted_the_answers(converted):
+    done = ampify("verify", MODEL, converted, "--inputs", INPUTS, "--min-agreement", "0.9")
+    assert done.code == 0
+    assert "100% by argmax (at least 90%)" in done.out
+
+
+@pytest.mark.parametrize("flags", [["--metric", "argmx"], ["--min-agreement", "97"]])
+def test_a_bad_goal_exits_2(converted, flags):
+    assert ampify("verify", MODEL, converted, *flags).code == 2
+    assert ampify("convert", MODEL, "--dry-run", "--inputs", INPUTS, *flags).code == 2
+    assert "needs --inputs" in ampify("convert", MODEL, "--dry-run", *flags).err

@@ -40,13 +40,21 @@ def inputs_of(tmp_path, *sizes):
     return folder
 
 
+def offset_inputs(tmp_path, *offsets):
+    (folder := tmp_path / "inputs").mkdir()
+    for number, offset in enumerate(offsets):
+        x = np.random.default_rng(number).uniform(1, 2, (16, 2))
+        np.savez(folder / f"{number}.npz", x=x, offset=np.full_like(x, offset))
+    return folder
+
+
 def layers(count, fragile):
-    """A chain of matmuls, one of which cancels a large offset."""
-    lines = ["x = feed([-1, 2])", "a = weight([2, 2], [0., 1., 1., 0.])"]
+    """A chain of matmuls, one of which cancels an offset that is fed."""
+    lines = ["x = feed([-1, 2])", "offset = feed([-1, 2])", "a = weight([2, 2], [0., 1., 1., 0.])"]
     for n in range(count):
         lines.append(f"h{n} = matmul({f'h{n - 1}' if n else 'x'}, a)")
         if n == fragile:
-            lines += [f"up = scale(h{n}, bias=500.0)", f"h{n} = scale(up, bias=-500.0)"]
+            lines += [f"up = add(h{n}, offset)", f"h{n} = subtract(up, offset)"]
     return "\n".join([*lines, f"fetch(h{count - 1})"])
 
 
@@ -66,7 +74,10 @@ def test_what_any_input_file_puts_out_of_range_stays_fp32(tmp_path, format, text
 
 
 def test_the_search_keeps_only_what_is_sensitive_and_its_config_repeats_it(tmp_path, format):
-    model, inputs = save_model(layers(16, 11), format, tmp_path / "model"), inputs_of(tmp_path, 1)
+    model, inputs = (
+        save_model(layers(16, 11), format, tmp_path / "model"),
+        offset_inputs(tmp_path, 500),
+    )
     out, again = tmp_path / "out", tmp_path / "again"
     convert(model, tmp_path / "blind", level="O2")
     assert verify(model, tmp_path / "blind", inputs=inputs).error > 1e-2
@@ -93,3 +104,56 @@ def test_the_report_has_a_range_and_an_error_for_ops_inside_loops(format):
     inner = [data[op["number"]] for op in report["ops"] if op["block"] and "matmul" in op["type"]]
     assert inner
     assert all(0 < op["smallest"] < op["largest"] and 0 < op["error"] < 1e-2 for op in inner)
+
+
+def test_data_alone_meets_the_default_tolerance(tmp_path, format):
+    model, inputs = (
+        save_model(layers(4, 2), format, tmp_path / "model"),
+        offset_inputs(tmp_path, 500),
+    )
+    report = convert(model, tmp_path / "out", level="O2", inputs=inputs).report
+    assert (report["data"]["tolerance"], report["data"]["held_out"]) == (1e-2, None)
+    assert report["coverage"] >= 3 / 4
+    assert verify(model, tmp_path / "out", inputs=inputs).passed
+
+
+@pytest.mark.parametrize("size", [1, 1e5], ids=["cancels", "overflows"])
+def test_a_model_with_nothing_left_to_lower_fails_naming_the_op(tmp_path, format, size):
+    text = """
+        x = feed([-1, 2])
+        a = weight([2, 2], [1.0001, 0., 0., 1.0001])
+        h = matmul(x, a)
+        y = subtract(h, x)
+        fetch(y)
+    """
+    model, inputs = save_model(text, format, tmp_path / "model"), inputs_of(tmp_path, size)
+    with pytest.raises(CheckError, match=r"with op \d \(matmul\w*\) lowered"):
+        convert(model, tmp_path / "out", inputs=inputs)
+
+
+@pytest.mark.parametrize(("odd_one", "held_out"), [(0, 2), (7, 1)])
+def test_every_file_is_judged_and_some_are_held_out(tmp_path, format, odd_one, held_out):
+    model = save_model(layers(4, 2), format, tmp_path / "model")
+    inputs = offset_inputs(tmp_path, *(500 * (n == odd_one) for n in range(8)))
+    report = convert(model, tmp_path / "out", level="O2", inputs=inputs).report
+    assert verify(model, tmp_path / "out", inputs=inputs).error == report["data"]["error"] < 1e-2
+    assert report["data"]["held_out"]["files"] == held_out
+    assert 0 < report["data"]["held_out"]["error"] <= report["data"]["error"]
+    assert any("7.npz" in warning for warning in report["warnings"]) == (odd_one == 7)
+
+
+def test_the_search_for_agreement_keeps_what_changes_answers(tmp_path, format):
+    """The last layer adds the same large number to every class, which hides it from the error."""
+    lines = ["x = feed([-1, 4])", "h0 = assign(x)"]
+    for n in range(6):
+        lines += [
+            f"w{n} = weight([4, 4], {np.eye(4)[::-1].ravel().tolist()})",
+            f"h{n + 1} = matmul(h{n}, w{n})",
+        ]
+    lines += [f"head = weight([4, 4], {(np.eye(4) + 64).ravel().tolist()})", "y = matmul(h6, head)"]
+    model = save_model("\n".join([*lines, "fetch(y)"]), format, tmp_path / "model")
+    np.savez(inputs := tmp_path / "x.npz", x=np.random.default_rng(0).uniform(1, 2, (400, 4)))
+    given = {"dtype": "bfloat16", "inputs": inputs}
+    assert convert(model, dry_run=True, **given).report["data"]["agreement"] < 0.8
+    assert convert(model, tmp_path / "out", min_agreement=0.95, **given).report["coverage"] == 6 / 7
+    assert verify(model, tmp_path / "out", inputs=inputs, min_agreement=0.95).passed

@@ -1,0 +1,126 @@
+import numpy as np
+import pytest
+
+from ampify.core import CheckError, InputError, convert, verify
+
+from support.in_process import in_process  # noqa: F401
+from support.paths import FORMATS, training_programs
+from support.text_programs import save_model
+
+both_formats = pytest.mark.parametrize("format", FORMATS)
+
+ATTENTION = """
+    x = feed([-1, 8])
+    bias = feed([-1, 8])
+    w = weight([8, 8])
+    h = matmul(x, w)
+    masked = add(h, bias)
+    p = softmax(masked)
+    y = matmul(p, w)
+    fetch(y)
+"""
+
+
+def converted(tmp_path, text, format="desc", *files, **options):
+    """Returns the original, its conversion without data, and the folder of `files`."""
+    model = save_model(text, format, tmp_path / "model")
+    (inputs := tmp_path / "inputs").mkdir()
+    for number, arrays in enumerate(files):
+        np.savez(inputs / f"{number}.npz", **arrays)
+    return model, convert(model, tmp_path / "out", **options).output, inputs
+
+
+def ending_in(last):
+    return f"x = feed([-1, 4])\nw = weight([4, 4])\nh = matmul(x, w)\ny = {last}\nfetch(y)"
+
+
+def noise(*shape):
+    return np.random.default_rng(0).normal(size=shape)
+
+
+@both_formats
+@pytest.mark.parametrize(
+    ("mask", "columns", "passes"),
+    [(-1e9, 8, False), (1e9, 1, False), (-1e9, 7, True), (-np.inf, 8, True)],
+)
+def test_only_a_new_row_without_a_softmax_fails(tmp_path, format, mask, columns, passes):
+    bias = np.zeros((2, 8))
+    bias[1, :columns] = mask
+    files = [{"x": noise(2, 8), "bias": b} for b in (np.where(np.eye(2, 8), -np.inf, 0), bias)]
+    model, out, inputs = converted(tmp_path, ATTENTION, format, *files, level="O2")
+    result = verify(model, out, inputs=inputs)
+    assert result.passed == passes
+    assert passes or any("(softmax) reads 1 row of -inf" in text for text in result.failures)
+    convert(model, tmp_path / "mended", level="O2", inputs=inputs)
+    assert verify(model, tmp_path / "mended", inputs=inputs).passed
+
+
+def test_outputs_that_are_all_nan_fail(tmp_path):
+    model, out, inputs = converted(
+        tmp_path, ending_in("tanh(h)"), "desc", {"x": noise(2, 4) * np.nan}
+    )
+    assert "nothing was compared" in verify(model, out, inputs=inputs).failures[0]
+    with pytest.raises(CheckError, match="nothing was compared"):
+        convert(model, dry_run=True, inputs=inputs)
+    np.savez(inputs / "sound.npz", x=noise(2, 4))
+    result = verify(model, out, inputs=inputs)
+    assert result.passed
+    assert any("0.npz" in warning for warning in result.report["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("last", "size", "word"),
+    [
+        ("scale(h, scale=0.0, bias=2.0)", 1, "constant"),
+        ("sigmoid(h)", 1000, "saturated"),
+        ("softmax(h)", 1000, "saturated"),
+        ("softmax(h)", 1, None),
+    ],
+)
+def test_an_output_that_says_little_warns(tmp_path, last, size, word):
+    model, out, inputs = converted(tmp_path, ending_in(last), "desc", {"x": size * noise(3, 4)})
+    result = verify(model, out, inputs=inputs)
+    assert result.passed
+    assert [word in warning for warning in result.report["warnings"]] == [True] * bool(word)
+
+
+@both_formats
+def test_changed_answers_fail_only_at_the_gate(tmp_path, format):
+    text = "x = feed([-1, 2])\nw = weight([2, 2], [1., 0., 0., 1.])\ny = matmul(x, w)\nfetch(y)"
+    files = {"x": [[1, 1.0001], [1, 2.0]]}, {"x": [[3, 1.0], [1, 3.0]]}
+    model, out, inputs = converted(tmp_path, text, format, *files)
+    result = verify(model, out, inputs=inputs, min_agreement=0.75)
+    assert (result.passed, result.agreement) == (True, 0.75)
+    (failure,) = verify(model, out, inputs=inputs, min_agreement=0.76).failures
+    assert "1 of 4 answers changed" in failure
+    assert verify(model, out, inputs=inputs, min_agreement=1, metric="cosine").passed
+
+
+@both_formats
+def test_a_detector_passes_when_two_boxes_change_places(tmp_path, format):
+    text = """
+        b = feed([1, 2, 4])
+        x = feed([1, 1, 2])
+        w = weight([2, 2], [1., 0., 0., 1.])
+        s = matmul(x, w)
+        y, i, n = multiclass_nms3(b, s, score_threshold=0.1, nms_top_k=9, keep_top_k=9, background_label=-1, as_shape=[-1, 6])
+        fetch(y)
+    """  # noqa: E501
+    feeds = {"b": [[[0.0, 0, 1, 1], [5, 5, 9, 9]]], "x": [[[0.9, 0.90001]]]}
+    model, out, inputs = converted(tmp_path, text, format, feeds)
+    result = verify(model, out, inputs=inputs, min_agreement=1)
+    assert result.passed
+    assert result.report["outputs"][0]["answers"] == 2
+
+
+@both_formats
+def test_feeds_in_another_order_fail(tmp_path, format):
+    text = "{} = feed([2])\n{} = feed([2])\ny = subtract(a, b)\nfetch(y)"
+    models = [save_model(text.format(*order), format, tmp_path / order) for order in ("ab", "ba")]
+    assert "a, b and are now b, a" in verify(*models).failures[0]
+
+
+def test_a_training_program_has_no_answers():
+    main, _ = training_programs("ctr", "desc")
+    with pytest.raises(InputError, match="for inference programs"):
+        verify(main, main, min_agreement=0.9)
