@@ -48,6 +48,7 @@ _FLAGS = [
         flag("--black-list", multiple=True, metavar="OPS", help="Ops to keep in fp32."),
         flag("--black-vars", multiple=True, metavar="GLOBS", help="Keep their ops in fp32."),
         flag("--fp16-guard", is_flag=True, help="Lower only ops built inside an fp16_guard."),
+        flag("--clamp-masks", is_flag=True, help="Shrink huge softmax masks to fit the dtype."),
     ),
     *gates(),
     *group(

@@ -95,6 +95,7 @@ class ConvertOptions:
     black_list: tuple[str, ...] = option((), words)
     black_vars: tuple[str, ...] = option((), words)
     fp16_guard: bool = option(False, flag)
+    clamp_masks: bool = option(False, flag)
 
     max_casts: int | None = option(None, count(0))
     min_coverage: float | None = option(

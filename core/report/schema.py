@@ -125,10 +125,20 @@ class DataSection(TypedDict):
     ops: list[OpMeasure]
 
 
+class MaskEntry(TypedDict):
+    """A clamped constant in the op of this number and type or, without one, in this weight."""
+
+    op: int | None
+    name: str
+    before: float
+    after: float
+
+
 class Sections(TypedDict, total=False):
     """What only some kinds of program have."""
 
     data: DataSection
+    masks: list[MaskEntry]
     training: TrainingSection
     split: SplitSection
 

@@ -4,9 +4,11 @@ That is harmless where only the sum's relative error counts, as before a layer o
 mask. It is not where the large part is taken away again, or where the sum is the answer.
 """
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from ...ir.dtypes import ROUNDING_ERROR
 from ...ir.model import Op, Value
 from ...ir.ports import category, has_trait
 from ..plan import Reason
@@ -53,6 +55,7 @@ def offsets(survey: Survey) -> Findings:
     needed += [node for op in needs for node in flow.sources(op) if node in carried]
     path = [(op, found.op) for op, found in needs.items()]
     path += survey.back_from(((node, carried[node].op) for node in needed), carried)
+    yield from _cancelled_constants(survey, finder)
     parts = [(node, cause) for op, cause in path for node in flow.sources(op)]
     for op, cause in (*path, *survey.back_from(parts, finder.coarse)):
         found = finder.sums[cause]
@@ -60,6 +63,19 @@ def offsets(survey: Survey) -> Findings:
             f"{cause.type} adds about {found.small:.3g} to as much as {found.large:.3g}, "
             f"and {survey.dtype} would round the smaller part"
         )
+        yield op, Reason("offset", text, None if op is cause else cause)
+
+
+def _cancelled_constants(survey: Survey, finder: "_Finder") -> Findings:
+    """`mask * 1e9 - 1e9` is 0 only if the product is not rounded on the way."""
+    ends = []
+    for op in survey.flow.ops:
+        data, constant = survey.data(op), finder.constant_added(op)
+        is_rounded = constant >= LONG and math.frexp(constant)[0] % ROUNDING_ERROR[survey.dtype]
+        if is_rounded and [survey.sizes[node] for node in data] == [constant]:
+            ends.append((data[0], op))
+    for op, cause in (*((op, op) for _, op in ends), *survey.back_from(ends, finder.coarse)):
+        text = f"{cause.type} cancels a constant that {survey.dtype} would round first"
         yield op, Reason("offset", text, None if op is cause else cause)
 
 
@@ -116,11 +132,13 @@ class _Finder:
 
     def may_undo(self, op: Op, found: _Sum) -> bool:
         """Whether the op adds or subtracts a constant as large as the one in the sum."""
-        constants = filter(self.survey.is_constant, _addends(op, self.survey))
-        large = max([_bias(op, self.survey), *map(self._size, constants)])
         # A second mask on top of one that is fed undoes nothing.
         is_fixed = len(self.survey.data(found.op)) == 1 or op.kind == "subtract"
-        return is_fixed and large >= found.large / 2
+        return is_fixed and self.constant_added(op) >= found.large / 2
+
+    def constant_added(self, op: Op) -> float:
+        constants = filter(self.survey.is_constant, _addends(op, self.survey))
+        return max([_bias(op, self.survey), *map(self._size, constants)])
 
     def _size(self, node: Value) -> float:
         is_fixed = node in self.whole or self.survey.is_constant(node)

@@ -111,6 +111,11 @@ def _rewritten(job: Job) -> Rewrite:
             f"--target {job.target.name} is for inference models, and {job.path} trains.",
             "Leave --target out, or give the model that was saved for inference.",
         )
+    if job.options.clamp_masks:
+        raise InputError(
+            f"--clamp-masks is for inference models, and {job.path} trains.",
+            "Leave it out, or give the model that was saved for inference.",
+        )
     # Imported on demand, since a small inference model converts in less time than these load.
     if job.options.servers:
         from .split import convert_split
