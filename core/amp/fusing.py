@@ -1,7 +1,7 @@
 """Gives one precision to each pattern that the runtime fuses, and says where that could not be."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from ..ir.model import Op, Value
@@ -56,25 +56,20 @@ def _blocked(fusion: Fusion, kept: Mapping[Op, Reason], fixed: set[Value]) -> Re
 
 
 def report_fusions(plan: Plan, fusions: list[Fusion], ruled: Mapping[Op, Reason]) -> None:
-    totals = Counter(fusion.name for fusion in fusions)
-    waived = Counter[tuple[str, str]]()
-    split: dict[str, list[Op]] = {}
-    for fusion in filter(has_say, fusions):
-        high = [op for op in fusion.ops if op not in plan.low_ops and op in plan.reasons]
-        if fusion.waived and plan.low_values:
-            waived[fusion.name, fusion.waived] += 1
-        elif high and not plan.low_ops.isdisjoint(fusion.ops):
-            split.setdefault(fusion.name, []).append(next((o for o in high if o in ruled), high[0]))
-    plan.notes += [
-        f"{name} is no longer fused in {count} places: {why}, which --no-params keeps"
-        for (name, why), count in waived.items()
-    ]
-    plan.warnings += _costs(split, totals, plan)
+    plan.fusions = {f: _why_unfused(f, plan, ruled) for f in fusions if len(f.ops) > 1}
+    for name, total in Counter(fusion.name for fusion in plan.fusions).items():
+        if lost := [(f, why) for f, why in plan.fusions.items() if why and f.name == name]:
+            fusion, why = lost[0]
+            text = f"{name} is no longer fused in {len(lost)} of {total} places: {why}"
+            # What no choice of precisions would have kept is no cause for alarm.
+            (plan.notes if why == fusion.waived else plan.warnings).append(text)
 
 
-def _costs(split: Mapping[str, list[Op]], totals: Counter[str], plan: Plan) -> Iterator[str]:
-    for name, (first, *others) in split.items():
-        yield (
-            f"{name} is no longer fused in {len(others) + 1} of {totals[name]} places, "
-            f"since {first.type} stays float32: {plan.reasons[first].text}"
-        )
+def _why_unfused(fusion: Fusion, plan: Plan, ruled: Mapping[Op, Reason]) -> str | None:
+    if fusion.waived and plan.low_values:
+        return fusion.waived
+    high = [op for op in fusion.ops if op not in plan.low_ops and op in plan.reasons]
+    if not high or plan.low_ops.isdisjoint(fusion.ops):
+        return None
+    cause = next((op for op in high if op in ruled), high[0])
+    return f"{cause.type} stays float32, since {plan.reasons[cause].text}"

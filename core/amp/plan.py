@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ..ir.model import Format, Op, Value
 from ..ir.ports import PortRole, has_trait
-from ..targets import Target
+from ..targets import Fusion, Target
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,8 @@ class Plan:
     low_ports: set[tuple[Op, str]] = field(default_factory=set)
     # Commutative ops whose operands change places, so that the runtime does not fuse them.
     swapped: set[Op] = field(default_factory=set)
+    # Each pattern that the runtime fuses in the original, and why it no longer does, if so.
+    fusions: dict[Fusion, str | None] = field(default_factory=dict)
     keeps_io: bool = True
     # For every op that computes in floats.
     reasons: dict[Op, Reason] = field(default_factory=dict)

@@ -134,10 +134,20 @@ class MaskEntry(TypedDict):
     after: float
 
 
+class FusionEntry(TypedDict):
+    """Ops that the runtime fuses in the original, and why it no longer does, if so."""
+
+    pattern: str
+    ops: list[int]
+    fuses: bool
+    why: str | None
+
+
 class Sections(TypedDict, total=False):
     """What only some kinds of program have."""
 
     data: DataSection
+    fusions: list[FusionEntry]
     masks: list[MaskEntry]
     training: TrainingSection
     split: SplitSection

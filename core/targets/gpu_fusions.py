@@ -9,7 +9,7 @@ from .target import Fusion
 
 _ATTENTION, _EMBEDDINGS = "attention", "summed embeddings with layer norm"
 _LINEAR_NORM = "fc with layer norm"
-_NEEDS_FP32_WEIGHTS = "in a ProgramDesc, Paddle Inference fuses it only with float32 weights"
+_NEEDS_FP32_WEIGHTS = "a ProgramDesc gets that pass only with float32 weights, as with --no-params"
 
 
 def gpu_fusions(program: Program, dtype: str, stores_low: bool) -> Iterator[Fusion]:

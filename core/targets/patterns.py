@@ -36,6 +36,15 @@ def _is_identity(op: Op) -> bool:
     return op.kind in ("assign", "cast") and bool(x and out and x.dtype == out.dtype)
 
 
+def _is_constant(value: Value, depth: int = 4) -> bool:
+    """Stored, or a few steps from what is: runtimes compute that once, on loading."""
+    op = value.producer
+    if op is None or value.cell.persistable:
+        return value.cell.persistable
+    is_computed = depth > 0 and op.kind != "feed" and not op.blocks
+    return is_computed and all(_is_constant(operand, depth - 1) for operand in op.operands())
+
+
 class _NoMatchError(Exception):
     pass
 
@@ -75,7 +84,7 @@ class _Match:
         """The matmul before the add of its bias."""
         matmul = self.maker(add, "x", *MATMULS)
         weight, bias = matmul.input("y"), add.input("y")
-        if not (weight and bias and weight.cell.persistable and bias.cell.persistable):
+        if not (weight and bias and _is_constant(weight) and _is_constant(bias)):
             raise _NoMatchError
         if len(weight.shape or ()) != 2 or is_transposed(matmul):
             raise _NoMatchError
@@ -123,8 +132,11 @@ class Patterns:
             for port in ("y", "x"):
                 match = _Match(self.read_by, norm)
                 try:
-                    last = match.maker(match.maker(norm, "x", "add"), port, "add", "relu")
-                    match.linear(match.maker(last, "x", "add") if last.kind == "relu" else last)
+                    last = match.maker(match.maker(norm, "x", "add"), port, "add", "relu", "fc")
+                    if last.kind == "relu":
+                        last = match.maker(last, "x", "add", "fc")
+                    if last.kind == "add":
+                        match.linear(last)
                 except _NoMatchError:
                     continue
                 yield tuple(match.ops)
