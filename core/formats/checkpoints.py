@@ -1,9 +1,11 @@
 """The .pdparams and .pdopt files of paddle.static.save and paddle.save."""
 
 import mmap
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +21,8 @@ SUFFIXES = (".pdparams", ".pdopt")
 
 _NAMES = "StructuredToParameterName@@"
 _SLICED = "UnpackBigParamInfor@@"
+_SCHEDULER, _MASTERS = "LR_Scheduler", "master_weights"
+_MODEL_KEYS = ("model", "state_dict")
 _RESAVE = "Save it again with paddle.static.save, and do not use files that you do not trust."
 
 
@@ -39,8 +43,27 @@ def checkpoint_files(program: Path, params: Path | None = None) -> list[Path]:
     return found
 
 
-def read_checkpoint(path: Path) -> dict[str, Array]:
-    """Each array, under the name of its variable."""
+@dataclass
+class Annotations:
+    """What a checkpoint holds beside its arrays, for the scripts that load it."""
+
+    # The variable that each key of a layer's state dict stands for.
+    names: dict[str, str] = field(default_factory=dict)
+    # Such as a scheduler's state, or the epoch.
+    plain: dict[str, object] = field(default_factory=dict)
+
+
+class Contents(NamedTuple):
+    arrays: dict[str, Array]
+    notes: Annotations
+
+
+def read_checkpoint(path: Path, known: Container[str] = ()) -> dict[str, Array]:
+    return read_contents(path, known).arrays
+
+
+def read_contents(path: Path, known: Container[str]) -> Contents:
+    """Each array under its variable's name. `known` decides between a key and a tensor's name."""
     try:
         require_file(path)
         if not path.stat().st_size:
@@ -52,13 +75,50 @@ def read_checkpoint(path: Path) -> dict[str, Array]:
         raise unreadable(path, error) from error
     except MalformedError as error:
         raise InputError(f"{path} is not a valid checkpoint: {error}.", _RESAVE) from error
-    names = table[_NAMES] if isinstance(table.get(_NAMES), dict) else {}
-    arrays = {}
-    for key, array in table.items():
-        if isinstance(array, np.ndarray):
-            name = names[key] if isinstance(names.get(key), str) else key
-            arrays[name] = array.view(numpy_dtype(BF16)) if array.dtype == np.uint16 else array
-    return arrays
+    arrays: dict[str, Array] = {}
+    notes, pending = Annotations(), deque([table])
+    while pending:
+        table = pending.popleft()
+        names = table[_NAMES] if isinstance(table.get(_NAMES), dict) else {}
+        # Beside a model there may be its moving average, under the same names.
+        for key, entry in sorted(table.items(), key=lambda item: item[0] not in _MODEL_KEYS):
+            name = names[key] if isinstance(names.get(key), str) else None
+            if isinstance(entry, pickles.Named):
+                is_better = entry.name in known and key not in known
+                name, entry = name or (entry.name if is_better else None), entry.array
+            if not isinstance(key, str) or key in (_NAMES, _MASTERS):
+                continue
+            if isinstance(entry, np.ndarray):
+                is_bfloat = entry.dtype == np.uint16
+                arrays.setdefault(
+                    name or key, entry.view(numpy_dtype(BF16)) if is_bfloat else entry
+                )
+                if name:
+                    notes.names.setdefault(key, name)
+            elif key == _SCHEDULER or not (_holds_arrays(entry) or _has_scheduler(entry)):
+                notes.plain.setdefault(key, _plain(entry))
+            elif isinstance(entry, dict):
+                pending.append(entry)
+    return Contents(arrays, notes)
+
+
+def _has_scheduler(entry: object) -> bool:
+    return isinstance(entry, dict) and _SCHEDULER in entry
+
+
+def _holds_arrays(entry: object) -> bool:
+    if isinstance(entry, dict | list):
+        return any(map(_holds_arrays, entry.values() if isinstance(entry, dict) else entry))
+    return isinstance(entry, np.ndarray | pickles.Named)
+
+
+def _plain(entry: object) -> object:
+    """A scheduler's numbers may have been saved as NumPy's, or as tensors."""
+    if isinstance(entry, pickles.Named | np.ndarray):
+        return (entry.array if isinstance(entry, pickles.Named) else entry).tolist()
+    if isinstance(entry, dict):
+        return {key: _plain(item) for key, item in entry.items()}
+    return list(map(_plain, entry)) if isinstance(entry, list) else entry
 
 
 def _join_slices(table: dict[str, Any]) -> None:
@@ -76,11 +136,20 @@ def _join_slices(table: dict[str, Any]) -> None:
     table.update(joined)
 
 
-def write_checkpoint(path: Path, arrays: Iterable[tuple[str, Array]]) -> None:
+def write_checkpoint(
+    path: Path, arrays: Iterable[tuple[str, Array]], notes: Annotations | None = None
+) -> None:
+    """An array goes under its variable's name, for paddle.static.load, and its state dict's key."""
+    notes = notes or Annotations()
+    aliases: dict[str, list[str]] = {}
+    for key, name in notes.names.items():
+        aliases.setdefault(name, []).extend({key} - {name})
     with path.open("wb") as file:
         # Paddle keeps bfloat16 as uint16.
         stored = ((n, a.view(np.uint16) if a.dtype.name == BF16 else a) for n, a in arrays)
-        pickles.dump(stored, file)
+        pickles.dump(
+            stored, file, aliases, notes.plain | ({_NAMES: notes.names} if notes.names else {})
+        )
 
 
 def fitted(array: Array, value: Value, path: Path) -> Array:

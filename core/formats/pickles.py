@@ -2,11 +2,12 @@
 
 import math
 import mmap
+import pickle
 import pickletools
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -16,13 +17,14 @@ from .tensors import Array
 # An array takes about 30 opcodes.
 _MOST_OPCODES = 1_000_000
 _MOST_DIMENSIONS = 32
+_MOST_DEPTH = 16
 _GLOBALS = {
     ("numpy", "ndarray"),
     ("numpy", "dtype"),
     ("collections", "OrderedDict"),
     ("_codecs", "encode"),
-    ("builtins", "bytes"),
-    ("__builtin__", "bytes"),
+    # paddle.save wraps a nested tensor in one of the last two. Like all these, they are not called.
+    *((m, name) for m in ("builtins", "__builtin__") for name in ("bytes", "tuple", "eval")),
     *((f"numpy.{core}.numeric", "_frombuffer") for core in ("core", "_core")),
     *((f"numpy.{c}.multiarray", n) for c in ("core", "_core") for n in ("_reconstruct", "scalar")),
 }
@@ -41,6 +43,13 @@ class _Call:
     name: str
     arguments: Any = None
     state: Any = None
+
+
+class Named(NamedTuple):
+    """A tensor that was saved with its variable's name."""
+
+    name: str
+    array: Array
 
 
 class _Machine:
@@ -107,10 +116,15 @@ class _Machine:
 
 
 def _with_items(table: Any, items: list[Any]) -> Any:
-    if not isinstance(table, dict) or not all(isinstance(key, str) for key in items[::2]):
+    if not isinstance(table, dict) or not all(map(_is_key, items[::2])):
         raise MalformedError("it has a key that is not a name")
     table.update(zip(items[::2], items[1::2], strict=True))
     return table
+
+
+def _is_key(key: object) -> bool:
+    """Large numbers could be chosen to share one hash."""
+    return isinstance(key, str) or (isinstance(key, int) and abs(key) < 2**31)
 
 
 def _admitted(module: Any, name: Any) -> _Call:
@@ -124,22 +138,46 @@ def _admitted(module: Any, name: Any) -> _Call:
 
 
 def load(data: mmap.mmap) -> dict[str, Any]:
-    """The pickled dict. Only the arrays at its top are built, and tuples come as lists."""
+    """The pickled dict, with its arrays built. Tuples come as lists."""
     try:
         table = _Machine().run(data)
         if not isinstance(table, dict):
             raise MalformedError("it holds no dict of arrays")
-        budget = 2 * len(data) + 2**20
-        for name, entry in table.items():
-            # paddle.save writes a tensor as its name and its array.
-            is_named = isinstance(entry, list) and len(entry) == 2 and isinstance(entry[1], _Call)
-            if is_named or isinstance(entry, _Call):
-                table[name] = array = _array(entry[1] if is_named else entry)
-                if (budget := budget - array.nbytes) < 0:
-                    raise MalformedError("it repeats its arrays to far more than its own size")
-        return table
+        built: dict[str, Any] = _Builder(4 * len(data) + 2**20).built(table, 0)
+        return built
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
         raise MalformedError("it is cut short, or no pickle of arrays") from error
+
+
+@dataclass
+class _Builder:
+    """A pickle can refer to one object many times, so what it unfolds to is counted."""
+
+    spare_bytes: int
+    spare_entries: int = _MOST_OPCODES
+
+    def built(self, entry: Any, depth: int) -> Any:
+        self.spare_entries -= 1
+        if depth > _MOST_DEPTH or min(self.spare_entries, self.spare_bytes) < 0:
+            raise MalformedError("it is nested too deeply, or repeats itself far beyond its size")
+        match entry:
+            case _Call("tuple", [inner]) | _Call("eval", ["data", {"data": inner}]):
+                return self.built(inner, depth + 1)
+            case _Call("tuple" | "eval"):
+                raise MalformedError(f"it would call {entry.name}, and only arrays are admitted")
+            case _Call("bytes" | "encode"):
+                return None
+            case _Call():
+                array = _array(entry)
+                self.spare_bytes -= array.nbytes
+                return array
+            case [str(name), _Call() as array_call]:
+                return Named(name, self.built(array_call, depth + 1))
+            case dict():
+                return {key: self.built(item, depth + 1) for key, item in entry.items()}
+            case list():
+                return [self.built(item, depth + 1) for item in entry]
+        return entry
 
 
 def _array(call: _Call) -> Array:
@@ -166,8 +204,16 @@ def _array(call: _Call) -> Array:
     return np.asarray(array, stored.newbyteorder("="), order="C")
 
 
-def dump(arrays: Iterable[tuple[str, Array]], file: BinaryIO) -> None:
-    """Spelt out, since NumPy 2 pickles under module names that older NumPy and Paddle refuse."""
+def dump(
+    arrays: Iterable[tuple[str, Array]],
+    file: BinaryIO,
+    aliases: Mapping[str, Iterable[str]],
+    plain: Mapping[str, object],
+) -> None:
+    """Spelt out, since NumPy 2 pickles under module names that older NumPy and Paddle refuse.
+
+    An array is stored once, however many `aliases` it has. `plain` holds only Python's own types.
+    """
     file.write(b"\x80\x04}")
     for name, array in arrays:
         array = np.asarray(array, order="C")
@@ -179,7 +225,11 @@ def dump(arrays: Iterable[tuple[str, Array]], file: BinaryIO) -> None:
         file.write(b"(K\x03" + _text(byte_order) + b"NNNJ\xff\xff\xff\xffJ\xff\xff\xff\xffK\x00tb")
         file.write(b"\x89\x8e" + struct.pack("<Q", array.nbytes))
         file.write(array.reshape(-1).view(np.uint8).data)
-        file.write(b"tbs")
+        file.write(b"tbq\x00s")
+        file.writelines(_text(alias) + b"h\x00s" for alias in aliases.get(name, ()))
+    for name, entry in plain.items():
+        # Without its protocol's number and its full stop.
+        file.write(_text(name) + pickle.dumps(entry, 3)[2:-1] + b"s")
     file.write(b".")
 
 

@@ -6,7 +6,6 @@ from ..analysis.graph import TrainingGraph
 from ..ir.dataflow import readers, upstream
 from ..ir.model import Cell, Op, Program, Value
 from ..ir.ports import category, has_trait
-from ..passes.plain import store_densely as store_densely
 
 LOOKUP_GRADIENTS = ("embedding_grad", "embedding_sparse_grad")
 # These only repack SelectedRows, which a split hands on as a dense matrix of distinct rows.

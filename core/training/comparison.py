@@ -3,12 +3,11 @@
 So rounding cannot compound: a step's gradients are compared, and then the update made from them.
 """
 
-import math
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, cycle, islice, tee
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 
@@ -19,9 +18,12 @@ from ..data.reading_options import ReadingOptions
 from ..data.seeding import Shapes, index_limits, seeded_batches
 from ..formats.tensors import Array
 from ..ir.dataflow import written
-from ..passes.schedule import Schedule
+from ..options import ConvertOptions
+from ..passes.rates import filled_numbers
+from ..passes.schedule import COUNTER, Schedule
 from ..progress import Progress
-from .backend import Backend, Step, Workload
+from .backend import Backend, Gradients, Step, Workload
+from .deviations import TrainingComparison
 from .gradients import dense, mean
 from .local.model import Model
 from .options import TrainOptions
@@ -38,44 +40,10 @@ class TrainingTrial:
     steps: int
     batch_size: int | None
     schedule: Schedule | None
+    # What the conversion was made with, if its ampify.toml is there.
+    options: ConvertOptions | None
     device: str
     reading: ReadingOptions = field(default_factory=ReadingOptions)
-
-
-@dataclass
-class Deviation:
-    """How far the conversion is from the original, and the original's size, over all steps."""
-
-    apart: float = 0.0
-    size: float = 0.0
-
-    def add(self, apart: float, size: float) -> None:
-        self.apart, self.size = math.hypot(self.apart, apart), math.hypot(self.size, size)
-
-    @property
-    def error(self) -> float:
-        share = self.apart / self.size if self.size else math.inf if self.apart else 0.0
-        return math.inf if math.isnan(share) else share
-
-
-def overall(parts: Mapping[str, Deviation]) -> float:
-    own = parts.values()
-    return Deviation(math.hypot(*(p.apart for p in own)), math.hypot(*(p.size for p in own))).error
-
-
-def _deviations() -> dict[str, Deviation]:
-    return defaultdict(Deviation)
-
-
-@dataclass
-class TrainingComparison:
-    emulated: bool
-    # By parameter.
-    gradients: dict[str, Deviation] = field(default_factory=_deviations)
-    updates: dict[str, Deviation] = field(default_factory=_deviations)
-    # Of the original and the conversion, in each step that was applied.
-    losses: list[tuple[float, float]] = field(default_factory=list)
-    skipped: int = 0
 
 
 @dataclass(frozen=True)
@@ -89,6 +57,8 @@ class Subject:
     task: int = 0
     # Whether each trainer updates a copy of its own, and the copies are averaged.
     is_geo: bool = False
+    # Whether it starts from a checkpoint, whose rates need not be those of any startup program.
+    resumes: bool = False
 
 
 class _Dealt:
@@ -103,95 +73,99 @@ class _Dealt:
 
 
 def compare(subject: Subject, trial: TrainingTrial, progress: Progress) -> TrainingComparison:
-    backend, graph = subject.backend, subject.original.graph
-    trainers, seeds = len(backend.trainers), backend.seeding(0)
+    backend, trainers = subject.backend, len(subject.backend.trainers)
     dealt = _Dealt(_batches(trial, subject), trainers)
-    backend.start(Workload(dealt, seeds, 0, trial.steps), subject.given)
-    reference, found = (
-        Reference(subject.original, trial.device),
-        TrainingComparison(backend.emulated),
-    )
-
-    def state() -> dict[str, Array]:
-        return {name: array for name, array in backend.state() if name in reference.stored}
-
-    before = state()
-    reference.start(before)
-    changed = {value.name for op in graph.update for value in written(op)}
-    trained = [p.name for p in graph.parameters if p.name in changed]
-    rates = {
-        rate.name: reference.get(rate.name) for rate in graph.rates if rate.name not in changed
-    }
+    backend.start(Workload(dealt, backend.seeding(0), 0, trial.steps), subject.given)
+    replay = _Replay(subject, trial)
     with progress.task("Training both", trial.steps) as advance:
         for number, steps in enumerate(backend.run(trial.steps), 1):
-            batches, after = list(islice(dealt.copy, trainers)), state()
-            if (all if subject.is_geo else any)(step.skipped for step in steps):
-                found.skipped += 1
-            else:
-                before |= _scheduled(rates, trial.schedule, len(found.losses))
-                seeded = [seeds.step(number, rank, subject.task) for rank in range(trainers)]
-                repeated, ends = _repeat(
-                    reference, subject, before, steps, batches, seeded, trained
-                )
-                _compare_passes(found, repeated, steps)
-                for name, end in ends.items():
-                    found.updates[name].add(*_update_distances(before[name], end, after[name]))
-            before = after
+            replay.follow(number, steps, list(islice(dealt.copy, trainers)))
             advance()
-    return found
+    return replay.found
 
 
-def _repeat(
-    reference: Reference,
-    subject: Subject,
-    before: Mapping[str, Array],
-    steps: Sequence[Step],
-    batches: Sequence[Batch],
-    seeds: Sequence[int],
-    names: Sequence[str],
-) -> tuple[list[Step], dict[str, Array]]:
-    """The original's step on each trainer's batch, and where its update leaves those tensors."""
-    joint = {name: mean([step.gradients[name] for step in steps]) for name in steps[0].gradients}
-    repeated, ends = [], []
-    for step, batch, seed in zip(steps, batches, seeds, strict=True):
-        reference.load(before)
-        reference.session.seed(seed)
-        repeated.append(reference.step_with(batch, step.gradients if subject.is_geo else joint))
-        if subject.is_geo or step is steps[-1]:
-            ends.append(before if step.skipped else {name: reference.get(name) for name in names})
-    return repeated, {name: dense(mean([end[name] for end in ends])) for name in names}
+class _Replay:
+    def __init__(self, subject: Subject, trial: TrainingTrial) -> None:
+        self._subject, self._schedule, graph = subject, trial.schedule, subject.original.graph
+        self._reference = reference = Reference(subject.original, trial.device)
+        self.found = TrainingComparison(subject.backend.emulated)
+        self._state = dict(subject.backend.state())
+        reference.start({n: array for n, array in self._state.items() if n in reference.stored})
+        changed = {v.name for op in graph.update for v in written(op) if v.is_float}
+        ports = {value.name: port for p in graph.parameters for port, value in p.state.items()}
+        trained = {p.name for p in graph.parameters}
+        # For each tensor that the update stores, where its deviation is counted.
+        self._counted = {
+            name: self.found.updates[name]
+            if name in trained
+            else self.found.state[ports.get(name, name)]
+            for name in reference.stored
+            if name in changed and name in self._state
+        }
+        own = {r.name: reference.get(r.name) for r in graph.rates if r.name not in changed}
+        self._rates = {name: self._asked_rate(name, rate, trial) for name, rate in own.items()}
+        # With gradient merge, a step is not always an update.
+        self._updates_each_step = set(graph.optimizers) <= set(graph.update)
 
-
-def _compare_passes(found: TrainingComparison, repeated: list[Step], steps: list[Step]) -> None:
-    old, new = zip(
-        *((o, n) for o, n in zip(repeated, steps, strict=True) if not n.skipped), strict=True
-    )
-    found.losses.append((sum(s.loss for s in old) / len(old), sum(s.loss for s in new) / len(new)))
-    for name in (name for name in old[0].gradients if name in new[0].gradients):
-        expected, got = (
-            dense(mean([s.gradients[name] for s in own])).ravel() for own in (old, new)
+    def _asked_rate(self, name: str, own: Array, trial: TrainingTrial) -> Array:
+        """The conversion's `own` rate counts only where nothing says what it should be."""
+        subject, options, startup = self._subject, trial.options, self._subject.original.startup
+        if name in subject.given:
+            return own
+        if options and options.learning_rate:
+            return np.full_like(own, options.learning_rate)
+        saved = filled_numbers(startup).get(name) if startup and not subject.resumes else None
+        if saved is None or np.allclose(own, saved, atol=0):
+            return own
+        if options:
+            return np.full_like(own, saved)
+        self.found.warnings.append(
+            f"the conversion's learning rate is {own.item():g} and the original's {saved:g}; "
+            "without its ampify.toml, that was taken to be a --learning-rate"
         )
-        found.gradients[name].add(_norm(expected - got), _norm(expected))
+        return own
+
+    def follow(self, number: int, steps: list[Step], batches: list[Batch]) -> None:
+        """Repeats the step that the conversion has just made."""
+        reference, found, is_geo = self._reference, self.found, self._subject.is_geo
+        state, self._state = self._state, dict(self._subject.backend.state())
+        if (all if is_geo else any)(step.skipped for step in steps):
+            found.skipped += 1
+            return
+        before = dict(reference.state(without=state)) | self._scheduled_rates(state)
+        before = {n: array for n, array in state.items() if n in reference.stored} | before
+        joint, seeds = _mean_gradients(steps), self._subject.backend.seeding(0)
+        repeated, ends = [], []
+        for step, batch in zip(steps, batches, strict=True):
+            if step.skipped:
+                ends.append(before)
+                continue
+            reference.load(before)
+            reference.session.seed(seeds.step(number, step.rank, self._subject.task))
+            repeated.append(reference.step_with(batch, step.gradients if is_geo else joint))
+            if is_geo or step is steps[-1]:
+                ends.append({name: reference.get(name) for name in self._counted})
+        applied = [step for step in steps if not step.skipped]
+        found.losses.append((fmean(s.loss for s in repeated), fmean(s.loss for s in applied)))
+        expected, got = _mean_gradients(repeated), _mean_gradients(applied) if is_geo else joint
+        for name in filter(got.__contains__, expected):
+            found.gradients[name].add(dense(expected[name]).ravel(), dense(got[name]).ravel())
+        for name, deviation in self._counted.items():
+            end = dense(mean([own[name] for own in ends]))
+            deviation.add_change(*(a.ravel() for a in (before[name], end, self._state[name])))
+
+    def _scheduled_rates(self, state: Mapping[str, Array]) -> dict[str, Array]:
+        if not (schedule := self._schedule):
+            return self._rates
+        counted = int(state[COUNTER].item()) if COUNTER in state else 0
+        if not self.found.losses:
+            self._first_update = counted
+        done = self._first_update + len(self.found.losses) if self._updates_each_step else counted
+        return {n: np.full_like(r, schedule.rate(r.item(), done)) for n, r in self._rates.items()}
 
 
-def _update_distances(before: Array, expected: Array, got: Array) -> tuple[float, float]:
-    """The last bit of a weight is no error, though a small update may be no larger."""
-    differs = expected != got
-    apart = np.abs(expected[differs] - got[differs]) - np.spacing(np.abs(expected[differs]))
-    return _norm(np.maximum(apart, 0)), _norm(expected - before)
-
-
-def _norm(array: Array) -> float:
-    return math.sqrt(np.einsum("i,i", array.ravel(), array.ravel(), dtype=np.float64))
-
-
-def _scheduled(
-    rates: Mapping[str, Array], schedule: Schedule | None, done: int
-) -> dict[str, Array]:
-    return {
-        name: np.full_like(rate, schedule.rate(rate.item(), done)) if schedule else rate
-        for name, rate in rates.items()
-    }
+def _mean_gradients(steps: Sequence[Step]) -> Gradients:
+    return {name: mean([step.gradients[name] for step in steps]) for name in steps[0].gradients}
 
 
 def _batches(trial: TrainingTrial, subject: Subject) -> Iterator[Batch]:

@@ -28,6 +28,8 @@ def dense(gradient: Gradient) -> Array:
 
 
 def mean(terms: Sequence[Gradient]) -> Gradient:
+    if len(terms) == 1:
+        return terms[0]
     parts = [scaled(term, 1 / len(terms)) for term in terms]
     if sparse := [part for part in parts if isinstance(part, Rows)]:
         rows, values, heights = zip(*sparse, strict=True)

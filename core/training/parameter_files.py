@@ -18,7 +18,7 @@ from ..ir.model import Program, Value
 
 def read_init(path: Path, stored: Mapping[str, Value]) -> dict[str, Array]:
     """The file's arrays that are among `stored`, checked against them. Low ones come as fp32."""
-    arrays = read_checkpoint(path) if path.suffix in SUFFIXES else read_arrays(path)
+    arrays = read_checkpoint(path, stored) if path.suffix in SUFFIXES else read_arrays(path)
     found = matching(arrays, stored, path)
     if not found:
         some = ", ".join(list(stored)[:3])

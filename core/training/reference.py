@@ -28,6 +28,7 @@ class Reference(StandaloneTrainer):
     """Returns the original's own gradients, but runs its update on those that it is given."""
 
     def __init__(self, model: Model, device: str) -> None:
+        avoid_sparse_adam(model.main)
         super().__init__(model, device, keeps_gradients=True)
         self._cuts: dict[tuple[str, ...], tuple[Program, list[Value], dict[str, Value]]] = {}
 
@@ -51,19 +52,21 @@ def _with_fed(
 ) -> tuple[Program, list[Value], dict[str, Value]]:
     """A copy in which the readers of each gradient read a feed. Also its `fetch`, and the feeds."""
     copier, copy = Copier(), empty_like(program)
-    names, wanted = Builder(program), set(gradients.values())
+    builder, wanted = Builder(program), set(gradients.values())
+    builder.ops = copy.body.ops
     copy.inputs += map(copier.value, program.inputs)
     own: dict[Value, Value] = {}
+    fed: dict[Value, Value] = {}
     for op in program.body.ops:
         copy.body.ops.append(copier.op(op))
         for value in filter(wanted.__contains__, op.results()):
-            own[value] = copier.values[value]
-            copier.values[value] = fed = value.like(names.cell("ampify.gradient"))
+            own[value], fed[value] = copier.values[value], value.like(builder.cell("ampify.fed"))
+            # Through a copy, since a reader may rename or overwrite what it is given.
+            copier.values[value] = builder.call("assign", x=fed[value])
             if not value.cell.persistable:
-                copier.cells[value.cell] = fed.cell
-            copy.inputs.append(fed)
-    _avoid_sparse_adam(copy)
-    feeds = {name: copier.values[value] for name, value in gradients.items()}
+                copier.cells[value.cell] = copier.values[value].cell
+    copy.inputs += fed.values()
+    feeds = {name: fed[value] for name, value in gradients.items()}
     return copy, [own.get(value) or copier.values[value] for value in fetch], feeds
 
 
@@ -76,7 +79,7 @@ def _in_form(gradient: Gradient, value: Value) -> Gradient:
     return Rows(rows, gradient[rows], len(gradient))
 
 
-def _avoid_sparse_adam(program: Program) -> None:
+def avoid_sparse_adam(program: Program) -> None:
     """Unless lazy it is defined as dense Adam, and Paddle's CPU kernel is not repeatable."""
     builder = Builder(program)
     for block in program.blocks():

@@ -2,11 +2,11 @@
 
 import pytest
 
-from ampify.core.commands.verify import inference
+from ampify.core.commands.verify import fleet, inference, split, training
 from ampify.core.execution import child
 
 
 @pytest.fixture(autouse=True)
 def in_process(monkeypatch):
-    for module in (child, inference):
+    for module in (child, inference, training, split, fleet):
         monkeypatch.setattr(module, "run_in_child", lambda call, *args, **kw: call(*args, **kw))

@@ -7,9 +7,8 @@ import numpy as np
 
 from ...analysis.graph import is_training
 from ...errors import InputError
-from ...formats.checkpoints import checkpoint_files, fitted, read_checkpoint
+from ...formats.checkpoints import Contents, checkpoint_files, fitted, read_contents
 from ...formats.streaming import finite_peak
-from ...formats.tensors import Array
 from ...ir.edit import empty_like
 from ...ir.model import Program, Value
 from ...passes.pipeline import TrainingProgram
@@ -19,15 +18,15 @@ from .job import Job
 from .rewrite import Rewrite
 
 # The arrays of each file of a checkpoint.
-Checkpoint = dict[Path, dict[str, Array]]
+Checkpoint = dict[Path, Contents]
 
 
 def saved_checkpoint(job: Job) -> Checkpoint:
     if job.options.no_params and not job.params:
         return {}
     stored = job.main.persistables()
-    checkpoint = {path: read_checkpoint(path) for path in checkpoint_files(job.path, job.params)}
-    for path, arrays in checkpoint.items():
+    checkpoint = {p: read_contents(p, stored) for p in checkpoint_files(job.path, job.params)}
+    for path, (arrays, _) in checkpoint.items():
         if arrays and stored.keys().isdisjoint(arrays):
             remedy = "Name the right one with --params, or leave it out with --no-params."
             raise InputError(f"{path} holds none of the tensors of {job.path}.", remedy)
@@ -47,7 +46,7 @@ def training_programs(job: Job, checkpoint: Checkpoint) -> list[TrainingProgram]
         for path, main in job.mains.items():
             _check_startup(path, main, *job.startup)
     startup = job.startup[1] if job.startup else empty_like(job.main)
-    saved = {name: array for arrays in checkpoint.values() for name, array in arrays.items()}
+    saved = {name: array for arrays, _ in checkpoint.values() for name, array in arrays.items()}
     numbers = filled_numbers(startup)
     if not job.options.servers:  # which take only the parameters from a checkpoint
         numbers |= {name: float(a.item().real) for name, a in saved.items() if a.size == 1}

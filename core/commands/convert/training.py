@@ -50,7 +50,8 @@ def _add_checkpoint(
     filled: dict[Value, float],
 ) -> None:
     """Masters and the other new state go where paddle.static.load looks for them: the .pdopt."""
-    files = {f"{job.path.stem}{path.suffix}": dict(arrays) for path, arrays in checkpoint.items()}
+    read = {f"{job.path.stem}{path.suffix}": contents for path, contents in checkpoint.items()}
+    files = {name: dict(contents.arrays) for name, contents in read.items()}
     masters = master_names(job.main)
     state = {v.name: np.full(v.shape or (), number, v.dtype) for v, number in filled.items()}
     for value in lowered:
@@ -63,13 +64,14 @@ def _add_checkpoint(
 
     def stream(stage: Stage) -> None:
         for name, arrays in files.items():
-            write_checkpoint(stage.path(name), arrays.items())
+            notes = read[name].notes if name in read else None
+            write_checkpoint(stage.path(name), arrays.items(), notes)
 
     rewrite.streamed += list(files)
     rewrite.stream = stream
     before, after = (
         sum(array.nbytes for arrays in tables for array in arrays.values())
-        for tables in (checkpoint.values(), files.values())
+        for tables in ([contents.arrays for contents in read.values()], files.values())
     )
     rewrite.weight_bytes = (before, after)
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import cast
 
 from ...analysis.graph import is_training
 from ...data.reading_options import ReadingOptions
@@ -13,7 +12,6 @@ from ...formats.folders import load_program
 from ...options import DEVICES, StrPath
 from ...partition.folder import is_split, main_program, read_plan
 from ...progress import Progress
-from ...report.survey import Json
 from ...report.verdict import Verdict
 from ...targets import target_named, target_of
 from ...validation import names_in_order
@@ -128,10 +126,6 @@ def _verified(trial: Trial, goal: Goal) -> Verdict:
     if goal.metric or goal.min_agreement is not None:
         cause = "--metric and --min-agreement are for inference programs."
         raise InputError(cause, "Leave them out.")
-    return cast(Verdict, _verified_training(trial))
-
-
-def _verified_training(trial: Trial) -> Json:
     if trial.split:
         # The roles' code is large, and some of it loads only on Unix.
         from .fleet import verify_fleet

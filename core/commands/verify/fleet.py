@@ -8,10 +8,10 @@ from ...execution.child import run_in_child
 from ...ir.model import Program
 from ...partition.fleet.plan import FleetPlan
 from ...partition.folder import read_fleet_split
-from ...report.survey import Json
+from ...report.verdict import Verdict
 from ...training.fleet.comparison import compare_with_fleet
 from .training import judged, training_trial
-from .trial import Trial, blank_report, folder_type_failures
+from .trial import Trial, folder_type_failures
 
 _TOLERANCE = 1e-4
 
@@ -25,23 +25,22 @@ _NOT_RUN = (
 )
 
 
-def verify_fleet(trial: Trial, path: Path) -> Json:
+def verify_fleet(trial: Trial, path: Path) -> Verdict:
     """`trial.converted` is the trainer's main program, and `path` the folder."""
     folder, (original_path, original) = read_fleet_split(path), trial.original
-    run = training_trial(trial, path, counts_steps=True)
+    run = training_trial(trial, path, folder.programs.values())
     tolerance = _TOLERANCE if trial.tolerance is None else trial.tolerance
-    report = blank_report(tolerance)
     graph = analyse(original)
     if graph is None:
         raise InputError(f"{original_path} does not train.", "Give the program that was split.")
     failures = folder_type_failures(path, folder.programs)
     if failures := failures or _strangers(folder.plan, original, graph):
-        return report | {"failures": failures}
+        return {"tolerance": tolerance, "failures": failures}
     if any(table.rule.optimizer != "sgd" for table in folder.plan.tables):
-        return report | {"warnings": [_NOT_RUN]}
+        return {"tolerance": tolerance, "warnings": [_NOT_RUN]}
 
     found = run_in_child(compare_with_fleet, run, progress=trial.progress)
-    report |= judged(found, run, tolerance)
+    report = judged(found, run, tolerance)
     return report | {"device": "cpu", "warnings": [*report["warnings"], _NOT_THE_SERVERS]}
 
 

@@ -5,22 +5,21 @@ from pathlib import Path
 from ...execution.child import run_in_child
 from ...execution.emulation import uses_low_precision
 from ...partition.folder import read_split
-from ...report.survey import Json
+from ...report.verdict import Verdict
 from ...training.ray.comparison import compare_split
 from .training import TOLERANCES, judged, training_trial
-from .trial import Trial, blank_report, folder_type_failures
+from .trial import Trial, folder_type_failures
 
 # Without low precision, only the order of sums differs.
 _FP32_TOLERANCES = dict.fromkeys(TOLERANCES, 1e-3)
 
 
-def verify_split(trial: Trial, folder: Path) -> Json:
+def verify_split(trial: Trial, folder: Path) -> Verdict:
     programs = read_split(folder).programs
     is_low = any(map(uses_low_precision, programs.values()))
     tolerance = trial.tolerance_or(TOLERANCES if is_low else _FP32_TOLERANCES)
-    report = blank_report(tolerance)
     if failures := folder_type_failures(folder, programs):
-        return report | {"failures": failures}
-    run = training_trial(trial, folder, counts_steps=True)
+        return {"tolerance": tolerance, "failures": failures}
+    run = training_trial(trial, folder, programs.values())
     found = run_in_child(compare_split, run, progress=trial.progress)
-    return report | judged(found, run, tolerance)
+    return judged(found, run, tolerance)

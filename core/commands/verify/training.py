@@ -1,74 +1,78 @@
 """`verify` for training programs: the same steps from the same state, in both."""
 
-import math
+from collections.abc import Iterable
 from pathlib import Path
 
 from ...analysis.graph import is_training
-from ...config import CONFIG_NAME, read_config
+from ...config import recorded_options
+from ...data.data_files import find_input_files
 from ...data.seeding import parse_shapes
 from ...errors import InputError
 from ...execution.child import run_in_child
-from ...formats.arrays import array_files
 from ...ir.dtypes import BF16, FP16
-from ...passes.schedule import COUNTER, Schedule, parse_schedule
-from ...report.survey import Json
-from ...report.units import counted
-from ...training.comparison import TrainingComparison, TrainingTrial, overall
+from ...ir.model import Program
+from ...passes.plain import make_runnable
+from ...passes.schedule import recorded_schedule
+from ...report.verdict import Verdict
+from ...training.comparison import TrainingTrial
+from ...training.deviations import TrainingComparison
 from ...training.local.comparison import compare_unsplit
-from .trial import Trial, blank_report, type_failures
+from .trial import Trial, type_failures
 
 _STEPS = 20
 TOLERANCES = {FP16: 0.05, BF16: 0.25}
 
 
-def verify_training(trial: Trial) -> Json:
+def verify_training(trial: Trial) -> Verdict:
     (old_path, old), (new_path, new) = trial.original, trial.converted
     if not (is_training(old) and is_training(new)):
         cause = f"only one of {old_path} and {new_path} is a training program."
         raise InputError(cause, "Give a program and its own conversion.")
     tolerance = trial.tolerance_or(TOLERANCES)
-    report = blank_report(tolerance)
-    run = training_trial(trial, new_path, COUNTER in new.persistables())
+    run = training_trial(trial, new_path, [new])
     if failures := type_failures(new_path, new):
-        return report | {"failures": failures}
+        return {"tolerance": tolerance, "failures": failures}
     if lost := sorted(old.persistables().keys() - new.persistables().keys()):
-        return report | {"failures": [f"{new_path} lacks {lost[0]}, which the original has"]}
+        return {
+            "tolerance": tolerance,
+            "failures": [f"{new_path} lacks {lost[0]}, which the original has"],
+        }
     found = run_in_child(compare_unsplit, run, progress=trial.progress)
-    return report | judged(found, run, tolerance)
+    return judged(found, run, tolerance)
 
 
-def training_trial(trial: Trial, converted: Path, counts_steps: bool) -> TrainingTrial:
+def training_trial(trial: Trial, converted: Path, programs: Iterable[Program]) -> TrainingTrial:
     if trial.params:
         raise InputError("--params is for inference programs.", "Give the parameters with --init.")
+    folder = trial.split or converted.parent
+    make_runnable(trial.original[1], None)
     return TrainingTrial(
         trial.original[0],
         converted,
-        array_files(trial.inputs) if trial.inputs else [],
+        find_input_files(trial.inputs) if trial.inputs else [],
         parse_shapes(trial.shape, trial.original[1].feeds()),
         trial.init,
         trial.steps or _STEPS,
         trial.batch_size,
-        _schedule(trial.split or converted.parent) if counts_steps else None,
+        recorded_schedule(programs, folder),
+        recorded_options(folder),
         trial.device,
+        trial.reading,
     )
 
 
-def judged(found: TrainingComparison, run: TrainingTrial, tolerance: float) -> Json:
+def judged(found: TrainingComparison, run: TrainingTrial, tolerance: float) -> Verdict:
     files = run.files
     seeded = "the data was seeded noise; give --inputs to judge the training on real data"
     return {
-        "error": max(overall(found.gradients), overall(found.updates))
-        if found.losses
-        else math.inf,
-        "loss_error": _loss_error(found),
-        "failures": _failures(found, tolerance),
-        "warnings": [] if files else [seeded],
+        "tolerance": tolerance,
+        "error": found.error,
+        "loss_error": found.loss_error,
+        "failures": list(found.failures(tolerance)),
+        "warnings": [*found.warnings, *([] if files else [seeded])],
         "emulated": found.emulated,
         "inputs": {"files": len(files), "seeded": None if files else {}},
-        "outputs": [
-            {"name": name, "error": own.error}
-            for name, own in (found.updates | found.gradients).items()
-        ],
+        "outputs": [{"name": name, "error": e} for name, e in found.parameter_errors().items()],
         "steps": len(found.losses),
         "skipped_steps": found.skipped,
         "losses": {
@@ -76,37 +80,3 @@ def judged(found: TrainingComparison, run: TrainingTrial, tolerance: float) -> J
             "converted": [converted for _, converted in found.losses],
         },
     }
-
-
-def _schedule(folder: Path) -> Schedule | None:
-    """What the conversion was asked to add. The original's rate then follows its formula."""
-    path = folder / CONFIG_NAME
-    text = read_config(path).get("lr_schedule") if path.is_file() else None
-    return parse_schedule(text) if text else None
-
-
-def _loss_error(found: TrainingComparison) -> float:
-    apart = math.hypot(*(old - new for old, new in found.losses))
-    size = math.hypot(*(old for old, _ in found.losses))
-    return apart / size if size else apart
-
-
-def _failures(found: TrainingComparison, tolerance: float) -> list[str]:
-    if not found.losses:
-        return [
-            "every step overflowed and was skipped; "
-            "give more --steps, or convert with a lower --init-loss-scaling"
-        ]
-    failures = []
-    for what, parts in (("gradients", found.gradients), ("weights", found.updates)):
-        if (error := overall(parts)) > tolerance:
-            worst = max(parts, key=lambda name: parts[name].apart)
-            failures.append(
-                f"over {counted(len(found.losses), 'step')} the {what} have an error of "
-                f"{error:.3g}, above {tolerance:g}; the furthest is {worst}"
-            )
-    if not _loss_error(found) <= tolerance:
-        failures.append(
-            f"the losses have an error of {_loss_error(found):.3g}, above {tolerance:g}"
-        )
-    return failures

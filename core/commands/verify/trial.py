@@ -10,7 +10,6 @@ from ...formats.programs import source_line
 from ...ir.dtypes import BF16, FP16
 from ...ir.model import Program
 from ...progress import Progress
-from ...report.survey import Json
 from ...targets import Target
 from ...targets.check import type_faults
 
@@ -42,11 +41,6 @@ class Trial:
             return self.tolerance
         is_bfloat = any(value.dtype == BF16 for value in self.converted[1].values())
         return defaults[BF16 if is_bfloat else FP16]
-
-
-def blank_report(tolerance: float) -> Json:
-    """The keys that a report has even when nothing could be run."""
-    return {"tolerance": tolerance, "outputs": [], "culprit": None}
 
 
 def type_failures(path: Path, program: Program, target: Target | None = None) -> list[str]:

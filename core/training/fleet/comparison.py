@@ -14,7 +14,8 @@ from ...passes.rates import filled_numbers
 from ...progress import Progress
 from ..backend import Backend, Step, Workload
 from ..checkpoints import Checkpoint
-from ..comparison import Subject, TrainingComparison, TrainingTrial, compare
+from ..comparison import Subject, TrainingTrial, compare
+from ..deviations import TrainingComparison
 from ..local.model import Model, load_model
 from ..parameter_files import read_init
 from ..tables import Push, Tensors, tables_of

@@ -1,9 +1,12 @@
 """`verify` for a program that is not split. Runs in a child."""
 
+from ...ir.dtypes import FP16
 from ...passes.state import stored_inputs
 from ...progress import Progress
-from ..comparison import Subject, TrainingComparison, TrainingTrial, compare
+from ..comparison import Subject, TrainingTrial, compare
+from ..deviations import TrainingComparison
 from ..parameter_files import read_init
+from ..reference import avoid_sparse_adam
 from .backend import LocalBackend
 from .model import load_model
 from .standalone import StandaloneTrainer
@@ -11,7 +14,9 @@ from .standalone import StandaloneTrainer
 
 def compare_unsplit(trial: TrainingTrial, progress: Progress) -> TrainingComparison:
     original, converted = load_model(trial.original), load_model(trial.converted)
-    backend = LocalBackend(StandaloneTrainer(converted, trial.device, keeps_gradients=True))
+    avoid_sparse_adam(converted.main)
+    trainer = StandaloneTrainer(converted, trial.device, keeps_gradients=True)
+    backend = LocalBackend(trainer)
     given, started = (
         read_init(trial.init, backend.stored) if trial.init else {},
         converted.started(),
@@ -22,4 +27,12 @@ def compare_unsplit(trial: TrainingTrial, progress: Progress) -> TrainingCompari
         old.start({name: array for name, array in given.items() if name in old.stored})
         rates = {rate.name for rate in converted.graph.rates} & started
         given = {n: a for n, a in old.state() if n in backend.stored and n not in rates}
-    return compare(Subject(backend, original, given), trial, progress)
+    resumes = bool(original.saved or converted.saved)
+    found = compare(Subject(backend, original, given, resumes=resumes), trial, progress)
+    found.stale = trainer.stale()
+    found.underflowing = {
+        p.name
+        for p in converted.graph.parameters
+        if p.optimizer and p.optimizer.inputs["grad"][p.position].dtype == FP16
+    }
+    return found

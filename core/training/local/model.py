@@ -12,7 +12,7 @@ from ...formats.folders import load_program
 from ...formats.programs import looks_like_program, read_program
 from ...formats.tensors import Array
 from ...ir.model import Program
-from ...partition.tables import store_densely
+from ...passes.plain import make_runnable
 from ...passes.rates import last_values
 from ..parameter_files import matching
 
@@ -39,15 +39,15 @@ def load_model(model: Path) -> Model:
     training = [file for file in files if is_training(read_program(file))] if files[1:] else []
     path, main = load_program(training[0] if len(training) == 1 else model)
     startup = next(_startups(path, main), None)
-    for program in filter(None, (main, startup)):
-        store_densely(program)
+    make_runnable(main, startup)
     graph = analyse(main)
     if graph is None:
         cause = f"{path} has no gradient or optimizer ops, so it cannot be trained."
         raise InputError(cause, AFTER_MINIMIZE)
     saved: dict[str, Array] = {}
+    stored = main.persistables()
     for file in checkpoint_files(path):
-        saved |= matching(read_checkpoint(file), main.persistables(), file)
+        saved |= matching(read_checkpoint(file, stored), stored, file)
     return Model(path, main, graph, startup, saved)
 
 

@@ -1,6 +1,6 @@
 """A training program and its stored tensors in one Paddle session."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 import numpy as np
 
@@ -44,7 +44,10 @@ class StandaloneTrainer:
                 f"the loss of {model.path} was not found.", "Save it after minimize()."
             )
         flags = [op.outputs["found_infinite"][0] for op in _checks(graph, self.stored)]
-        self._gradients = _step_gradients(graph) if keeps_gradients or not graph.trains else {}
+        kept = _step_gradients(graph) if keeps_gradients or not graph.trains else {}
+        # An optimizer that has no kernel for master weights updates the master as its parameter.
+        owners = {master: name for name, master in self.masters.items()}
+        self._gradients = {owners.get(name, name): gradient for name, gradient in kept.items()}
         self._runnable = for_device(model.main, device)
         wanted = (graph.loss, *self._gradients.values(), *flags)
         self._fetch = [self._runnable.values[value] for value in wanted]
@@ -100,9 +103,8 @@ class StandaloneTrainer:
 
     def loss_scale(self) -> float | None:
         scaling = self.model.graph.scaling
-        if not (scaling and scaling.scale and scaling.scale.cell.persistable):
-            return None
-        return float(self.session.get(scaling.scale.name).item())
+        scale = self.stored.get(VARIABLES["scale"]) or (scaling.scale if scaling else None)
+        return float(self.get(scale.name).item()) if scale and scale.cell.persistable else None
 
     def get(self, name: str) -> Array:
         if name in self._frozen:
@@ -110,10 +112,20 @@ class StandaloneTrainer:
         array: Array = self.session.get(self.masters.get(name, name))
         return array.astype(FP32) if array.dtype.name in LOW else array
 
-    def state(self) -> Iterator[tuple[str, Array]]:
+    def state(self, without: Container[str] = ()) -> Iterator[tuple[str, Array]]:
         """Every stored tensor."""
         names = (n for n, v in self.stored.items() if v.form == "dense" and self.session.has(n))
-        return ((name, self.get(name)) for name in names)
+        return ((name, self.get(name)) for name in names if name not in without)
+
+    def stale(self) -> list[str]:
+        """The low parameters that are not their master weights, rounded."""
+        return [
+            name
+            for name in self.masters
+            if not np.array_equal(
+                self.session.get(name), rounded(self.get(name), str(self.stored[name].dtype))
+            )
+        ]
 
     def parameters(self) -> Iterator[tuple[str, Array]]:
         return ((name, self.get(name)) for name in self.parameter_names())

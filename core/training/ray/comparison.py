@@ -5,7 +5,8 @@ from ...partition.folder import read_split
 from ...partition.plan import TRAINER
 from ...partition.split import Split
 from ...progress import Progress
-from ..comparison import Subject, TrainingComparison, TrainingTrial, compare
+from ..comparison import Subject, TrainingTrial, compare
+from ..deviations import TrainingComparison
 from ..local.model import Model, load_model
 from ..parameter_files import read_init
 from ..reference import switch_off_dropout

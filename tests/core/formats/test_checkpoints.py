@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 
 from ampify.core.errors import InputError
-from ampify.core.formats.checkpoints import read_checkpoint, write_checkpoint
+from ampify.core.formats.checkpoints import read_checkpoint, read_contents, write_checkpoint
 
 from support.damage import damaged_bytes, fuzzing
 
@@ -82,6 +82,8 @@ HOSTILE = {
     "huge memo": b"\x80\x04Nr\xff\xff\xff\x7f.",
     "exponential key": b"\x80\x04}N" + b"q\x00h\x00\x86" * 200 + b"Ns.",
     "deep nesting": b"\x80\x04N" + b"\x85" * 200_000 + b".",
+    "cycle": b"\x80\x04}q\x00\x8c\x01ah\x00s.",
+    "exponential value": b"\x80\x04}\x8c\x01aN" + b"q\x00h\x00\x86" * 200 + b"s.",
     "endless": b"\x80\x04" + b"N" * 1_100_000 + b".",
     "repeated array": pickle.dumps(dict.fromkeys(map(str, range(999)), np.zeros(9999)), 2),
 }
@@ -98,3 +100,59 @@ def test_a_hostile_pickle_is_bad_input(name, tmp_path):
 def test_a_damaged_checkpoint_is_read_or_refused(data):
     with tempfile.TemporaryDirectory() as folder, suppress(InputError):
         assert all(isinstance(array, np.ndarray) for array in read(data, folder).values())
+
+
+class Reduced:
+    def __init__(self, *call):
+        self.call = call
+
+    def __reduce__(self):
+        return self.call
+
+
+def nested(protocol=4):
+    """As paddle.save writes the tensors of a dynamic and of a static graph within a dict."""
+    weight, rate = ARRAYS["weight"], ARRAYS["rate"]
+    scheduler = {"last_epoch": 3, "last_lr": np.float64(0.5), "values": [0.5, 0.1]}
+    table = {
+        "ema": {"fc.weight": Reduced(tuple, (("linear_0.w_0", -weight),))},
+        "model": {"fc.weight": Reduced(tuple, (("linear_0.w_0", weight),))},
+        "optimizer": {"rate": Reduced(eval, ("data", {"data": rate})), "LR_Scheduler": scheduler},
+        "epoch": 3,
+        "losses": {1: 0.7},
+    }
+    return pickle.dumps(table, protocol)
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_a_nested_checkpoint_is_read_and_what_describes_it_is_kept(protocol, tmp_path):
+    path = tmp_path / "main.pdparams"
+    path.write_bytes(nested(protocol))
+    arrays, notes = read_contents(path, {"linear_0.w_0"})
+    assert_same(arrays, {"linear_0.w_0": ARRAYS["weight"], "rate": ARRAYS["rate"]})
+
+    write_checkpoint(path, arrays.items(), notes)
+    assert_same(read_checkpoint(path), arrays)
+    written = pickle.loads(path.read_bytes())
+    assert written["fc.weight"] is written["linear_0.w_0"]
+    assert written["StructuredToParameterName@@"] == {"fc.weight": "linear_0.w_0"}
+    assert written["LR_Scheduler"] == {"last_epoch": 3, "last_lr": 0.5, "values": [0.5, 0.1]}
+    assert (written["epoch"], written["losses"]) == (3, {1: 0.7})
+
+
+def test_eval_is_admitted_only_as_paddles_wrapper(tmp_path):
+    source = f"open({str(tmp_path / 'made')!r}, 'w')"
+    with pytest.raises(InputError, match="would call eval"):
+        read(pickle.dumps({"model": {"weight": Reduced(eval, (source,))}}), tmp_path)
+    assert not (tmp_path / "made").exists()
+
+
+@fuzzing
+@given(damaged_bytes(nested()))
+def test_a_damaged_nested_checkpoint_is_read_and_written_or_refused(data):
+    with tempfile.TemporaryDirectory() as folder, suppress(InputError):
+        path = Path(folder, "main.pdparams")
+        path.write_bytes(data)
+        arrays, notes = read_contents(path, {"linear_0.w_0"})
+        write_checkpoint(path, arrays.items(), notes)
+        assert isinstance(pickle.loads(path.read_bytes()), dict)

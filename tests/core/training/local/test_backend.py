@@ -1,6 +1,10 @@
+import pickle
+import shutil
+
 import numpy as np
 import pytest
 
+from ampify import core
 from ampify.core.errors import InputError
 from ampify.core.formats.checkpoints import read_checkpoint
 from ampify.core.progress import Progress
@@ -8,6 +12,7 @@ from ampify.core.training.launch import launch
 from ampify.core.training.options import TrainOptions
 
 from support.paths import training_file
+from support.splitting import load, programs
 from support.training import convert_fixture
 
 
@@ -69,3 +74,44 @@ def test_another_models_parameters_are_refused(tmp_path):
     np.savez(tmp_path / "init.npz", **{"fc1.bias": np.zeros(3, np.float32)})
     with pytest.raises(InputError, match=r"holds fc1.bias as float32 \[3\]"):
         train(training_file("ctr", "desc"), init=tmp_path / "init.npz")
+
+
+def test_a_readers_variables_are_fed_by_name(tmp_path):
+    convert_fixture("data_loader", "desc", tmp_path, level="O0")
+    folders = (training_file("data_loader", "desc"), tmp_path)
+    original, converted = (train(folder, "data_loader", steps=3).losses for folder in folders)
+    assert (len(original), original) == (3, converted)
+
+
+def test_a_table_declared_for_paddles_own_servers_trains_unsplit(tmp_path):
+    main, startup = programs("distributed", "desc")
+    core.convert(main, tmp_path / "out", startup=startup)
+    np.savez(tmp_path / "data.npz", ids=np.arange(64), label=np.ones(64, np.float32))
+    for steps in (0, 2):
+        files = {"data": str(tmp_path / "data.npz"), "save": tmp_path / f"{steps}.npz"}
+        launch(tmp_path / "out", TrainOptions(steps=steps, **files), Progress())
+    before, after = (load(tmp_path / f"{steps}.npz") for steps in (0, 2))
+    assert not any(np.array_equal(before[name], after[name]) for name in before)
+
+
+def test_the_startup_program_is_found_under_any_name_without_a_report(format, tmp_path):
+    main, startup = programs("ctr", format)
+    renamed = shutil.copy(startup, tmp_path / f"begin{startup.suffix}")
+    core.convert(main, tmp_path / "out", startup=renamed)
+    (tmp_path / "out" / "report.json").unlink()
+    assert len(train(tmp_path / "out", steps=2).losses) == 2
+
+
+def test_a_nested_checkpoint_serves_init_and_params(tmp_path):
+    init, nested = load(training_file("ctr", "init.npz")), tmp_path / "saved.pdparams"
+    state = {f"net.{name}": array for name, array in init.items()}
+    names = {"StructuredToParameterName@@": {f"net.{name}": name for name in init}}
+    scheduler = {"LR_Scheduler": {"last_epoch": 7, "last_lr": 0.1}}
+    nested.write_bytes(pickle.dumps({"model": state | names, "epoch": 3, "optimizer": scheduler}))
+    train(training_file("ctr", "desc"), steps=0, init=nested, save=tmp_path / "start.npz")
+    np.testing.assert_equal(load(tmp_path / "start.npz"), init)
+
+    convert_fixture("ctr", "desc", tmp_path / "out", params=nested, level="O2")
+    written = pickle.loads((tmp_path / "out" / "main.pdparams").read_bytes())
+    assert written["net.fc1.weight"].dtype == np.float16
+    assert {key: written[key] for key in (*names, *scheduler)} == names | scheduler
