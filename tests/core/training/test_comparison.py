@@ -171,7 +171,7 @@ def test_no_report_is_needed_to_judge_a_schedule(options, tmp_path):
         ("data_loader", {}),
         ("moving_average", SPLIT),
         ("gradient_merge", {"lr_schedule": "exponential:gamma=0.5"}),
-        ("gradient_merge", {"lr_schedule": "exponential:gamma=0.5", **SPLIT}),
+        ("gradient_merge", SPLIT),
     ],
 )
 def test_awkward_updates_pass(name, options, tmp_path):
