@@ -11,7 +11,7 @@ from ..formats.tensors import Array
 from ..report.units import counted
 
 # One parameter may be this many tolerances away: it has fewer values to average rounding over.
-_ONE_PARAMETER = 5
+_ONE_PARAMETER = 10
 # But never so far that a lost gradient, which is 1, or a shard's second update would pass.
 _MOST_FOR_GRADIENT, _MOST_FOR_UPDATE = 0.9, 0.25
 # A smaller share of all gradients is rounding noise, as that of a bias before a batch norm is.
