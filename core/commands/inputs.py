@@ -36,3 +36,10 @@ def opened_inputs(
         run_in_child(spool, function, name or model_name(path), feeds, folder, progress=progress)
         with renaming(temporary, str(function)):
             yield folder
+
+
+def as_given(texts: list[str], own: Path | None, inputs: Path | None) -> list[str]:
+    """`texts` with a generator's name in place of the temporary folder `own`."""
+    if UserFunction.parse(str(inputs)) is None:
+        return texts
+    return [text.replace(str(own), str(inputs)) for text in texts]

@@ -17,7 +17,7 @@ from ...targets import target_named, target_of
 from ...validation import names_in_order
 from ...verification.goal import Goal, metric_choices
 from ..folders import FolderResult
-from ..inputs import opened_inputs
+from ..inputs import as_given, opened_inputs
 from .folder import verify_each
 from .inference import verify_inference
 from .training import verify_training
@@ -111,6 +111,8 @@ def verify(
         }
         with opened_inputs(trial.inputs, old, trial.params, name, trial.progress) as own:
             report |= _verified(replace(trial, inputs=own), goal)
+        for texts in (report["failures"], report["warnings"]):
+            texts[:] = as_given(texts, own, trial.inputs)
         return VerifyResult(report | {"passed": not report["failures"]})
 
     own_flags = {"params": params, "init": init}

@@ -10,6 +10,7 @@ from ampify.core.formats.user_functions import UserFunction
 from ampify.core.progress import Progress
 
 from support.command import ampify
+from support.in_process import in_process  # noqa: F401
 from support.paths import SAMPLES
 
 
@@ -53,6 +54,9 @@ def test_the_commands_take_a_generator_that_prints(tmp_path):
     flags = ["--inputs", function_of(body, tmp_path), "--json"]
     converted = ampify("convert", model, "-o", tmp_path / "out", *flags)
     assert (converted.code, converted.json["data"]["files"]) == (0, 3)
+
+    strict = ampify("verify", model, tmp_path / "out", "--tolerance", "0", *flags)
+    assert "mine.py:feeds/00001.npz" in strict.json["failures"][0]
 
     (name,) = np.load(inputs)
     function_of(f"yield {{{name!r}: np.ones(3, 'float32')}}", tmp_path)
