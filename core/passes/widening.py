@@ -1,6 +1,7 @@
 """Stores weights low, and widens each one by a cast before the first op that reads it."""
 
 from ..amp.plan import Plan
+from ..formats.desc_stored import READERS
 from ..ir.build import Builder
 from ..ir.conventions import conventions
 from ..ir.dataflow import touched, with_blocks
@@ -26,8 +27,7 @@ def widen_weights(program: Program, plan: Plan) -> None:
 def _widened(builder: Builder, weight: Value) -> Value:
     wide = weight.like(builder.cell(f"{weight.name}.f32"), FP32)
     if conventions(builder.program).declares_variables:
-        # See formats/desc_stored.py.
         stored = weight.like(builder.cell(f"{weight.name}.stored"))
-        builder.op("assign", {"out": stored}, x=weight).scope = STORED_SCOPE
+        builder.op(READERS[str(weight.dtype)], {"out": stored}, x=weight).scope = STORED_SCOPE
         weight = stored
     return builder.cast(weight, FP32, out=wide)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ..errors import InputError
 from ..ir.dtypes import BF16
-from ..ir.model import Format, Op, Program
+from ..ir.model import STORED_SCOPE, Format, Op, Program
 from ..options import ConvertOptions
 from .target import Target
 
@@ -15,7 +15,7 @@ class Cpu(Target):
     computes_low = False
 
     def missing_kernel(self, op: Op, format: Format, dtype: str) -> str | None:
-        return None if op.added and op.kind == "assign" else "CPU kernel"
+        return None if op.scope == STORED_SCOPE else "CPU kernel"
 
     def refuse(self, program: Program, options: ConvertOptions) -> None:
         if options.no_params:
