@@ -5,6 +5,7 @@ import math
 from ampify.core.report.schema import DataSection, Destination, Sections, Survey, Surveys
 from ampify.core.report.survey import each_program
 from ampify.core.report.units import counted, share
+from ampify.core.report.verdict import Latency
 
 from .console import labelled
 from .split_summary import split_rows
@@ -46,7 +47,14 @@ def _data_rows(data: DataSection) -> list[tuple[str, str]]:
     if held := data.get("held_out"):
         figures = f"error {error_figure(held['error'])}, agreement {share(held['agreement'])}"
         rows.append(("held out", f"{figures} on {held['files']} of those files"))
+    if latency := data.get("latency"):
+        rows += [("run", f"in {data['runtime']}, not emulated"), latency_row(latency)]
     return rows
+
+
+def latency_row(latency: Latency) -> tuple[str, str]:
+    before, after = latency["original_ms"], latency["converted_ms"]
+    return "latency", f"{before:g} ms -> {after:g} ms on one thread ({before / after:.2f}x)"
 
 
 def agreement_figure(agreement: float, metrics: list[str], least: float | None) -> str:

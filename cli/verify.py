@@ -14,7 +14,7 @@ from .console import common_options, console, finish, labelled, print_json, term
 from .flags import PATH, GroupedCommand, Word, agreement_flags, flag, given, group, target_flag
 from .folders import finish_folder, show_models, tell
 from .reading import reading_flags
-from .summary import agreement_figure, error_figure
+from .summary import agreement_figure, error_figure, latency_row
 
 _SHOWN = 8
 
@@ -49,6 +49,7 @@ def command(original: Path, converted: Path, **flags: Any) -> None:
     """Type-check a conversion, run it beside the original, and compare.
 
     ORIGINAL and CONVERTED are each a model as for convert, or a folder of several. Needs Paddle.
+    A gpu conversion is emulated; those for other targets are run, and timed, in their runtimes.
 
     \b
     Examples:
@@ -87,6 +88,8 @@ def _finish_several(result: core.FolderResult[core.VerifyResult], converted: Pat
 
 def _facts(report: Verdict) -> list[tuple[str, str]]:
     how = "low precision emulated on the CPU" if report["emulated"] else f"on {report['device']}"
+    if runtime := report.get("runtime"):
+        how = f"in {runtime}, not emulated"
     rows = [
         ("error", f"{error_figure(report['error'])} (tolerance {report['tolerance']:g})"),
         ("run", how),
@@ -96,6 +99,8 @@ def _facts(report: Verdict) -> list[tuple[str, str]]:
         metrics = [output["metric"] for output in report["outputs"]]
         figure = agreement_figure(report["agreement"], metrics, report["min_agreement"])
         rows.insert(1, ("agreement", figure))
+    if latency := report.get("latency"):
+        rows.append(latency_row(latency))
     if "gpu_passes" in report:
         rows.append(("GPU passes", _passes(report["gpu_passes"])))
     if "steps" in report:

@@ -27,6 +27,9 @@ class Executor:
         # Where each tensor in the session came from, and the dtype that it was rounded to.
         self.held: dict[str, tuple[Record, str | None]] = {}
 
+    def describe(self) -> str:
+        return "Paddle's executor"
+
     def load(self, program: Program, weights: Weights) -> "ExecutorRunner":
         return ExecutorRunner(program, weights, self)
 

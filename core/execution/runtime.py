@@ -19,6 +19,9 @@ class Runner(Protocol):
 class Runtime(Protocol):
     """It is pickled on its way to the child process, so it imports its library in `load`."""
 
+    def describe(self) -> str:
+        """Its name and release, once it has run."""
+
     def load(self, program: Program, weights: Weights) -> Runner:
         """Raises CheckError if the runtime refuses the program.
 

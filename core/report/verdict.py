@@ -34,6 +34,13 @@ class InputsEntry(TypedDict):
     seeded: dict[str, list[int]] | None
 
 
+class Latency(TypedDict):
+    """The median time of a run in the target's runtime, on one thread."""
+
+    original_ms: float
+    converted_ms: float
+
+
 class Losses(TypedDict):
     original: list[float]
     converted: list[float]
@@ -68,6 +75,9 @@ class Verdict(TypedDict, total=False):
     culprit: CulpritEntry | None
 
     emulated: bool
+    # Both are None unless the target's own runtime ran the models.
+    runtime: str | None
+    latency: Latency | None
     inputs: InputsEntry
     gpu_passes: PassesEntry
 

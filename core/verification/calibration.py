@@ -19,10 +19,12 @@ from ..options import ConvertOptions, Region
 from ..progress import Progress
 from ..report.schema import DataSection, HeldOut, OpMeasure
 from ..report.units import counted
+from ..report.verdict import Latency
 from .blame import Contrast
-from .comparison import SavedModel, run_on_file
+from .comparison import SavedModel, load_original, run_on_file
 from .evidence import Evidence
 from .goal import Goal
+from .latency import latency
 from .measures import TOLERANCES
 from .probes import Observer, Range
 from .ranges import range_regions
@@ -86,10 +88,8 @@ class _Calibrator:
         self._measure_ranges()
 
     def _run_original(self, folder: Path) -> None:
-        program, original = (
-            self.plain.program,
-            self.plain.runtime.load(self.plain.program, self.plain.weights),
-        )
+        program = self.plain.program
+        original = load_original(self.plain.runtime, program, self.plain.weights)
         with self.progress.task("Running the original", len(self.files)) as advance:
             for file in self.files:
                 _, expected = run_on_file(original, program, file)
@@ -118,7 +118,9 @@ class _Calibrator:
                 advance()
 
     def mended(self) -> Conversion:
-        conversion = self.plain.keeping(range_regions(self.plain, self.ranges))
+        is_exposed = self.plain.plan.target.computes_low
+        regions = range_regions(self.plain, self.ranges) if is_exposed else []
+        conversion = self.plain.keeping(regions)
         # Where the ranges leave nothing to lower, that is a failure unless it is mere caution.
         if conversion.gain() != self.plain.gain() and not self._passes(self.plain):
             raise self._unreachable(self.plain)
@@ -203,11 +205,18 @@ class _Calibrator:
         converted = self.executor.load(conversion.converted(), weights)
         return Contrast(program, converted.program, expected, Observer(converted).observe(feeds))
 
+    def _latency(self, conversion: Conversion) -> Latency:
+        plain = self.plain
+        feeds = read_feeds(self.files[0], plain.program.feeds())
+        original = plain.runtime.load(plain.program, plain.weights)
+        return latency((original, feeds), (conversion.runner(), feeds))
+
     def section(self, conversion: Conversion) -> DataSection:
         """For the conversion that was last judged."""
         contrast, whole = self._contrast(conversion, self.files[0]), total(self.scores.values())
         if overflow := contrast.first_overflow():
             self.warnings.append(f"on these inputs {overflow['text']}")
+        is_run = self.plain.runtime is not self.executor
         held_out: HeldOut | None = None
         if self.held_out:
             held = total(self.scores[file] for file in self.held_out)
@@ -224,6 +233,8 @@ class _Calibrator:
             "agreement": whole.agreement,
             "metrics": list(map(str, self.scorer.metrics)),
             "held_out": held_out,
+            "runtime": self.plain.runtime.describe() if is_run else None,
+            "latency": self._latency(conversion) if is_run else None,
             "ops": list(_op_entries(self.plain.program, self.ranges, contrast)),
         }
 

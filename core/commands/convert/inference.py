@@ -83,17 +83,20 @@ def _folded(job: Job, weights: Weights) -> tuple[Weights, dict[str, float], list
 def _calibration(job: Job, weights: Weights, context: Context) -> "Calibration":
     from ...data.feeds import checked_files
     from ...execution.child import run_in_child
+    from ...execution.deployed import runtime_for
     from ...verification.calibration import calibrate
     from ...verification.comparison import SavedModel
     from ...verification.goal import Goal, metric_choices
 
     goal = Goal(job.tolerance, job.min_agreement, metric_choices(job.metric))
     files = checked_files(job.inputs, job.main.feeds())
+    # ONNX Runtime on a CPU does no float16 arithmetic, so emulation is the stricter judge.
+    runtime = None if job.target.name == "onnx" else runtime_for(job.target.name)
     with TemporaryDirectory() as folder:
         model = SavedModel(Path(folder, job.path.name), weights)
         model.path.write_bytes(serialise_program(job.main))
         return run_in_child(
-            calibrate, model, job.options, context, files, goal, progress=job.progress
+            calibrate, model, job.options, context, files, goal, progress=job.progress, runtime=runtime
         )
 
 
