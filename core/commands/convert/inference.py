@@ -96,7 +96,14 @@ def _calibration(job: Job, weights: Weights, context: Context) -> "Calibration":
         model = SavedModel(Path(folder, job.path.name), weights)
         model.path.write_bytes(serialise_program(job.main))
         return run_in_child(
-            calibrate, model, job.options, context, files, goal, progress=job.progress, runtime=runtime
+            calibrate,
+            model,
+            job.options,
+            context,
+            files,
+            goal,
+            progress=job.progress,
+            runtime=runtime,
         )
 
 

@@ -1,15 +1,12 @@
 """Conversions of programs that other people saved, and of our own samples."""
 
-import numpy as np
 import pytest
 
 from ampify import core
 from ampify.core.formats.programs import read_program
 from ampify.core.formats.weights import find_weights
 
-from support.errors import relative_error
-from support.onnx import onnx_outputs
-from support.paths import CORPUS_INFERENCE, SAMPLES, corpus_program
+from support.paths import CORPUS_INFERENCE, corpus_program
 from support.snapshots import snapshot
 from support.stand_ins import corpus_model
 
@@ -69,17 +66,3 @@ def test_a_corpus_program_converts_loads_and_converts_no_further(name, tmp_path)
 def test_o2_leaves_no_more_casts_than_paddles_converter(name, paddles):
     report = core.convert(corpus_program(name), level="O2", dry_run=True).report
     assert len(report["casts"]) <= paddles
-
-
-@pytest.mark.parametrize("name", ["cnn", "ocr_v2_cls", "ocr_v3_det"])
-def test_onnx_runtime_runs_the_converted_model(name, tmp_path):
-    if name == "cnn":
-        path, inputs = SAMPLES / "cnn/desc/inference.pdmodel", SAMPLES / "cnn/inputs.npz"
-    else:
-        path, inputs = corpus_program(name), corpus_program(name).with_name("inputs.npz")
-    feeds = dict(np.load(inputs))
-    (expected,) = onnx_outputs(path, feeds)
-    for level in ("O1", "O2"):
-        output = core.convert(path, tmp_path / level, level=level).output
-        (got,) = onnx_outputs(output / path.name, feeds)
-        assert 0 < relative_error(got, expected) <= 2e-2

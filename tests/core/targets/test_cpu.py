@@ -31,9 +31,7 @@ LAYERS = """
 def test_a_sample_is_half_the_size_and_runs_in_the_predictor(name, format, tmp_path):
     model = SAMPLES / name / format
     report = core.convert(model, tmp_path, target="cpu").report
-    assert (
-        report["totals"]["weight_bytes_after"] <= 0.6 * report["totals"]["weight_bytes_before"]
-    )
+    assert report["totals"]["weight_bytes_after"] <= 0.6 * report["totals"]["weight_bytes_before"]
     assert {op["precision"] for op in report["ops"]} <= {"float32", None}
     verdict = core.verify(model, tmp_path, inputs=SAMPLES / name / "inputs.npz").report
     assert verdict["passed"] and 0 < verdict["error"] < 2e-3

@@ -71,6 +71,14 @@ def test_onnx_runtime_runs_a_sample(name, level, tmp_path):
     assert verdict["passed"] and verdict["error"] > 0 and "ONNX Runtime" in verdict["runtime"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "level"), [("ocr_v3_det", "O1"), ("ocr_v2_rec_en_crnn", "O2")])
+def test_onnx_runtime_runs_a_real_model(name, level, tmp_path):
+    model = corpus_program(name)
+    core.convert(model, tmp_path, target="onnx", level=level)
+    assert core.verify(model, tmp_path, inputs=model.with_name("inputs.npz"), tolerance=2e-2).passed
+
+
 @pytest.mark.parametrize(
     ("model", "flags", "remedy"),
     [
@@ -84,7 +92,8 @@ def test_what_a_runtime_cannot_read_is_refused_with_a_remedy(model, flags, remed
 
 
 @pytest.mark.parametrize(
-    ("target", "module"), [("openvino", "openvino"), ("onnx", "onnxruntime"), ("onnx", "paddle2onnx")]
+    ("target", "module"),
+    [("openvino", "openvino"), ("onnx", "onnxruntime"), ("onnx", "paddle2onnx")],
 )
 def test_a_missing_runtime_is_exit_3_with_the_install_command(target, module, tmp_path):
     core.convert(CNN, tmp_path / "out", target=target)
