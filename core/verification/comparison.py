@@ -18,10 +18,11 @@ from ..formats.weights import Weights
 from ..ir.model import Program, Value
 from ..progress import Progress
 from ..report.units import counted
-from ..report.verdict import CulpritEntry, PassesEntry
+from ..report.verdict import CulpritEntry, Latency, PassesEntry
 from .blame import Contrast, pair_ops
 from .evidence import Evidence
 from .goal import MetricChoice
+from .latency import latency
 from .probes import Observer
 from .scoring import Scorer, Scores
 from .tripwires import SoftmaxRows, Tripwire, softmaxes
@@ -46,6 +47,9 @@ class Comparison:
     failures: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     gpu_passes: PassesEntry | None = None
+    # Where a real runtime ran the models.
+    runtime: str | None = None
+    latency: Latency | None = None
 
 
 def compare(
@@ -60,7 +64,10 @@ def compare(
     runtime: Runtime | None = None,
 ) -> Comparison:
     """Without `files`, on seeded feeds. A `runtime` gives the outputs in the executor's place."""
-    old, new = _Model(original, device, runtime), _Model(converted, device, runtime)
+    old, new = _Model(original, device), _Model(converted, device)
+    if runtime:
+        old.runner = load_original(runtime, old.program, original.weights)
+        new.runner = runtime.load(new.program, converted.weights)
     inside, worst = _Inside(old, new), None
     found: Scores | None = None
     with progress.task("Comparing", len(files) or 1) as advance:
@@ -87,7 +94,22 @@ def compare(
         {} if files else feed_shapes(feeds),
         evidence.failures() + inside.failures,
         [*evidence.warnings(), *inside.warnings],
+        runtime=runtime.describe() if runtime else None,
+        latency=latency((old.runner, feeds), (new.runner, inside.renamed(feeds)))
+        if runtime
+        else None,
     )
+
+
+def load_original(runtime: Runtime, program: Program, weights: Weights) -> Runner:
+    """That a runtime refuses the original says nothing about a conversion."""
+    try:
+        return runtime.load(program, weights)
+    except CheckError as refusal:
+        raise RunError(
+            f"the original model does not suit this target: {refusal.cause}",
+            refusal.remedy or "Choose another --target.",
+        ) from refusal
 
 
 def run_on_file(runner: Runner, program: Program, file: Path) -> tuple[Feeds, list[Array]]:
@@ -125,9 +147,12 @@ def _cases(
 
 
 class _Model:
-    def __init__(self, saved: SavedModel, device: str, runtime: Runtime | None) -> None:
+    def __init__(self, saved: SavedModel, device: str) -> None:
         self.program, self._weights, self._device = read_program(saved.path), saved.weights, device
-        self.runner = runtime.load(self.program, saved.weights) if runtime else self.in_executor
+
+    @cached_property
+    def runner(self) -> Runner:
+        return self.in_executor
 
     @cached_property
     def in_executor(self) -> ExecutorRunner:

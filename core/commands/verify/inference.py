@@ -8,9 +8,12 @@ from ...data.feeds import checked_files
 from ...data.seeding import parse_shapes
 from ...errors import InputError, RunError
 from ...execution.child import run_in_child
+from ...execution.deployed import runtime_for
 from ...execution.emulation import is_emulated, uses_low_precision
+from ...execution.runtime import Runtime
 from ...formats.weights import Weights, find_weights, require_weights
 from ...ir.model import Program
+from ...options import ConvertOptions
 from ...report.units import counted, share
 from ...report.verdict import OutputEntry, Verdict
 from ...targets import GPU
@@ -32,6 +35,7 @@ def verify_inference(trial: Trial, goal: Goal) -> Verdict:
     if failures := type_failures(new_path, new, trial.target) or _interface_failures(old, new):
         return {"tolerance": tolerance, "failures": failures}
 
+    runtime = _runtime(trial)
     shapes = parse_shapes(trial.shape, old.feeds())
     files = checked_files(trial.inputs, old.feeds())
     warnings = _interface_warnings(old, new)
@@ -45,7 +49,7 @@ def verify_inference(trial: Trial, goal: Goal) -> Verdict:
     if trial.target is GPU and uses_low_precision(new):
         found = _with_gpu_passes(comparing, models, trial)
     else:
-        found = run_in_child(comparing, progress=trial.progress)
+        found = run_in_child(comparing, progress=trial.progress, runtime=runtime)
     if not files:
         warnings.append(
             "the feeds were seeded noise; give --inputs to judge the model on real data"
@@ -57,7 +61,9 @@ def verify_inference(trial: Trial, goal: Goal) -> Verdict:
         "agreement": found.scores.agreement,
         "failures": _failures(outputs, found, tolerance, goal.min_agreement, len(files)),
         "warnings": warnings + found.warnings,
-        "emulated": is_emulated(trial.device, new),
+        "emulated": runtime is None and is_emulated(trial.device, new),
+        "runtime": found.runtime,
+        "latency": found.latency,
         "inputs": {"files": len(files), "seeded": found.seeded_shapes if not files else None},
         "outputs": outputs,
         "culprit": found.culprit,
@@ -77,6 +83,15 @@ def _with_gpu_passes(
         found = run_in_child(comparing, progress=trial.progress)
         found.warnings.append(f"Paddle Inference's GPU passes were not applied: {error.cause}")
         return found
+
+
+def _runtime(trial: Trial) -> Runtime | None:
+    runtime = runtime_for(trial.target.name)
+    if runtime and trial.device != "cpu":
+        cause = f"a conversion for {trial.target.name} is verified on the CPU."
+        raise InputError(cause, "Leave --device out.")
+    trial.target.refuse(trial.converted[1], ConvertOptions())
+    return runtime
 
 
 def _outputs(program: Program, found: Comparison) -> list[OutputEntry]:
