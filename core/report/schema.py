@@ -3,6 +3,7 @@
 from typing import Any, TypedDict
 
 from .sections import SplitSection, TrainingSection
+from .verdict import Latency
 
 Json = dict[str, Any]
 
@@ -122,6 +123,9 @@ class DataSection(TypedDict):
     metrics: list[str]
     # The files that had no part in the search, where there were enough.
     held_out: HeldOut | None
+    # Both are None where low precision was emulated.
+    runtime: str | None
+    latency: Latency | None
     ops: list[OpMeasure]
 
 

@@ -20,9 +20,9 @@ LAYERS = """
     u = weight([8, 8])
     v = weight([8, 8], {fill})
     b = weight([8])
-    h = matmul(x, u)
-    h = add(h, b)
-    y = matmul(h, v)
+    h = matmul(x, u, transpose_x=False, transpose_y=False)
+    h = add(h, b, axis=-1)
+    y = matmul(h, v, transpose_x=False, transpose_y=False)
     fetch(y)
 """
 
