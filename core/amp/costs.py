@@ -28,4 +28,5 @@ def cast_warnings(plan: Plan, flow: Flow, context: Context) -> Iterator[str]:
 
 def _guards_large_value(reason: Reason) -> bool:
     # Calibration hands on what it saw as regions, which keep only their text.
-    return reason.code == "large-value" or (reason.code == "region" and " reaches " in reason.text)
+    was_seen = reason.code == "region" and " reaches " in reason.text
+    return was_seen or reason.code in ("large-value", "statistics")

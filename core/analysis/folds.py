@@ -14,7 +14,8 @@ from ..ir.ports import has_trait
 
 STATISTICS = ("scale", "bias", "mean", "variance")
 _PLAIN_PORTS = frozenset({"input", "x", "filter", "output_size"})
-_FUSED_ATTRIBUTES = ("fuse_with_relu", "fuse_relu", "fuse_activation")
+# An activation inside the op, or a filter whose quantisation scales the op records.
+_BARRING = ("fuse_with_relu", "fuse_relu", "fuse_activation", "enable_int8", "quantization_type")
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,7 +131,7 @@ class _Finder:
             and bool(filter.size)
             and bool(out and norm.input("mean") and norm.input("variance"))
             and is_channels_last(convolution) == is_channels_last(norm)
-            and not any(op.attrs.get(a) for op in (convolution, norm) for a in _FUSED_ATTRIBUTES)
+            and not any(op.attrs.get(a) for op in (convolution, norm) for a in _BARRING)
             and all(map(_is_frozen_norm, side_readers))
         )
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ..amp.hazards.statistics import saved_spread
+from ..amp.planner import is_converted
 from ..amp.policy import settings
 from ..analysis.folds import STATISTICS, Fold, channel_shape, is_channels_last, stored_bias
 from ..formats.streaming import peaks
@@ -26,7 +27,7 @@ def wanted_folds(program: Program, folds: list[Fold], options: ConvertOptions) -
     """Those that the target needs, but for batch norms that the user's lists keep as they are,
     and those whose statistics must stay to keep the layers before them in fp32."""
     is_needed = target_named(options.target).folds_batch_norm(program.format, options.dtype)
-    if not (folds and is_needed and options.lowers) or options.no_params:
+    if not (folds and is_needed and options.lowers) or options.no_params or is_converted(program):
         return []
     folds = [f for f in folds if not saved_spread(f.norm, f.peaks).strains(options.dtype)]
     chosen, _ = settings(program, options)

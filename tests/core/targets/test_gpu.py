@@ -6,9 +6,11 @@ from ampify.core.targets.check import type_faults
 
 from support.converting import convert_text
 from support.in_process import in_process  # noqa: F401
-from support.paths import SAMPLES
+from support.paths import CORPUS_INFERENCE, SAMPLES
+from support.stand_ins import corpus_model
 from support.text_programs import program_of
 
+CNNS = ("_det", "_cls", "_crnn", "_nms", "mobile_rec")
 LINEAR = """
     x = feed([-1, 4])
     w = weight([4, 4])
@@ -101,3 +103,9 @@ def test_verify_fails_what_the_real_passes_would_break(tmp_path, monkeypatch):
     monkeypatch.setattr(GPU, "fusions", lambda *arguments: ())
     broken = core.verify(original, core.convert(original, tmp_path / "b", dtype="bfloat16").output)
     assert any("fused_conv2d_add_act runs in bfloat16" in text for text in broken.failures)
+
+
+@pytest.mark.parametrize("name", [n for n in CORPUS_INFERENCE if n.endswith(CNNS)])
+def test_a_real_cnn_keeps_its_coverage_in_bfloat16(name, tmp_path):
+    result = core.convert(corpus_model(name, tmp_path), dtype="bfloat16", dry_run=True)
+    assert result.report["coverage"] >= 0.9
