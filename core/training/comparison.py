@@ -24,7 +24,7 @@ from ..passes.schedule import COUNTER, Schedule
 from ..progress import Progress
 from .backend import Backend, Gradients, Step, Workload
 from .deviations import TrainingComparison
-from .gradients import dense, mean
+from .gradients import aligned, dense, mean
 from .local.model import Model
 from .options import TrainOptions
 from .reference import Reference
@@ -131,6 +131,10 @@ class _Replay:
         state, self._state = self._state, dict(self._subject.backend.state())
         if (all if is_geo else any)(step.skipped for step in steps):
             found.skipped += 1
+            # Paddle's own AMP lets an optimizer run on zeros, and merged gradients may be due.
+            if self._updates_each_step and not self._subject.original.graph.scaling:
+                for name, deviation in found.updates.items():
+                    deviation.add_change(state[name], state[name], self._state[name])
             return
         before = dict(reference.state(without=state)) | self._scheduled_rates(state)
         before = {n: array for n, array in state.items() if n in reference.stored} | before
@@ -149,10 +153,10 @@ class _Replay:
         found.losses.append((fmean(s.loss for s in repeated), fmean(s.loss for s in applied)))
         expected, got = _mean_gradients(repeated), _mean_gradients(applied) if is_geo else joint
         for name in filter(got.__contains__, expected):
-            found.gradients[name].add(dense(expected[name]).ravel(), dense(got[name]).ravel())
+            found.gradients[name].add(*aligned(expected[name], got[name]))
         for name, deviation in self._counted.items():
             end = dense(mean([own[name] for own in ends]))
-            deviation.add_change(*(a.ravel() for a in (before[name], end, self._state[name])))
+            deviation.add_change(before[name], end, self._state[name])
 
     def _scheduled_rates(self, state: Mapping[str, Array]) -> dict[str, Array]:
         if not (schedule := self._schedule):

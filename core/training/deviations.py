@@ -33,6 +33,7 @@ class Deviation:
 
     def add_change(self, before: Array, expected: Array, got: Array) -> None:
         """A value's last bit is no error, though a small update may be no larger."""
+        before, expected, got = map(np.ravel, (before, expected, got))
         differs = expected != got
         apart = np.abs(expected[differs] - got[differs]) - np.spacing(np.abs(expected[differs]))
         self._add(np.maximum(apart, 0), expected - before)

@@ -27,6 +27,16 @@ def dense(gradient: Gradient) -> Array:
     return whole
 
 
+def aligned(first: Gradient, second: Gradient) -> tuple[Array, Array]:
+    """Both as flat arrays of one length. A table's rows that neither has are left out."""
+    if isinstance(first, Rows) and isinstance(second, Rows):
+        used = np.union1d(first.rows, second.rows)
+        first, second = (
+            Rows(used.searchsorted(g.rows), g.values, len(used)) for g in (first, second)
+        )
+    return dense(first).ravel(), dense(second).ravel()
+
+
 def mean(terms: Sequence[Gradient]) -> Gradient:
     if len(terms) == 1:
         return terms[0]

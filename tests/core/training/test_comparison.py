@@ -141,6 +141,17 @@ def test_a_shard_updated_twice_fails(dtype, format, tmp_path):
     assert "fc2.weight" in failure("ctr", format, tmp_path)
 
 
+def test_a_skipped_step_that_moves_a_weight_fails(tmp_path):
+    convert_fixture("ctr", "desc", tmp_path, init_loss_scaling=2**20)
+    assert verify_fixture("ctr", "desc", tmp_path, steps=8).report["skipped_steps"] > 0
+    with editing(tmp_path, "main", "desc") as main:
+        builder, weight = Builder(main), main.persistables()["fc3.weight"]
+        with builder.into([]) as shrinking:
+            builder.scale(weight, 0.9, out=weight.again())
+        builder.when(first(main, "check_finite_and_unscale").output("found_infinite"), shrinking)
+    assert "fc3.weight" in failure("ctr", "desc", tmp_path, steps=8)
+
+
 def test_gradients_that_vanish_at_o2_name_master_grad(format, tmp_path):
     init = dict(np.load(training_file("adam", "init.npz")))
     np.savez(tmp_path / "init.npz", **init | {"fc3.weight": init["fc3.weight"] * 2.0**-14})
