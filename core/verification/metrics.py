@@ -43,7 +43,7 @@ class Metric:
         rank = len(shape)
         return {
             "argmax": not is_float or -rank <= self.setting < rank,
-            "ctc": rank > is_float,
+            "ctc": is_float < rank <= 3,
             "boxes": is_float and rank >= 2 and shape[-1] >= 4,
             "cosine": is_float and rank >= 1,
         }.get(self.name, True)

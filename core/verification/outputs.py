@@ -95,7 +95,8 @@ def _inferred(output: Output, array: Array) -> Metric:
     ):
         return metric_named("boxes")
     is_single = not shape or shape[-1] == 1
-    if output.kind in SIGMOIDS and (is_single or len(shape) != 2):
+    is_share = bool(array.size) and not ((array < 0) | (array > 1)).any()
+    if output.kind in SIGMOIDS and is_share and (is_single or len(shape) != 2):
         return metric_named("mask")
     if source and output.kind in ("softmax", "log_softmax") and (result := source.output("out")):
         axis, rank = int(source.attrs.get("axis", -1)), len(result.shape or ())
@@ -105,7 +106,9 @@ def _inferred(output: Output, array: Array) -> Metric:
     if source and len(shape) == 4 and has_trait(source, "convolution"):
         # One or three channels are a picture, and any other number are classes.
         return metric_named("value") if shape[1] in (1, 3) else metric_named("argmax", 1)
-    if is_single or output.follows_nms:
+    # Shares that do not add up to 1 are no classes, but such things as a table's cell corners.
+    is_measure = is_share and output.kind == "while" and not np.allclose(array.sum(-1), 1, 1e-2)
+    if is_single or is_measure or output.follows_nms or output.kind in ("box_coder", "yolo_box"):
         return metric_named("value")
     is_unit = array.size and np.allclose(np.linalg.norm(array, axis=-1), 1, atol=1e-3)
     if output.kind == "layer_norm" or (is_unit and array.min() < 0):

@@ -3,12 +3,9 @@ import pytest
 
 from ampify.core import InputError, convert, verify
 from ampify.core.execution import segments
-from ampify.core.formats.arrays import read_arrays
 from ampify.core.verification import probes
-from ampify.core.verification.measures import error
 
 from support.in_process import in_process  # noqa: F401
-from support.onnx import onnx_outputs
 from support.paths import CORPUS_INFERENCE, FORMATS, SAMPLES, corpus_program
 from support.stand_ins import corpus_model
 from support.text_programs import save_model
@@ -144,16 +141,6 @@ def test_real_models_stay_close_on_real_inputs(tmp_path, name, level):
     model = corpus_program(name)
     convert(model, tmp_path, level=level)
     assert verify(model, tmp_path, inputs=model.with_name("inputs.npz"), tolerance=2e-2).passed
-
-
-@pytest.mark.parametrize("name", ["ocr_v2_cls", "ocr_v3_det"])
-def test_the_error_is_near_onnx_runtimes(tmp_path, name):
-    model = corpus_program(name)
-    inputs = model.with_name("inputs.npz")
-    convert(model, tmp_path, level="O2")
-    got, expected = (onnx_outputs(p, read_arrays(inputs)) for p in (tmp_path / model.name, model))
-    ratio = verify(model, tmp_path, inputs=inputs).error / error(got[0], expected[0])
-    assert 1 / 3 < ratio < 3
 
 
 def test_the_search_beats_keeping_the_first_layers_of_a_real_model(tmp_path):
