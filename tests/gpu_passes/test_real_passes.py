@@ -78,6 +78,7 @@ def test_a_hazard_wins_over_a_fusion_and_both_commands_say_what_it_cost(models, 
     report = core.convert(models / "huge_mask", tmp_path, level=level).report
     assert report["coverage"] == 1
     assert any("attention is no longer fused in 2 of 2" in text for text in report["warnings"])
+    assert [f["fuses"] for f in report["fusions"] if f["pattern"] == "attention"] == [False, False]
     found = judge_gpu_passes(saved(models / "huge_mask"), saved(tmp_path))
     assert found.entry["fused_attentions"] == {"original": 2, "converted": 0}
     assert found.warnings

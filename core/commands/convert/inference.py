@@ -18,6 +18,7 @@ from ...ir.dtypes import FP32, ITEM_SIZE
 from ...options import TRAINING_OPTIONS
 from ...passes.casts import apply_plan
 from ...passes.folding import apply_folds, overflowing_peaks, wanted_folds
+from ...report.fusions import fusions_section
 from ...report.units import counted
 from .job import Job, changed_flags
 from .rewrite import Rewrite
@@ -43,6 +44,8 @@ def convert_inference(job: Job) -> Rewrite:
     rewrite = Rewrite({job.path.name: program}, plan.reasons, options)
     rewrite.notes += notes + plan.notes
     rewrite.warnings += plan.warnings
+    if plan.fusions:
+        rewrite.sections["fusions"] = fusions_section(plan, program)
     if calibration:
         rewrite.warnings += calibration.warnings
         rewrite.sections["data"] = calibration.section
