@@ -95,10 +95,8 @@ class _Calibrator:
                 _, expected = run_on_file(original, program, file)
                 if file is self.files[0]:
                     self.scorer = Scorer(program, expected, self.goal.metric)
-                    self.trials, evidence = (
-                        Trials(program, self.scorer, folder),
-                        Evidence(self.scorer),
-                    )
+                    self.trials = Trials(program, self.scorer, folder)
+                    evidence = Evidence(self.scorer)
                 self.trials.add(file, expected)
                 evidence.add(file, expected)
                 advance()
@@ -110,6 +108,7 @@ class _Calibrator:
         program = self.plain.program
         self.ranges: dict[Value, Range] = defaultdict(Range)
         observer = Observer(self.executor.load(program, self.plain.weights))
+        # Backwards, so that the sights left over are the first file's.
         with self.progress.task("Measuring ranges", len(self.files)) as advance:
             for file in reversed(self.files):
                 self.first_sights = observer.observe(read_feeds(file, program.feeds()))
