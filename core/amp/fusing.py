@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from ..ir.model import Op, Value
-from ..ir.ports import category
+from ..ir.ports import category, has_trait
 from ..targets import Fusion
 from .plan import Plan, Reason
 from .policy import Setting
@@ -63,6 +63,12 @@ def report_fusions(plan: Plan, fusions: list[Fusion], ruled: Mapping[Op, Reason]
             text = f"{name} is no longer fused in {len(lost)} of {total} places: {why}"
             # What no choice of precisions would have kept is no cause for alarm.
             (plan.notes if why == fusion.waived else plan.warnings).append(text)
+    barred = {op for f in fusions for op in f.ops if op in ruled and ruled[op].text == f.obstacle}
+    if count := sum(has_trait(op, "contraction") for op in barred):
+        plan.notes.append(
+            f"{count} of the matmuls stay float32, since the runtime would turn them into ops that "
+            f"have no {plan.dtype} kernel; --dtype float16 lowers them"
+        )
 
 
 def _why_unfused(fusion: Fusion, plan: Plan, ruled: Mapping[Op, Reason]) -> str | None:
