@@ -6,7 +6,7 @@ from ...ir.ports import has_trait
 from ..magnitudes import summed_length
 from ..plan import Reason
 from .layers import fan_in, is_layer
-from .survey import LONG, NOTICEABLE, Findings, Survey
+from .survey import INTEGERS, LONG, NOTICEABLE, Findings, Survey
 from .tracing import Need, traced
 
 # Beyond this error in an angle, the rounding of everything before it matters too.
@@ -31,12 +31,10 @@ def large_angles(survey: Survey) -> Findings:
     for op, sine in (
         *((op, op) for _, op in angles),
         *path,
-        *traced(survey, _summands(path, survey)),
+        *traced(survey, _positions(path, survey)),
         *survey.back_from(everything_before),
     ):
-        text = (
-            f"it computes an angle for {sine.type} that may be too large to round to {survey.dtype}"
-        )
+        text = f"it computes an angle for {sine.type} that may be too large for {survey.dtype}"
         yield op, Reason("large-angle", text, None if op is sine else sine)
 
 
@@ -47,25 +45,27 @@ def _positional(survey: Survey) -> set[Value]:
     found = {node for op in flow.ops for node in survey.data(op) if node not in written}
     for op in survey.passes:
         is_learned = is_layer(op) and (fan_in(op) or LONG) > _MOST_AXES
-        if is_learned or has_trait(op, "saturates"):
-            continue
-        counts = op.kind == "cast" and any(
-            v.dtype != "bool" and not v.is_float for v in op.operands()
-        )
-        if (
-            counts
-            or op.kind in ("cumsum", "arange", "range_v2")
-            or not found.isdisjoint(flow.sources(op))
-        ):
+        follows = not (is_learned or has_trait(op, "saturates"))
+        if _counts(op) or (follows and not found.isdisjoint(flow.sources(op))):
             found.update(flow.results(op))
     return found
 
 
-def _summands(path: list[tuple[Op, Op]], survey: Survey) -> dict[Value, Need]:
-    """A phase that sums frequencies adds up their errors too."""
-    sums = [(op, sine) for op, sine in path if op.kind == "cumsum"]
+def _counts(op: Op) -> bool:
+    if op.kind == "cast":
+        return any(value.dtype in INTEGERS for value in op.operands())
+    return op.kind in ("cumsum", "arange", "range_v2") or _is_outer_product(op)
+
+
+def _is_outer_product(op: Op) -> bool:
+    return is_layer(op) and fan_in(op) == 1
+
+
+def _positions(path: list[tuple[Op, Op]], survey: Survey) -> dict[Value, Need]:
+    """What is multiplied by frequencies, or summed into a phase, which adds up its errors too."""
     return {
-        node: Need(summed_length(op) or LONG, LONG, sine)
-        for op, sine in sums
-        for node in survey.nodes(op, "x")
+        node: Need((summed_length(op) or LONG) if op.kind == "cumsum" else 1, LONG, sine)
+        for op, sine in path
+        if op.kind == "cumsum" or _is_outer_product(op)
+        for node in survey.data(op)
     }

@@ -4,33 +4,18 @@ from collections.abc import Iterator
 
 from ...ir.model import Op, Value
 from ..plan import Reason
-from .survey import LONG, Findings, Survey
+from .survey import INTEGERS, LONG, Findings, Survey, kinds
 from .tracing import Need, traced
 
-# The ports that say where to sample. The last kinds are custom ops of PaddleDetection.
-_NORMALISED = {
-    "grid_sample": ("grid",),
-    "ms_deformable_attn": ("SamplingLocations", "sampling_locations"),
-}
-_BOXES = dict.fromkeys(
-    (
-        "roi_align",
-        "roi_pool",
-        "psroi_pool",
-        "prroi_pool",
-        "roi_align_rotated",
-        "deformable_psroi_pooling",
-        "roi_perspective_transform",
-    ),
-    ("boxes", "rois", "ROIs", "Rois"),
+_BOXES = kinds(
+    """deformable_psroi_pooling prroi_pool psroi_pool roi_align roi_perspective_transform
+    roi_pool"""
 )
-_STEPS = {"deformable_conv": ("offset",)}
 # A sampler that is written out rounds its coordinates to integers, and looks those up.
-_LOOKUPS = frozenset(
+_LOOKUPS = kinds(
     """embedding gather gather_nd index_elementwise_get index_put index_sample index_select
-    put_along_axis scatter scatter_nd_add take_along_axis""".split()  # noqa: SIM905
+    put_along_axis scatter scatter_nd_add take_along_axis"""
 )
-_INTEGERS = ("int32", "int64")
 
 
 def coordinates(survey: Survey) -> Findings:
@@ -46,18 +31,18 @@ def coordinates(survey: Survey) -> Findings:
 
 def _samplers(survey: Survey) -> Iterator[tuple[Value, Need]]:
     for op in survey.flow.ops:
-        if ports := _NORMALISED.get(op.kind):
+        if op.kind == "grid_sample":
             image = op.input("x")
             sides = (image.shape or ())[2:] if image else ()
             span = max((side if side > 0 else LONG for side in sides), default=LONG)
-            need = Need(span / 2, span, op)
-        elif ports := _BOXES.get(op.kind):
-            need = Need(1.0, LONG, op)
-        elif ports := _STEPS.get(op.kind):
-            need = Need(1.0, LONG, op, is_step=True)
+            nodes, need = survey.nodes(op, "grid"), Need(span / 2, span, op)
+        elif op.kind == "deformable_conv":
+            nodes, need = survey.nodes(op, "offset"), Need(1.0, LONG, op, is_step=True)
+        elif op.kind in _BOXES:
+            nodes, need = survey.nodes(op, "boxes", "rois", "ROIs"), Need(1.0, LONG, op)
         else:
             continue
-        yield from ((node, need) for node in survey.nodes(op, *ports))
+        yield from ((node, need) for node in nodes)
 
 
 def _lookups(survey: Survey) -> Iterator[tuple[Value, Need]]:
@@ -66,7 +51,7 @@ def _lookups(survey: Survey) -> Iterator[tuple[Value, Need]]:
     while pending:
         index, lookup = pending.pop()
         maker: Op | None = index.producer
-        if index.dtype in _INTEGERS and index not in seen and maker is not None:
+        if index.dtype in INTEGERS and index not in seen and maker is not None:
             seen.add(index)
             pending.extend((value, lookup) for value in maker.operands())
             if maker.kind == "cast":

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ...ir.model import Op, Value
 from ...ir.ports import category, has_trait, role
 from ..plan import Reason
-from .survey import Findings, Survey
+from .survey import INTEGERS, Findings, Survey
 
 
 def index_arithmetic(survey: Survey) -> Findings:
@@ -14,7 +14,7 @@ def index_arithmetic(survey: Survey) -> Findings:
     for op in flow.ops:
         sources = flow.sources(op)
         reads_integers = any(
-            value.dtype in ("int32", "int64") and role(op.kind, port) != "own"
+            value.dtype in INTEGERS and role(op.kind, port) != "own"
             for port, values in op.inputs.items()
             for value in values
         )

@@ -27,17 +27,21 @@ def fan_in(op: Op) -> int | None:
     return length if length > 0 else None
 
 
+def einsum_terms(op: Op) -> tuple[list[str], str]:
+    """The subscripts of each operand, and those of the result."""
+    given, arrow, result = str(op.attrs.get("equation", "")).replace(" ", "").partition("->")
+    return given.split(","), result if arrow else "".join(a for a in given if given.count(a) == 1)
+
+
 def _einsum_fan_in(op: Op) -> int | None:
-    terms, arrow, kept = str(op.attrs.get("equation", "")).replace(" ", "").partition("->")
+    terms, result = einsum_terms(op)
     lengths: dict[str, int] = {}
-    for term, operand in zip(terms.split(","), op.inputs.get("x", ()), strict=False):
+    for term, operand in zip(terms, op.inputs.get("x", ()), strict=False):
         first, _, last = term.partition("...")
         shape = operand.shape or ()
         lengths.update(zip(first, shape, strict=False))
         lengths.update(zip(last[::-1], shape[::-1], strict=False))
-    summed = [
-        n for axis, n in lengths.items() if (axis not in kept if arrow else terms.count(axis) > 1)
-    ]
+    summed = [length for axis, length in lengths.items() if axis not in result]
     return math.prod(summed) if min(summed, default=1) > 0 else None
 
 

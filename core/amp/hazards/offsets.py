@@ -11,9 +11,10 @@ from typing import NamedTuple
 from ...ir.dtypes import ROUNDING_ERROR
 from ...ir.model import Op, Value
 from ...ir.ports import category, has_trait
+from ..magnitudes import scalar
 from ..plan import Reason
 from .layers import is_layer
-from .survey import LONG, SUMS, Findings, Survey
+from .survey import INTEGERS, LONG, SUMS, Findings, Survey, kinds
 
 _LEAST_LARGE = 32
 # (least size of the large part, least ratio to the small one). Any of these makes an offset.
@@ -21,9 +22,7 @@ _OFFSETS = ((0, 256), (_LEAST_LARGE, 16), (LONG, 4))
 # From this ratio on, float32 loses the small part too.
 _ABSORBS = 2**24
 _RESCALES = frozenset({"cast", "divide", "floor_divide", "multiply", "remainder", "scale"})
-_POSITIONS = frozenset(
-    """anchor_generator arange argmax argmin argsort cumsum nonzero range_v2 topk""".split()  # noqa: SIM905
-)
+_POSITIONS = kinds("anchor_generator arange argmax argmin argsort cumsum nonzero range_v2 topk")
 _CENTRES = frozenset({"batch_norm", "group_norm", "instance_norm", "layer_norm", "std", "var"})
 
 
@@ -35,6 +34,7 @@ class _Sum(NamedTuple):
     counts: bool
     # Whether a layer has mixed the sum since.
     is_mixed: bool = False
+    is_negated: bool = False
 
 
 def offsets(survey: Survey) -> Findings:
@@ -43,7 +43,8 @@ def offsets(survey: Survey) -> Findings:
     needs: dict[Op, _Sum] = {}
     for op in survey.passes:
         sums = [carried[node] for node in flow.sources(op) if node in carried]
-        if op.kind == "subtract" and len(sums) > 1:
+        has_both_signs = op.kind in SUMS and len({found.is_negated for found in sums}) > 1
+        if has_both_signs or (op.kind == "subtract" and len(sums) > 1):
             needs[op] = sums[0]
             continue
         for found in (found for found in sums if not found.is_mixed):
@@ -93,6 +94,8 @@ def _handed_on(op: Op, sums: list[_Sum]) -> _Sum | None:
     if is_layer(op):
         # One matmul may turn centres and sizes into corners. Two are a network.
         return None if found.is_mixed or op.input("filter") else found._replace(is_mixed=True)
+    if op.kind == "scale" and (scalar(op, "scale") or 0) < 0:
+        return found._replace(is_negated=not found.is_negated)
     return found
 
 
@@ -104,7 +107,7 @@ class _Finder:
         self.counted = _multiples(places, survey)
         # A fed integer may be a class or just a mask, so it takes a factor to make it large.
         operands = (value for op in survey.ops if op.kind == "cast" for value in op.operands())
-        whole = _multiples((v for v in operands if v.dtype in ("int32", "int64")), survey)
+        whole = _multiples((v for v in operands if v.dtype in INTEGERS), survey)
         self.whole = self.counted | {n for n in whole if survey.sizes[n] >= _LEAST_LARGE}
         # What may be the large part: constants, whole numbers, and what constants have enlarged.
         self.coarse = {

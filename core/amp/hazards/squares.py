@@ -2,26 +2,24 @@
 
 from collections.abc import Hashable, Iterator
 
+from ...ir.dtypes import BF16
 from ...ir.model import Op, Value
 from ...ir.ports import has_trait
 from ..magnitudes import scalar
 from ..plan import Reason
-from .layers import fan_in, is_layer
-from .survey import LONG, Findings, Survey
+from .layers import einsum_terms, fan_in, is_layer
+from .survey import LONG, Findings, Survey, kinds
 
-
-def _kinds(names: str) -> frozenset[str]:
-    return frozenset(names.split())
-
-
-_SQUARES = _kinds("dot frobenius_norm p_norm square squared_l2_norm std var")
+_SQUARES = kinds("dot frobenius_norm p_norm square squared_l2_norm std var")
+# A tensor that is divided by what these make is normalised.
+_LENGTHS = kinds("frobenius_norm p_norm rsqrt sqrt std")
 # Their result is their operand again, as far as its size goes.
-_ALIASES = _kinds(
+_ALIASES = kinds(
     """abs assign cast dropout expand expand_as flatten leaky_relu relu reshape scale share_data
     squeeze tile transpose unsqueeze view_shape"""
 )
 # A square's range lasts through these, and through whatever moves or rescales it.
-_KEEPS_RANGE = _kinds(
+_KEEPS_RANGE = kinds(
     """abs add add_n amax cast clip cumsum fmax max maximum mean mean_all minimum pool2d pool3d
     relu scale subtract sum elementwise_pow pow reciprocal rsqrt sqrt"""
 )
@@ -32,15 +30,17 @@ _MOST_FACTORS = 4
 
 
 def squares(survey: Survey) -> Findings:
-    flow, wide = survey.flow, dict[Value, Op]()
-    factors, summing = _Factors(survey), _before_roots(survey)
+    flow, factors = survey.flow, _Factors(survey)
+    repeating = {op for op in flow.ops if factors.repeats(op)}
+    if not repeating:
+        return
+    summing, wide = _before_roots(survey, repeating), dict[Value, Op]()
     for op in survey.passes:
         source = next((wide[node] for node in flow.sources(op) if node in wide), None)
-        repeats = factors.visit(op, normalises=source is not None)
-        if repeats and (not is_layer(op) or op in summing or _sums_squares(op)):
-            text = (
-                f"it squares a tensor, which takes more range and precision than {survey.dtype} has"
-            )
+        if op in repeating and (not is_layer(op) or op in summing or _sums_squares(op)):
+            text = f"it squares a tensor, which takes more range than {survey.dtype} may have"
+            if survey.dtype == BF16:
+                text = f"it squares a tensor, which doubles the error of {survey.dtype}"
             yield op, Reason("square", text)
             wide.update(dict.fromkeys(flow.results(op), op))
         elif source is not None and (not is_layer(op) or op in summing):
@@ -52,11 +52,9 @@ def squares(survey: Survey) -> Findings:
 
 def _sums_squares(op: Op) -> bool:
     """A short product of a matrix with itself is no worse than one with any other."""
-    terms = str(op.attrs.get("equation", "")).replace(" ", "").partition("->")[0].split(",")
-    is_dot = len(set(terms)) < len(terms) or any(
-        (v.shape or ())[-2:] == (1, 1) for v in op.results()
-    )
-    return is_dot or (fan_in(op) or 0) >= LONG
+    terms, _ = einsum_terms(op)
+    is_one_number = any((value.shape or ())[-2:] == (1, 1) for value in op.results())
+    return is_one_number or len(set(terms)) < len(terms) or (fan_in(op) or 0) >= LONG
 
 
 def _keeps_range(op: Op, survey: Survey) -> bool:
@@ -65,18 +63,17 @@ def _keeps_range(op: Op, survey: Survey) -> bool:
     return op.kind in _KEEPS_RANGE or has_trait(op, "moves")
 
 
-def _before_roots(survey: Survey) -> set[Op]:
-    """The layers and products whose result reaches a root, logarithm or divisor, as when
-    a matmul sums squares."""
+def _before_roots(survey: Survey, repeating: set[Op]) -> set[Op]:
+    """The layers and products on the way from a square to a root, a logarithm or a divisor."""
     flow, under, found = survey.flow, set[Value](), set[Op]()
     for op in reversed(survey.passes):
-        if has_trait(op, "guarded") and not _is_power(op):
+        if has_trait(op, "guarded") and op not in repeating:
             under.update(survey.nodes(op, "y" if op.kind == "divide" else "x"))
-        if under.isdisjoint(flow.results(op)) or op.kind in _SQUARES or _is_power(op):
+        if under.isdisjoint(flow.results(op)):
             continue
         if is_layer(op) or op.kind in _PRODUCTS:
             found.add(op)
-        if _keeps_range(op, survey):
+        if op not in repeating and (op.kind in _PRODUCTS or _keeps_range(op, survey)):
             under.update(flow.sources(op))
     return found
 
@@ -93,8 +90,9 @@ class _Factors:
         self._numbers: dict[Hashable, int] = {}
         self._identities: dict[Value, int] = {}
         self._factors: dict[Value, frozenset[int]] = {}
+        self._lengths: set[Value] = set()
 
-    def visit(self, op: Op, normalises: bool) -> bool:
+    def repeats(self, op: Op) -> bool:
         """Takes note of the op's results, and says whether it squares."""
         self._identify(op)
         multiplied = [self._of(value) for value in self._multiplied(op)]
@@ -103,15 +101,19 @@ class _Factors:
         if is_layer(op):
             # Two projections may share a mask, so here nothing less than equality will do.
             repeats = repeats and len(set(multiplied)) < len(multiplied)
-        elif self._is_bounded(op, normalises) and not repeats:
+        elif self._is_bounded(op) and not repeats:
             self._factors.update(dict.fromkeys(op.results(), frozenset()))
         elif op.kind in _ALIASES or (op.kind in _PRODUCTS and len(union) <= _MOST_FACTORS):
             self._factors.update(dict.fromkeys(op.results(), union))
+        follows = _keeps_range(op, self.survey) and not self._lengths.isdisjoint(op.operands())
+        if follows or op.kind in _LENGTHS:
+            self._lengths.update(op.results())
         is_data = bool(self.survey.data(op))
         return is_data and (repeats or op.kind in _SQUARES or _is_power(op))
 
-    def _is_bounded(self, op: Op, normalises: bool) -> bool:
-        is_normalised = normalises and op.kind in _PRODUCTS and len(self.survey.data(op)) > 1
+    def _is_bounded(self, op: Op) -> bool:
+        by_length = len(self.survey.data(op)) > 1 and not self._lengths.isdisjoint(op.operands())
+        is_normalised = op.kind in _PRODUCTS and by_length
         return is_normalised or op.kind == "norm" or has_trait(op, "saturates")
 
     def _multiplied(self, op: Op) -> Iterator[Value]:

@@ -21,7 +21,12 @@ _ORDINARY_WEIGHTS = (1e-3, 1024.0)
 NOTICEABLE = 8
 # What a position or a length is taken to reach, where the program does not fix it.
 LONG = 1024
+INTEGERS = ("int32", "int64")
 SUMS = frozenset({"add", "add_n", "subtract"})
+
+
+def kinds(names: str) -> frozenset[str]:
+    return frozenset(names.split())
 
 
 def largest_safe(dtype: str) -> float:

@@ -54,3 +54,9 @@ def test_the_white_list_lowers_a_square(level, format, tmp_path):
     assert convert_text(text, format, tmp_path, level=level).reasons("multiply") == ["square"]
     listed = convert_text(text, format, tmp_path, level=level, white_list=["multiply"])
     assert listed.precisions("multiply") == ["float16"]
+
+
+def test_the_layers_between_two_such_norms_are_lowered(check):
+    norm = "q = multiply(h, h)" + MEAN + NORM
+    result = check(f"{LAYER}{norm}h = add(n, y)\n{norm}", x=1000)
+    assert result.report["coverage"] == 1
