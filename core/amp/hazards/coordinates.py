@@ -39,7 +39,7 @@ def _samplers(survey: Survey) -> Iterator[tuple[Value, Need]]:
         elif op.kind == "deformable_conv":
             nodes, need = survey.nodes(op, "offset"), Need(1.0, LONG, op, is_step=True)
         elif op.kind in _BOXES:
-            nodes, need = survey.nodes(op, "boxes", "rois", "ROIs"), Need(1.0, LONG, op)
+            nodes, need = survey.nodes(op, "boxes", "ro_is", "ROIs"), Need(1.0, LONG, op)
         else:
             continue
         yield from ((node, need) for node in nodes)

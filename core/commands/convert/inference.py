@@ -21,6 +21,7 @@ from ...passes.folding import apply_folds, overflowing_peaks, wanted_folds
 from ...report.fusions import fusions_section
 from ...report.units import counted
 from .job import Job, changed_flags
+from .masks import clamped, report_masks
 from .rewrite import Rewrite
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ def convert_inference(job: Job) -> Rewrite:
     originals, found, notes = weights, dict[str, float](), list[str]()
     if weights is not None:
         weights, found, notes = _folded(job, weights)
+    weights, found, masks = clamped(job, weights, found)
     context = Context(found, stores_low=not options.no_params)
     calibration = _calibration(job, weights, context) if job.inputs and weights else None
     if calibration:
@@ -44,6 +46,8 @@ def convert_inference(job: Job) -> Rewrite:
     rewrite = Rewrite({job.path.name: program}, plan.reasons, options)
     rewrite.notes += notes + plan.notes
     rewrite.warnings += plan.warnings
+    if options.clamp_masks:
+        report_masks(rewrite, masks)
     if plan.fusions:
         rewrite.sections["fusions"] = fusions_section(plan, program)
     if calibration:
