@@ -18,7 +18,7 @@ from .feeds import expected_feeds
 SHOW = "show"
 
 _RANGE = re.compile(r"(.*?)(\d{1,9})\.\.\1?(\d{1,9})")
-_NUMBERED = re.compile(r"(.+?)[_.\[](\d+)\]?")
+_NUMBERED = re.compile(r"(.+?)[_. \[](\d+)\]?")
 _MOST_SLOTS = 100_000
 _NAMES_SHOWN = 8
 
@@ -136,16 +136,19 @@ def feeds_by_slot(entries: Sequence[str], schema: Schema) -> dict[str, str]:
     pairs = parse_slots(entries, schema)
     given = {slot: feed for slot, feed in pairs if feed}
     bare = [slot for slot, feed in pairs if not feed]
-    everything = schema.order or schema.names
-    strangers = [slot for slot in bare if slot not in everything]
-    unnamed = [name for name in everything if name not in {*bare, *given.values()}]
+    strangers = [slot for slot in bare if slot not in (*schema.names, *schema.order)]
+    unnamed = [feed for feed in schema.feeds if feed.name not in {*bare, *given.values()}]
     if strangers and unnamed:
-        if len(strangers) != len(unnamed) or not (schema.order or len(unnamed) == 1):
+        # Programs declare their feeds in any order, so only feeds of one kind go by position.
+        kinds = {(feed.dtype, feed.shape, feed.name in schema.labels) for feed in unnamed}
+        names = [feed.name for feed in unnamed]
+        is_evident = len(names) == 1 or (schema.order and len(kinds) == 1)
+        if len(strangers) != len(names) or not is_evident:
             raise InputError(
                 f"--slots does not say which feed {strangers[0]} is.",
-                f"Write it as {strangers[0]}=FEED. Still without a slot: {listed(unnamed)}.",
+                f"Write it as {strangers[0]}=FEED. Still without a slot: {listed(names)}.",
             )
-        given |= zip(strangers, unnamed, strict=True)
+        given |= zip(strangers, sorted(names, key=[*schema.order, *names].index), strict=True)
     own = {name: name for name in schema.names if name not in given.values()}
     return {slot: feed for slot, feed in (own | given).items() if feed in schema.names}
 
@@ -153,13 +156,15 @@ def feeds_by_slot(entries: Sequence[str], schema: Schema) -> dict[str, str]:
 def feeds_by_column(header: Sequence[str], by_slot: Mapping[str, str]) -> dict[str, list[int]]:
     """Each feed's columns. Where `dense` is no column, `dense_0`, `dense_1` and so on are it."""
     ranks = {slot: rank for rank, slot in enumerate(by_slot)}
+    # Case matters only where the header has the name as it is written.
+    spelt = {slot.lower(): slot for slot in by_slot if slot not in header}
     found: dict[str, list[tuple[int, int, int]]] = {}
     for place, name in enumerate(header):
-        part = 0
+        name, part = name if name in by_slot else spelt.get(name.lower(), name), 0
         if name not in by_slot and (match := _NUMBERED.fullmatch(name)):
             if match[1] in header and not name.startswith(f"{match[1]}."):
                 continue  # pandas alone numbers a repeated name, and does it with a dot
-            name, part = match[1], int(match[2][:18]) + 1
+            name, part = spelt.get(match[1].lower(), match[1]), int(match[2][:18]) + 1
         if name in by_slot:
             found.setdefault(by_slot[name], []).append((ranks[name], part, place))
     return {feed: [place for *_, place in sorted(parts)] for feed, parts in found.items()}

@@ -19,7 +19,7 @@ from .data_files import data_identity
 from .feeds import Feeds
 from .position import Mark, Position, Reading
 from .readers import Reader
-from .readers.detection import open_reader
+from .readers.detection import no_samples, open_reader
 from .readers.npz import NpzReader, checked_rows
 from .reading_options import ReadingOptions
 from .schema import Schema
@@ -30,6 +30,7 @@ _Marked = Iterator[tuple[Feeds | None, Mark]]
 # The shuffle buffer holds about this many values, in samples of at least that many.
 _BUFFER_VALUES, _LEAST_SAMPLE_VALUES = 2**21, 32
 _LEAST_BUFFER = 256
+_PROBED_BYTES = 2**12
 
 
 class BatchSource(ABC):
@@ -126,6 +127,8 @@ class Files(_OfFiles):
             files, options.data_format, schema, options.slots, batch_size
         )
         whole = self._reader.read(files[0])[0].whole if isinstance(self._reader, NpzReader) else ()
+        if not any(next(self._reader.blocks(path, _PROBED_BYTES), None) for path in files):
+            raise no_samples(files[0])
         self._takes_any_size = self._check_batch_size(whole)
         self.warnings = list(self._reader.warnings)
         if not self._takes_any_size:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from importlib.util import find_spec
+from importlib import import_module
 from pathlib import Path
 
 from ...errors import InputError, RunError
@@ -25,15 +25,22 @@ def binary_format(path: Path) -> str | None:
         raise unreadable(path, error) from error
 
 
+def no_samples(path: Path) -> InputError:
+    return InputError(f"{path} holds no samples.", "Check that the data is complete.")
+
+
 def open_reader(
     files: Sequence[Path], format: str | None, schema: Schema, slots: Sequence[str], batch_size: int
 ) -> Reader:
     format = format or binary_format(files[0])
     if format == "npz":
         return NpzReader(schema, slots, batch_size)
-    if find_spec("pyarrow") is None:
-        cause = f"reading {files[0].name} needs pyarrow, which is not installed."
-        raise RunError(cause, "Install it with: pip install 'ampify[data]'")
+    try:
+        import_module("pyarrow")
+    except ImportError as error:
+        cause = f"reading {files[0].name} needs pyarrow, which does not load: {error}."
+        remedy = "Install it with: pip install 'ampify[data]'. Beside NumPy 1, add 'pyarrow<18'."
+        raise RunError(cause, remedy) from error
     from .csv import CsvReader
     from .lines import first_lines
     from .multislot import MultiSlotReader
@@ -44,7 +51,7 @@ def open_reader(
         return ParquetReader(files[0], schema, slots)
     path, head = next(((p, head) for p in files if (head := first_lines(p))), (files[0], None))
     if head is None:
-        raise InputError(f"{path} holds no samples.", "Check the path given to --data.")
+        raise no_samples(path)
     format = format or _text_format(path, head.texts[:_LINES_PROBED].to_pylist(), schema, slots)
     if format == "csv":
         return CsvReader(path, head, schema, slots)

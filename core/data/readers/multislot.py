@@ -31,12 +31,13 @@ def slot_counts(line: str) -> list[int] | None:
 
 
 class MultiSlotReader:
-    warnings = ()
-
     def __init__(self, path: Path, head: Lines, schema: Schema, slots: Sequence[str]) -> None:
         self._fields = schema.fields()
         given = [feed or slot for slot, feed in parse_slots(slots, schema)]
         self._order = given or _evident_order(path, head, schema)
+        self.warnings = []
+        if not given and len({field.shape for field in self._fields}) < len(self._fields):
+            self.warnings = [f"without --slots, the slots were read as {listed(self._order)}"]
         self._places = schema.places(self._order)
         if lacking := [name for name in schema.names if name not in (*self._order, SHOW)]:
             hint = did_you_mean(lacking[0], set(self._order) - set(schema.names))

@@ -15,6 +15,7 @@ from ampify.core.formats.arrays import Lod
 from ampify.core.ir.model import Cell, Value
 
 from support.data_files import FORMATS, TEXT_FORMATS, text_of, write_samples
+from support.text_programs import program_of
 
 FEEDS = [
     Value(Cell("label"), "int64", (-1, 1)),
@@ -139,6 +140,15 @@ def test_multislot_needs_its_order_unless_the_widths_tell(file):
         read(file("1 0 1 7 2 1 2\n"), slots="label,tag,dense")
 
 
+def test_a_pir_program_gives_multislot_its_order(file):
+    program = program_of("b = feed([-1, 1])\na = feed([-1, 1])\nc = add(a, b)", "pir")
+    data = open_data(str(file("1 7 1 8\n")), program.feeds(), 4, program=program)
+    assert (next(data.batches())["a"], data.warnings) == (
+        8,
+        ["without --slots, the slots were read as b, a"],
+    )
+
+
 def test_multislot_skips_slots_that_are_no_feeds(file):
     found = read(file("1 ins-7 1 1 1 9 2 1 2\n" * 20), slots=f"instance,{ORDER}")
     assert found == [{"label": [1], "tags": [9], "dense": [1, 2]}] * 20
@@ -156,11 +166,18 @@ def test_multislot_lines_of_one_length_may_differ_in_their_counts(file):
         ('title,dense,tags,label\n"a, ""b""","[0.5, 0]",3|4,1\n,,,\n', ""),
         ("dense_1; dense_0 ;tags;label\n;0.5;3 4;1\n", ""),
         ("y\tI1\tI2\ttags\n1\t0.5\t0\t3,4\n", "y=label,I1..I2=dense"),
+        ("LABEL,Tags,Dense 0,Dense 1\n1,3 4,0.5,0\n", ""),
         ("1,0.5,0,3 4\n", "label,dense,dense,tags"),
     ],
 )
 def test_csv_as_people_write_it(text, slots, file):
     assert read(file(text), slots=slots) == [{"label": [1], "tags": [3, 4], "dense": [0.5, 0]}]
+
+
+@pytest.mark.parametrize("text", ["", " \n", "label,tags,dense\n"])
+def test_data_without_samples_is_refused(text, file):
+    with pytest.raises(InputError, match="holds no samples"):
+        opened(file(text))
 
 
 def test_each_csv_has_its_own_header(tmp_path):
