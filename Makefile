@@ -14,7 +14,7 @@ demo: $(VENV)/.paddle
 test: $(VENV)/.all
 	$(SUITE) -m "not slow"
 
-test-slow: $(VENV)/.all
+test-slow: $(VENV)/.all .venv-paddle-2.6.2/.all
 	$(SUITE) -m slow
 
 test-fleet: .venv-paddle-2.6.2/.all

@@ -28,8 +28,8 @@ class OpenVino(Translating):
         if program.format == "pir":
             raise InputError(
                 "OpenVINO reads no PIR program (.json), only ProgramDesc (.pdmodel).",
-                "Export the model again with FLAGS_enable_pir_api=0, or with Paddle 2.6. Or use "
-                "--target onnx: OpenVINO reads the file that paddle2onnx makes of that.",
+                "Export the model again with Paddle 2.6; FLAGS_enable_pir_api=0 serves in Paddle 3 "
+                "for some models. Or use --target onnx, and give OpenVINO the ONNX file.",
             )
 
     def notes(self, program: Program) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """Saves one model that has an op of each named kind, each between a convolution and an output.
 
-FLAGS_enable_pir_api=0|1 python every_op.py FOLDER KIND...
+python every_op.py FOLDER KIND...    # ProgramDesc under Paddle 2, PIR under Paddle 3
 """
 
 import sys

@@ -49,7 +49,7 @@ def test_the_predictor_keeps_its_passes_for_a_program_desc(dtype, tmp_path):
     config = inference.Config(str(path), str(path.with_suffix(".pdiparams")))
     config.disable_glog_info()
     predictor = load_paddle().base.core.create_paddle_predictor(config)
-    block = ProgramDesc.FromString(predictor.get_serialized_program())
+    block = ProgramDesc.FromString(predictor.program().serialize_to_string())
     variables = [var for var in block.blocks[0].vars if var.type.HasField("lod_tensor")]
     assert {DTYPES[tensor_of(var.type).data_type] for var in variables} == {"float32"}
 

@@ -82,7 +82,7 @@ def test_onnx_runtime_runs_a_real_model(name, level, tmp_path):
 @pytest.mark.parametrize(
     ("model", "flags", "remedy"),
     [
-        ("pir", ["--target", "openvino"], "FLAGS_enable_pir_api=0"),
+        ("pir", ["--target", "openvino"], "Paddle 2.6"),
         ("desc", ["--target", "onnx", "--dtype", "bfloat16"], "--dtype float16"),
     ],
 )
@@ -120,12 +120,13 @@ def test_pir_names_the_paddle2onnx_that_it_needs(tmp_path):
     ],
 )
 def test_every_listed_kind_runs(target, saved_as, dtype, tmp_path):
-    environment = {**os.environ, "FLAGS_enable_pir_api": str(int(saved_as == "pir"))}
+    environment = dict(os.environ)
+    python = ROOT / ".venv-paddle-2.6.2/bin/python" if saved_as == "desc" else sys.executable
     # Paddle's API no longer builds the old matmul; the corpus's classifier has one.
     kinds = sorted(target_named(target).kinds(saved_as, dtype) - {"legacy_matmul"})
     model, output = tmp_path / "model", tmp_path / "output"
     script = ROOT / "tests" / "support" / "every_op.py"
-    subprocess.run([sys.executable, script, model, *kinds], env=environment, check=True)
+    subprocess.run([python, script, model, *kinds], check=True)
     if saved_as == "pir":
         install = ["install", "--no-deps", "--target", tmp_path / "site", "paddle2onnx==2.1.0"]
         subprocess.run([sys.executable, "-m", "pip", *install], check=True)
