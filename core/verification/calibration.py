@@ -4,6 +4,7 @@ import math
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -117,30 +118,29 @@ class _Calibrator:
                 advance()
 
     def mended(self) -> Conversion:
-        is_exposed = self.plain.plan.target.computes_low
-        regions = range_regions(self.plain, self.ranges) if is_exposed else []
-        conversion = self.plain.keeping(regions)
+        try:
+            return self._mended(self.plain)
+        except UnreachableError as failure:
+            with suppress(UnreachableError):
+                if bolder := self.plain.bolder():
+                    return self._mended(bolder)
+            raise self._unreachable(failure.nearest) from None
+
+    def _mended(self, start: Conversion) -> Conversion:
+        is_exposed = start.plan.target.computes_low
+        conversion = start.keeping(range_regions(start, self.ranges) if is_exposed else [])
         # Where the ranges leave nothing to lower, that is a failure unless it is mere caution.
-        if conversion.gain() != self.plain.gain() and not self._passes(self.plain):
-            raise self._unreachable(self.plain)
+        if conversion.gain() != start.gain() and not self._passes(start):
+            raise UnreachableError(start)
+        # A tolerance that the user gives with few files is taken to hold its own margin.
+        leaves_room = self.goal.tolerance is None or len(self.files) >= _HOLD_OUT
         while not self._passes(conversion):
             if self.limits.passes(total(self._searched().values())):
                 self._take_in_failing_files()
             if not conversion.lowered():
-                raise self._unreachable(conversion)
-            # A tolerance that the user gives with few files is taken to hold its own margin.
-            leaves_room = self.goal.tolerance is None or len(self.files) >= _HOLD_OUT
-            try:
-                found = search(
-                    conversion,
-                    self.trials,
-                    self._searched(),
-                    self.limits,
-                    leaves_room,
-                    self.progress,
-                )
-            except UnreachableError as failure:
-                raise self._unreachable(failure.nearest) from None
+                raise UnreachableError(conversion)
+            scores = self._searched()
+            found = search(conversion, self.trials, scores, self.limits, leaves_room, self.progress)
             conversion = conversion.keeping(found)
         return conversion
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ..amp.hazards import CAUTION_CODES
 from ..amp.plan import Context, Plan
 from ..amp.planner import make_plan
 from ..data.feeds import read_feeds
@@ -51,6 +52,17 @@ class Conversion:
         """Whether it lowers any convolution or matmul, and any op at all."""
         low = self.plan.low_ops
         return any(has_trait(op, "contraction") for op in low), bool(low)
+
+    def bolder(self) -> "Conversion | None":
+        """With the convolutions and matmuls lowered that only caution keeps, if there are any."""
+        regions = [
+            Region(ops=str(number), white_list=(op.type,), reason="the inputs overrule a caution")
+            for op, number in self.program.numbered().items()
+            if has_trait(op, "contraction")
+            and (reason := self.plan.reasons.get(op))
+            and reason.code in CAUTION_CODES
+        ]
+        return self.keeping(regions) if regions else None
 
     def runner(self) -> Runner:
         return self.runtime.load(self.converted(), self.weights)

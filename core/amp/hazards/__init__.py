@@ -17,12 +17,13 @@ from .statistics import strains
 from .survey import Survey
 from .unbounded import wide_results
 
-__all__ = ["Hazards", "Survey"]
+__all__ = ["CAUTION_CODES", "Hazards", "Survey"]
 
 # No list overrides these. An op's reason is the first that is found.
 _HAZARDS = (quantised, strains, large_values, epsilons, tiny_values, coordinates, large_angles)
 # The user's white list overrides these.
 _CAUTIONS = (squares, offsets)
+CAUTION_CODES = ("square", "offset")
 # Below O2 these follow by themselves, since an op that reads fp32 runs in it.
 _CAUTIONS_AT_O2 = (wide_results, index_arithmetic)
 

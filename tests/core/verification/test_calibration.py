@@ -157,3 +157,22 @@ def test_the_search_for_agreement_keeps_what_changes_answers(tmp_path, format):
     assert convert(model, dry_run=True, **given).report["data"]["agreement"] < 0.8
     assert convert(model, tmp_path / "out", min_agreement=0.95, **given).report["coverage"] == 6 / 7
     assert verify(model, tmp_path / "out", inputs=inputs, min_agreement=0.95).passed
+
+
+def test_data_overrules_a_caution_where_nothing_else_can_be_lowered(tmp_path, format):
+    text = """
+        x = feed([-1, 2])
+        a = weight([2, 2], [1.01, 0., 0., 1.01])
+        h = matmul(x, a)
+        d = subtract(h, x)
+        power = multiply(d, d)
+        bank = weight([2, 2], [4000., 1000., 1000., 4000.])
+        bands = matmul(power, bank)
+        y = log(bands)
+        fetch(y)
+    """
+    model, inputs = save_model(text, format, tmp_path / "model"), inputs_of(tmp_path, 1)
+    report = convert(model, tmp_path / "out", inputs=inputs).report
+    precisions = [op["precision"] for op in report["ops"] if "matmul" in op["type"]]
+    assert precisions == ["float32", "float16"]
+    assert verify(model, tmp_path / "out", inputs=inputs).passed
