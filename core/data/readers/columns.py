@@ -67,7 +67,7 @@ def _words(cells: pa.Array) -> tuple[pa.Array, Array]:
     filled = np.diff(buffers_of(words)[1]) > 0
     if filled.all():
         return words, counts.astype(np.int64, copy=False)
-    return words.filter(filled), _sums(filled, counts)
+    return words.filter(pa.array(filled)), _sums(filled, counts)
 
 
 def _sums(numbers: Array, lengths: Array) -> Array:

@@ -53,7 +53,7 @@ class Lines:
     numbers: Array
 
     def where(self, kept: Array) -> "Lines":
-        return self if kept.all() else Lines(self.texts.filter(kept), self.numbers[kept])
+        return self if kept.all() else Lines(self.texts.filter(pa.array(kept)), self.numbers[kept])
 
     def block(self, path: Path, parse: Callable[[pa.Array, Faults], Samples]) -> Block:
         return Block(path, "line", self.numbers, partial(self._parsed, parse))

@@ -54,7 +54,7 @@ class SlotsReader:
         self._slots = pa.array(list(by_slot), pa.large_string())
         self._places = schema.places([*by_slot.values(), None])
         pairs = Pairs(head.texts, is_reversed)
-        seen = pairs.names().filter(pairs.has_colon).unique().to_pylist()
+        seen = pairs.names().filter(pa.array(pairs.has_colon)).unique().to_pylist()
         filled = {by_slot[name] for name in seen if name in by_slot}
         self.warnings = absence_warnings(str(path), seen, filled, schema)
 

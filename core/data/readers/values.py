@@ -135,7 +135,7 @@ def _carefully(texts: pa.Array) -> tuple[Array, Array]:
     """For text with a fault in it, or with forms such as 1.0 and +1, or both kinds of key."""
     match = pc.extract_regex(texts, _WHOLE)
     is_negative = as_numpy(pc.equal(match.field("sign"), "-"))
-    largest = pa.array(np.where(is_negative, f"{2**63:020}", f"{2**64 - 1}"), pa.large_string())
+    largest = pa.array(np.where(is_negative, f"{2**63:020}", f"{2**64 - 1}")).cast("large_string")
     fits = pc.less_equal(pc.ascii_lpad(match.field("digits"), 20, "0"), largest)
     digits = pc.if_else(pc.and_(match.is_valid(), fits), match.field("digits"), None)
     digits = pc.if_else(pc.match_substring_regex(texts, _HEX), texts, digits)
