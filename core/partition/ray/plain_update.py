@@ -121,7 +121,7 @@ def _lift(ops: list[Op], outer: set[Cell], format: Format) -> dict[Cell, Value]:
             op.attrs = {name: op.attrs[name] for name in ("value", "dtype", "op_role")}
         latest.update((value.cell, value) for value in op.results())
     # A variable that the branch declared goes with its block.
-    cells = {cell: Cell(cell.name) for cell in latest if cell not in outer}
+    cells = {cell: Cell(cell.name) for cell in latest if not (cell.persistable or cell in outer)}
     for value in (value for op in ops for value in op.results()):
         value.cell = cells.get(value.cell, value.cell)
     return latest

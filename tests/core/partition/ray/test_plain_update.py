@@ -11,7 +11,7 @@ from ampify.core.partition.folder import read_split
 
 from support.paths import training_programs
 from support.splitting import INIT, split, train_here
-from support.training import Run, original, share_apart
+from support.training import Run, converted_run, original, share_apart
 
 
 @pytest.mark.parametrize("scaling", ["none", "dynamic"])
@@ -25,6 +25,16 @@ def test_a_split_equals_one_process(name, scaling, tmp_path):
     with np.load(INIT) as start:
         moved = {name: got[name] - start[name] for name in start}
         assert share_apart(moved, {name: whole.moved()[name] for name in start}) < 1e-4
+
+
+def test_under_gradient_merge_a_schedule_counts_updates(tmp_path):
+    name, options = "gradient_merge", {"level": "O0", "lr_schedule": "exponential:gamma=0.5"}
+    split(name, "desc", tmp_path / "split", **options)
+    _, got = train_here(tmp_path / "split", init=INIT, steps=10)
+    whole = converted_run(name, "desc", tmp_path / "whole", **options)
+    whole.steps(10)
+    assert whole.number("ampify.step") == 3
+    assert share_apart({n: got[n] - a for n, a in whole.start.items()}, whole.moved()) < 1e-4
 
 
 def test_a_moving_averages_counter_is_in_the_servers_guarded_update(tmp_path):
