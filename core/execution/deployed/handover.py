@@ -12,6 +12,7 @@ from ...formats.arrays import values_of
 from ...formats.programs import serialise_program
 from ...formats.streaming import write_weights
 from ...formats.tensors import Array, numpy_dtype
+from ...formats.vocabularies import vocabulary_names
 from ...formats.weights import Weights
 from ...ir.dtypes import FP32, LOW
 from ...ir.model import Program
@@ -21,7 +22,9 @@ from ...ir.model import Program
 def saved(program: Program, weights: Weights) -> Iterator[tuple[str, str]]:
     """The paths of the program and of one file with its weights, in the declared dtypes."""
     stored = program.persistables()
-    records = {name: weights.records[name] for name in sorted(stored)}
+    records = {
+        name: weights.records[name] for name in sorted({*stored, *vocabulary_names(program)})
+    }
     lowered = {
         name: str(value.dtype)
         for name, value in stored.items()
