@@ -28,7 +28,7 @@ from .stream import Stream, too_many_bad_lines
 _Marked = Iterator[tuple[Feeds | None, Mark]]
 
 # The shuffle buffer holds about this many values, in samples of at least that many.
-_BUFFER_VALUES, _LEAST_SAMPLE_VALUES = 2**21, 32
+_BUFFER_VALUES, _LEAST_SAMPLE_VALUES = 2**20, 32
 _LEAST_BUFFER = 256
 _PROBED_BYTES = 2**12
 
