@@ -17,6 +17,8 @@ from .reading import reading_flags
 from .summary import agreement_figure, error_figure, latency_row
 
 _SHOWN = 8
+# The facts that a folder's summary gives of each model.
+_COLUMNS = ("error", "agreement", "inputs", "latency")
 
 _FLAGS = [
     *group(
@@ -75,14 +77,17 @@ def _show_verdict(passed: bool, converted: Path) -> None:
 
 
 def _finish_several(result: core.FolderResult[core.VerifyResult], converted: Path) -> NoReturn:
-    """A column for each labelled fact that one model's summary has."""
-    facts = {id(m): dict(_facts(m.report)) for m in result.results.values() if m.error is not None}
-    labels = [label for label in next(iter(facts.values()), ()) if label not in ("", "outputs")]
+    def facts(model: core.VerifyResult) -> dict[str, str]:
+        return {} if model.error is None else dict(_facts(model.report))
+
+    known = [facts(model) for model in result.results.values()]
+    labels = [label for label in _COLUMNS if any(label in each for each in known)]
     errors = [model.error for model in result.results.values() if model.error is not None]
     shares = [model.agreement for model in result.results.values() if model.agreement is not None]
     tell(result, {"error": max(errors, default=None), "agreement": min(shares, default=None)})
     _show_verdict(result.passed, converted)
-    show_models(result, labels, lambda m: [facts.get(id(m), {}).get(key, "-") for key in labels])
+    show_models(result, labels, lambda m: [facts(m).get(label, "-") for label in labels])
+    console.fields(labelled("run", sorted({each["run"] for each in known if "run" in each})))
     finish_folder(result)
 
 
