@@ -139,6 +139,9 @@ class Magnitudes:
             return max(
                 sizes[0] * factor, bias * (1 if op.attrs.get("bias_after_scale", 1) else factor)
             )
+        if kind in ("multiply", "divide") and len(sizes) == 2 and _is_deviation(operands[1]):
+            ratio = sizes[0] * sizes[1] if kind == "multiply" else sizes[0] / max(sizes[1], 1)
+            return max(ratio, min(sizes[0], 1.0))
         if kind == "multiply":
             return math.prod(sizes)
         if kind == "divide" and len(sizes) == 2:
@@ -177,6 +180,11 @@ class Magnitudes:
             if value not in biases and (value.cell.persistable or is_extreme):
                 size *= self[value]
         return max([size, *(self[bias] for bias in biases)])
+
+
+def _is_deviation(value: Value) -> bool:
+    """Data that is normalised by a large one was large itself, and does not become tiny."""
+    return value.producer is not None and value.producer.kind in ("sqrt", "rsqrt")
 
 
 def _clipped(size: float, low: float | None, high: float | None) -> float:

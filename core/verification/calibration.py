@@ -52,14 +52,18 @@ def calibrate(
     goal: Goal,
     progress: Progress,
     runtime: Runtime | None = None,
+    original: SavedModel | None = None,
 ) -> Calibration:
-    """Runs in a child process. `options` are resolved. A `runtime` gives all the outputs."""
+    """Runs in a child process. `options` are resolved. A `runtime` gives all the outputs.
+
+    `original` gives the outputs to meet, where a pass has changed what `model` computes.
+    """
     executor = Executor()
     plain = Conversion(
         read_program(model.path), model.weights, options, context, runtime or executor
     )
     with tempfile.TemporaryDirectory() as folder:
-        state = _Calibrator(plain, executor, files, goal, progress, Path(folder))
+        state = _Calibrator(plain, original, executor, files, goal, progress, Path(folder))
         conversion = state.mended()
         regions = list(conversion.options.region[len(options.region) :])
         section = state.section(conversion)
@@ -70,6 +74,7 @@ class _Calibrator:
     def __init__(
         self,
         plain: Conversion,
+        original: SavedModel | None,
         executor: Executor,
         files: list[Path],
         goal: Goal,
@@ -85,12 +90,15 @@ class _Calibrator:
         # Of the conversion that was last judged.
         self.scores: dict[Path, Scores] = {}
         self.warnings: list[str] = []
-        self._run_original(folder)
+        self._run_original(original, folder)
         self._measure_ranges()
 
-    def _run_original(self, folder: Path) -> None:
+    def _run_original(self, saved: SavedModel | None, folder: Path) -> None:
         program = self.plain.program
-        original = load_original(self.plain.runtime, program, self.plain.weights)
+        source = (
+            (read_program(saved.path), saved.weights) if saved else (program, self.plain.weights)
+        )
+        original = load_original(self.plain.runtime, *source)
         with self.progress.task("Running the original", len(self.files)) as advance:
             for file in self.files:
                 _, expected = run_on_file(original, program, file)
@@ -190,6 +198,8 @@ class _Calibrator:
         if math.isinf(whole.error) or self.limits.min_agreement:
             reached = f"the nearest had {self._figures(whole)}"
         remedy = "Lower --min-agreement, raise" if self.limits.min_agreement else "Raise"
+        if nearest.options.clamp_masks:
+            remedy = f"Leave out --clamp-masks if a row is masked throughout, {remedy.lower()}"
         return CheckError(
             f"{self.limits} cannot be met with anything in {nearest.options.dtype}: "
             f"{reached}, with {lowered} lowered.{where}",

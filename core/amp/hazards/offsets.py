@@ -71,10 +71,10 @@ def _cancelled_constants(survey: Survey, finder: "_Finder") -> Findings:
     """`mask * 1e9 - 1e9` is 0 only if the product is not rounded on the way."""
     ends = []
     for op in survey.flow.ops:
-        data, constant = survey.data(op), finder.constant_added(op)
+        constant = finder.constant_added(op)
         is_rounded = constant >= LONG and math.frexp(constant)[0] % ROUNDING_ERROR[survey.dtype]
-        if is_rounded and [survey.sizes[node] for node in data] == [constant]:
-            ends.append((data[0], op))
+        if is_rounded and [survey.sizes[node] for node in survey.data(op)] == [constant]:
+            ends.append((survey.data(op)[0], op))
     for op, cause in (*((op, op) for _, op in ends), *survey.back_from(ends, finder.coarse)):
         text = f"{cause.type} cancels a constant that {survey.dtype} would round first"
         yield op, Reason("offset", text, None if op is cause else cause)
@@ -119,6 +119,8 @@ class _Finder:
 
     def sum_in(self, op: Op) -> _Sum | None:
         survey = self.survey
+        if not (op.kind == "scale" or _addends(op, survey)):
+            return None
         data = [node for node in survey.data(op) if node not in self.whole]
         if not data:
             return None
@@ -145,7 +147,7 @@ class _Finder:
 
     def _size(self, node: Value) -> float:
         is_fixed = node in self.whole or self.survey.is_constant(node)
-        return (self.survey.face_values if is_fixed else self.survey.sizes)[node]
+        return self.survey.face_value(node) if is_fixed else self.survey.sizes[node]
 
 
 def _addends(op: Op, survey: Survey) -> list[Value]:

@@ -31,9 +31,9 @@ _MOST_FACTORS = 4
 
 def squares(survey: Survey) -> Findings:
     flow, factors = survey.flow, _Factors(survey)
-    repeating = {op for op in flow.ops if factors.repeats(op)}
-    if not repeating:
+    if not any(map(factors.may_repeat, flow.ops)):
         return
+    repeating = {op for op in flow.ops if factors.repeats(op)}
     summing, wide = _before_roots(survey, repeating), dict[Value, Op]()
     for op in survey.passes:
         source = next((wide[node] for node in flow.sources(op) if node in wide), None)
@@ -91,6 +91,11 @@ class _Factors:
         self._identities: dict[Value, int] = {}
         self._factors: dict[Value, frozenset[int]] = {}
         self._lengths: set[Value] = set()
+
+    def may_repeat(self, op: Op) -> bool:
+        """A quick test, which spares most convolutional networks the search."""
+        varying = [value for value in self._multiplied(op) if not value.cell.persistable]
+        return len(varying) > 1 or op.kind in _SQUARES or _is_power(op)
 
     def repeats(self, op: Op) -> bool:
         """Takes note of the op's results, and says whether it squares."""

@@ -84,16 +84,19 @@ class Survey:
     def data(self, op: Op) -> list[Value]:
         return [node for node in self.flow.sources(op) if not self.is_constant(node)]
 
+    def face_value(self, node: Value) -> float:
+        is_stored = node.cell.persistable and node.name in self.peaks
+        return self.peaks[node.name] if is_stored else self.face_values[node]
+
     def factor(self, op: Op, node: Value) -> float:
         """By how much an elementwise op magnifies this operand, at face value."""
         if op.kind == "scale":
-            factor = self.face_values.constant(op, "scale")
+            factor = self.sizes.constant(op, "scale")
             return 1.0 if factor is None else factor
         other = next((n for n in self.nodes(op, "x", "y") if n is not node), None)
         if other is None or op.kind not in ("multiply", "divide"):
             return 1.0
-        is_stored = other.cell.persistable and other.name in self.peaks
-        size = self.peaks[other.name] if is_stored else self.face_values[other]
+        size = self.face_value(other)
         if op.kind == "multiply":
             return size
         return 1 / size if size and self.nodes(op, "x") == [node] else 1.0

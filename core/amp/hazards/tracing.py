@@ -77,4 +77,8 @@ def _need_before(op: Op, node: Value, need: Need, survey: Survey) -> Need:
     if op.kind in SUMS:
         bases = (not survey.is_constant(n) or sizes[n] * need.gain > need.span / 8 for n in others)
         return need._replace(is_step=need.is_step or any(bases))
-    return need._replace(gain=need.gain * survey.factor(op, node))
+    factor = survey.factor(op, node)
+    if op.kind == "divide" and any(other.size != 1 for other in others):
+        # Only the largest of several divisors is known, and the others are sizes of the image.
+        factor = max(factor, 1 / need.span)
+    return need._replace(gain=need.gain * factor)

@@ -35,9 +35,12 @@ def convert_inference(job: Job) -> Rewrite:
     originals, found, notes = weights, dict[str, float](), list[str]()
     if weights is not None:
         weights, found, notes = _folded(job, weights)
+    unclamped = None
+    if options.clamp_masks and job.inputs and weights:
+        unclamped = serialise_program(program), weights
     weights, found, masks = clamped(job, weights, found)
     context = Context(found, stores_low=not options.no_params)
-    calibration = _calibration(job, weights, context) if job.inputs and weights else None
+    calibration = _calibration(job, weights, context, unclamped) if job.inputs and weights else None
     if calibration:
         options = replace(options, region=(*options.region, *calibration.regions))
 
@@ -87,7 +90,9 @@ def _folded(job: Job, weights: Weights) -> tuple[Weights, dict[str, float], list
     return folded, found, [f"folded {count} into convolutions, in float32"] if wanted else []
 
 
-def _calibration(job: Job, weights: Weights, context: Context) -> "Calibration":
+def _calibration(
+    job: Job, weights: Weights, context: Context, unclamped: tuple[bytes, Weights] | None
+) -> "Calibration":
     from ...data.feeds import checked_files
     from ...execution.child import run_in_child
     from ...execution.deployed import runtime_for
@@ -102,6 +107,10 @@ def _calibration(job: Job, weights: Weights, context: Context) -> "Calibration":
     with TemporaryDirectory() as folder:
         model = SavedModel(Path(folder, job.path.name), weights)
         model.path.write_bytes(serialise_program(job.main))
+        original = None
+        if unclamped:
+            original = SavedModel(Path(folder, f"unclamped.{job.path.name}"), unclamped[1])
+            original.path.write_bytes(unclamped[0])
         return run_in_child(
             calibrate,
             model,
@@ -111,6 +120,7 @@ def _calibration(job: Job, weights: Weights, context: Context) -> "Calibration":
             goal,
             progress=job.progress,
             runtime=runtime,
+            original=original,
         )
 
 

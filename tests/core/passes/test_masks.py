@@ -106,6 +106,13 @@ def test_bfloat16_needs_only_the_lowest_float_clamped(convert):
     assert emulation_error(result, {"x": X, "mask": MASK}) < 2e-2
 
 
+def test_inputs_are_judged_against_the_model_before_it_was_clamped(convert, tmp_path):
+    np.savez(tmp_path / "empty.npz", x=10 * X, mask=0 * MASK)
+    with pytest.raises(core.CheckError) as failure:
+        convert(f"{PADDING}m = add(s, k)", inputs=tmp_path / "empty.npz")
+    assert "--clamp-masks" in failure.value.remedy
+
+
 def test_a_training_program_is_refused():
     with pytest.raises(core.InputError, match="--clamp-masks is for inference"):
         core.convert(SAMPLES / "ctr/pir/main.json", dry_run=True, clamp_masks=True)
