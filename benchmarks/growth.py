@@ -37,7 +37,8 @@ def save_stack(folder: Path, format: str, layers: int, width: int) -> None:
         w = builder.input("w", "float32", (width, width), persistable=True)
         b = builder.input("b", "float32", (width,), persistable=True)
         w.cell.is_parameter = b.cell.is_parameter = True
-        h = builder.call("add", x=builder.call("matmul", x=x, y=w), y=b)
+        h = builder.call("matmul", x=x, y=w, transpose_x=False, transpose_y=False)
+        h = builder.call("add", x=h, y=b)
         h = builder.call("softmax", x=builder.call("relu", x=h), axis=-1)
         x = builder.call("tanh", x=builder.call("add", x=h, y=x))
     builder.fetch(x)

@@ -15,6 +15,9 @@ from ..ir.model import Program, Value
 from .emulation import for_device, rounded
 from .session import Session
 
+# About 3,000 ops. A longer program compiles the rest on each run, and so takes no more memory.
+_MOST_KEPT_SEGMENTS = 8
+
 
 class Executor:
     """The `Runtime` that emulates low precision on a CPU.
@@ -23,7 +26,7 @@ class Executor:
     """
 
     def __init__(self, device: str = "cpu") -> None:
-        self.device, self.session = device, Session(device)
+        self.device, self.session = device, Session(device, _MOST_KEPT_SEGMENTS)
         # Where each tensor in the session came from, and the dtype that it was rounded to.
         self.held: dict[str, tuple[Record, str | None]] = {}
 

@@ -13,7 +13,7 @@ from ..formats.weights import Weights
 from ..ir.dtypes import FLOATS, FP32, LOW
 from ..ir.model import Program
 from ..targets.pass_lists import default_passes
-from .session import Session, load_paddle
+from .session import Session, load_paddle, native_desc
 
 # As the Predictor sets them on a GPU. Python can hand a pass flags, but no whole numbers.
 _FLAGS = {"use_gpu": True} | dict.fromkeys(
@@ -72,7 +72,7 @@ class _DescGraph:
         self._load(path.read_bytes())
 
     def _load(self, data: bytes) -> None:
-        self.native = self.core.ProgramDesc(data)  # the graph refers to it without owning it
+        self.native = native_desc(data)  # the graph refers to it without owning it
         self.graph = self.core.Graph(self.native)
         self.graph.set_not_owned("__param_scope__", self.session.scope)
 

@@ -1,6 +1,7 @@
 """Runs programs of either format in Paddle. Use it only in a child process or an actor."""
 
 import ctypes
+import math
 import os
 import tempfile
 import warnings
@@ -83,16 +84,17 @@ class _Compiled:
     empties: list[str]
     # Paddle refers to the program without owning it.
     native: Any
-    is_reusable: bool
 
 
 class Session:
     """A scope of stored tensors, and the programs that have run in it.
 
     A program is compiled when first run with given feeds and fetches: do not edit it afterwards.
+    Of a ProgramDesc, whose compiled ops take 40 kB each, only `most_kept` segments stay compiled.
     """
 
-    def __init__(self, device: str = "cpu") -> None:
+    def __init__(self, device: str = "cpu", most_kept: float = math.inf) -> None:
+        self._most_kept = most_kept
         self._paddle = load_paddle()
         self._core = core = self._paddle.base.core
         if device == "gpu" and not (core.is_compiled_with_cuda() and core.get_cuda_device_count()):
@@ -102,7 +104,7 @@ class Session:
             )
         self._place = core.CUDAPlace(0) if device == "gpu" else core.CPUPlace()
         self._scope = core.Scope()
-        self._compiled: dict[tuple[Any, ...], list[_Compiled]] = {}
+        self._compiled: dict[tuple[Any, ...], list[Segment | _Compiled]] = {}
         self._rows: set[str] = set()
         weakref.finalize(self, _release, self._compiled, self._scope).atexit = False
 
@@ -180,16 +182,16 @@ class Session:
         """Gives each of `fetch` soon after it is made: with their `sizes`, in bounded memory."""
         self.update(feeds)
         key = (program, tuple(feeds), tuple(fetch))
-        if key not in self._compiled:
+        steps = self._compiled.get(key) or [*segments(program, fetch, sizes or {})]
+        for place, step in enumerate(steps):
             with _executing(program.format):
-                parts = segments(program, fetch, sizes or {})
-                self._compiled[key] = [self._compile(part, feeds, len(parts) > 1) for part in parts]
-        steps = self._compiled[key]
-        if not all(step.is_reusable for step in steps):
-            del self._compiled[key]
-        for step in steps:
-            self.update(step.fills)
-            with _executing(program.format):
+                if isinstance(segment := step, Segment):
+                    step = self._compile(segment, feeds, len(steps) > 1)
+                    if self._stays_compiled(segment.program, place):
+                        steps[place] = step
+                    self._compiled[key] = steps
+                assert isinstance(step, _Compiled)
+                self.update(step.fills)
                 fetched = step.executor.run([], False)._move_to_list()
             for name in step.empties:
                 self._scope.find_var(name).get_tensor()._clear()
@@ -200,6 +202,12 @@ class Session:
         """Frees what was compiled for a program that will not run again."""
         for key in [key for key in list(self._compiled) if key[0] is program]:
             self._compiled.pop(key, None)
+
+    def _stays_compiled(self, program: Program, place: int) -> bool:
+        if program.format == "pir":
+            return True
+        # No op empties a ProgramDesc tensor array, so a second run would append to the first's.
+        return place < self._most_kept and all(value.form != "array" for value in program.values())
 
     def _read(self, name: str) -> Any:
         variable = self._scope.find_var(name)
@@ -234,15 +242,13 @@ class Session:
         place.set_place(self._place)
         plan = core.Plan([core.Job("default")], {"default": native})
         executor = core.StandaloneExecutor(place, plan, self._scope)
-        # No op empties a ProgramDesc tensor array, so a second run would append to the first's.
-        has_array = program.format == "desc" and any(v.form == "array" for v in program.values())
         places = dict(zip(segment.fetch, sources, strict=True))
-        return _Compiled(executor, places, fills, segment.empties, native, not has_array)
+        return _Compiled(executor, places, fills, segment.empties, native)
 
     def _native(self, program: Program) -> Any:
         data = serialise_program(program)
         if program.format == "desc":
-            return _prepared(self._core.ProgramDesc(data))
+            return _with_gradient_defaults(native_desc(data))
         if not hasattr(self._core, "deserialize_pir_program"):
             raise RunError(
                 f"Paddle {self._paddle.__version__} cannot run a PIR program.",
@@ -256,21 +262,31 @@ class Session:
         return native
 
 
-def _prepared(native: Any) -> Any:
-    defaults = cache(load_paddle().base.core.get_op_attrs_default_value)
-    for block in map(native.block, range(native.num_blocks())):
-        for op in map(block.op, range(block.op_size())):
-            # The executor would keep several copies of it, which outweigh a small op.
-            op.remove_attr("op_callstack")
-            # Paddle fills in the flags that an op gained in later releases, but not its gradient's.
-            if op.type().endswith("_grad"):
-                for name, default in defaults(op.type().removesuffix("_grad").encode()).items():
-                    if isinstance(default, bool) and not op.has_attr(name):
-                        op._set_bool_attr(name, default)
+def native_desc(data: bytes) -> Any:
+    """Without call stacks: Paddle keeps several copies of each, which outweigh a small op."""
+    native = load_paddle().base.core.ProgramDesc(data)
+    for op in _native_ops(native):
+        op.remove_attr("op_callstack")
     return native
 
 
-def _release(compiled: dict[Any, list[_Compiled]], scope: Any) -> None:
+def _native_ops(native: Any) -> Iterator[Any]:
+    for block in map(native.block, range(native.num_blocks())):
+        yield from map(block.op, range(block.op_size()))
+
+
+def _with_gradient_defaults(native: Any) -> Any:
+    """Paddle fills in the flags that an op gained in later releases, but not its gradient's."""
+    defaults = cache(load_paddle().base.core.get_op_attrs_default_value)
+    for op in _native_ops(native):
+        if op.type().endswith("_grad"):
+            for name, default in defaults(op.type().removesuffix("_grad").encode()).items():
+                if isinstance(default, bool) and not op.has_attr(name):
+                    op._set_bool_attr(name, default)
+    return native
+
+
+def _release(compiled: dict[Any, Any], scope: Any) -> None:
     compiled.clear()
     scope._remove_from_pool()
 

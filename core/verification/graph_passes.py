@@ -19,7 +19,7 @@ from .comparison import Comparison, SavedModel
 
 _FAULTS_SHOWN = 3
 # Some of the passes take time with the square of the number of ops.
-_MOST_OPS = {"desc": 2000, "pir": 6000}
+_MOST_OPS = {"desc": 1500, "pir": 6000}
 
 
 @dataclass

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from ampify.core.data.seeding import seeded_feeds
-from ampify.core.execution import segments
+from ampify.core.execution import executor, segments
 from ampify.core.execution.executor import Executor
 from ampify.core.execution.session import Session
 from ampify.core.formats.arrays import Lod
@@ -24,6 +24,7 @@ def test_a_program_gives_the_same_in_segments_run_after_run(name, format, monkey
     weights, feeds = find_weights(program, path), next(iter(seeded_feeds(program, {})))
     whole = Executor().load(program, weights).run(feeds)
     monkeypatch.setattr(segments, "_MOST_OPS", 3)
+    monkeypatch.setattr(executor, "_MOST_KEPT_SEGMENTS", 1)
     assert len(parts_of(program)) > 1
     runner = Executor().load(program, weights)
     for _ in range(2):
