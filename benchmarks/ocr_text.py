@@ -3,7 +3,7 @@
     python benchmarks/ocr_text.py PYTHON MODELS PHOTOS [KEYWORD=VALUE ...]
 
 PYTHON has paddleocr 2 or 3, which is not among ampify's extras. MODELS holds det/, rec/ and, for
-paddleocr 2, cls/. The keywords go to PaddleOCR().
+paddleocr 2, cls/. `inputs=DIR` goes to convert, and the other keywords to PaddleOCR().
 """
 
 import ast
@@ -64,8 +64,10 @@ def literal(text):
 def main(python, models, *arguments):
     from ampify import core
 
+    inputs = dict(pair.split("=", 1) for pair in arguments[1:]).get("inputs")
+    arguments = [word for word in arguments if not word.startswith("inputs=")]
     with tempfile.TemporaryDirectory() as folder:
-        result = core.convert(models, Path(folder, "cpu"), target="cpu")
+        result = core.convert(models, Path(folder, "cpu"), target="cpu", inputs=inputs)
         assert result.passed, result.failures
         original, converted = (read_in(python, m, arguments) for m in (models, result.output))
     print(f"{len(original)} photos; the same lines: {same_lines(original, converted, 0)}")

@@ -45,11 +45,12 @@ def show_conversions(result: FolderResult[ConvertResult]) -> None:
         f"{name}/{file}" for name, report in reports.items() for file in report["companions"]
     ]
     rows = [target_row(first)] if first else []
-    for name, report in reports.items():
-        rows += [(label, f"{name}: {text}") for label, text in section_rows(report)]
     console.fields(rows + _names_row("carried", [*result.companions, *carried]))
     notes: dict[str, list[str]] = {}
     for name, report in reports.items():
+        if sections := section_rows(report):
+            console.line(name, bold=True)
+            console.fields(sections)
         for note in report["notes"]:
             notes.setdefault(note, []).append(name)
     for note, names in notes.items():
