@@ -101,6 +101,11 @@ def test_outputs_are_paired_by_position_and_a_new_name_is_told(tmp_path):
 def test_the_samples_pass_on_seeded_feeds(tmp_path, name, dtype, format):
     convert(SAMPLES / name / format, tmp_path, level="O2", dtype=dtype)
     result = verify(SAMPLES / name / format, tmp_path)
+    if (format, dtype) == ("desc", "bfloat16") and name != "cnn":
+        # Paddle Inference would turn each of its matmuls into an op without a bfloat16 kernel.
+        assert result.error == 0
+        assert "nothing in the converted program is in low precision" in result.report["warnings"]
+        return
     assert 0 < result.error <= result.report["tolerance"]
     assert [warning[:21] for warning in result.report["warnings"]] == ["the feeds were seeded"]
 
