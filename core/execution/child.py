@@ -1,5 +1,6 @@
 """Runs a function in a fresh process, so that Paddle's crashes and noise stay there."""
 
+import gc
 import os
 import pickle
 import signal
@@ -138,6 +139,8 @@ def serve() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # A long program is millions of objects, which the default has the collector walk too often.
+    gc.set_threshold(50_000)
     try:
         function, args, kwargs, has_progress = pickle.load(lifeline)
         threading.Thread(target=_watch, args=(lifeline.fileno(),), daemon=True).start()
