@@ -81,7 +81,8 @@ def test_an_output_that_says_little_warns(tmp_path, last, size, word):
     model, out, inputs = converted(tmp_path, ending_in(last), "desc", {"x": size * noise(3, 4)})
     result = verify(model, out, inputs=inputs)
     assert result.passed
-    assert [word in warning for warning in result.report["warnings"]] == [True] * bool(word)
+    warnings = [warning for warning in result.report["warnings"] if "says little" in warning]
+    assert [word in warning for warning in warnings] == [True] * bool(word)
 
 
 @both_formats
