@@ -93,9 +93,10 @@ _FLAGS = [
         flag("--endpoints", metavar="HOST:PORT,...", help="Fleet's servers. [loopback]"),
     ),
 ]
+_COMMON = ("--output", "--startup", "--target", "--dtype", "--inputs", "--servers")
 
 
-@click.command("convert", cls=GroupedCommand, params=_FLAGS)
+@click.command("convert", cls=GroupedCommand, params=_FLAGS, common=_COMMON)
 @click.argument("models", metavar="MODEL...", nargs=-1, required=True, type=PATH)
 @common_options
 def command(models: tuple[Path, ...], **flags: Any) -> None:
@@ -105,8 +106,8 @@ def command(models: tuple[Path, ...], **flags: Any) -> None:
 
     \b
     Examples:
-      ampify convert det/inference.pdmodel
-      ampify convert det --level O2 --inputs pages.npz --tolerance 2e-3
+      ampify convert det/inference.pdmodel --target cpu
+      ampify convert det --target openvino --dtype bfloat16 --inputs feeds
       ampify convert main.pdmodel --startup startup.pdmodel
       ampify convert main.pdmodel --startup startup.pdmodel --servers 2 --trainers 2
     """

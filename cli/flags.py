@@ -11,6 +11,7 @@ from ampify.core.options import TARGETS
 
 # Whether a path exists or can be read is for core to say, in its own words.
 PATH = click.Path(path_type=Path, readable=False)
+_COMMON = "Most jobs need only these"
 
 
 class Word(click.types.StringParamType):
@@ -37,11 +38,19 @@ class Flag(click.Option):
 
 
 class GroupedCommand(click.Command):
+    """Help shows the flags in `common` first, and the rest in their groups."""
+
+    def __init__(self, *args: Any, common: Sequence[str] = (), **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._common = common
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        groups: dict[str, list[tuple[str, str]]] = {}
+        groups: dict[str, list[tuple[str, str]]] = {_COMMON: []} if self._common else {}
         for param in self.get_params(ctx):
             if isinstance(param, click.Option) and (record := param.get_help_record(ctx)):
-                groups.setdefault(getattr(param, "group", "Output"), []).append(record)
+                is_common = not set(param.opts).isdisjoint(self._common)
+                title = _COMMON if is_common else getattr(param, "group", "Output")
+                groups.setdefault(title, []).append(record)
         for title, records in groups.items():
             with formatter.section(title):
                 formatter.write_dl(records)
@@ -60,7 +69,7 @@ def group(title: str, *flags: Flag) -> list[click.Parameter]:
 
 
 def target_flag(default: str) -> Flag:
-    return flag("--target", type=Word(TARGETS), help=f"The runtime that it is for. {default}")
+    return flag("--target", type=Word(TARGETS), help=f"Where it will run. {default}")
 
 
 def gates() -> list[click.Parameter]:

@@ -40,9 +40,10 @@ def ampify() -> None:
 
     \b
     Examples:
-      ampify convert det/inference.pdmodel -o det_fp16
-      ampify inspect det_fp16
-      ampify verify det det_fp16 --inputs pages.npz
+      ampify convert det/inference.pdmodel --target cpu -o det_cpu
+      ampify verify det det_cpu --inputs pages.npz
+      ampify convert main.pdmodel --startup startup.pdmodel --servers 2 -o job
+      ampify train job --data day1/ --save trained.npz
 
     \b
     Exit codes: 0 done, 1 a check failed, 2 bad usage or input, 3 the environment failed.

@@ -50,9 +50,18 @@ _FLAGS = [
         flag("--timeout", type=int, metavar="SECONDS", help="How long fleet's roles wait. [60]"),
     ),
 ]
+_COMMON = (
+    "--data",
+    "--epochs",
+    "--batch-size",
+    "--eval-data",
+    "--save",
+    "--checkpoint",
+    "--resume",
+)
 
 
-@click.command("train", cls=GroupedCommand, params=_FLAGS)
+@click.command("train", cls=GroupedCommand, params=_FLAGS, common=_COMMON)
 @click.argument("folder", metavar="DIR", type=PATH)
 @click.argument("more_data", metavar="", nargs=-1)
 @common_options

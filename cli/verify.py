@@ -27,7 +27,12 @@ _FLAGS = [
         flag(
             "--inputs", type=PATH, help="An .npz, a folder of them, or file.py:function. [seeded]"
         ),
-        flag("--tolerance", type=float, metavar="T", help="[1e-2; 1e-1 for bfloat16]"),
+        flag(
+            "--tolerance",
+            type=float,
+            metavar="T",
+            help="Exit 1 if the error is larger. [1e-2; 1e-1 for bfloat16]",
+        ),
         *agreement_flags("Exit 1 if a smaller share of the answers is the same."),
         flag("--shape", multiple=True, metavar="NAME=1,3,..", help="A seeded feed's shape."),
         flag("--params", type=PATH, help="The original's weights, if not beside its program."),
@@ -41,9 +46,10 @@ _FLAGS = [
         flag("--init", type=PATH, help="An .npz or .pdparams of parameters to start from."),
     ),
 ]
+_COMMON = ("--inputs", "--tolerance", "--min-agreement")
 
 
-@click.command("verify", cls=GroupedCommand, params=_FLAGS)
+@click.command("verify", cls=GroupedCommand, params=_FLAGS, common=_COMMON)
 @click.argument("original", type=PATH)
 @click.argument("converted", type=PATH)
 @common_options

@@ -21,6 +21,20 @@ def test_help_has_examples(command):
     assert done.code == 0 and "Examples:" in done.out
 
 
+@pytest.mark.parametrize(
+    ("command", "common", "rare"),
+    [
+        ("convert", "--target", "--incr-ratio"),
+        ("verify", "--min-agreement", "--device"),
+        ("train", "--resume", "--timeout"),
+    ],
+)
+def test_help_starts_with_the_few_flags_that_most_jobs_need(command, common, rare):
+    first, rest = ampify(command, "--help").out.split("need only these:\n")[1].split("\n\n", 1)
+    assert common in first and rare in rest
+    assert sum(line.startswith("  -") for line in first.splitlines()) <= 7
+
+
 def test_a_misspelt_command_gets_a_suggestion():
     done = ampify("covert")
     assert done.code == 2 and "Did you mean convert" in done.err
