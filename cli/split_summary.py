@@ -1,6 +1,6 @@
 """A split in a few lines: the roles, the placement and the traffic."""
 
-from ampify.core.report.sections import PlacedEntry, SplitSection, Traffic
+from ampify.core.report.sections import PlacedEntry, SplitSection, Traffic, choice_of_auto
 from ampify.core.report.units import counted, size
 
 from .console import labelled
@@ -14,7 +14,7 @@ def split_rows(split: SplitSection) -> list[tuple[str, str]]:
     )
     merges = f", merging every {counted(split['k_steps'], 'step')}" if split["k_steps"] else ""
     rows = [("split", f"{roles} on {split['runtime']}, {split['mode']}{merges}")]
-    if estimate := split["estimate"]:
+    if estimate := choice_of_auto(split):
         needed, memory = size(estimate["needed_bytes"]), size(estimate["trainer_memory"])
         rows.append(("auto mode", f"{estimate['mode']}: {estimate['reason']}"))
         rows.append(("", f"geo would need {needed} of {memory}"))

@@ -91,3 +91,9 @@ class SplitSection(TypedDict):
     servers: list[ServerEntry]
     on_trainers: list[str]
     traffic: Traffic
+
+
+def choice_of_auto(split: SplitSection) -> EstimateEntry | None:
+    """Every split has an estimate, which explains only the mode that it leads to."""
+    estimate = split["estimate"]
+    return estimate if estimate and estimate["mode"] == split["mode"] else None

@@ -58,5 +58,8 @@ def folded(count: int, *children: str) -> Html:
 
 
 def listed(texts: Sequence[str], most: int = 8) -> Html:
-    rest = folded(len(texts) - most, ", ".join(texts[most:]))
-    return joined([", ".join(texts[:most]) or "none", rest])
+    def with_commas(part: Sequence[str]) -> Html:
+        return Html(", ".join(joined([text]) for text in part))
+
+    rest = folded(len(texts) - most, with_commas(texts[most:]))
+    return joined([with_commas(texts[:most]) or "none", rest])

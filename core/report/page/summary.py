@@ -5,7 +5,7 @@ import math
 
 from ...ir.dtypes import LOW
 from ..grouping import KeptGroup, fp32_groups
-from ..schema import DataSection, Report, Tensor
+from ..schema import DataSection, FusionEntry, Report, Tensor
 from ..units import counted, share, size
 from .markup import Html, facts, joined, listed, meter, section, table, tag
 from .training import split_section, training_section
@@ -21,8 +21,8 @@ def heading(report: Report) -> Html:
 
 def links(report: Report) -> Html:
     """To the sections that only some reports have."""
-    titles = {"training": "Training", "split": "Servers"}
-    return joined(tag("a", title, href=f"#{key}") for key, title in titles.items() if key in report)
+    titles = {"fusions": "Fusions", "training": "Training", "split": "Servers"}
+    return joined(tag("a", text, href=f"#{key}") for key, text in titles.items() if report.get(key))
 
 
 def summary(report: Report) -> Html:
@@ -35,6 +35,7 @@ def summary(report: Report) -> Html:
             *(tag("p", tag("b", kind), " ", text, class_=kind.lower()) for kind, text in messages),
             _settings(report),
             _kept(report),
+            _fusions(report.get("fusions", [])),
             training_section(report["training"]) if "training" in report else "",
             split_section(report["split"]) if "split" in report else "",
         ]
@@ -73,11 +74,17 @@ def _measured(data: DataSection) -> list[Html]:
     detail = f"on {counted(data['files'], 'input file')}"
     if data["tolerance"]:
         detail += f", with a tolerance of {data['tolerance']:g}"
+    how = f"run in {data['runtime']}" if data["runtime"] else "emulated"
     by = f"of the answers, by {', '.join(dict.fromkeys(data['metrics']))}"
-    return [
-        _figure("Error", _scientific(data["error"]), detail),
+    figures = [
+        _figure("Error", _scientific(data["error"]), f"{detail}, {how}"),
         _figure("Agreement", share(data["agreement"]), by, data["agreement"]),
     ]
+    if latency := data["latency"]:
+        before, after = latency["original_ms"], latency["converted_ms"]
+        detail = f"{before:g} ms before, on one thread: {before / after:.2f} times the speed"
+        figures.append(_figure("Latency", f"{after:g} ms", detail))
+    return figures
 
 
 def _extremes(report: Report) -> Html:
@@ -123,6 +130,21 @@ def _kept_row(group: KeptGroup) -> list[str]:
         listed(types),
         f"{group.casts:,}",
     ]
+
+
+def _fusions(fusions: list[FusionEntry]) -> Html:
+    """A row for each pattern and fate."""
+    groups: dict[tuple[str, str | None], list[Html]] = {}
+    for fusion in (fusion for fusion in fusions if fusion["ops"]):
+        first, last = fusion["ops"][0], fusion["ops"][-1]
+        link = tag("a", f"{first} to {last}", href=f"#op={first}")
+        groups.setdefault((fusion["pattern"], fusion["why"]), []).append(link)
+    rows = [
+        [f"{len(places):,}", pattern, f"No: {why}" if why else "Yes", listed(places)]
+        for (pattern, why), places in groups.items()
+    ]
+    found = table(["#Times", "Pattern", "Still fused", "Ops"], rows)
+    return section("fusions", "What the runtime fuses", found) if rows else Html()
 
 
 def _tensors(tensors: list[Tensor]) -> str:

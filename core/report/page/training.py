@@ -11,9 +11,10 @@ from ..sections import (
     StartupEntry,
     Traffic,
     TrainingSection,
+    choice_of_auto,
 )
 from ..units import counted, size
-from .markup import Html, facts, joined, listed, meter, section, table, tag
+from .markup import Html, facts, folded, joined, listed, meter, section, table, tag
 
 _PARAMETERS_SHOWN = 200
 _SHARDS_SHOWN = 8
@@ -69,7 +70,7 @@ def split_section(split: SplitSection) -> Html:
         ("Roles", f"{roles}, on {split['runtime']}"),
         ("Mode", mode),
         ("Traffic", _traffic(split["traffic"])),
-        ("Trainer's memory", _estimate(split["estimate"]) if split["estimate"] else ""),
+        ("Trainer's memory", _estimate(estimate) if (estimate := choice_of_auto(split)) else ""),
         ("Kept on trainers", _names(split["on_trainers"])),
     ]
     return section(
@@ -94,7 +95,7 @@ def _estimate(estimate: EstimateEntry) -> Html:
         f"for {size(estimate['parameter_bytes'])} of parameters "
         f"and {size(estimate['activation_bytes'])} of activations"
     )
-    choice = f"Mode auto chooses {estimate['mode']}: {estimate['reason']}."
+    choice = f"So auto mode is {estimate['mode']}: {estimate['reason']}."
     return joined([need, tag("small", choice)])
 
 
@@ -129,10 +130,9 @@ def _shards(parameter: PlacedEntry) -> Html:
         return f"{unit} {span} on server {shard['server']}"
 
     shards = parameter["shards"]
-    places = [place(shard) for shard in shards[:_SHARDS_SHOWN]]
+    places = [tag("div", place(shard)) for shard in shards]
     if len(shards) == 1:
-        places = [f"whole, on server {shards[0]['server']}"]
-    elif len(shards) > len(places):
-        places.append(f"and {counted(len(shards) - len(places), 'more shard')}")
+        places = [tag("div", f"whole, on server {shards[0]['server']}")]
+    rest = places[_SHARDS_SHOWN:]
     remark = "sparse: only a batch's rows travel" if parameter["sparse"] else parameter["whole"]
-    return joined([*(tag("div", text) for text in places), tag("small", remark or "")])
+    return joined([*places[:_SHARDS_SHOWN], folded(len(rest), *rest), tag("small", remark or "")])

@@ -114,6 +114,15 @@ def test_a_split_page_shows_placement_and_traffic(runtime, unit, tmp_path):
     assert all(size(server["bytes"]) in text for server in split["servers"])
 
 
+@pytest.mark.parametrize("mode", ["sync", "auto"])
+def test_only_the_mode_that_was_chosen_is_explained(mode, tmp_path):
+    main, startup = training_programs("ctr", "desc")
+    result = convert(main, tmp_path / "out", startup=startup, servers=10, mode=mode)
+    text = Page(page_of(result)).text
+    assert ("auto mode is" in text) == (mode == "auto")
+    assert "and 2 more" in text and "on server 9" in text
+
+
 def test_the_page_refers_to_nothing_outside_itself(transformer):
     html = page_of(transformer)
     attributes = [attributes for _, attributes in Page(html).tags]

@@ -22,6 +22,7 @@ MEASURES = [
     {"number": 2, "largest": 7e4, "smallest": 1e-9, "error": 1e-3},
     {"number": 3, "largest": 12.0, "smallest": 1.0, "error": None},
 ]
+FUSIONS = [{"pattern": "attention", "ops": [1, 2, 3], "fuses": False, "why": "op 2 is float32"}]
 
 
 @pytest.fixture(scope="module")
@@ -67,9 +68,10 @@ def small(tmp_path_factory):
     (folder / "model.pdmodel").write_bytes(serialise_program(program))
     result = convert(folder / "model.pdmodel", folder / "out", no_params=True)
     data = {"files": 1, "tolerance": 1e-2, "error": 4e-3, "ops": MEASURES}
-    data |= {"agreement": 0.975, "metrics": ["top"]}
+    data |= {"agreement": 0.975, "metrics": ["top"], "runtime": "OpenVINO"}
+    data |= {"latency": {"original_ms": 8.0, "converted_ms": 5.0}}
     diff = (result.output / "report.diff").read_text("utf-8")
-    html = render_page(result.report | {"data": data}, diff)
+    html = render_page(result.report | {"data": data, "fusions": FUSIONS}, diff)
     (result.output / "report.html").write_text(html, "utf-8")
     return result.output
 
@@ -143,6 +145,18 @@ def test_the_largest_value_and_error_are_named_and_sort_first(visit, small):
     page.get_by_role("button", name="Error").click()
     assert column(page, 8)[:3] == ["1.0e-3", "2.5e-1", ""]
     page.locator("#range-chart").press("End")
+    expect(title(page)).to_have_text("3 relu")
+
+
+def test_latency_and_what_fuses_are_shown(visit, small):
+    page = visit(small)
+    expect(page.locator(".figures")).to_contain_text("run in OpenVINO")
+    expect(page.locator(".figures")).to_contain_text("5 ms8 ms before, on one thread: 1.60 times")
+    page.locator("nav").get_by_text("Fusions").click()
+    expect(page.locator("#fusions tbody")).to_have_text("1attentionNo: op 2 is float321 to 3")
+    page.get_by_text("1 to 3").click()
+    expect(page.locator("#selection")).to_contain_text("attention, no longer fused: op 2")
+    page.locator(".fusion a").last.click()
     expect(title(page)).to_have_text("3 relu")
 
 

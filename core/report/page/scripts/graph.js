@@ -76,6 +76,9 @@ function causesOf(node) {
 for (const { number, largest, smallest, error } of report.data?.ops ?? []) {
   Object.assign(report.ops[number], { largest: largest ?? Infinity, smallest, error });
 }
+for (const fusion of report.fusions ?? []) {
+  for (const number of fusion.ops) report.ops[number].fusion = fusion;
+}
 const measured = report.ops.filter((op) => op.largest !== undefined);
 
 for (const part of document.querySelectorAll(".scripted")) part.hidden = false;

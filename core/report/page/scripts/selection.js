@@ -34,6 +34,16 @@ function reasons(node) {
   return chain.length > 1 ? [title, element("ul", { className: "causes" }, steps)] : null;
 }
 
+function fusionOf({ fusion }) {
+  if (!fusion) return null;
+  const fate = fusion.fuses ? "fused into one op" : `no longer fused: ${fusion.why}`;
+  const member = (number) => [opLink(report.ops[number]), " · "];
+  return [
+    element("h3", {}, `Part of ${fusion.pattern}, ${fate}`),
+    element("div", { className: "fusion" }, folded(fusion.ops, 8, member)),
+  ];
+}
+
 function selection(node) {
   const action = (text, show) => element("button", { onclick: () => show(node) }, text);
   const close = element("button", { ariaLabel: "Close", onclick: () => go({ op: "" }) }, "×");
@@ -54,6 +64,7 @@ function selection(node) {
     ),
     nodeFacts(node),
     reasons(node),
+    fusionOf(node),
     element(
       "div",
       { className: "neighbours" },

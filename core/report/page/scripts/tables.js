@@ -5,8 +5,9 @@ const castNodes = nodes.filter((node) => node.cast);
 const reasonCode = (node) => (node.isAdded ? "added" : (node.reason?.code ?? "none"));
 
 function nodeWords(node) {
-  const { label, scope, block, reason, inputs, outputs } = node;
-  return [label, scope, block.title, reason?.text, reason?.code, inputs, outputs].join(" ");
+  const { label, scope, block, reason, fusion, inputs, outputs } = node;
+  const why = [reason?.text, reason?.code, fusion?.pattern];
+  return [label, scope, block.title, ...why, inputs, outputs].join(" ");
 }
 
 // Those that pass between ops come before weights and saved statistics.
