@@ -11,6 +11,7 @@ from ..ir.conventions import CONVENTIONS
 from ..ir.dtypes import FLOATS
 from ..ir.model import Format
 from ..options import MOST_ROLES
+from .hashed.spec import Hashing
 from .placement import Count, Shard
 
 Mode = Literal["sync", "async", "geo"]
@@ -37,7 +38,7 @@ class Channel(NamedTuple):
     tensors: dict[str, str]
 
 
-class Placement(Struct, frozen=True):
+class Placement(Struct, frozen=True, omit_defaults=True):
     """A parameter on the servers. `state` names the tensors that are cut as it is."""
 
     name: str
@@ -46,6 +47,8 @@ class Placement(Struct, frozen=True):
     sparse: bool
     state: tuple[str, ...]
     shards: tuple[Shard, ...]
+    # For a hash table, whose height is only declared. Its shards say which servers have keys.
+    hashing: Hashing | None = None
 
     def shard_on(self, server: int) -> Shard | None:
         return next((shard for shard in self.shards if shard.server == server), None)

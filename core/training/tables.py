@@ -11,6 +11,7 @@ from ..execution.session import Rows
 from ..formats.tensors import Array, numpy_dtype
 from ..partition.plan import Placement, SplitPlan
 from .gradients import Gradient, scaled
+from .hashed.index import KeyIndex, mixed
 
 Tensors = dict[str, Array]
 
@@ -23,13 +24,18 @@ class Push(NamedTuple):
     task: int = 0
     scale: float = 1.0
     overflow: bool = False
+    # For each hash table, trained or not, how often the batch held each of its `ids`.
+    tallies: Tensors = {}  # noqa: RUF012
 
 
 class TableClient(Protocol):
     """A trainer's way to the parameters: on servers, or in a copy that stands in for them."""
 
     def pull(self, ids: Mapping[str, Array], task: int = 0) -> Tensors:
-        """Those rows of each table, and what else the task must be given. Checks the ids."""
+        """Those rows of each table, and what else the task must be given. Checks the ids.
+
+        It changes nothing: a hash table counts and admits keys when they are pushed.
+        """
 
     def push(self, push: Push) -> None: ...
 
@@ -38,7 +44,7 @@ class TableClient(Protocol):
 
 
 class Route(NamedTuple):
-    """The ids at `places` are the `rows` of this server's shard."""
+    """The ids at `places` are the `rows` of this server's shard: of a hash table, its keys."""
 
     server: int
     places: Array
@@ -64,18 +70,23 @@ class Table:
         return np.zeros((count, self.width), kind)
 
     def checked(self, ids: Array) -> Array:
+        if self.placement.hashing:
+            return ids
         if len(outside := ids[(ids < 0) | (ids >= self.id_limit)]):
             raise InputError(
                 f"the data looks up row {outside[0]} of {self.placement.name}, "
                 f"which has {self.id_limit:,} rows.",
-                "Check the ids in --data.",
+                "Check the ids in --data, or convert with --hash-tables if they are hashed keys.",
             )
         return ids
 
     def routes(self, ids: Array) -> list[Route]:
         """One for each shard, even if it has none of the ids."""
         shards = self.placement.shards
-        rows, homes = np.divmod(self.checked(ids), len(shards))
+        if self.placement.hashing:
+            rows, homes = ids, mixed(ids).astype(np.uint32) % np.uint32(len(shards))
+        else:
+            rows, homes = np.divmod(self.checked(ids), len(shards))
         places = (np.flatnonzero(homes == position) for position in range(len(shards)))
         return [Route(s.server, own, rows[own]) for s, own in zip(shards, places, strict=True)]
 
@@ -93,7 +104,7 @@ def unscaled(push: Push, plan: SplitPlan) -> dict[str, Gradient]:
     """The gradients in the form in which a program that holds the whole tables has them."""
     found: dict[str, Gradient] = dict(push.gradients)
     for name, table in tables_of(plan).items():
-        if name in push.ids:
+        if name in push.ids and name in push.gradients:
             found[name] = Rows(push.ids[name], push.gradients[name], table.id_limit)
     return {name: scaled(gradient, 1 / (push.scale or 1)) for name, gradient in found.items()}
 
@@ -102,24 +113,24 @@ class RowCache:
     """A trainer's copies of some rows. `state` is what it keeps beside each, to write it back."""
 
     def __init__(self, table: Table) -> None:
-        self._slots: dict[int, int] = {}
+        self._index = KeyIndex()
         self.rows, self.state = table.zeros(0), table.zeros(0)
 
     def ids(self) -> Array:
         """In the order of their slots."""
-        return np.fromiter(self._slots, np.int64, len(self._slots))
+        return self._index.keys()
 
     def find(self, ids: Array) -> Array:
         """Each id's slot, or -1."""
-        return np.array([self._slots.get(row, -1) for row in ids.tolist()], np.int64)
+        return self._index.find(ids)
 
     def missing(self, ids: Array) -> Array:
         return np.unique(ids[self.find(ids) < 0])
 
     def add(self, ids: Array, rows: Array, state: Array | float = 0) -> None:
-        start, stop = len(self._slots), len(self._slots) + len(ids)
+        start, stop = len(self._index), len(self._index) + len(ids)
         if stop > len(self.rows):
             room = ((0, 2 * stop - len(self.rows)), (0, 0))
             self.rows, self.state = np.pad(self.rows, room), np.pad(self.state, room)
         self.rows[start:stop], self.state[start:stop] = rows, state
-        self._slots.update(zip(ids.tolist(), range(start, stop), strict=True))
+        self._index.add(ids)

@@ -42,8 +42,14 @@ class SyncClient:
         self._exchange()
 
     def fetch(
-        self, dtypes: Mapping[str, str], ids: Mapping[str, Array], scale: str | None = None
+        self,
+        dtypes: Mapping[str, str],
+        ids: Mapping[str, Array],
+        scale: str | None = None,
+        trains: bool = True,
     ) -> Tensors:
+        for request in self._outbox:
+            request.trains = trains
         routes = {name: self._tables[name].routes(own) for name, own in ids.items()}
         for name, dtype in dtypes.items():
             for shard in self._shards[name]:
@@ -67,17 +73,21 @@ class SyncClient:
 
     def _post(self, push: Push) -> None:
         """Every server gets a part, if only an empty one, so that all count the same updates."""
-        parts = [push._replace(gradients={}, ids={}) for _ in self._servers]
+        parts = [push._replace(gradients={}, ids={}, tallies={}) for _ in self._servers]
+        for name, ids in push.ids.items():
+            for server, places, rows in self._tables[name].routes(ids):
+                own = parts[server]
+                own.ids[name] = rows
+                for whole, cut in ((push.gradients, own.gradients), (push.tallies, own.tallies)):
+                    if name in whole:
+                        cut[name] = whole[name].take(places, axis=0)
         for name, gradient in push.gradients.items():
-            if name in push.ids:
-                for route in self._tables[name].routes(push.ids[name]):
-                    parts[route.server].gradients[name] = gradient.take(route.places, axis=0)
-                    parts[route.server].ids[name] = route.rows
-            else:
+            if name not in push.ids:
                 for shard in (shards := self._shards[name]):
                     part = gradient[shard.rows] if len(shards) > 1 else gradient
                     parts[shard.server].gradients[name] = part
-        self.pushed_bytes += sum(a.nbytes for a in (*push.gradients.values(), *push.ids.values()))
+        sent = (*push.gradients.values(), *push.ids.values(), *push.tallies.values())
+        self.pushed_bytes += sum(array.nbytes for array in sent)
         for request, own in zip(self._outbox, parts, strict=True):
             request.push = own
 

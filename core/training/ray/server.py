@@ -27,6 +27,8 @@ class Request:
     # What to pull, and which rows of a table's shard.
     dtypes: dict[str, str] = field(default_factory=dict)
     rows: Tensors = field(default_factory=dict)
+    # In training, a key that a push would admit at once reads its first row, and not zeros.
+    trains: bool = True
 
     @property
     def is_empty(self) -> bool:

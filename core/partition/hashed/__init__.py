@@ -1,0 +1,1 @@
+"""What makes a table a hash table, as a saved program tells it."""

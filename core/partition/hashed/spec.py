@@ -1,0 +1,47 @@
+"""All that a runtime needs to know of a hash table, beside its name and width."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+
+class Initialiser(Struct, frozen=True):
+    """`numbers` are a constant's value, the bounds of a uniform draw, the mean and deviation of a
+    normal one, those and its bounds in deviations if it is truncated, or the listed rows."""
+
+    kind: Literal["constant", "uniform", "normal", "truncated", "listed"]
+    numbers: tuple[float, ...]
+    # The op's own seed, which wins over --seed unless it is 0.
+    seed: int = 0
+
+    def fits(self, width: int) -> bool:
+        count = {"constant": 1, "uniform": 2, "normal": 2, "truncated": 4}.get(self.kind)
+        found = len(self.numbers)
+        return found == count if count else found > 0 and found % width == 0
+
+
+class Source(Struct, frozen=True):
+    """A number for each sample: a column of `feed`, or `default` where the batch has none."""
+
+    default: float
+    feed: str | None = None
+    column: Annotated[int, Meta(ge=0)] = 0
+
+
+class Hashing(Struct, frozen=True, kw_only=True):
+    initialiser: Initialiser
+    # What each tensor of the optimizer's state starts at.
+    fills: tuple[float, ...]
+    # A key is admitted once it has occurred so often, or with this chance at each occurrence.
+    admit_count: Annotated[int, Meta(ge=0, le=2**53)] = 1
+    admit_probability: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    show: Source = Source(1.0)
+    click: Source = Source(0.0)
+    # Whether columns 0 and 1 are the key's shows and clicks, for continuous_value_model.
+    has_counters: bool = False
+    # Whether it is saved as one array of the declared size, as long as every key lies within that.
+    may_be_whole: bool = False
+
+    @property
+    def filters(self) -> bool:
+        return self.admit_count > 1 or self.admit_probability < 1
