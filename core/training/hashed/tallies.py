@@ -39,7 +39,7 @@ def tally_of(
         for own, stop, size in zip(lookups, np.cumsum(sizes), sizes, strict=True):
             if own.padding is not None:
                 counted[stop - size : stop] = values_of(own.ids).ravel() != own.padding
-    columns = [np.bincount(places, counted, count)]
+    columns: list[Array] = [np.bincount(places, counted, count)]
     samples = None
     for source in _sources(table.hashing):
         if source.feed is None or source.feed not in batch:
