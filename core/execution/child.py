@@ -1,5 +1,6 @@
 """Runs a function in a fresh process, so that Paddle's crashes and noise stay there."""
 
+import ctypes
 import gc
 import os
 import pickle
@@ -25,6 +26,7 @@ Result = TypeVar("Result")
 _BOOTSTRAP = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 # How long an interrupted child may spend in its `finally` clauses.
 _GRACE_SECONDS = 10
+_PR_SET_PDEATHSIG = 1
 
 
 def run_in_child(
@@ -104,8 +106,15 @@ def _kill_group(leader: int) -> None:
             os.killpg(leader, signal.SIGKILL)
 
 
+def die_with_parent() -> None:
+    """Has Linux kill this process when its parent ends, even while it runs no Python."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 def _crash(code: int, log: IO[bytes]) -> RunError:
-    cause = death("the process that runs Paddle", code, log_tail(log))
+    # What a process said last has no bearing on its being killed.
+    cause = death("the process that runs Paddle", code, "" if code == -9 else log_tail(log))
     if code == -9:
         return RunError(cause, "It may have run out of memory; try smaller inputs.")
     return RunError(cause, f"Check that this Paddle release runs the original model. {SEE_LOG}")

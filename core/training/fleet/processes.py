@@ -1,6 +1,5 @@
 """Runs roles as processes of their own, and stops them all when one of them fails."""
 
-import ctypes
 import multiprocessing
 import os
 import re
@@ -14,6 +13,7 @@ from typing import NamedTuple
 
 from ...data.position import Mark
 from ...errors import AmpifyError, RunError
+from ...execution.child import die_with_parent
 from ...execution.failures import SEE_LOG, as_ampify_error, death, log_tail
 from ...formats.tensors import Array
 from ..backend import Step
@@ -30,7 +30,6 @@ Tell = Callable[[News | AmpifyError], None]
 Work = Callable[[Tell], None]
 
 _ENDED = "ended"
-_PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.2
 
 
@@ -49,7 +48,7 @@ class _Process:
 
     def _serve(self, work: Work, channel: Connection, launcher: int) -> None:
         # A server runs no Python while it listens, so only the kernel can end it with its launcher.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
         # A role that is killed cannot remove its own files.
         tempfile.tempdir = self._scratch.name
         if not os.environ.get("AMPIFY_DEBUG"):

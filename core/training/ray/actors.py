@@ -6,7 +6,7 @@ import socket
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ...errors import AmpifyError, InputError, RunError
-from ...execution.failures import as_ampify_error
+from ...execution.child import die_with_parent
+from ...execution.failures import SEE_LOG, as_ampify_error
 from ...partition.plan import TRAINER
 from ..backend import LostError
 from .hosting import Answer, Call, Handle, Hosted
@@ -25,11 +26,13 @@ _SILENT_SECONDS = 20
 _START_SECONDS = 300
 # The longest that one step, checkpoint or batch of a generator may take.
 _STALL_SECONDS = 900
-_CONNECT_SECONDS = 5
+_CONNECT_SECONDS = _STOP_SECONDS = 5
 
 _LOOPBACK = "127.0.0.1"
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _NO_STATISTICS = {"RAY_USAGE_STATS_ENABLED": "0"}
+# Ray would give each worker a process group of its own, which ending our child's would miss.
+_ONE_PROCESS_GROUP = {"RAY_process_group_cleanup_enabled": "0"}
 _LOCAL_SETTINGS = {
     # Ray would put messages above 100 KB into its object store, which costs more than copying.
     "max_direct_call_object_size": 2**22,
@@ -55,13 +58,25 @@ def connected(address: str | None, roles: int, gpus: int) -> Iterator[None]:
         try:
             ray.init(log_to_driver=bool(os.environ.get("AMPIFY_DEBUG")), **settings)
         except Exception as error:
-            what = f"join the Ray cluster at {address}" if address else "start Ray"
-            remedy = "Every node needs the same Python, Ray and ampify." if address else ""
-            raise RunError(f"could not {what}: {error}", remedy) from error
+            raise _not_connected(address, error) from error
         if ray.cluster_resources().get("GPU", 0) < gpus:
             cause = f"--device gpu needs {gpus} GPUs, one a trainer, and Ray has fewer."
             raise RunError(cause, "Leave the option out to emulate low precision on the CPU.")
         yield
+
+
+def _not_connected(address: str | None, error: Exception) -> RunError:
+    if not address:
+        return RunError(f"could not start Ray: {error}")
+    if "token" in str(error).lower():
+        return RunError(
+            f"the Ray cluster at {address} and this machine do not have the same token.",
+            "Set RAY_AUTH_TOKEN to what `ray get-auth-token` prints on the head, or put that in "
+            "~/.ray/auth_token.\nFor a cluster that has no token, set RAY_AUTH_MODE=disabled.",
+        )
+    is_version = "version" in str(error).lower()
+    remedy = "Every node needs the same Python, Ray and ampify." if is_version else SEE_LOG
+    return RunError(f"could not join the Ray cluster at {address}: {error}", remedy)
 
 
 @contextmanager
@@ -74,7 +89,8 @@ def on_loopback(roles: int) -> Iterator[dict[str, Any]]:
         Path(home, "ray_bootstrap_config.yaml").write_text("cluster_name: local\n")
         # Packages that were installed with --user must still be found once HOME has moved.
         os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
-        os.environ.update(_LOOPBACK_ONLY | _NO_STATISTICS, HOME=home, RAY_TMPDIR=home)
+        os.environ.update(_LOOPBACK_ONLY | _NO_STATISTICS | _ONE_PROCESS_GROUP)
+        os.environ.update(HOME=home, RAY_TMPDIR=home)
         yield {
             "address": "local",
             "num_cpus": roles,
@@ -118,6 +134,8 @@ class _Actor:
             return RunError(f"on {name}, {known.cause}", known.remedy)
 
     def become(self, make: Callable[[], object], home: str | None) -> None:
+        # Ray asks an orphaned worker to leave, which one that is busy in native code never does.
+        die_with_parent()
         if home:
             os.environ["HOME"] = home
         self.hosted = make()
@@ -200,8 +218,14 @@ class RayHost:
         return self._wait(calls, _STALL_SECONDS, "it did not finish a step")
 
     def stop(self) -> None:
+        """Waits for their end: Ray kills later, and not at all if it is shut down first."""
         for role in self._roles:
             self._ray.kill(role.actor)
+        end = time.monotonic() + _STOP_SECONDS
+        for role in self._roles:
+            with suppress(self._ray.exceptions.RayError):
+                while (left := end - time.monotonic()) > 0:
+                    self._ray.get(role.ping().reference, timeout=left)
         self._roles, self._starts, self._pings = [], [], {}
 
     def _actor(self, name: str) -> Any:
