@@ -14,6 +14,7 @@ from ..formats.tensors import Array
 from .feeds import Feeds
 
 _ALL = np.iinfo(np.int64).max
+_MOST_BATCH = 2**40
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,13 @@ class Position:
         """Where the data stands once the trainers that began here have reached `marks`."""
         earlier = self.dealt(batch_size, len(marks)).deals[:-1]
         return replace(self, deals=(*earlier, Deal(batch_size, tuple(marks))))
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether one that was read from a file can be dealt on."""
+        counts = (n for mark in self.marks for n in (mark.epoch, mark.samples, mark.bad_lines))
+        deals = all(deal.marks and 0 < deal.batch_size <= _MOST_BATCH for deal in self.deals)
+        return deals and all(0 <= n <= _ALL for n in (*counts, self.shuffle or 0))
 
     @property
     def epoch(self) -> int:

@@ -82,6 +82,10 @@ class BatchSource(ABC):
         source._start = replace(position, shuffle=self._start.shuffle)
         return source
 
+    def after_steps(self, steps: int, trainers: int) -> Position:
+        """Where a checkpoint of the first release, which keeps no position, is taken to stand."""
+        return Position()
+
     def bad_lines(self, marks: Sequence[Mark]) -> int:
         """How many lines the trainers have skipped in all. More than are allowed is an error."""
         position = self._start.advanced(self.batch_size, marks)
@@ -168,6 +172,9 @@ class Arrays(_OfFiles):
         left = max(self.rows - sum(mark.samples for mark in self._start.marks), 0)
         return -(-left // (self.batch_size * trainers)) if asked is None else asked
 
+    def after_steps(self, steps: int, trainers: int) -> Position:
+        return self.position([Mark(samples=steps * self.batch_size)] * trainers)
+
     def _marked(self, position: Position, rank: int, start: int, stop: int | None) -> _Marked:
         size, marks = self.batch_size, position.deals[-1].marks
         earlier = sum(mark.samples for mark in position.marks[: -len(marks)])
@@ -194,6 +201,9 @@ class Generator(BatchSource):
     @property
     def identity(self) -> str:
         return self.origin
+
+    def after_steps(self, steps: int, trainers: int) -> Position:
+        return self.position([Mark(samples=steps)] * trainers)
 
     def _marked(self, position: Position, rank: int, start: int, stop: int | None) -> _Marked:
         marks = position.deals[-1].marks

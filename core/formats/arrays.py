@@ -4,6 +4,8 @@ import math
 import warnings
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO, Any, NamedTuple
@@ -18,6 +20,8 @@ from .tensors import Array
 
 _MOST_ARRAYS = 100_000
 _CHUNK_BYTES = 2**22
+# Whoever sorts rows keeps a few numbers for each.
+_LEAST_ROW_BYTES = 64
 _RESAVE = "Save the arrays again with numpy.savez(path, NAME=array)."
 _DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OverflowError),
@@ -54,18 +58,78 @@ def would_wrap(array: Array, dtype: np.dtype[Any]) -> bool:
 
 def read_arrays(path: Path) -> dict[str, Array]:
     """Every array of an .npz, by name. Only numbers and booleans are admitted."""
-    try:
-        require_file(path)
-        with zipfile.ZipFile(path) as archive:
-            members = archive.infolist()
-            _check_sizes(path, members)
-            return {m.filename.removesuffix(".npy"): _read(path, archive, m) for m in members}
-    except OSError as error:
-        raise unreadable(path, error) from error
-    except _DAMAGE as error:
-        raise InputError(f"{path} is not a valid .npz file: {error}.", _RESAVE) from error
-    except MemoryError:
-        raise InputError(f"{path} does not fit in memory.", "Split it into several.") from None
+    with closing(ArrayFile(path)) as file:
+        return {name: file.read(name) for name in file.members}
+
+
+class ArrayFile:
+    """An open .npz, of which single arrays can be read, or a few rows at a time."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with self._explaining():
+            require_file(path)
+            self._archive = zipfile.ZipFile(path)
+            _check_sizes(path, members := self._archive.infolist())
+        self.members = {member.filename.removesuffix(".npy"): member for member in members}
+
+    def close(self) -> None:
+        self._archive.close()
+
+    def headers(self) -> dict[str, tuple[tuple[int, ...], str]]:
+        """Each array's shape and dtype."""
+        found = {}
+        for name in self.members:
+            with self._opened(name) as (_, shape, _, dtype):
+                found[name] = shape, dtype.name
+        return found
+
+    def read(self, name: str) -> Array:
+        with self._opened(name) as (file, shape, is_fortran, dtype):
+            array = _values(file, name, math.prod(shape), dtype)
+            return np.asarray(array.reshape(shape, order="F" if is_fortran else "C"), order="C")
+
+    def rows(self, name: str, shape: tuple[int, ...]) -> Iterator[Array]:
+        """The array, which must have that shape, as runs of flat rows."""
+        with self._opened(name) as (file, found, is_fortran, dtype):
+            if (found or (1,)) != shape or is_fortran:
+                raise ValueError(f"{name!r} is not the {list(shape)} array that is expected")
+            width = math.prod(shape[1:])
+            at_once = max(_CHUNK_BYTES // max(width * dtype.itemsize, _LEAST_ROW_BYTES), 1)
+            for start in range(0, shape[0], at_once):
+                count = min(at_once, shape[0] - start)
+                yield _values(file, name, count * width, dtype).reshape(count, width)
+
+    @contextmanager
+    def _opened(
+        self, name: str
+    ) -> Iterator[tuple[IO[bytes], tuple[int, ...], bool, np.dtype[Any]]]:
+        with self._explaining():
+            if name not in self.members:
+                raise ValueError(f"it lacks {name!r}")
+            with self._archive.open(member := self.members[name]) as file:
+                shape, is_fortran, dtype = _header(file)
+                if dtype.kind not in "biufc":
+                    what = "pickled objects" if dtype.hasobject else f"{dtype} values"
+                    cause = f"{self._path} holds {what} under {name!r}, not numbers."
+                    raise InputError(cause, _RESAVE)
+                nbytes = math.prod(shape) * dtype.itemsize
+                if min(shape, default=0) < 0 or nbytes != member.file_size - file.tell():
+                    cause = f"{name!r} does not hold the {list(shape)} values that it claims"
+                    raise ValueError(cause)
+                yield file, shape, is_fortran, dtype
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        path = self._path
+        try:
+            yield
+        except OSError as error:
+            raise unreadable(path, error) from error
+        except _DAMAGE as error:
+            raise InputError(f"{path} is not a valid .npz file: {error}.", _RESAVE) from error
+        except MemoryError:
+            raise InputError(f"{path} does not fit in memory.", "Split it into several.") from None
 
 
 def array_files(path: Path) -> list[Path]:
@@ -95,23 +159,13 @@ def _check_sizes(path: Path, members: list[zipfile.ZipInfo]) -> None:
         )
 
 
-def _read(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
-    name = member.filename.removesuffix(".npy")
-    with archive.open(member) as file:
-        shape, is_fortran, dtype = _header(file)
-        if dtype.kind not in "biufc":
-            what = "pickled objects" if dtype.hasobject else f"{dtype} values"
-            raise InputError(f"{path} holds {what} under {name!r}, not numbers.", _RESAVE)
-        nbytes = math.prod(shape) * dtype.itemsize
-        if min(shape, default=0) < 0 or nbytes != member.file_size - file.tell():
-            raise ValueError(f"{name!r} does not hold the {list(shape)} values that it claims")
-        data = np.empty(nbytes, np.uint8)
-        for start in range(0, nbytes, _CHUNK_BYTES):
-            chunk = data[start : start + _CHUNK_BYTES]
-            if file.readinto(chunk) != len(chunk):  # type: ignore[attr-defined]
-                raise ValueError(f"{name!r} is cut short")
-    array = data.view(dtype).reshape(shape, order="F" if is_fortran else "C")
-    return np.asarray(array, dtype.newbyteorder("="), order="C")
+def _values(file: IO[bytes], name: str, count: int, dtype: np.dtype[Any]) -> Array:
+    data = np.empty(count * dtype.itemsize, np.uint8)
+    for start in range(0, len(data), _CHUNK_BYTES):
+        chunk = data[start : start + _CHUNK_BYTES]
+        if file.readinto(chunk) != len(chunk):  # type: ignore[attr-defined]
+            raise ValueError(f"{name!r} is cut short")
+    return np.asarray(data.view(dtype), dtype.newbyteorder("="))
 
 
 def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:

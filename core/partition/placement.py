@@ -1,7 +1,7 @@
 """Which rows of which parameter live on which server."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -50,7 +50,11 @@ def place(demands: Iterable[Demand], servers: int, min_block_size: int) -> dict[
 
     Row `i` of a table goes to server `i % servers`, which spreads the popular low ids.
     """
-    counts = {demand: _block_count(demand, servers, min_block_size) for demand in demands}
+    return place_blocks({d: _block_count(d, servers, min_block_size) for d in demands}, servers)
+
+
+def place_blocks(counts: Mapping[Demand, int], servers: int) -> dict[str, list[Shard]]:
+    """The first release's checkpoints are read by placing again, so this rule must not change."""
     loads = [0.0] * servers
     placed: dict[str, list[Shard]] = {}
     for demand in sorted(counts, key=lambda d: (-d.nbytes / counts[d], d.name)):

@@ -31,6 +31,12 @@ class State:
         return value
 
 
+def constants(program: Program) -> set[str]:
+    """The stored tensors that the program does not change."""
+    changed = {value.name for op in program.walk() for value in op.results()}
+    return program.persistables().keys() - changed
+
+
 def stored_inputs(program: Program) -> list[Value]:
     """The stored tensors that must have a value before the program runs."""
     read = {value for op in program.walk() for value in op.operands()}

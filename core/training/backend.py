@@ -1,7 +1,7 @@
 """The interface through which `train` and `verify` step a job, wherever its roles run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -10,6 +10,7 @@ from ..data.position import Mark, Reading
 from ..errors import RunError
 from ..formats.tensors import Array
 from ..ir.model import Program, Value
+from ..partition.plan import Placement
 from .checkpoints import Checkpoint
 from .gradients import Gradient
 from .result import Details
@@ -43,6 +44,7 @@ class Batches(Protocol):
 class Workload:
     """What the driver hands every trainer: the steps from `first` up to `last`."""
 
+    # It stands where it did after the step `first`.
     data: Batches
     seeds: Seeds
     first: int
@@ -51,7 +53,7 @@ class Workload:
     folder: Path = field(default_factory=Path.cwd)
 
     def batches(self, rank: int = 0, trainers: int = 1) -> Reading:
-        return self.data.batches(rank, trainers, self.first, self.last)
+        return self.data.batches(rank, trainers, 0, self.last and max(self.last - self.first, 0))
 
 
 class Backend(ABC):
@@ -65,6 +67,9 @@ class Backend(ABC):
     # The whole tensors that may be given a starting value, and the parameters among them.
     stored: Mapping[str, Value]
     parameter_names: Sequence[str]
+    # What a checkpoint must hold, and the stored tensors that no step changes.
+    weights: Sequence[Placement] = ()
+    constants: Collection[str] = ()
     trainers: Sequence[str] = ("trainer",)
     # Where each role is started by hand: the job's other trainers, and whether this one saves.
     trainers_elsewhere, saves = 0, True
@@ -79,7 +84,7 @@ class Backend(ABC):
     def start(
         self, workload: Workload, given: Mapping[str, Array], checkpoint: Checkpoint | None = None
     ) -> None:
-        """Starts the roles. `given` wins over their startup programs, and the checkpoint too."""
+        """Starts the roles. `given` wins over their startup programs, the checkpoint over it."""
 
     @abstractmethod
     def run(self, until: int | None) -> Iterator[list[Step]]:
@@ -93,10 +98,8 @@ class Backend(ABC):
         """Likewise every stored tensor that can be read."""
         return self.parameters()
 
-    def latest_checkpoint(self, root: Path) -> Checkpoint | None:
-        raise NotImplementedError
-
-    def write_checkpoint(self, root: Path, step: int) -> None:
+    def write_pieces(self, folder: Path) -> None:
+        """Has each role write its part of a checkpoint there, with `pieces.write_pieces`."""
         raise NotImplementedError
 
     def marks(self) -> Sequence[Mark]:

@@ -1,93 +1,159 @@
-"""The two forms of a checkpoint: one file of whole tensors, or a file for each role of a split."""
+"""A checkpoint, from which a role of any layout reads just the rows that it holds."""
 
-import hashlib
-import json
-import os
-import re
-import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from itertools import chain
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Any
 
-import msgspec
 import numpy as np
 
+from ..data.position import Position
 from ..errors import InputError
-from ..formats.checkpoints import read_checkpoint
-from ..formats.files import read_bounded
-from ..formats.output import replacing
+from ..formats.arrays import ArrayFile
+from ..formats.checkpoints import fitted
 from ..formats.tensors import Array
-from ..partition.plan import SplitPlan
-from .parameter_files import write_save
+from ..ir.model import Value
+from .parameter_files import mean_of_copies
+from .pieces import Contents, KeyedEntry, KeyedRows, PieceEntry
 
-_STATE_NAME, _STEPS_DONE = "state.pdparams", "ampify.steps_done"
-INDEX_NAME = "checkpoint.json"
-_FOLDER = re.compile(r"step-\d+-[0-9a-f]{8}")
-_MOST_BYTES = 2**16
+_Found = list[tuple[Path, PieceEntry]]
+_DTYPES = frozenset(np.dtype(code).name for code in "?bBhHiIlLfdFD")
 
 
-class Checkpoint(NamedTuple):
+@dataclass
+class Checkpoint:
+    """Holds no tensor, so it can be sent to every role that sees its files."""
+
     step: int
-    # The one file, or the folder of the roles' files.
     path: Path
+    # By each role's .npz.
+    parts: Mapping[Path, Contents] = field(default_factory=dict)
+    # None in the first release's, whose `trainers` had each taken `step` batches.
+    position: Position | None = None
+    trainers: int = 1
+
+    def __post_init__(self) -> None:
+        self._files: dict[Path, ArrayFile] = {}
+        self._pieces: dict[str, _Found] = {}
+        self._keyed: dict[str, list[tuple[Path, KeyedEntry]]] = {}
+        for file, contents in self.parts.items():
+            for piece in contents.pieces:
+                self._pieces.setdefault(piece.name, []).append((file, piece))
+            for keyed in contents.keyed:
+                self._keyed.setdefault(keyed.table, []).append((file, keyed))
+        for name, found in self._pieces.items():
+            entries = [entry for _, entry in found]
+            if len({(e.shape, e.dtype) for e in entries}) > 1 or entries[0].dtype not in _DTYPES:
+                raise self._damaged(f"its pieces of {name} are not of one tensor")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._pieces or name in self._keyed
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_files": {}}
+
+    def close(self) -> None:
+        """Closes the files that reading has opened."""
+        while self._files:
+            self._files.popitem()[1].close()
+
+    def is_keyed(self, name: str) -> bool:
+        return name in self._keyed
+
+    def owners(self, name: str) -> list[int]:
+        """The trainers that have a private copy of this tensor."""
+        return sorted({e.trainer or 0 for _, e in self._pieces.get(name, ()) if e.private})
+
+    def not_finite(self) -> list[str]:
+        dense = (name for name, found in self._pieces.items() for _, e in found if not e.finite)
+        keyed = (name for name, found in self._keyed.items() for _, e in found if not e.finite)
+        return list(dict.fromkeys((*dense, *keyed)))
+
+    def check(self, stored: Mapping[str, Value]) -> None:
+        """Refuses another model's tensors under these names."""
+        for name in filter(self._pieces.__contains__, stored):
+            entry = self._pieces[name][0][1]
+            try:
+                unstored = np.broadcast_to(np.zeros((), entry.dtype), entry.shape)
+            except ValueError:
+                raise self._damaged(f"{name} cannot have the shape {list(entry.shape)}") from None
+            fitted(unstored, stored[name], self.path)
+
+    def has(self, name: str, trainer: int | None = None) -> bool:
+        """Whether `fill` has this tensor for that trainer, or for a role that is none."""
+        return bool(self._copies(name, trainer))
+
+    def whole(self, name: str, trainer: int | None = None) -> Array:
+        entry = self._pieces[name][0][1]
+        self.fill(name, out := np.empty(entry.shape, entry.dtype), trainer=trainer)
+        return out
+
+    def fill(
+        self, name: str, out: Array, rows: slice = slice(None), trainer: int | None = None
+    ) -> None:
+        """Reads those rows into `out`. Of the trainers' copies: that one's, or else their mean."""
+        copies = self._copies(name, trainer)
+        if not copies:
+            raise InputError(f"{self.path} lacks {name}.", "It is another model's checkpoint.")
+        if len(copies) == 1:
+            self._fill(copies[0], out, rows)
+            return
+        filled = [np.empty_like(out) for _ in copies]
+        for copy, own in zip(copies, filled, strict=True):
+            self._fill(copy, own, rows)
+        out[...] = mean_of_copies(filled)
+
+    def keyed(self, table: str) -> Iterator[KeyedRows]:
+        """All of a hash table, as it was written: some rows at a time, in no order."""
+        for path, entry in self._keyed.get(table, ()):
+            file = self._file(path)
+            keys = file.read(entry.keys)
+            columns = {name: file.read(array) for name, array in entry.columns.items()}
+            is_keys = keys.ndim == 1 and keys.dtype.kind in "iu"
+            if not is_keys or any(c.shape[:1] != keys.shape for c in columns.values()):
+                raise self._damaged(f"the columns of {table} do not match its keys")
+            yield KeyedRows(table, keys, columns)
+
+    def _copies(self, name: str, trainer: int | None) -> list[_Found]:
+        copies: dict[int | None, _Found] = {}
+        for file, entry in self._pieces.get(name, ()):
+            if entry.trainer == trainer or not entry.private:
+                copies.setdefault(entry.trainer, []).append((file, entry))
+        own = copies.get(trainer) or copies.get(None)
+        return [own] if own else list(copies.values())
+
+    def _fill(self, found: _Found, out: Array, rows: slice) -> None:
+        name, shape = found[0][1].name, found[0][1].shape
+        wanted, width = range(shape[0] if shape else 1)[rows], math.prod(shape[1:])
+        if out.size != len(wanted) * width:
+            cause = f"{self.path} holds {name} as {list(shape)}, which does not fit the program."
+            raise InputError(cause, "It is another model's checkpoint.")
+        lacking = np.ones(len(wanted) if out.size else 0, bool)
+        by_row = out if out.shape[:1] == (len(wanted),) else out.reshape(len(wanted), width)
+        for path, entry in found:
+            held = range(*entry.rows)
+            if not (lacking.any() and _may_meet(held, wanted)):
+                continue
+            for chunk in self._file(path).rows(entry.array, (len(held), *shape[1:])):
+                own, held = held[: len(chunk)], held[len(chunk) :]
+                offsets = np.arange(own.start, own.stop, own.step) - wanted.start
+                places, rest = np.divmod(offsets, wanted.step)
+                kept = (rest == 0) & (places >= 0) & (places < len(wanted))
+                by_row[places[kept]] = chunk[kept].reshape(-1, *by_row.shape[1:])
+                lacking[places[kept]] = False
+        if lacking.any():
+            raise self._damaged(f"it lacks row {wanted[int(lacking.argmax())]} of {name}")
+
+    def _file(self, path: Path) -> ArrayFile:
+        if path not in self._files:
+            self._files[path] = ArrayFile(path)
+        return self._files[path]
+
+    def _damaged(self, how: str) -> InputError:
+        return InputError(f"{self.path} is damaged: {how}.", "Resume from a copy of it.")
 
 
-class _Index(msgspec.Struct):
-    """The one small file that makes the roles' files count."""
-
-    schema_version: Literal[1]
-    step: Annotated[int, msgspec.Meta(ge=0)]
-    # A digest of the roles and the placement, which must be the same on resuming.
-    layout: str
-    folder: str
-
-
-def latest_whole(root: Path) -> Checkpoint | None:
-    path = root / _STATE_NAME
-    if not path.exists():
-        return None
-    done = read_checkpoint(path).get(_STEPS_DONE, np.empty(0))
-    if done.shape or done.dtype != np.int64 or done < 0:
-        raise InputError(f"{path} is no checkpoint of `ampify train`.", "Name another folder.")
-    return Checkpoint(int(done), path)
-
-
-def write_whole(root: Path, step: int, state: Iterable[tuple[str, Array]]) -> None:
-    write_save(root / _STATE_NAME, chain([(_STEPS_DONE, np.array(step, np.int64))], state))
-
-
-def latest_sharded(root: Path, plan: SplitPlan) -> Checkpoint | None:
-    path = root / INDEX_NAME
-    if not os.path.lexists(path):
-        return None
-    try:
-        index = msgspec.convert(json.loads(read_bounded(path, _MOST_BYTES)), _Index)
-        if not _FOLDER.fullmatch(index.folder):
-            raise ValueError("it names a folder that ampify did not write")
-    except (ValueError, RecursionError, msgspec.ValidationError) as error:
-        raise InputError(f"{path} is no checkpoint of a split: {error}.", "Name another.") from None
-    if index.layout != _layout(plan):
-        raise InputError(
-            f"{path} is of a split with other roles or another placement.",
-            "Resume with the folder that wrote it; --save and --init move weights between splits.",
-        )
-    return Checkpoint(index.step, root / index.folder)
-
-
-@contextmanager
-def writing_sharded(root: Path, step: int, plan: SplitPlan) -> Iterator[Path]:
-    """A folder for the roles' files, which replaces the earlier one only once it is complete."""
-    index = _Index(1, step, _layout(plan), f"step-{step}-{os.urandom(4).hex()}")
-    yield root / index.folder
-    with replacing(root / INDEX_NAME) as partial:
-        partial.write_bytes(msgspec.json.encode(index) + b"\n")
-    for path in root.iterdir():
-        if _FOLDER.fullmatch(path.name) and path.name != index.folder:
-            shutil.rmtree(path, ignore_errors=True)
-
-
-def _layout(plan: SplitPlan) -> str:
-    facts = [plan.servers, plan.trainers, plan.mode == "geo", msgspec.to_builtins(plan.parameters)]
-    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+def _may_meet(first: range, second: range) -> bool:
+    is_in_phase = (first.start - second.start) % math.gcd(first.step, second.step) == 0
+    return is_in_phase and first.start < second.stop and second.start < first.stop

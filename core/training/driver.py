@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from itertools import count
 
 from ..data.batches import open_data
-from ..errors import InputError
 from ..progress import Advance, Progress
 from ..report.units import counted
 from .backend import Backend, LostError, Step, Workload
-from .checkpoints import Checkpoint
+from .checkpoint_folder import write_checkpoint
 from .options import TrainOptions
 from .parameter_files import read_init, write_save
 from .result import Details, TrainResult
+from .resuming import Start, first_start, restart
 
 
 class History:
@@ -47,7 +47,7 @@ class Driver:
 
     def __init__(self, backend: Backend, options: TrainOptions, progress: Progress) -> None:
         self._backend, self._options, self._progress = backend, options, progress
-        self._data = open_data(
+        data = open_data(
             options.data,
             backend.feeds,
             options.batch_size,
@@ -55,18 +55,14 @@ class Driver:
             options,
             backend.main,
         )
-        trainers = len(backend.trainers) + backend.trainers_elsewhere
-        self._last = self._data.steps(options.steps, trainers)
         self._given = read_init(options.init, backend.stored) if options.init else {}
-        self._kept = self._latest()
-        # A checkpoint is never overwritten unasked, and a resumed run never starts afresh.
-        if self._kept and not options.resume:
-            remedy = "Go on from it with --resume, or name another folder."
-            raise InputError(f"{options.checkpoint} holds a checkpoint already.", remedy)
-        if options.resume and not self._kept:
-            cause = f"{options.checkpoint} holds no checkpoint."
-            raise InputError(cause, "Start without --resume.")
-        self._history = History(self._kept.step if self._kept else 0, len(backend.trainers))
+        self._fresh = Start(0, data, self._given)
+        self._start = self._first_start = start = first_start(backend, options, self._fresh)
+        left = start.data.steps(None, len(backend.trainers) + backend.trainers_elsewhere)
+        self._last = (
+            start.step + left if options.steps is None and left is not None else options.steps
+        )
+        self._history = History(start.step, len(backend.trainers))
         self._seconds, self._bad_lines = 0.0, 0
         self._restarts: list[str] = []
 
@@ -78,28 +74,32 @@ class Driver:
                 if len(self._restarts) == self._options.max_restarts:
                     raise
                 self._restarts.append(lost.cause)
-                self._kept = self._latest()
+                self._start = restart(self._backend, self._options, self._fresh)
             finally:
                 self._backend.stop()
 
-    def _latest(self) -> Checkpoint | None:
-        root = self._options.checkpoint
-        return self._backend.latest_checkpoint(root) if root else None
-
     def _attempt(self) -> TrainResult:
         backend, options, history = self._backend, self._options, self._history
-        start = self._kept.step if self._kept else 0
-        workload = Workload(self._data, backend.seeding(options.seed), start, self._last)
+        start, data, checkpoint = self._start.step, self._start.data, self._start.checkpoint
+        workload = Workload(data, backend.seeding(options.seed), start, self._last)
         with self._progress.task("Starting"):
-            backend.start(workload, self._given, self._kept)
+            backend.start(workload, self._start.given, checkpoint)
+        if checkpoint:
+            checkpoint.close()
         history.go_back(start)
         total = None if self._last is None else max(self._last - start, 0)
         with self._progress.task("Training", total) as advance:
             for stop in self._stops(start):
                 self._train(stop, advance)
-                self._bad_lines = self._data.bad_lines(backend.marks())
+                self._bad_lines = data.bad_lines(marks := backend.marks())
                 if options.checkpoint:
-                    backend.write_checkpoint(options.checkpoint, history.reached)
+                    write_checkpoint(
+                        options.checkpoint,
+                        history.reached,
+                        data.position(marks),
+                        backend.write_pieces,
+                        backend.constants,
+                    )
                 if history.reached != stop:
                     break
         if options.save and backend.saves:
@@ -146,7 +146,7 @@ class Driver:
             bad_lines=self._bad_lines,
             emulated=backend.emulated,
             seconds=self._seconds,
-            notes=[*ran_out, *backend.notes],
+            notes=[*self._first_start.notes, *ran_out, *backend.notes],
             warnings=[*self._warnings(losses, len(losses) if backend.lockstep else sum(counts))],
             details=backend.details() | details,
         )
@@ -154,7 +154,9 @@ class Driver:
     def _warnings(self, losses: list[float], updates: int) -> Iterator[str]:
         options = self._options
         yield from (f"{cause} The job went back to its last checkpoint" for cause in self._restarts)
-        yield from self._data.warnings
+        yield from (*self._fresh.data.warnings, *self._first_start.warnings)
+        if options.resume and not losses and options.steps != 0:
+            yield _nothing_left(options.steps, self._history.first)
         if self._bad_lines:
             yield f"skipped {counted(self._bad_lines, 'bad line')}"
         lacking = [name for name in self._backend.parameter_names if name not in self._given]
@@ -167,3 +169,9 @@ class Driver:
         if options.steps and not options.resume and len(losses) < options.steps:
             yield f"the data ended after {len(losses):,} of {options.steps:,} steps"
         yield from self._backend.warnings
+
+
+def _nothing_left(steps: int | None, first: int) -> str:
+    if steps is not None and steps <= first:
+        return f"no step was run: --steps is where to stop, and the checkpoint is at step {first:,}"
+    return "no step was run: the checkpoint has used this data up; raise --epochs or --steps"

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
-from ..errors import InputError
+from ..errors import InputError, RunError
 from ..formats.arrays import read_arrays
 from ..formats.checkpoints import SUFFIXES, fitted, read_checkpoint, write_checkpoint
 from ..formats.output import replacing
@@ -39,6 +39,21 @@ def matching(
         for name, value in stored.items()
         if name in arrays
     }
+
+
+def is_finite(array: Array) -> bool:
+    """Needs no memory of the array's size: a NaN is both its least and its greatest value."""
+    if array.dtype.kind in "biu" or not array.size:
+        return True
+    with np.errstate(invalid="ignore"):
+        return bool(np.isfinite(array.min()) and np.isfinite(array.max()))
+
+
+def not_finite(what: str, path: Path) -> RunError:
+    return RunError(
+        f"{what} is not finite, so {path} was left as it was.",
+        "Training has diverged: check the data, and lower the learning rate.",
+    )
 
 
 def mean_of_copies(copies: Sequence[Array]) -> Array:

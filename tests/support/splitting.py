@@ -3,9 +3,12 @@
 import numpy as np
 
 from ampify import core
-from ampify.core.partition.folder import read_split
+from ampify.core.partition.folder import is_split, read_split
 from ampify.core.progress import Progress
 from ampify.core.training.driver import Driver
+from ampify.core.training.local.backend import LocalBackend
+from ampify.core.training.local.model import load_model
+from ampify.core.training.local.standalone import StandaloneTrainer
 from ampify.core.training.options import TrainOptions
 from ampify.core.training.ray.backend import RayBackend
 from ampify.core.training.ray.hosting import OneProcess
@@ -33,7 +36,10 @@ def train_here(folder, **options):
     """The result, and the saved parameters."""
     saved = folder.with_suffix(".npz")
     settings = {"data": str(DATA), "batch_size": 32, "steps": 20, "save": saved} | options
-    backend = RayBackend(read_split(folder), OneProcess(), "cpu")
+    if is_split(folder):
+        backend = RayBackend(read_split(folder), OneProcess(), "cpu")
+    else:
+        backend = LocalBackend(StandaloneTrainer(load_model(folder)))
     return Driver(backend, TrainOptions(**settings), Progress()).run(), load(saved)
 
 

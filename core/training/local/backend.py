@@ -1,18 +1,22 @@
 """Steps a program that is not split, in this process."""
 
 from collections.abc import Iterator, Mapping
-from itertools import islice
+from itertools import islice, starmap
 from pathlib import Path
 
 from ...data.batches import id_limits, needed_feeds
 from ...data.position import Mark
-from ...errors import InputError
-from ...formats.checkpoints import read_checkpoint
 from ...formats.tensors import Array
-from ...passes.state import stored_inputs
+from ...ir.dtypes import FP32, LOW
+from ...partition.plan import TRAINER, Placement
+from ...partition.tables import find_tables
+from ...passes.masters import master_names
+from ...passes.state import constants
 from ..backend import Backend, Step, Workload
-from ..checkpoints import Checkpoint, latest_whole, write_whole
-from ..parameter_files import matching
+from ..checkpoints import Checkpoint
+from ..parameter_files import matching, with_fused
+from ..pieces import Piece, write_pieces
+from .model import Model
 from .standalone import StandaloneTrainer
 
 
@@ -21,12 +25,13 @@ class LocalBackend(Backend):
         self._trainer, main = trainer, trainer.model.main
         self.feeds, self.id_limits = needed_feeds(main), id_limits(main)
         self.main, self.stored, self.emulated = main, trainer.stored, trainer.emulated
+        self.weights, self.constants = _weights(trainer.model), constants(main)
 
     def start(
         self, workload: Workload, given: Mapping[str, Array], checkpoint: Checkpoint | None = None
     ) -> None:
         trainer = self._trainer
-        resumed = self._read(checkpoint.path) if checkpoint else {}
+        resumed = self._read(checkpoint) if checkpoint else {}
         trainer.start({**given, **resumed}, workload.seeds.startup())
         self.parameter_names = trainer.parameter_names()
         self._seeds, self._done, self._batches = workload.seeds, workload.first, workload.batches()
@@ -50,18 +55,27 @@ class LocalBackend(Backend):
     def state(self) -> Iterator[tuple[str, Array]]:
         return self._trainer.state()
 
-    def latest_checkpoint(self, root: Path) -> Checkpoint | None:
-        return latest_whole(root)
-
-    def write_checkpoint(self, root: Path, step: int) -> None:
-        write_whole(root, step, self.state())
+    def write_pieces(self, folder: Path) -> None:
+        """A parameter is read from its master weight, which is therefore left out."""
+        state = self._trainer.state(without=set(self._trainer.masters.values()))
+        write_pieces(folder / f"{TRAINER}.npz", starmap(Piece, state))
 
     def loss_scale(self) -> float | None:
         return self._trainer.loss_scale()
 
-    def _read(self, path: Path) -> dict[str, Array]:
-        arrays, model = read_checkpoint(path), self._trainer.model
-        if any(value.name not in arrays for value in stored_inputs(model.main)):
-            cause = f"{path} is no checkpoint of {model.path}."
-            raise InputError(cause, "Name the folder that this program's training wrote.")
-        return matching(arrays, self.stored, path)
+    def _read(self, checkpoint: Checkpoint) -> dict[str, Array]:
+        arrays = {name: checkpoint.whole(name) for name in self.stored if checkpoint.has(name)}
+        startups = filter(None, [self._trainer.model.startup])
+        return matching(dict(with_fused(arrays.items(), startups)), self.stored, checkpoint.path)
+
+
+def _weights(model: Model) -> list[Placement]:
+    """The trained parameters, in the order and with the state that a split would give them."""
+    owners = {master: name for name, master in master_names(model.main).items()}
+    tables, weights = find_tables(model.main, model.graph)[0], {}
+    for p in (p for p in model.graph.parameters if p.optimizer):
+        name, shape = owners.get(p.name, p.name), p.value.shape or ()
+        state = (v.name for v in p.state.values() if v.shape == shape and v.name not in owners)
+        dtype = FP32 if p.value.dtype in LOW else str(p.value.dtype)
+        weights[name] = Placement(name, shape, dtype, name in tables, tuple(state), ())
+    return sorted(weights.values(), key=lambda weight: not weight.sparse)

@@ -16,8 +16,9 @@ from ...formats.tensors import Array, numpy_dtype
 from ...ir.model import Cell, Value
 from ...partition.plan import TRAINER, Placement, server_role
 from ...partition.split import Split
+from ...passes.state import constants
 from ..backend import Backend, Step, Workload
-from ..checkpoints import Checkpoint, latest_sharded, writing_sharded
+from ..checkpoints import Checkpoint
 from ..parameter_files import mean_of_copies, with_fused
 from ..result import Details
 from ..seeds import HashedSeeds
@@ -46,6 +47,9 @@ class RayBackend(Backend):
         self.main, self.feeds = split.mains()[0], list(split.feeds().values())
         self.id_limits, self.stored = _id_limits(split), whole_tensors(split)
         self.parameter_names = [*(p.name for p in plan.parameters), *split.on_trainers()]
+        pushed = {name for task in plan.tasks for name in task.pushes}
+        self.weights = plan.parameters
+        self.constants = set.intersection(*map(constants, split.mains())) - pushed
 
     def start(
         self, workload: Workload, given: Mapping[str, Array], checkpoint: Checkpoint | None = None
@@ -68,10 +72,10 @@ class RayBackend(Backend):
             {name: partial(trainer, rank) for rank, name in enumerate(self.trainers)}
         )
         self._host.wait_until_ready()
+        self._load(given)
         if checkpoint:
-            self._on_own_files(Server.restore, Trainer.restore, checkpoint.path)
-        else:
-            self._load(given)
+            self._all(self._servers, Server.restore, checkpoint)
+            self._all(self._trainers, Trainer.restore, checkpoint)
         self._all(self._trainers, Trainer.begin, self._servers, self.lockstep)
 
     def run(self, until: int | None) -> Iterator[list[Step]]:
@@ -136,12 +140,12 @@ class RayBackend(Backend):
                     yield name, rows.reshape(value.shape or ())
         yield from self._all(self._trainers[:1], Trainer.tensors)[0].items()
 
-    def latest_checkpoint(self, root: Path) -> Checkpoint | None:
-        return latest_sharded(root, self._plan)
-
-    def write_checkpoint(self, root: Path, step: int) -> None:
-        with writing_sharded(root, step, self._plan) as folder:
-            self._on_own_files(Server.save, Trainer.save, folder)
+    def write_pieces(self, folder: Path) -> None:
+        servers = enumerate(self._servers)
+        trainers = zip(self.trainers, self._trainers, strict=True)
+        calls = [s.call(Server.save, folder / f"{server_role(n)}.npz") for n, s in servers]
+        calls += [trainer.call(Trainer.save, folder / f"{name}.npz") for name, trainer in trainers]
+        results(self._host, calls)
 
     def loss_scale(self) -> float | None:
         name = self._plan.loss_scale
@@ -174,20 +178,6 @@ class RayBackend(Backend):
                 for start, stop in _pieces(rows.shape):
                     self._all([server], Server.write, name, start, np.array(rows[start:stop]))
         self._all(self._trainers, Trainer.load, {n: a for n, a in tensors.items() if n not in cut})
-
-    def _on_own_files(
-        self,
-        of_server: Callable[[Server, Path], None],
-        of_trainer: Callable[[Trainer, Path], None],
-        folder: Path,
-    ) -> None:
-        servers, trainers = (
-            enumerate(self._servers),
-            zip(self.trainers, self._trainers, strict=True),
-        )
-        calls = [server.call(of_server, folder / f"{server_role(n)}.npz") for n, server in servers]
-        calls += [trainer.call(of_trainer, folder / f"{name}.npz") for name, trainer in trainers]
-        results(self._host, calls)
 
     def _whole(self, parameter: Placement, name: str) -> Array:
         whole = np.empty(parameter.shape, numpy_dtype(parameter.dtype))

@@ -9,7 +9,8 @@ import numpy as np
 
 from ...formats.tensors import Array, numpy_dtype
 from ...partition.plan import OVERFLOW_FEED, SplitPlan, gradient_feed, rows_feed
-from ..parameter_files import write_save
+from ..checkpoints import Checkpoint
+from ..pieces import write_pieces
 from ..tables import Push, Tensors
 from .store import Store
 
@@ -88,10 +89,10 @@ class Server:
         np.atleast_1d(self._session.view(name))[start : start + len(values)] = values
 
     def save(self, path: Path) -> None:
-        write_save(path, ((name, self._session.view(name)) for name in self._store.stored))
+        write_pieces(path, self._store.pieces())
 
-    def restore(self, path: Path) -> None:
-        self._store.restore(path)
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self._store.restore(checkpoint)
 
     def _feeds(self, pushes: list[Push]) -> Tensors:
         feeds = {}

@@ -1,16 +1,14 @@
-"""A role's programs and stored tensors, and its own file of a checkpoint."""
+"""A role's programs and stored tensors, and its part of a checkpoint."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
-from ...errors import InputError
 from ...execution.session import Session
-from ...formats.arrays import read_arrays
 from ...formats.programs import parse_program
 from ...formats.tensors import Array
 from ...ir.model import Program
-from ...partition.plan import SplitPlan
-from ..parameter_files import matching
+from ...partition.plan import SplitPlan, server_role
+from ..checkpoints import Checkpoint
+from ..pieces import Piece
 
 
 class Store:
@@ -27,6 +25,13 @@ class Store:
     ) -> None:
         self._plan, self._files, self._role, self._prefix = plan, files, role, prefix
         self._programs: dict[tuple[str, int], Program] = {}
+        self._shards = {
+            name: (shard, parameter.shape)
+            for parameter in plan.parameters
+            for shard in parameter.shards
+            if server_role(shard.server) == role
+            for name in (parameter.name, *parameter.state)
+        }
         self.session = Session(device)
         startup = self.program("startup")
         self.stored = startup.persistables()
@@ -43,8 +48,20 @@ class Store:
     def tensors(self) -> Iterator[tuple[str, Array]]:
         return ((name, self.session.get(name)) for name in self.stored)
 
-    def restore(self, path: Path) -> None:
-        found = matching(read_arrays(path), self.stored, path)
-        if missing := [name for name in self.stored if name not in found]:
-            raise InputError(f"{path} lacks {missing[0]}.", "It is another model's checkpoint.")
-        self.session.update(found)
+    def pieces(self, trainer: int | None = None) -> Iterator[Piece]:
+        """Its part of a checkpoint. `trainer` is the rank of a role that has copies of its own."""
+        for name in self.stored:
+            if name in self._shards:
+                shard, shape = self._shards[name]
+                yield Piece(name, self.session.view(name), shape[0] if shape else None, shard.rows)
+            else:
+                yield Piece(name, self.session.get(name), trainer=trainer)
+
+    def restore(self, checkpoint: Checkpoint, trainer: int | None = None) -> None:
+        """What the checkpoint lacks stays as it is."""
+        for name in (name for name in self.stored if checkpoint.has(name, trainer)):
+            if name in self._shards:
+                checkpoint.fill(name, self.session.view(name), self._shards[name][0].rows)
+            else:
+                checkpoint.fill(name, own := self.session.get(name), trainer=trainer)
+                self.session.set(name, own)

@@ -21,7 +21,8 @@ from ...formats.tensors import Array, numpy_dtype
 from ...ir.ports import has_trait
 from ...partition.plan import LOCAL, TRAINER, SplitPlan, Task
 from ..backend import Step, Workload
-from ..parameter_files import write_save
+from ..checkpoints import Checkpoint
+from ..pieces import write_pieces
 from ..tables import Push, TableClient, Tensors, unscaled
 from .client import AsyncClient, SyncClient
 from .geo import GeoClient
@@ -136,11 +137,11 @@ class Trainer:
             store.session.update({n: array for n, array in tensors.items() if n in store.stored})
 
     def save(self, path: Path) -> None:
-        write_save(path, self.tensors().items())
+        write_pieces(path, (p for store in self._stores() for p in store.pieces(self._rank)))
 
-    def restore(self, path: Path) -> None:
+    def restore(self, checkpoint: Checkpoint) -> None:
         for store in self._stores():
-            store.restore(path)
+            store.restore(checkpoint, self._rank)
 
     def _stores(self) -> list[Store]:
         return [self._store, self._local] if self._local else [self._store]

@@ -1,0 +1,105 @@
+"""The first release's checkpoints: one file of whole tensors, or shards that name no rows."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import count, takewhile
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from msgspec import structs
+
+from ..errors import InputError
+from ..formats.arrays import ArrayFile
+from ..formats.checkpoints import read_checkpoint
+from ..formats.tensors import Array, numpy_dtype
+from ..partition.placement import Demand, place_blocks
+from ..partition.plan import TRAINER, Placement, server_role
+from .checkpoints import Checkpoint
+from .pieces import Contents, PieceEntry
+
+STATE_NAME, _STEPS_DONE = "state.pdparams", "ampify.steps_done"
+_PLACEMENT_KEYS = ("name", "shape", "dtype", "sparse", "state", "shards")
+
+_Headers = dict[str, tuple[tuple[int, ...], str]]
+
+
+class WholeCheckpoint(Checkpoint):
+    """A pickle cannot be read in part, so the driver hands its `arrays` out as those of --init."""
+
+    arrays: dict[str, Array]
+
+    @classmethod
+    def read(cls, path: Path) -> "WholeCheckpoint":
+        arrays = read_checkpoint(path)
+        done = arrays.pop(_STEPS_DONE, np.empty(0))
+        if done.shape or done.dtype != np.int64 or done < 0:
+            raise InputError(f"{path} is no checkpoint of `ampify train`.", "Name another folder.")
+        checkpoint = cls(int(done), path)
+        checkpoint.arrays = arrays
+        return checkpoint
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.arrays
+
+
+def sharded_checkpoint(
+    step: int, folder: Path, layout: str, parameters: Sequence[Placement]
+) -> Checkpoint:
+    """Places the parameters as the writer did, which its digest `layout` confirms."""
+    servers = _headers(folder / f"{server_role(n)}.npz" for n in count())
+    trainers = _headers(folder / f"{TRAINER}-{n}.npz" for n in count())
+    placed = _placed_again(parameters, [held for _, held in servers]) if servers[1:] else []
+    is_known = layout in (
+        _layout(len(servers), len(trainers), geo, placed) for geo in (True, False)
+    )
+    if len(servers) != 1 and not is_known:
+        raise InputError(
+            f"{folder} is a split's checkpoint in an earlier form, which does not say which "
+            "rows each server held.",
+            "Resume it once with the split that wrote it: `--steps 0` only rewrites it.",
+        )
+    cut = {name: parameter for parameter in placed for name in (parameter.name, *parameter.state)}
+    parts = {}
+    for server, (path, held) in enumerate(servers):
+        parts[path] = Contents()
+        for name, (shape, dtype) in held.items():
+            rows = (0, shape[0] if shape else 1, 1)
+            if name in cut and (shard := cut[name].shard_on(server)):
+                shape, rows = cut[name].shape, (shard.start, shard.stop, shard.step)
+            parts[path].pieces.append(PieceEntry(name, name, dtype, shape, rows))
+    for rank, (path, held) in enumerate(trainers):
+        parts[path] = Contents(
+            [
+                PieceEntry(name, name, dtype, shape, (0, shape[0] if shape else 1, 1), rank)
+                for name, (shape, dtype) in held.items()
+            ]
+        )
+    return Checkpoint(step, folder.parent, parts, trainers=max(len(trainers), 1))
+
+
+def _headers(paths: Iterator[Path]) -> list[tuple[Path, _Headers]]:
+    found = []
+    for path in takewhile(Path.exists, paths):
+        with closing(ArrayFile(path)) as file:
+            found.append((path, file.headers()))
+    return found
+
+
+def _placed_again(parameters: Sequence[Placement], servers: list[_Headers]) -> list[Placement]:
+    counts = {}
+    for p in parameters:
+        nbytes = math.prod(p.shape) * numpy_dtype(p.dtype).itemsize * (1 + len(p.state))
+        blocks = sum(p.name in held for held in servers)
+        counts[Demand(p.name, p.shape, nbytes, p.sparse)] = max(blocks, 1)
+    shards = place_blocks(counts, len(servers))
+    return [structs.replace(p, shards=tuple(shards[p.name])) for p in parameters]
+
+
+def _layout(servers: int, trainers: int, is_geo: bool, parameters: Sequence[Placement]) -> str:
+    placed = [{key: getattr(p, key) for key in _PLACEMENT_KEYS} for p in parameters]
+    facts = [servers, trainers, is_geo, msgspec.to_builtins(placed)]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]

@@ -1,0 +1,73 @@
+"""Where a job starts: afresh, or from a checkpoint that any layout may have written."""
+
+from dataclasses import dataclass, field
+
+from ..data.sources import BatchSource
+from ..errors import InputError
+from ..formats.tensors import Array
+from ..passes.masters import master_names
+from ..passes.scaling import VARIABLES
+from ..report.units import counted
+from .backend import Backend
+from .checkpoint_folder import latest_checkpoint
+from .checkpoints import Checkpoint
+from .first_checkpoints import WholeCheckpoint
+from .options import TrainOptions
+from .parameter_files import matching
+
+
+@dataclass(frozen=True)
+class Start:
+    step: int
+    # Stands where the job goes on.
+    data: BatchSource
+    # The tensors that the driver hands out whole, and what the roles read for themselves.
+    given: dict[str, Array]
+    checkpoint: Checkpoint | None = None
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def first_start(backend: Backend, options: TrainOptions, fresh: Start) -> Start:
+    """A checkpoint is never overwritten unasked, and a resumed run never starts afresh."""
+    root = options.checkpoint
+    checkpoint = latest_checkpoint(root, backend.weights) if root else None
+    if checkpoint and not options.resume:
+        remedy = "Go on from it with --resume, or name another folder."
+        raise InputError(f"{root} holds a checkpoint already.", remedy)
+    if options.resume and not checkpoint:
+        raise InputError(f"{root} holds no checkpoint.", "Start without --resume.")
+    return _resumed(backend, checkpoint, fresh) if checkpoint else fresh
+
+
+def restart(backend: Backend, options: TrainOptions, fresh: Start) -> Start:
+    """From the last checkpoint, after a role was lost."""
+    root = options.checkpoint
+    checkpoint = latest_checkpoint(root, backend.weights) if root else None
+    return _resumed(backend, checkpoint, fresh) if checkpoint else fresh
+
+
+def _resumed(backend: Backend, checkpoint: Checkpoint, fresh: Start) -> Start:
+    step, path = checkpoint.step, checkpoint.path
+    checkpoint.check(backend.stored)
+    needed = (weight.name for weight in backend.weights if weight.name not in backend.constants)
+    if name := next((name for name in needed if name not in checkpoint), None):
+        cause = f"{path} is no checkpoint of this program: it lacks {name}."
+        raise InputError(cause, "Name the folder that this program's training wrote.")
+    position = checkpoint.position or fresh.data.after_steps(step, checkpoint.trainers)
+    is_same = position.identity == fresh.data.identity
+    notes = [] if is_same else ["the checkpoint is of other data, so this starts at its beginning"]
+    # Loss scaling begins anew where the checkpoint had none, and masters follow their parameters.
+    unneeded = {*VARIABLES.values(), *master_names(backend.main).values(), *backend.constants}
+    new = [name for name in backend.stored if name not in checkpoint and name not in unneeded]
+    warnings = [
+        f"the checkpoint lacks {counted(len(new), 'stored tensor')}, such as {name}, "
+        "which began as in a new job"
+        for name in new[:1]
+    ]
+    data = fresh.data.resumed(position)
+    given = {name: array for name, array in fresh.given.items() if name not in checkpoint}
+    if isinstance(checkpoint, WholeCheckpoint):
+        given |= matching(checkpoint.arrays, backend.stored, path)
+        return Start(step, data, given, None, notes, warnings)
+    return Start(step, data, given, checkpoint, notes, warnings)
