@@ -158,6 +158,11 @@ class Session:
         memory = (ctypes.c_char * nbytes).from_address(tensor._ptr()) if nbytes else b""
         return np.frombuffer(memory, kind).reshape(tensor.shape())
 
+    def peek(self, name: str) -> Array:
+        """A dense tensor to read before the next `set` or `run`: on a CPU, without a copy."""
+        is_here = self.has(name) and isinstance(self._place, self._core.CPUPlace)
+        return self.view(name) if is_here else self.get(name)
+
     def run(
         self,
         program: Program,

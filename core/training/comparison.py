@@ -3,7 +3,7 @@
 So rounding cannot compound: a step's gradients are compared, and then the update made from them.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, cycle, islice, tee
 from pathlib import Path
@@ -23,7 +23,7 @@ from ..passes.rates import filled_numbers
 from ..passes.schedule import COUNTER, Schedule
 from ..progress import Progress
 from .backend import Backend, Gradients, Step, Workload
-from .deviations import TrainingComparison
+from .deviations import Deviation, TrainingComparison
 from .gradients import aligned, dense, mean
 from .local.model import Model
 from .options import TrainOptions
@@ -89,7 +89,8 @@ class _Replay:
         self._subject, self._schedule, graph = subject, trial.schedule, subject.original.graph
         self._reference = reference = Reference(subject.original, trial.device)
         self.found = TrainingComparison(subject.backend.emulated)
-        self._state = dict(subject.backend.state())
+        # The one copy of the conversion's state, as it was before its last step.
+        self._state = {name: np.array(array) for name, array in subject.backend.state()}
         reference.start({n: array for n, array in self._state.items() if n in reference.stored})
         changed = {v.name for op in graph.update for v in written(op) if v.is_float}
         ports = {value.name: port for p in graph.parameters for port, value in p.state.items()}
@@ -128,18 +129,17 @@ class _Replay:
     def follow(self, number: int, steps: list[Step], batches: list[Batch]) -> None:
         """Repeats the step that the conversion has just made."""
         reference, found, is_geo = self._reference, self.found, self._subject.is_geo
-        state, self._state = self._state, dict(self._subject.backend.state())
+        state = self._state
         if (all if is_geo else any)(step.skipped for step in steps):
             found.skipped += 1
             # Paddle's own AMP lets an optimizer run on zeros, and merged gradients may be due.
-            if self._updates_each_step and not self._subject.original.graph.scaling:
-                for name, deviation in found.updates.items():
-                    deviation.add_change(state[name], state[name], self._state[name])
+            stands_still = self._updates_each_step and not self._subject.original.graph.scaling
+            self._catch_up(found.updates if stands_still else {}, state.__getitem__)
             return
         before = dict(reference.state(without=state)) | self._scheduled_rates(state)
         before = {n: array for n, array in state.items() if n in reference.stored} | before
         joint, seeds = _mean_gradients(steps), self._subject.backend.seeding(0)
-        repeated, ends = [], []
+        repeated, ends = [], list[Mapping[str, Array]]()
         for step, batch in zip(steps, batches, strict=True):
             if step.skipped:
                 ends.append(before)
@@ -147,16 +147,29 @@ class _Replay:
             reference.load(before)
             reference.session.seed(seeds.step(number, step.rank, self._subject.task))
             repeated.append(reference.step_with(batch, step.gradients if is_geo else joint))
-            if is_geo or step is steps[-1]:
+            if is_geo:
                 ends.append({name: reference.get(name) for name in self._counted})
         applied = [step for step in steps if not step.skipped]
         found.losses.append((fmean(s.loss for s in repeated), fmean(s.loss for s in applied)))
         expected, got = _mean_gradients(repeated), _mean_gradients(applied) if is_geo else joint
         for name in filter(got.__contains__, expected):
             found.gradients[name].add(*aligned(expected[name], got[name]))
-        for name, deviation in self._counted.items():
-            end = dense(mean([own[name] for own in ends]))
-            deviation.add_change(before[name], end, self._state[name])
+
+        def averaged(name: str) -> Array:
+            return dense(mean([own[name] for own in ends]))
+
+        self._catch_up(self._counted, averaged if is_geo else reference.peek)
+
+    def _catch_up(self, counted: Mapping[str, Deviation], expected: Callable[[str], Array]) -> None:
+        """Judges the conversion's new state and takes it over, one tensor at a time."""
+        for name, array in self._subject.backend.state():
+            before = self._state.get(name)
+            if before is not None and name in counted:
+                counted[name].add_change(before, expected(name), array)
+            if before is not None and before.shape == array.shape:
+                np.copyto(before, array)
+            else:
+                self._state[name] = np.array(array)
 
     def _scheduled_rates(self, state: Mapping[str, Array]) -> dict[str, Array]:
         if not (schedule := self._schedule):

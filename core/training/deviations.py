@@ -16,6 +16,7 @@ _ONE_PARAMETER = 10
 _MOST_FOR_GRADIENT, _MOST_FOR_UPDATE = 0.9, 0.25
 # A smaller share of all gradients is rounding noise, as that of a bias before a batch norm is.
 _NOISE = 1e-5
+_CHUNK = 2**18
 _MASTER_GRAD = (
     "float16 loses gradients this small once they are unscaled: convert with --master-grad"
 )
@@ -33,10 +34,10 @@ class Deviation:
 
     def add_change(self, before: Array, expected: Array, got: Array) -> None:
         """A value's last bit is no error, though a small update may be no larger."""
-        before, expected, got = map(np.ravel, (before, expected, got))
-        differs = expected != got
-        apart = np.abs(expected[differs] - got[differs]) - np.spacing(np.abs(expected[differs]))
-        self._add(np.maximum(apart, 0), expected - before)
+        for old, wanted, new in _moved(before, expected, got):
+            differs = wanted != new
+            apart = np.abs(wanted[differs] - new[differs]) - np.spacing(np.abs(wanted[differs]))
+            self._add(np.maximum(apart, 0), wanted - old)
 
     def _add(self, apart: Array, size: Array) -> None:
         self.apart, self.size = (
@@ -48,6 +49,16 @@ class Deviation:
     def error(self) -> float:
         share = self.apart / self.size if self.size else math.inf if self.apart else 0.0
         return math.inf if math.isnan(share) else share
+
+
+def _moved(before: Array, expected: Array, got: Array) -> Iterator[list[Array]]:
+    """The elements that either step changed, in chunks. In a table, they are few."""
+    flat = [np.ravel(array) for array in (before, expected, got)]
+    for start in range(0, before.size, _CHUNK):
+        old, wanted, new = parts = [array[start : start + _CHUNK] for array in flat]
+        places = np.flatnonzero((old != wanted) | (old != new))
+        if places.size:
+            yield [part[places] for part in parts]
 
 
 def _norm(array: Array) -> float:

@@ -107,15 +107,21 @@ class StandaloneTrainer:
         return float(self.get(scale.name).item()) if scale and scale.cell.persistable else None
 
     def get(self, name: str) -> Array:
+        return self.peek(name).copy()
+
+    def peek(self, name: str) -> Array:
+        """Valid until the next step or load."""
         if name in self._frozen:
             return self._frozen[name]
-        array: Array = self.session.get(self.masters.get(name, name))
+        array = self.session.peek(self.masters.get(name, name))
         return array.astype(FP32) if array.dtype.name in LOW else array
 
     def state(self, without: Container[str] = ()) -> Iterator[tuple[str, Array]]:
-        """Every stored tensor."""
-        names = (n for n, v in self.stored.items() if v.form == "dense" and self.session.has(n))
-        return ((name, self.get(name)) for name in names if name not in without)
+        """A copy of every stored tensor."""
+        return ((name, self.get(name)) for name in self.state_names() if name not in without)
+
+    def state_names(self) -> list[str]:
+        return [n for n, v in self.stored.items() if v.form == "dense" and self.session.has(n)]
 
     def stale(self) -> list[str]:
         """The low parameters that are not their master weights, rounded."""
