@@ -17,7 +17,7 @@ from measure import print_table
 
 from ampify.core import convert
 from ampify.core.data.feeds import Feeds
-from ampify.core.execution.deployed.openvino_cpu import OpenVino
+from ampify.core.execution.deployed.openvino_cpu import OpenVinoCpu
 from ampify.core.execution.deployed.predictor import Predictor
 from ampify.core.execution.runtime import Runner, Runtime
 from ampify.core.formats.arrays import read_arrays
@@ -55,8 +55,8 @@ def compared(runners: list[Runner], feeds: Feeds) -> list[list[str]]:
 
 def openvino_rows(name: str, model: Path, feeds: Feeds, scratch: Path) -> list[list[str]]:
     runners = {
-        "float32": load(OpenVino(), model),
-        "OpenVINO's own bfloat16 switch": load(OpenVino("bf16"), model),
+        "float32": load(OpenVinoCpu(), model),
+        "OpenVINO's own bfloat16 switch": load(OpenVinoCpu("bf16"), model),
     }
     inputs = model / "inputs.npz"
     goals = {"ampify": {}}
@@ -65,7 +65,7 @@ def openvino_rows(name: str, model: Path, feeds: Feeds, scratch: Path) -> list[l
     for title, goal in goals.items():
         with tempfile.TemporaryDirectory(dir=scratch) as output:
             report = convert(model, output, target="openvino", dtype="bfloat16", **goal).report
-            runners[f"{title}: {report['coverage']:.0%} low"] = load(OpenVino(), Path(output))
+            runners[f"{title}: {report['coverage']:.0%} low"] = load(OpenVinoCpu(), Path(output))
     figures = compared(list(runners.values()), feeds)
     return [[name, title, *row] for title, row in zip(runners, figures, strict=True)]
 
@@ -75,7 +75,7 @@ def cpu_rows(name: str, model: Path, feeds: Feeds, scratch: Path) -> list[list[s
     report = convert(model, output, target="cpu").report
     size = report["totals"]["weight_bytes_after"] / report["totals"]["weight_bytes_before"]
     rows = []
-    for runtime in [Predictor(), *([OpenVino()] if report["format"] == "desc" else [])]:
+    for runtime in [Predictor(), *([OpenVinoCpu()] if report["format"] == "desc" else [])]:
         before, after = compared([load(runtime, model), load(runtime, output)], feeds)
         rows.append([name, runtime.describe(), f"{size:.2f}", before[0], *after])
     return rows

@@ -66,7 +66,7 @@ def _peak(numbers: Iterable[object]) -> float:
 
 
 @dataclass(frozen=True)
-class Reading:
+class Assumptions:
     """How much an estimate makes of what it cannot know."""
 
     # Trained weights within this range count as 1, since their products say nothing.
@@ -79,11 +79,11 @@ class Reading:
 
 class Magnitudes:
     def __init__(
-        self, ops: list[Op], groups: Groups, peaks: Mapping[str, float], reading: Reading
+        self, ops: list[Op], groups: Groups, peaks: Mapping[str, float], assumed: Assumptions
     ) -> None:
         self._leader = groups.leader
-        self._peaks, self._ordinary, self._extreme = peaks, reading.ordinary, reading.extreme
-        self._integers = reading.positions
+        self._peaks, self._ordinary, self._extreme = peaks, assumed.ordinary, assumed.extreme
+        self._integers = assumed.positions
         self._sizes: dict[Value, float] = {}
         has_loops = any(op.kind == "while" for op in ops)
         # A second turn carries what a loop writes late to what it reads early.

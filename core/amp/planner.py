@@ -13,7 +13,7 @@ from ..targets import target_named
 from . import fusing, rules
 from .costs import cast_warnings
 from .flow import Flow, is_retargetable
-from .hazards import Hazards, Survey
+from .hazards import ForwardPass, Hazards
 from .plan import Context, Plan, Reason
 from .policy import Setting, settings
 from .propagation import (
@@ -59,20 +59,20 @@ def make_plan(program: Program, options: ConvertOptions, context: Context) -> Pl
     feeds = {groups.leader(value) for value in program.feeds()} if options.keep_io_types else set()
     fixed = {groups.leader(v) for v in (*pinned, *_unchangeable(program, context))} | feeds
 
-    request = rules.Request(target, options.dtype, program.format, trains=bool(backward))
+    purpose = rules.Purpose(target, options.dtype, program.format, trains=bool(backward))
     leaving = set(map(groups.leader, outputs))
-    survey = Survey(forward_ops, forward, options.dtype, context.peaks, leaving)
-    hazards = Hazards(survey)
+    forward_pass = ForwardPass(forward_ops, forward, options.dtype, context.peaks, leaving)
+    hazards = Hazards(forward_pass)
     if not target.computes_low:
         found = hazards.reasons(op_settings)
         plan_storage(
-            plan, program, _chosen(program, op_settings, request), found, fixed, context.peaks
+            plan, program, _chosen(program, op_settings, purpose), found, fixed, context.peaks
         )
         plan.warnings.extend(_warnings(plan, op_settings, options))
         return plan
 
     def keep(chosen: Mapping[Op, Setting]) -> dict[Op, Reason]:
-        return hazards.reasons(chosen) | _ruled(program, whole, chosen, request, context)
+        return hazards.reasons(chosen) | _ruled(program, whole, chosen, purpose, context)
 
     op_settings, kept = fusing.settle(fusions, op_settings, keep, fixed)
     ruled = dict(kept)
@@ -136,7 +136,7 @@ def _ruled(
     program: Program,
     flow: Flow,
     op_settings: Mapping[Op, Setting],
-    request: rules.Request,
+    purpose: rules.Purpose,
     context: Context,
 ) -> dict[Op, Reason]:
     kept = dict(context.kept)
@@ -153,11 +153,11 @@ def _ruled(
         elif partner is not None:
             # A pair runs in one precision, so what the gradient op lacks holds back its partner.
             for rule in (rules.other_dtype, rules.unknown_op, rules.missing_kernel):
-                if reason := rule(op, op_settings[op], request):
+                if reason := rule(op, op_settings[op], purpose):
                     kept[op] = reason
                     kept.setdefault(partner, reason)
                     break
-        elif reason := rules.reason_to_keep(op, op_settings[op], request):
+        elif reason := rules.reason_to_keep(op, op_settings[op], purpose):
             kept[op] = reason
         elif converted:
             kept[op] = _CONVERTED
@@ -169,7 +169,7 @@ def _ruled(
 
 
 def _chosen(
-    program: Program, op_settings: Mapping[Op, Setting], request: rules.Request
+    program: Program, op_settings: Mapping[Op, Setting], purpose: rules.Purpose
 ) -> dict[Op, Reason]:
     """The ops that the options keep in fp32, whatever the target could do with them."""
     if is_converted(program):
@@ -178,7 +178,7 @@ def _chosen(
         op: reason
         for op, setting in op_settings.items()
         for rule in (rules.user_choice, rules.level_zero)
-        if (reason := rule(op, setting, request))
+        if (reason := rule(op, setting, purpose))
     }
 
 

@@ -12,7 +12,7 @@ from .policy import Setting
 
 
 @dataclass(frozen=True)
-class Request:
+class Purpose:
     """What a plan is being made for."""
 
     target: Target
@@ -21,10 +21,10 @@ class Request:
     trains: bool
 
 
-Rule = Callable[[Op, Setting, Request], Reason | None]
+Rule = Callable[[Op, Setting, Purpose], Reason | None]
 
 
-def other_dtype(op: Op, setting: Setting, request: Request) -> Reason | None:
+def other_dtype(op: Op, setting: Setting, purpose: Purpose) -> Reason | None:
     dtypes = {str(value.dtype) for value in compute_inputs(op) + compute_outputs(op)} - {FP32}
     if not dtypes:
         return None
@@ -32,7 +32,7 @@ def other_dtype(op: Op, setting: Setting, request: Request) -> Reason | None:
     return Reason(code, f"{op.type} already runs in {min(dtypes)}")
 
 
-def level_zero(op: Op, setting: Setting, request: Request) -> Reason | None:
+def level_zero(op: Op, setting: Setting, purpose: Purpose) -> Reason | None:
     if setting.level != "O0":
         return None
     if setting.region is None:
@@ -40,7 +40,7 @@ def level_zero(op: Op, setting: Setting, request: Request) -> Reason | None:
     return Reason("region", setting.region.reason or "it lies in a region at O0")
 
 
-def user_choice(op: Op, setting: Setting, request: Request) -> Reason | None:
+def user_choice(op: Op, setting: Setting, purpose: Purpose) -> Reason | None:
     if setting.listed == "black":
         return Reason("user-black-list", f"{op.type} is on your black list")
     if setting.black_var is not None:
@@ -50,26 +50,26 @@ def user_choice(op: Op, setting: Setting, request: Request) -> Reason | None:
     return None
 
 
-def unknown_op(op: Op, setting: Setting, request: Request) -> Reason | None:
+def unknown_op(op: Op, setting: Setting, purpose: Purpose) -> Reason | None:
     if category(op) is None:
         return Reason("unknown-op", f"ampify does not know {op.type}")
     return None
 
 
-def missing_kernel(op: Op, setting: Setting, request: Request) -> Reason | None:
-    missing = request.target.missing_kernel(op, request.format, request.dtype)
+def missing_kernel(op: Op, setting: Setting, purpose: Purpose) -> Reason | None:
+    missing = purpose.target.missing_kernel(op, purpose.format, purpose.dtype)
     if category(op) == "structure" or missing is None:
         return None
-    return Reason("no-kernel", f"{op.type} has no {request.dtype} {missing}")
+    return Reason("no-kernel", f"{op.type} has no {purpose.dtype} {missing}")
 
 
-def fp32_constants(op: Op, setting: Setting, request: Request) -> Reason | None:
+def fp32_constants(op: Op, setting: Setting, purpose: Purpose) -> Reason | None:
     if op.attrs.get("fp32_values"):
         return Reason("no-kernel", f"this {op.type} can hold its constants only as float32")
     return None
 
 
-def op_class(op: Op, setting: Setting, request: Request) -> Reason | None:
+def op_class(op: Op, setting: Setting, purpose: Purpose) -> Reason | None:
     kind = category(op)
     if kind in ("quantize", "optimizer"):
         return Reason("fp32-only", f"{op.type} always runs in float32")
@@ -85,8 +85,8 @@ def op_class(op: Op, setting: Setting, request: Request) -> Reason | None:
         return Reason("level", "OD lowers only the white list")
     if setting.level == "O1" and kind == "black" and not setting.fused:
         return Reason("black-list", f"{op.type} is on the black list at O1")
-    if setting.level == "O1" and request.trains and has_trait(op, "slow_grad"):
-        return Reason("black-list", f"the gradient of {op.type} is slow in {request.dtype}")
+    if setting.level == "O1" and purpose.trains and has_trait(op, "slow_grad"):
+        return Reason("black-list", f"the gradient of {op.type} is slow in {purpose.dtype}")
     return None
 
 
@@ -101,5 +101,5 @@ RULES: tuple[Rule, ...] = (
 )
 
 
-def reason_to_keep(op: Op, setting: Setting, request: Request) -> Reason | None:
-    return next((reason for rule in RULES if (reason := rule(op, setting, request))), None)
+def reason_to_keep(op: Op, setting: Setting, purpose: Purpose) -> Reason | None:
+    return next((reason for rule in RULES if (reason := rule(op, setting, purpose))), None)

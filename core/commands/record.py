@@ -17,7 +17,7 @@ from ..data.recordings import Recorded, recorded_models
 from ..errors import InputError, RunError
 from ..options import StrPath
 from ..recording import startup
-from ..recording.store import PROBLEMS_NAME, SETTINGS_NAME, SKIPPED_FOLDER, Settings
+from ..recording.writer import PROBLEMS_NAME, SETTINGS_NAME, SKIPPED_FOLDER, Settings
 from ..report.units import counted
 from ..validation import byte_size, count, known_keys, option, parse_fields
 

@@ -12,7 +12,7 @@ from ..formats.arrays import array_files, read_arrays
 from ..formats.files import read_bounded, unreadable
 from ..ir.model import Program
 from ..recording.identity import Identity
-from ..recording.store import MANIFEST_NAME
+from ..recording.writer import MANIFEST_NAME
 
 _MANIFEST_BYTES = 2**16
 _NAMES_SHOWN = 8

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from ..errors import InputError
-from ..ir.check import undefined_values
+from ..ir.completeness import undefined_values
 from ..ir.model import Program
 from .files import unreadable
 from .programs import looks_like_program, read_program

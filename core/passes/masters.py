@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from ..analysis.graph import TrainingGraph
 from ..analysis.op_roles import is_optimizer
 from ..ir.build import OPTIMIZE, Builder
-from ..ir.check import MASTER_GRAD
 from ..ir.conventions import conventions
 from ..ir.dataflow import touched, with_blocks, written
 from ..ir.dtypes import FP16, FP32, LOW, SMALLEST_NORMAL
 from ..ir.model import Cell, Op, Program, Value
 from ..ops import has_kernel
+from ..targets.check import MASTER_GRAD
 from .state import State
 
 _SUFFIX = ".master"

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from .feed_arrays import npz_of
 from .identity import Identity, digest_of
-from .store import Store
-from .tensors import npz_of
+from .writer import RecordingWriter
 
 
 class _Model(NamedTuple):
@@ -23,7 +23,7 @@ class _Model(NamedTuple):
 
 
 def install(paddle: Any, control: Path) -> None:
-    taps = _Taps(paddle, Store(control))
+    taps = _Taps(paddle, RecordingWriter(control))
     for tap in (taps.tap_predictor, taps.tap_executor, taps.tap_layers):
         with taps.guarded():
             tap()
@@ -32,8 +32,8 @@ def install(paddle: Any, control: Path) -> None:
 class _Taps:
     """A tap takes a call's arguments, and returns what to do with its result if it succeeds."""
 
-    def __init__(self, paddle: Any, store: Store) -> None:
-        self.paddle, self.store = paddle, store
+    def __init__(self, paddle: Any, writer: RecordingWriter) -> None:
+        self.paddle, self.writer = paddle, writer
         # By the config, predictor, program or layer that stands for each.
         self.models: WeakKeyDictionary[Any, _Model] = WeakKeyDictionary()
 
@@ -42,7 +42,7 @@ class _Taps:
         try:
             yield
         except Exception as error:
-            self.store.tell(f"{type(error).__name__}: {error}")
+            self.writer.tell(f"{type(error).__name__}: {error}")
 
     def wrap(
         self, owner: Any, name: str, tap: Callable[..., Callable[[Any], object] | None]
@@ -81,8 +81,8 @@ class _Taps:
 
     def save(self, model: Identity, feeds: Mapping[str, Any]) -> Callable[[Any], None]:
         """Copies the feeds now, since a run may reuse their memory."""
-        npz = npz_of(feeds) if self.store.has_room(model) else None
-        return lambda _: self.store.add(model, npz)
+        npz = npz_of(feeds) if self.writer.has_room(model) else None
+        return lambda _: self.writer.add(model, npz)
 
     def tap_predictor(self) -> None:
         inference = self.paddle.inference

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..ir.check import MASTER_GRAD
 from ..ir.conventions import conventions
 from ..ir.dataflow import links
 from ..ir.dtypes import FP32, LOW
@@ -11,6 +10,9 @@ from ..ir.model import Cell, Format, Op, Ports, Program, Value
 from ..ir.ports import has_trait
 from ..ops import spec
 from . import Target, target_of
+
+# These read an fp32 gradient for a low-precision parameter.
+MASTER_GRAD = frozenset({"adam", "adamw", "momentum", "merged_momentum"})
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from ..progress import Progress
 from ..report.schema import DataSection, HeldOut, OpMeasure
 from ..report.units import counted
 from ..report.verdict import Latency
+from .agreement import OutputScorer, Scores, total
 from .blame import Contrast
 from .comparison import SavedModel, load_original, run_on_file
 from .evidence import Evidence
@@ -29,7 +30,6 @@ from .latency import latency
 from .measures import TOLERANCES
 from .probes import Observer, Range
 from .ranges import range_regions
-from .scoring import Scorer, Scores, total
 from .search import Limits, UnreachableError, search
 from .trials import Conversion, Trials
 
@@ -103,7 +103,7 @@ class _Calibrator:
             for file in self.files:
                 _, expected = run_on_file(original, program, file)
                 if file is self.files[0]:
-                    self.scorer = Scorer(program, expected, self.goal.metric)
+                    self.scorer = OutputScorer(program, expected, self.goal.metric)
                     self.trials = Trials(program, self.scorer, folder)
                     evidence = Evidence(self.scorer)
                 self.trials.add(file, expected)

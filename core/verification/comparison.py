@@ -19,12 +19,12 @@ from ..ir.model import Program, Value
 from ..progress import Progress
 from ..report.units import counted
 from ..report.verdict import CulpritEntry, Latency, PassesEntry
+from .agreement import OutputScorer, Scores
 from .blame import Contrast, pair_ops
 from .evidence import Evidence
 from .goal import MetricChoice
 from .latency import latency
 from .probes import Observer
-from .scoring import Scorer, Scores
 from .tripwires import SoftmaxRows, Tripwire, softmaxes
 
 
@@ -73,7 +73,7 @@ def compare(
     with progress.task("Comparing", len(files) or 1) as advance:
         for file, feeds, expected in _cases(old.runner, old.program, files, shapes):
             if found is None:
-                scorer = Scorer(old.program, expected, metrics)
+                scorer = OutputScorer(old.program, expected, metrics)
                 evidence = Evidence(scorer)
             scores = scorer.score(_converted_outputs(new, inside.renamed(feeds)), expected)
             evidence.add(file, expected)

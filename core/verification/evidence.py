@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from ..formats.tensors import Array
+from .agreement import OutputScorer, widened
 from .boxes import has_boxes
 from .measures import sample
 from .metrics import Metric
 from .outputs import SIGMOIDS, Output
-from .scoring import Scorer, widened
 
 _SAMPLE = 4096
 _CONSTANT = 1e-6
@@ -78,7 +78,7 @@ class _Seen:
 
 
 class Evidence:
-    def __init__(self, scorer: Scorer) -> None:
+    def __init__(self, scorer: OutputScorer) -> None:
         self._seen, self._files = list(map(_Seen, scorer.outputs, scorer.metrics)), 0
 
     def add(self, file: Path | None, expected: Sequence[Array]) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from ..ir.dataflow import readers
 from ..options import Region
 from ..progress import Advance, Progress
-from .scoring import Scores, total
+from .agreement import Scores, total
 from .sensitivity import Sensitivity, Stretch
 from .trials import Conversion, Trials, fp32_region
 

@@ -20,8 +20,8 @@ from ..ir.model import Program
 from ..ir.ports import has_trait
 from ..options import ConvertOptions, Region
 from ..passes.casts import apply_plan
+from .agreement import OutputScorer, Scores, total, widened
 from .boxes import Pair
-from .scoring import Scorer, Scores, total, widened
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def fp32_region(numbers: Sequence[int], reason: str) -> Region:
 class Trials:
     """Runs on the input files, with the original's outputs for each kept on disk in `folder`."""
 
-    def __init__(self, program: Program, scorer: Scorer, folder: Path) -> None:
+    def __init__(self, program: Program, scorer: OutputScorer, folder: Path) -> None:
         self._feeds, self._scorer, self._folder = program.feeds(), scorer, folder
         self._expected: dict[Path, Path] = {}
 

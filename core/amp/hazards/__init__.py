@@ -8,16 +8,16 @@ from ..policy import Setting
 from .angles import large_angles
 from .coordinates import coordinates
 from .epsilons import epsilons
+from .forward_pass import ForwardPass
 from .indices import index_arithmetic
 from .offsets import offsets
+from .overflow import large_values, tiny_values
 from .quantisers import quantised
-from .ranges import large_values, tiny_values
 from .squares import squares
 from .statistics import strains
-from .survey import Survey
 from .unbounded import wide_results
 
-__all__ = ["CAUTION_CODES", "Hazards", "Survey"]
+__all__ = ["CAUTION_CODES", "ForwardPass", "Hazards"]
 
 # No list overrides these. An op's reason is the first that is found.
 _HAZARDS = (quantised, strains, large_values, epsilons, tiny_values, coordinates, large_angles)
@@ -31,9 +31,9 @@ _CAUTIONS_AT_O2 = (wide_results, index_arithmetic)
 class Hazards:
     """Found once, and asked for under each setting that the planner tries."""
 
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, forward: ForwardPass) -> None:
         self._firm, self._cautions, self._at_o2 = (
-            [finding for hazard in group for finding in hazard(survey)]
+            [finding for hazard in group for finding in hazard(forward)]
             for group in (_HAZARDS, _CAUTIONS, _CAUTIONS_AT_O2)
         )
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ...ir.model import Op, Value
 from ..plan import Reason
-from .survey import INTEGERS, LONG, Findings, Survey, kinds
+from .forward_pass import INTEGERS, LONG, Findings, ForwardPass, kinds
 from .tracing import Need, traced
 
 _BOXES = kinds(
@@ -18,35 +18,35 @@ _LOOKUPS = kinds(
 )
 
 
-def coordinates(survey: Survey) -> Findings:
-    needs = dict(_lookups(survey)) | dict(_samplers(survey))
+def coordinates(forward: ForwardPass) -> Findings:
+    needs = dict(_lookups(forward)) | dict(_samplers(forward))
     for sampler in dict.fromkeys(need.cause for need in needs.values()):
         if sampler.kind not in _LOOKUPS:
-            text = f"it would round the coordinates at which it samples to {survey.dtype}"
+            text = f"it would round the coordinates at which it samples to {forward.dtype}"
             yield sampler, Reason("coordinates", text)
-    for op, sampler in traced(survey, needs):
-        text = f"it computes where {sampler.type} samples, which {survey.dtype} would shift"
+    for op, sampler in traced(forward, needs):
+        text = f"it computes where {sampler.type} samples, which {forward.dtype} would shift"
         yield op, Reason("coordinates", text, sampler)
 
 
-def _samplers(survey: Survey) -> Iterator[tuple[Value, Need]]:
-    for op in survey.flow.ops:
+def _samplers(forward: ForwardPass) -> Iterator[tuple[Value, Need]]:
+    for op in forward.flow.ops:
         if op.kind == "grid_sample":
             image = op.input("x")
             sides = (image.shape or ())[2:] if image else ()
             span = max((side if side > 0 else LONG for side in sides), default=LONG)
-            nodes, need = survey.nodes(op, "grid"), Need(span / 2, span, op)
+            nodes, need = forward.nodes(op, "grid"), Need(span / 2, span, op)
         elif op.kind == "deformable_conv":
-            nodes, need = survey.nodes(op, "offset"), Need(1.0, LONG, op, is_step=True)
+            nodes, need = forward.nodes(op, "offset"), Need(1.0, LONG, op, is_step=True)
         elif op.kind in _BOXES:
-            nodes, need = survey.nodes(op, "boxes", "ro_is", "ROIs"), Need(1.0, LONG, op)
+            nodes, need = forward.nodes(op, "boxes", "ro_is", "ROIs"), Need(1.0, LONG, op)
         else:
             continue
         yield from ((node, need) for node in nodes)
 
 
-def _lookups(survey: Survey) -> Iterator[tuple[Value, Need]]:
-    pending = [(v, op) for op in survey.ops if op.kind in _LOOKUPS for v in op.operands()]
+def _lookups(forward: ForwardPass) -> Iterator[tuple[Value, Need]]:
+    pending = [(v, op) for op in forward.ops if op.kind in _LOOKUPS for v in op.operands()]
     seen: set[Value] = set()
     while pending:
         index, lookup = pending.pop()
@@ -55,4 +55,4 @@ def _lookups(survey: Survey) -> Iterator[tuple[Value, Need]]:
             seen.add(index)
             pending.extend((value, lookup) for value in maker.operands())
             if maker.kind == "cast":
-                yield from ((node, Need(1.0, LONG, lookup)) for node in survey.nodes(maker, "x"))
+                yield from ((node, Need(1.0, LONG, lookup)) for node in forward.nodes(maker, "x"))

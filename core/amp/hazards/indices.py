@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from ...ir.model import Op, Value
 from ...ir.ports import category, has_trait, role
 from ..plan import Reason
-from .survey import INTEGERS, Findings, Survey
+from .forward_pass import INTEGERS, Findings, ForwardPass
 
 
-def index_arithmetic(survey: Survey) -> Findings:
-    flow, counted, constant = survey.flow, set[Value](), set[Value]()
+def index_arithmetic(forward: ForwardPass) -> Findings:
+    flow, counted, constant = forward.flow, set[Value](), set[Value]()
     reason = Reason("index-arithmetic", "it computes with positions or sizes, which must be exact")
     for op in flow.ops:
         sources = flow.sources(op)
@@ -26,20 +26,20 @@ def index_arithmetic(survey: Survey) -> Findings:
             yield op, reason
             if not has_trait(op, "saturates"):
                 counted.update(flow.results(op))
-    for op in _delivering(counted, survey):
+    for op in _delivering(counted, forward):
         yield op, reason
 
 
-def _delivering(counted: set[Value], survey: Survey) -> Iterator[Op]:
+def _delivering(counted: set[Value], forward: ForwardPass) -> Iterator[Op]:
     """The ops that hand whole numbers to an output or a cast, as in rows of label, score, box."""
     if not counted:
         return
-    flow, holding = survey.flow, set(counted)
+    flow, holding = forward.flow, set(counted)
     handing = [op for op in flow.ops if has_trait(op, "moves") or op.kind == "scale"]
     for op in handing:
         if not holding.isdisjoint(flow.sources(op)):
             holding.update(flow.results(op))
-    wanted = survey.outputs | flow.cast_from
+    wanted = forward.outputs | flow.cast_from
     for op in reversed(handing):
         if not (wanted.isdisjoint(flow.results(op)) or holding.isdisjoint(flow.sources(op))):
             wanted.update(flow.sources(op))

@@ -4,7 +4,7 @@ import math
 
 from ...ir.model import Op, Value
 from ...ir.ports import has_trait
-from .survey import Survey
+from .forward_pass import ForwardPass
 
 # A trained weight's largest element is about this many times its typical one.
 _PEAK_TO_TYPICAL = 3
@@ -45,10 +45,10 @@ def _einsum_fan_in(op: Op) -> int | None:
     return math.prod(summed) if min(summed, default=1) > 0 else None
 
 
-def layer_gain(op: Op, survey: Survey) -> float:
+def layer_gain(op: Op, forward: ForwardPass) -> float:
     """The size of the result over that of the input. 1 where no stored weight says."""
     weights: list[Value] = [v for v in op.operands() if v.cell.persistable and v.is_float]
     weight = max(weights, key=lambda value: value.size or 0, default=None)
-    if weight is None or weight.name not in survey.peaks:
+    if weight is None or weight.name not in forward.peaks:
         return 1.0
-    return survey.peaks[weight.name] * max(1, math.sqrt(fan_in(op) or 1) / _PEAK_TO_TYPICAL)
+    return forward.peaks[weight.name] * max(1, math.sqrt(fan_in(op) or 1) / _PEAK_TO_TYPICAL)

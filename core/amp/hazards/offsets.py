@@ -13,8 +13,8 @@ from ...ir.model import Op, Value
 from ...ir.ports import category, has_trait
 from ..magnitudes import scalar
 from ..plan import Reason
+from .forward_pass import INTEGERS, LONG, SUMS, Findings, ForwardPass, kinds
 from .layers import is_layer
-from .survey import INTEGERS, LONG, SUMS, Findings, Survey, kinds
 
 _LEAST_LARGE = 32
 # (least size of the large part, least ratio to the small one). Any of these makes an offset.
@@ -37,11 +37,11 @@ class _Sum(NamedTuple):
     is_negated: bool = False
 
 
-def offsets(survey: Survey) -> Findings:
-    flow, finder = survey.flow, _Finder(survey)
+def offsets(forward: ForwardPass) -> Findings:
+    flow, finder = forward.flow, _Finder(forward)
     carried: dict[Value, _Sum] = {}
     needs: dict[Op, _Sum] = {}
-    for op in survey.passes:
+    for op in forward.passes:
         sums = [carried[node] for node in flow.sources(op) if node in carried]
         has_both_signs = op.kind in SUMS and len({found.is_negated for found in sums}) > 1
         if has_both_signs or (op.kind == "subtract" and len(sums) > 1):
@@ -52,31 +52,31 @@ def offsets(survey: Survey) -> Findings:
                 needs[op] = found
         if (found_here := _handed_on(op, sums) or finder.sum_in(op)) is not None:
             carried.update(dict.fromkeys(flow.results(op), found_here))
-    needed = [n for n in carried if n in survey.outputs and not carried[n].is_mixed]
+    needed = [n for n in carried if n in forward.outputs and not carried[n].is_mixed]
     needed += [node for op in needs for node in flow.sources(op) if node in carried]
     path = [(op, found.op) for op, found in needs.items()]
-    path += survey.back_from(((node, carried[node].op) for node in needed), carried)
-    yield from _cancelled_constants(survey, finder)
+    path += forward.back_from(((node, carried[node].op) for node in needed), carried)
+    yield from _cancelled_constants(forward, finder)
     parts = [(node, cause) for op, cause in path for node in flow.sources(op)]
-    for op, cause in (*path, *survey.back_from(parts, finder.coarse)):
+    for op, cause in (*path, *forward.back_from(parts, finder.coarse)):
         found = finder.sums[cause]
         text = (
             f"{cause.type} adds about {found.small:.3g} to as much as {found.large:.3g}, "
-            f"and {survey.dtype} would round the smaller part"
+            f"and {forward.dtype} would round the smaller part"
         )
         yield op, Reason("offset", text, None if op is cause else cause)
 
 
-def _cancelled_constants(survey: Survey, finder: "_Finder") -> Findings:
+def _cancelled_constants(forward: ForwardPass, finder: "_Finder") -> Findings:
     """`mask * 1e9 - 1e9` is 0 only if the product is not rounded on the way."""
     ends = []
-    for op in survey.flow.ops:
+    for op in forward.flow.ops:
         constant = finder.constant_added(op)
-        is_rounded = constant >= LONG and math.frexp(constant)[0] % ROUNDING_ERROR[survey.dtype]
-        if is_rounded and [survey.sizes[node] for node in survey.data(op)] == [constant]:
-            ends.append((survey.data(op)[0], op))
-    for op, cause in (*((op, op) for _, op in ends), *survey.back_from(ends, finder.coarse)):
-        text = f"{cause.type} cancels a constant that {survey.dtype} would round first"
+        is_rounded = constant >= LONG and math.frexp(constant)[0] % ROUNDING_ERROR[forward.dtype]
+        if is_rounded and [forward.sizes[node] for node in forward.data(op)] == [constant]:
+            ends.append((forward.data(op)[0], op))
+    for op, cause in (*((op, op) for _, op in ends), *forward.back_from(ends, finder.coarse)):
+        text = f"{cause.type} cancels a constant that {forward.dtype} would round first"
         yield op, Reason("offset", text, None if op is cause else cause)
 
 
@@ -100,34 +100,34 @@ def _handed_on(op: Op, sums: list[_Sum]) -> _Sum | None:
 
 
 class _Finder:
-    def __init__(self, survey: Survey) -> None:
-        self.survey = survey
+    def __init__(self, forward: ForwardPass) -> None:
+        self.forward = forward
         self.sums: dict[Op, _Sum] = {}
-        places = (v for op in survey.ops if op.kind in _POSITIONS for v in _places(op))
-        self.counted = _multiples(places, survey)
+        places = (v for op in forward.ops if op.kind in _POSITIONS for v in _places(op))
+        self.counted = _multiples(places, forward)
         # A fed integer may be a class or just a mask, so it takes a factor to make it large.
-        operands = (value for op in survey.ops if op.kind == "cast" for value in op.operands())
-        whole = _multiples((v for v in operands if v.dtype in INTEGERS), survey)
-        self.whole = self.counted | {n for n in whole if survey.sizes[n] >= _LEAST_LARGE}
+        operands = (value for op in forward.ops if op.kind == "cast" for value in op.operands())
+        whole = _multiples((v for v in operands if v.dtype in INTEGERS), forward)
+        self.whole = self.counted | {n for n in whole if forward.sizes[n] >= _LEAST_LARGE}
         # What may be the large part: constants, whole numbers, and what constants have enlarged.
         self.coarse = {
             node
-            for op in survey.flow.ops
-            for node in (*survey.flow.sources(op), *survey.flow.results(op))
-            if survey.is_constant(node) or node in self.whole or survey.sizes[node] >= LONG
+            for op in forward.flow.ops
+            for node in (*forward.flow.sources(op), *forward.flow.results(op))
+            if forward.is_constant(node) or node in self.whole or forward.sizes[node] >= LONG
         }
 
     def sum_in(self, op: Op) -> _Sum | None:
-        survey = self.survey
-        if not (op.kind == "scale" or _addends(op, survey)):
+        forward = self.forward
+        if not (op.kind == "scale" or _addends(op, forward)):
             return None
-        data = [node for node in survey.data(op) if node not in self.whole]
+        data = [node for node in forward.data(op) if node not in self.whole]
         if not data:
             return None
-        smallest = min(data, key=survey.sizes.__getitem__)
-        addends = [n for n in _addends(op, survey) if n is not smallest and n in self.coarse]
-        small = survey.sizes[smallest] * survey.factor(op, smallest)
-        large = max([_bias(op, survey), *map(self._size, addends)])
+        smallest = min(data, key=forward.sizes.__getitem__)
+        addends = [n for n in _addends(op, forward) if n is not smallest and n in self.coarse]
+        small = forward.sizes[smallest] * forward.factor(op, smallest)
+        large = max([_bias(op, forward), *map(self._size, addends)])
         is_offset = any(large >= size and large >= small * ratio for size, ratio in _OFFSETS)
         counts = not self.counted.isdisjoint(addends)
         if not (is_offset and small and (counts or large < small * _ABSORBS)):
@@ -138,29 +138,29 @@ class _Finder:
     def may_undo(self, op: Op, found: _Sum) -> bool:
         """Whether the op adds or subtracts a constant as large as the one in the sum."""
         # A second mask on top of one that is fed undoes nothing.
-        is_fixed = len(self.survey.data(found.op)) == 1 or op.kind == "subtract"
+        is_fixed = len(self.forward.data(found.op)) == 1 or op.kind == "subtract"
         return is_fixed and self.constant_added(op) >= found.large / 2
 
     def constant_added(self, op: Op) -> float:
-        constants = filter(self.survey.is_constant, _addends(op, self.survey))
-        return max([_bias(op, self.survey), *map(self._size, constants)])
+        constants = filter(self.forward.is_constant, _addends(op, self.forward))
+        return max([_bias(op, self.forward), *map(self._size, constants)])
 
     def _size(self, node: Value) -> float:
-        is_fixed = node in self.whole or self.survey.is_constant(node)
-        return self.survey.face_value(node) if is_fixed else self.survey.sizes[node]
+        is_fixed = node in self.whole or self.forward.is_constant(node)
+        return self.forward.face_value(node) if is_fixed else self.forward.sizes[node]
 
 
-def _addends(op: Op, survey: Survey) -> list[Value]:
+def _addends(op: Op, forward: ForwardPass) -> list[Value]:
     if op.kind in SUMS:
-        return survey.flow.sources(op)
-    return survey.nodes(op, "input" if op.kind == "addmm" else "bias") if is_layer(op) else []
+        return forward.flow.sources(op)
+    return forward.nodes(op, "input" if op.kind == "addmm" else "bias") if is_layer(op) else []
 
 
-def _bias(op: Op, survey: Survey) -> float:
+def _bias(op: Op, forward: ForwardPass) -> float:
     if op.kind != "scale":
         return 0.0
-    factor = 1 if op.attrs.get("bias_after_scale", True) else survey.sizes.constant(op, "scale")
-    return (survey.sizes.constant(op, "bias") or 0.0) * (factor or 1)
+    factor = 1 if op.attrs.get("bias_after_scale", True) else forward.sizes.constant(op, "scale")
+    return (forward.sizes.constant(op, "bias") or 0.0) * (factor or 1)
 
 
 def _places(op: Op) -> list[Value]:
@@ -168,14 +168,14 @@ def _places(op: Op) -> list[Value]:
     return [v for v in op.results() if not (v.is_float and op.kind in ("topk", "argsort"))]
 
 
-def _multiples(numbers: Iterable[Value], survey: Survey) -> set[Value]:
+def _multiples(numbers: Iterable[Value], forward: ForwardPass) -> set[Value]:
     """The numbers, and what is made of them by moving, multiplying and adding constants."""
-    leader = survey.flow.groups.leader
+    leader = forward.flow.groups.leader
     found = set(map(leader, numbers))
-    for op in survey.ops if found else ():
+    for op in forward.ops if found else ():
         operands = [leader(v) for port in ("x", "y", "inputs") for v in op.inputs.get(port, ())]
         if op.kind in SUMS:
-            follows = all(node in found or survey.is_constant(node) for node in operands)
+            follows = all(node in found or forward.is_constant(node) for node in operands)
         else:
             follows = op.kind in _RESCALES or (has_trait(op, "moves") and op.kind != "embedding")
         if follows and not found.isdisjoint(operands):

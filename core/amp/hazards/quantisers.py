@@ -2,11 +2,11 @@
 
 from ...ir.ports import category
 from ..plan import Reason
-from .survey import Findings, Survey
+from .forward_pass import Findings, ForwardPass
 
 
-def quantised(survey: Survey) -> Findings:
-    quantisers = [op for op in survey.flow.ops if category(op) == "quantize"]
-    sources = [(node, op) for op in quantisers for node in survey.flow.sources(op)]
-    for op, cause in survey.back_from(sources):
+def quantised(forward: ForwardPass) -> Findings:
+    quantisers = [op for op in forward.flow.ops if category(op) == "quantize"]
+    sources = [(node, op) for op in quantisers for node in forward.flow.sources(op)]
+    for op, cause in forward.back_from(sources):
         yield op, Reason("quantised", "it feeds a quantiser, whose bins rounding would flip", cause)

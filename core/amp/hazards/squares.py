@@ -7,8 +7,8 @@ from ...ir.model import Op, Value
 from ...ir.ports import has_trait
 from ..magnitudes import scalar
 from ..plan import Reason
+from .forward_pass import LONG, Findings, ForwardPass, kinds
 from .layers import einsum_terms, fan_in, is_layer
-from .survey import LONG, Findings, Survey, kinds
 
 _SQUARES = kinds("dot frobenius_norm p_norm square squared_l2_norm std var")
 # A tensor that is divided by what these make is normalised.
@@ -29,24 +29,24 @@ _BOOKKEEPING = ("op_", "struct_name", "stop_gradient")
 _MOST_FACTORS = 4
 
 
-def squares(survey: Survey) -> Findings:
-    flow, factors = survey.flow, _Factors(survey)
+def squares(forward: ForwardPass) -> Findings:
+    flow, factors = forward.flow, _Factors(forward)
     if not any(map(factors.may_repeat, flow.ops)):
         return
     repeating = {op for op in flow.ops if factors.repeats(op)}
-    summing, wide = _before_roots(survey, repeating), dict[Value, Op]()
-    for op in survey.passes:
+    summing, wide = _before_roots(forward, repeating), dict[Value, Op]()
+    for op in forward.passes:
         source = next((wide[node] for node in flow.sources(op) if node in wide), None)
         if op in repeating and (not is_layer(op) or op in summing or _sums_squares(op)):
-            text = f"it squares a tensor, which takes more range than {survey.dtype} may have"
-            if survey.dtype == BF16:
-                text = f"it squares a tensor, which doubles the error of {survey.dtype}"
+            text = f"it squares a tensor, which takes more range than {forward.dtype} may have"
+            if forward.dtype == BF16:
+                text = f"it squares a tensor, which doubles the error of {forward.dtype}"
             yield op, Reason("square", text)
             wide.update(dict.fromkeys(flow.results(op), op))
         elif source is not None and (not is_layer(op) or op in summing):
             text = f"it reads the squares that {source.type} makes, before they are scaled back"
             yield op, Reason("square", text, source)
-            if op in summing or _keeps_range(op, survey):
+            if op in summing or _keeps_range(op, forward):
                 wide.update(dict.fromkeys(flow.results(op), source))
 
 
@@ -57,23 +57,23 @@ def _sums_squares(op: Op) -> bool:
     return is_one_number or len(set(terms)) < len(terms) or (fan_in(op) or 0) >= LONG
 
 
-def _keeps_range(op: Op, survey: Survey) -> bool:
+def _keeps_range(op: Op, forward: ForwardPass) -> bool:
     if op.kind in _PRODUCTS:
-        return len(survey.data(op)) == 1
+        return len(forward.data(op)) == 1
     return op.kind in _KEEPS_RANGE or has_trait(op, "moves")
 
 
-def _before_roots(survey: Survey, repeating: set[Op]) -> set[Op]:
+def _before_roots(forward: ForwardPass, repeating: set[Op]) -> set[Op]:
     """The layers and products on the way from a square to a root, a logarithm or a divisor."""
-    flow, under, found = survey.flow, set[Value](), set[Op]()
-    for op in reversed(survey.passes):
+    flow, under, found = forward.flow, set[Value](), set[Op]()
+    for op in reversed(forward.passes):
         if has_trait(op, "guarded") and op not in repeating:
-            under.update(survey.nodes(op, "y" if op.kind == "divide" else "x"))
+            under.update(forward.nodes(op, "y" if op.kind == "divide" else "x"))
         if under.isdisjoint(flow.results(op)):
             continue
         if is_layer(op) or op.kind in _PRODUCTS:
             found.add(op)
-        if op not in repeating and (op.kind in _PRODUCTS or _keeps_range(op, survey)):
+        if op not in repeating and (op.kind in _PRODUCTS or _keeps_range(op, forward)):
             under.update(flow.sources(op))
     return found
 
@@ -85,8 +85,8 @@ def _is_power(op: Op) -> bool:
 class _Factors:
     """The tensors of which each node is a product. Those that are computed alike are one."""
 
-    def __init__(self, survey: Survey) -> None:
-        self.survey = survey
+    def __init__(self, forward: ForwardPass) -> None:
+        self.forward = forward
         self._numbers: dict[Hashable, int] = {}
         self._identities: dict[Value, int] = {}
         self._factors: dict[Value, frozenset[int]] = {}
@@ -110,14 +110,14 @@ class _Factors:
             self._factors.update(dict.fromkeys(op.results(), frozenset()))
         elif op.kind in _ALIASES or (op.kind in _PRODUCTS and len(union) <= _MOST_FACTORS):
             self._factors.update(dict.fromkeys(op.results(), union))
-        follows = _keeps_range(op, self.survey) and not self._lengths.isdisjoint(op.operands())
+        follows = _keeps_range(op, self.forward) and not self._lengths.isdisjoint(op.operands())
         if follows or op.kind in _LENGTHS:
             self._lengths.update(op.results())
-        is_data = bool(self.survey.data(op))
+        is_data = bool(self.forward.data(op))
         return is_data and (repeats or op.kind in _SQUARES or _is_power(op))
 
     def _is_bounded(self, op: Op) -> bool:
-        by_length = len(self.survey.data(op)) > 1 and not self._lengths.isdisjoint(op.operands())
+        by_length = len(self.forward.data(op)) > 1 and not self._lengths.isdisjoint(op.operands())
         is_normalised = op.kind in _PRODUCTS and by_length
         return is_normalised or op.kind == "norm" or has_trait(op, "saturates")
 
@@ -128,7 +128,7 @@ class _Factors:
             yield from (v for port in ("x", "y", "vec") for v in op.inputs.get(port, ()))
 
     def _of(self, value: Value) -> frozenset[int]:
-        if not value.is_float or self.survey.is_constant(self.survey.flow.groups.leader(value)):
+        if not value.is_float or self.forward.is_constant(self.forward.flow.groups.leader(value)):
             return frozenset()
         known = self._factors.get(value)
         return frozenset({self._identity(value)}) if known is None else known

@@ -8,8 +8,8 @@ from ...ir.model import Op, Value
 from ...ir.ports import has_trait
 from ..magnitudes import scalar
 from ..plan import Reason
+from .forward_pass import Findings, ForwardPass, largest_safe
 from .layers import is_layer, layer_gain
-from .survey import Findings, Survey, largest_safe
 
 _DEVIATIONS = 4
 # A mean of this many deviations takes five of the bits that should tell values apart.
@@ -55,25 +55,25 @@ class _Known(NamedTuple):
     is_shifted: bool = False
 
 
-def strains(survey: Survey) -> Findings:
+def strains(forward: ForwardPass) -> Findings:
     """From each norm backwards, as far as the sizes that its statistics imply are too large."""
-    flow, limit = survey.flow, survey.limits[1]
+    flow, limit = forward.flow, forward.limits[1]
     known: dict[Value, _Known] = {}
-    for norm, node, spread in _normalised(survey):
+    for norm, node, spread in _normalised(forward):
         if spread.is_off_centre or spread.reach > _REMARKABLE:
-            reason = Reason("statistics", _told(norm, node, spread, survey.dtype), norm)
+            reason = Reason("statistics", _told(norm, node, spread, forward.dtype), norm)
             known[node] = _Known(spread.reach, reason, spread.is_off_centre)
-            if spread.strains(survey.dtype):
+            if spread.strains(forward.dtype):
                 yield norm, Reason("statistics", reason.text)
-    for op in reversed(survey.passes) if known else ():
+    for op in reversed(forward.passes) if known else ():
         for size, reason, is_shifted in [known[n] for n in flow.results(op) if n in known]:
             if size > limit or is_shifted:
                 yield op, reason
-            gain = _gain(op, survey)
-            for node in survey.data(op) if gain else ():
+            gain = _gain(op, forward)
+            for node in forward.data(op) if gain else ():
                 if node not in known or known[node].size < size / gain:
                     known[node] = _Known(size / gain, reason, is_shifted and not is_layer(op))
-    yield from _readers({n: found for n, found in known.items() if found.size > limit}, survey)
+    yield from _readers({n: found for n, found in known.items() if found.size > limit}, forward)
 
 
 def _told(norm: Op, node: Value, spread: Spread, dtype: str) -> str:
@@ -86,46 +86,46 @@ def _told(norm: Op, node: Value, spread: Spread, dtype: str) -> str:
     return f"the saved statistics of {norm.type} show that {node.name} {what}"
 
 
-def _readers(large: dict[Value, _Known], survey: Survey) -> Findings:
+def _readers(large: dict[Value, _Known], forward: ForwardPass) -> Findings:
     """Whatever reads a tensor that overflows, until the values are bounded again."""
-    for op in survey.passes if large else ():
-        if found := next((large[n] for n in survey.flow.sources(op) if n in large), None):
+    for op in forward.passes if large else ():
+        if found := next((large[n] for n in forward.flow.sources(op) if n in large), None):
             yield op, found.reason
-            if (after := found.size * _gain(op, survey)) > survey.limits[1]:
-                for node in survey.flow.results(op):
+            if (after := found.size * _gain(op, forward)) > forward.limits[1]:
+                for node in forward.flow.results(op):
                     large.setdefault(node, _Known(after, found.reason))
 
 
-def _gain(op: Op, survey: Survey) -> float:
+def _gain(op: Op, forward: ForwardPass) -> float:
     """The result's size over the input's. 0 for an op whose result says nothing of its input."""
     if op.kind in _NORMALISES or has_trait(op, "saturates") or op.kind.startswith("log"):
         return 0.0
     if is_layer(op):
-        return layer_gain(op, survey)
-    if _frozen_deviation(op, survey):
+        return layer_gain(op, forward)
+    if _frozen_deviation(op, forward):
         return 0.0
-    data = survey.data(op)
-    return survey.factor(op, data[0]) if len(data) == 1 else 1.0
+    data = forward.data(op)
+    return forward.factor(op, data[0]) if len(data) == 1 else 1.0
 
 
-def _normalised(survey: Survey) -> Iterator[tuple[Op, Value, Spread]]:
-    for op in survey.flow.ops:
+def _normalised(forward: ForwardPass) -> Iterator[tuple[Op, Value, Spread]]:
+    for op in forward.flow.ops:
         if op.kind in _NORMALISES:
-            yield from ((op, x, saved_spread(op, survey.peaks)) for x in survey.nodes(op, "x"))
-        elif deviation := _frozen_deviation(op, survey):
-            yield from ((op, x, Spread(0.0, deviation)) for x in survey.data(op))
+            yield from ((op, x, saved_spread(op, forward.peaks)) for x in forward.nodes(op, "x"))
+        elif deviation := _frozen_deviation(op, forward):
+            yield from ((op, x, Spread(0.0, deviation)) for x in forward.data(op))
 
 
-def _frozen_deviation(op: Op, survey: Survey, depth: int = 3) -> float | None:
+def _frozen_deviation(op: Op, forward: ForwardPass, depth: int = 3) -> float | None:
     """For a frozen batch norm written out, `x * (scale / sqrt(variance + epsilon))`."""
-    if survey.data(op) and op.kind not in ("multiply", "divide"):
+    if forward.data(op) and op.kind not in ("multiply", "divide"):
         return None
-    for node in filter(survey.is_constant, survey.flow.sources(op)):
-        for maker in survey.makers(node):
+    for node in filter(forward.is_constant, forward.flow.sources(op)):
+        for maker in forward.makers(node):
             is_root = maker.kind == "pow" and abs(scalar(maker, "y") or 0) == 0.5
             if is_root or maker.kind in ("sqrt", "rsqrt"):
-                variances = (v for v in survey.flow.sources(maker) if not v.size or v.size > 1)
-                return next((math.sqrt(survey.sizes[v]) for v in variances), None)
-            if depth and (found := _frozen_deviation(maker, survey, depth - 1)):
+                variances = (v for v in forward.flow.sources(maker) if not v.size or v.size > 1)
+                return next((math.sqrt(forward.sizes[v]) for v in variances), None)
+            if depth and (found := _frozen_deviation(maker, forward, depth - 1)):
                 return found
     return None

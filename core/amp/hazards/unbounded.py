@@ -6,14 +6,14 @@ from ...ir.model import Op
 from ...ir.ports import category, has_trait
 from ..flow import Flow
 from ..plan import Reason
-from .survey import Findings, Survey
+from .forward_pass import Findings, ForwardPass
 
 _STAYS_WIDE = frozenset({"add", "subtract", "scale", "mean", "mean_all", "cast"})
 
 
-def wide_results(survey: Survey) -> Findings:
-    unbounded = [op for op in survey.flow.ops if category(op) == "unbounded"]
-    for op, source in readers_of_wide(unbounded, survey.flow):
+def wide_results(forward: ForwardPass) -> Findings:
+    unbounded = [op for op in forward.flow.ops if category(op) == "unbounded"]
+    for op, source in readers_of_wide(unbounded, forward.flow):
         text = f"it reads a result of {source.type}, which has no bound"
         yield op, Reason("unbounded", text, source)
 

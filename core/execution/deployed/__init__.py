@@ -2,10 +2,14 @@
 
 from ..runtime import Runtime
 from .onnx_runtime import OnnxRuntime
-from .openvino_cpu import OpenVino
+from .openvino_cpu import OpenVinoCpu
 from .predictor import Predictor
 
-_RUNTIMES: dict[str, type[Runtime]] = {"cpu": Predictor, "openvino": OpenVino, "onnx": OnnxRuntime}
+_RUNTIMES: dict[str, type[Runtime]] = {
+    "cpu": Predictor,
+    "openvino": OpenVinoCpu,
+    "onnx": OnnxRuntime,
+}
 
 
 def runtime_for(target: str) -> Runtime | None:

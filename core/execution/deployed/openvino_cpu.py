@@ -24,7 +24,7 @@ def load_openvino() -> Any:
     return openvino
 
 
-class OpenVino:
+class OpenVinoCpu:
     """With the hint at f32 the file decides each op's precision; bf16 is OpenVINO's own switch."""
 
     def __init__(self, precision_hint: str = "f32") -> None:

@@ -25,7 +25,7 @@ from ..seeds import Seeds
 from . import network
 from .environment import NamedRole, named_role
 from .processes import Group, Saved
-from .serving import serve
+from .server import serve
 from .starting_values import whole_parameters
 from .worker import Worker
 

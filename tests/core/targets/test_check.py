@@ -1,6 +1,6 @@
 import pytest
 
-from ampify.core.ir.check import undefined_values
+from ampify.core.ir.completeness import undefined_values
 from ampify.core.ir.listing import printable
 from ampify.core.targets.check import type_faults
 

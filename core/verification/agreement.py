@@ -63,7 +63,7 @@ def total(scores: Iterable[Scores]) -> Scores:
     return reduce(add, scores)
 
 
-class Scorer:
+class OutputScorer:
     """`first` is the original's outputs on any one file."""
 
     def __init__(

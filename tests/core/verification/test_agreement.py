@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from ampify.core import InputError
+from ampify.core.verification.agreement import OutputScorer
 from ampify.core.verification.goal import metric_choices
-from ampify.core.verification.scoring import Scorer
 
 from support.text_programs import program_of
 
@@ -23,7 +23,11 @@ BOXES = np.array([[0, 0.9, 0, 0, 10, 10], [1, 0.9, 0, 0, 10, 10], [0, 0.8, 50, 5
 def score(metric, got, expected):
     got, expected = np.array(got), np.array(expected)
     program = program_of(f"x = feed({list(expected.shape)})\nfetch(x)")
-    return Scorer(program, [expected], metric_choices(metric)).score([got], [expected]).outputs[0]
+    return (
+        OutputScorer(program, [expected], metric_choices(metric))
+        .score([got], [expected])
+        .outputs[0]
+    )
 
 
 def detected(rows, order):
@@ -31,7 +35,7 @@ def detected(rows, order):
 
 
 def detector_scores(got, expected):
-    return Scorer(program_of(NMS), expected, ()).score(got, expected)
+    return OutputScorer(program_of(NMS), expected, ()).score(got, expected)
 
 
 def steps(*lines):
@@ -81,12 +85,12 @@ def test_each_metric_counts_its_answers(metric, got, expected, counts):
 def test_the_metric_is_inferred_from_the_output(last, first, metric):
     first = np.array(first)
     program = program_of(f"x = feed({list(first.shape)})\ny = {last}\nz = scale(y)\nfetch(z)")
-    assert list(map(str, Scorer(program, [first], ()).metrics)) == [metric]
+    assert list(map(str, OutputScorer(program, [first], ()).metrics)) == [metric]
 
 
 def test_a_metric_goes_to_the_outputs_that_it_fits_or_names():
     def chosen(*given):
-        scorer = Scorer(program_of(NMS), detected(BOXES, [0, 1]), metric_choices(given))
+        scorer = OutputScorer(program_of(NMS), detected(BOXES, [0, 1]), metric_choices(given))
         return list(map(str, scorer.metrics))
 
     assert chosen("2=mask", "boxes:0.9") == ["boxes:0.9", "value", "mask"]

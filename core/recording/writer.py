@@ -27,7 +27,7 @@ class Settings:
     max_bytes: int
 
 
-class Store:
+class RecordingWriter:
     """`control` is the temporary folder through which `ampify record` and the command talk."""
 
     def __init__(self, control: Path) -> None:

@@ -8,7 +8,7 @@ from ...ir.dtypes import LARGEST, SMALLEST_NORMAL
 from ...ir.model import Op, Value
 from ...ir.ports import has_trait
 from ..flow import Flow
-from ..magnitudes import Magnitudes, Reading
+from ..magnitudes import Assumptions, Magnitudes
 from ..plan import Reason
 
 Findings = Iterator[tuple[Op, Reason]]
@@ -34,7 +34,7 @@ def largest_safe(dtype: str) -> float:
 
 
 @dataclass
-class Survey:
+class ForwardPass:
     """`ops` is the forward pass in order, and `outputs` are the nodes that leave the program."""
 
     ops: list[Op]
@@ -50,14 +50,14 @@ class Survey:
     @cached_property
     def sizes(self) -> Magnitudes:
         """The cautious estimate, which holds through any number of layers."""
-        reading = Reading(_ORDINARY_WEIGHTS, self.limits)
-        return Magnitudes(self.ops, self.flow.groups, self.peaks, reading)
+        assumed = Assumptions(_ORDINARY_WEIGHTS, self.limits)
+        return Magnitudes(self.ops, self.flow.groups, self.peaks, assumed)
 
     @cached_property
     def face_values(self) -> Magnitudes:
         """Every weight and position at its largest. Over many layers this means nothing."""
-        reading = Reading((0, 1), (0, NOTICEABLE), positions=LONG)
-        return Magnitudes(self.ops, self.flow.groups, self.peaks, reading)
+        assumed = Assumptions((0, 1), (0, NOTICEABLE), positions=LONG)
+        return Magnitudes(self.ops, self.flow.groups, self.peaks, assumed)
 
     @cached_property
     def passes(self) -> list[Op]:

@@ -4,9 +4,6 @@ from .conventions import conventions
 from .model import Program, Value
 from .ports import category, compute_inputs
 
-# These read an fp32 gradient for a low-precision parameter.
-MASTER_GRAD = frozenset({"adam", "adamw", "momentum", "merged_momentum"})
-
 
 def undefined_values(program: Program) -> list[Value]:
     """What an inference program computes with, though nothing feeds, stores or produces it."""
