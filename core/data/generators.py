@@ -7,7 +7,7 @@ from pathlib import Path
 from ..errors import InputError
 from ..formats.user_functions import UserFunction
 from ..progress import Progress
-from ..recording.tensors import npz_of
+from ..recording.feed_arrays import npz_of
 
 MOST_FEEDS = 10_000
 MOST_BYTES = 2**32

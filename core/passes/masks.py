@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..amp.hazards.survey import largest_safe
+from ..amp.hazards.forward_pass import largest_safe
 from ..analysis.masks import Clamp, find_masks
 from ..formats.tensors import Record
 from ..ir.dtypes import BF16, FP16

@@ -13,7 +13,7 @@ from ...formats.arrays import Lod, read_arrays, values_of
 from ...formats.tensors import Array, numpy_dtype
 from ...ir.dtypes import FP32, LOW
 from ...ir.model import Value
-from ...recording.tensors import LOD_SUFFIX
+from ...recording.feed_arrays import LOD_SUFFIX
 from ..feeds import Feeds, checked_feeds
 from ..samples import Column, Samples
 from ..schema import Schema, feeds_by_slot
