@@ -17,8 +17,8 @@ from ..formats.arrays import (
 )
 from ..formats.tensors import Array, numpy_dtype
 from ..ir.model import Value
-from ..recording.writer import MANIFEST_NAME
 from ..recording.feed_arrays import lod_key
+from ..recording.writer import MANIFEST_NAME
 
 Feeds = dict[str, Array | Lod]
 
