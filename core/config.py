@@ -85,7 +85,7 @@ def _parse(path: Path) -> dict[str, Any]:
 
 def options_table(options: ConvertOptions, trains: bool) -> dict[str, Any]:
     """The options that bear on this kind of conversion, as plain data."""
-    unused = (*(() if trains else TRAINING_OPTIONS), *(() if options.servers else SPLIT_OPTIONS))
+    unused = (*(() if trains else TRAINING_OPTIONS), *(() if options.splits else SPLIT_OPTIONS))
     table = {k: v for k, v in asdict(options).items() if v is not None and k not in unused}
     table["region"] = [
         {key: value for key, value in region.items() if value not in (None, ())}

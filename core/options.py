@@ -12,6 +12,7 @@ from .validation import (
     count,
     flag,
     known_keys,
+    names_in_order,
     number,
     option,
     parse_fields,
@@ -30,6 +31,9 @@ MODES = ("sync", "async", "geo", "auto")
 RUNTIMES = ("ray", "fleet")
 DEVICES = ("cpu", "gpu")
 MOST_ROLES = 1024
+MOST_MICRO_BATCHES = 256
+# It becomes the name of a folder.
+PARTY_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 
 
 def op_ranges(text: str) -> list[range]:
@@ -54,6 +58,24 @@ def _regions(given: Any) -> tuple["Region", ...]:
     return tuple(r if isinstance(r, Region) else Region(**known_keys(Region, r)) for r in given)
 
 
+def _worker_counts(given: Any) -> tuple[int, ...]:
+    counts = given if isinstance(given, list | tuple) else str(given).split(",")
+    return tuple(map(count(1, MOST_ROLES), counts))
+
+
+def _parties(given: Any) -> tuple[str, ...]:
+    """Each as NAME=FEED,FEED."""
+    if isinstance(given, dict):
+        given = [f"{name}={','.join(names_in_order(feeds))}" for name, feeds in given.items()]
+    parts = [entry.partition("=") for entry in given] if _is_texts(given) else []
+    parties = {name.strip(): ",".join(names_in_order(feeds)) for name, _, feeds in parts}
+    if not all(PARTY_NAME.fullmatch(name) and feeds for name, feeds in parties.items()):
+        raise ValueError("Write NAME=FEED,FEED, with a name of letters, digits, - and _.")
+    if not 2 <= len({name.lower() for name in parties}) == len(parts) <= MOST_ROLES:
+        raise ValueError("Give --party NAME=FEEDS two or more times, each with another name.")
+    return tuple(f"{name}={feeds}" for name, feeds in parties.items())
+
+
 def _check_lists(options: "Region | ConvertOptions") -> None:
     if both := set(options.white_list) & set(options.black_list):
         cause = f"{min(both)} is on both the white list and the black list."
@@ -71,6 +93,7 @@ class Region:
     promote: bool | None = option(None, flag)
     white_list: tuple[str, ...] = option((), words)
     black_list: tuple[str, ...] = option((), words)
+    stage: int | None = option(None, count(0, MOST_ROLES))
     reason: str | None = option(None, text)
 
     def __post_init__(self) -> None:
@@ -120,6 +143,10 @@ class ConvertOptions:
     min_block_size: int = option(81920, count(1))
     runtime: str = option("ray", choice(RUNTIMES))
     endpoints: str | None = option(None, lambda v: text(",".join(v) if _is_texts(v) else v))
+    heter: bool | None = option(None, flag)
+    stage_workers: tuple[int, ...] | None = option(None, _worker_counts)
+    party: tuple[str, ...] | None = option(None, _parties)
+    micro_batches: int | None = option(None, count(1, MOST_MICRO_BATCHES))
 
     region: tuple[Region, ...] = option((), _regions)
 
@@ -130,6 +157,10 @@ class ConvertOptions:
     @property
     def lowers(self) -> bool:
         return self.level != "O0" or any(r.level not in (None, "O0") for r in self.region)
+
+    @property
+    def splits(self) -> bool:
+        return bool(self.servers or self.party)
 
     def resolved(self) -> "ConvertOptions":
         """These options, with the defaults that depend on other options filled in."""

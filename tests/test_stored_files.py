@@ -43,7 +43,7 @@ def test_a_report_gives_inspect_its_reasons(kind, stored):
     assert inspected.passed
     assert inspected.report["warnings"] == []
     assert [op["reason"] for op in inspected.report["ops"]] == [op["reason"] for op in old["ops"]]
-    assert inspected.report.get("split") == old.get("split")
+    assert old.get("split", {}).items() <= inspected.report.get("split", {}).items()
 
 
 @pytest.mark.parametrize("kind", ORIGINALS)

@@ -81,6 +81,28 @@ class Traffic(TypedDict):
     push_bytes: int
 
 
+class RoleEntry(TypedDict):
+    name: str
+    kind: str
+    workers: int
+
+
+class TravellingEntry(TypedDict):
+    """`bytes` are at most, at the traffic's batch. Of a table's, rows travel with their ids."""
+
+    name: str
+    dtype: str
+    shape: list[int]
+    bytes: int
+
+
+class ChannelEntry(TypedDict):
+    source: str
+    target: str
+    tensors: list[TravellingEntry]
+    bytes: int
+
+
 class SplitSection(TypedDict):
     runtime: str
     mode: str
@@ -91,6 +113,8 @@ class SplitSection(TypedDict):
     servers: list[ServerEntry]
     on_trainers: list[str]
     traffic: Traffic
+    roles: list[RoleEntry]
+    channels: list[ChannelEntry]
 
 
 def choice_of_auto(split: SplitSection) -> EstimateEntry | None:

@@ -12,7 +12,8 @@ from ..partition.modes import BATCH, Estimate, elements_at_batch
 from ..partition.plan import Placement
 from ..partition.split import Split
 from ..passes.schedule import COUNTER
-from .sections import PlacedEntry, ServerEntry, ShardEntry, SplitSection, Traffic
+from .channels import channel_entries
+from .sections import PlacedEntry, RoleEntry, ServerEntry, ShardEntry, SplitSection, Traffic
 
 _ID_BYTES = 8
 
@@ -56,6 +57,8 @@ def split_section(
         "servers": servers,
         "on_trainers": list(split.on_trainers()),
         "traffic": _traffic(split, k_steps or 1),
+        "roles": [RoleEntry(name=r.name, kind=r.kind, workers=r.workers) for r in plan.roles],
+        "channels": channel_entries(split, k_steps or 1),
     }
 
 

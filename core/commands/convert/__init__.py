@@ -117,7 +117,7 @@ def _rewritten(job: Job) -> Rewrite:
             "Leave it out, or give the model that was saved for inference.",
         )
     # Imported on demand, since a small inference model converts in less time than these load.
-    if job.options.servers:
+    if job.options.splits:
         from .split import convert_split
 
         return convert_split(job)

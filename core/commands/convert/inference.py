@@ -69,8 +69,10 @@ def convert_inference(job: Job) -> Rewrite:
 
 
 def _refuse_training_flags(job: Job) -> None:
-    if job.options.servers or job.startup:
-        flag = "--servers" if job.options.servers else "--startup"
+    if job.options.splits or job.startup:
+        flag = (
+            "--party" if job.options.party else "--servers" if job.options.splits else "--startup"
+        )
         raise InputError(
             f"{job.path} has no gradient or optimizer ops, so {flag} does not apply to it.",
             AFTER_MINIMIZE,

@@ -93,8 +93,9 @@ def _check_count(options: ConvertOptions, named: int, found: int) -> None:
 
 def read_options(settings: dict[str, Any]) -> ConvertOptions:
     options = ConvertOptions(**{k: v for k, v in settings.items() if k not in FILE_KEYS})
-    if not options.servers and (flags := changed_flags(options, SPLIT_OPTIONS)):
+    if not options.splits and (flags := changed_flags(options, SPLIT_OPTIONS)):
         raise InputError(f"{flags[0]} needs --servers.", "Say how many servers to split between.")
+    _check_cut(options)
     for key in ("tolerance", "min_agreement", "metric"):
         if key in settings and "inputs" not in settings:
             cause = f"--{key.replace('_', '-')} needs --inputs."
@@ -103,3 +104,20 @@ def read_options(settings: dict[str, Any]) -> ConvertOptions:
         cause = f"{settings['tolerance']!r} is not a valid tolerance."
         raise InputError(cause, "Give a number above 0, such as 1e-2.")
     return options
+
+
+def _check_cut(options: ConvertOptions) -> None:
+    if not options.heter and (
+        options.stage_workers or any(r.stage is not None for r in options.region)
+    ):
+        given = "--stage-workers" if options.stage_workers else "a region's stage"
+        raise InputError(f"{given} needs --heter.", "Add it, to cut the program into stages.")
+    if options.micro_batches and not (options.heter or options.party):
+        raise InputError("--micro-batches needs --heter or --party.", "Add one, or leave it out.")
+    allowed = ("party", "micro_batches")
+    foreign = changed_flags(options, [name for name in SPLIT_OPTIONS if name not in allowed])
+    if options.party and foreign:
+        raise InputError(
+            f"{foreign[0]} does not apply with --party.",
+            "Leave it out: each party is one process that keeps its own parameters.",
+        )

@@ -48,7 +48,7 @@ def training_programs(job: Job, checkpoint: Checkpoint) -> list[TrainingProgram]
     startup = job.startup[1] if job.startup else empty_like(job.main)
     saved = {name: array for arrays, _ in checkpoint.values() for name, array in arrays.items()}
     numbers = filled_numbers(startup)
-    if not job.options.servers:  # which take only the parameters from a checkpoint
+    if not job.options.splits:  # which take only the parameters from a checkpoint
         numbers |= {name: float(a.item().real) for name, a in saved.items() if a.size == 1}
     peaks = assigned_peaks(startup) | {name: abs(number) for name, number in numbers.items()}
     floats = {name: a for name, a in saved.items() if a.dtype == np.float32 and a.size}

@@ -1,0 +1,46 @@
+"""What each role of a split sends another, with its bytes."""
+
+import math
+from collections import defaultdict
+
+from ..ir.dtypes import ITEM_SIZE
+from ..partition.modes import elements_at_batch
+from ..partition.plan import Placement, server_role
+from ..partition.split import Split
+from .sections import ChannelEntry, TravellingEntry
+
+_ID_BYTES = 8
+
+
+def channel_entries(split: Split, every: int) -> list[ChannelEntry]:
+    """For one trainer's batches of `every` steps. Channels that carry nothing are left out."""
+    plan, placed = split.plan, {parameter.name: parameter for parameter in split.plan.parameters}
+    servers = {server_role(number): number for number in range(plan.servers)}
+    carried: dict[tuple[str, str], list[TravellingEntry]] = defaultdict(list)
+    for task in range(len(plan.tasks)):
+        for source, target, tensors in plan.channels(task):
+            server = servers.get(source, servers.get(target))
+            for name, dtype in tensors.items() if server is not None else ():
+                wire = placed[name].dtype if plan.k_steps else dtype
+                entry = _of_parameter(split, task, placed[name], server or 0, wire, every)
+                carried[source, target].append(entry)
+    return [
+        ChannelEntry(source=source, target=target, tensors=own, bytes=sum(t["bytes"] for t in own))
+        for (source, target), own in carried.items()
+    ]
+
+
+def _of_parameter(
+    split: Split, task: int, parameter: Placement, server: int, dtype: str, every: int
+) -> TravellingEntry:
+    name, shard = parameter.name, parameter.shard_on(server)
+    assert shard
+    shape, ids = shard.shape(parameter.shape), 0
+    if parameter.sparse:
+        looked_up = every * sum(map(elements_at_batch, split.ids(task, name)))
+        ids = min(-(-looked_up // len(parameter.shards)), shard.height)
+        shape = (ids, *shape[1:])
+    elif split.plan.runtime == "fleet":
+        shape = (shard.height,)  # its shards are of the elements
+    nbytes = math.prod(shape) * ITEM_SIZE[dtype] + ids * _ID_BYTES
+    return TravellingEntry(name=name, dtype=dtype, shape=[*shape], bytes=nbytes)
