@@ -1,0 +1,146 @@
+"""Which of a program's tables are hash tables, and all that the program says of each."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from ...analysis.graph import Parameter, TrainingGraph
+from ...analysis.op_roles import is_optimizer
+from ...errors import InputError, did_you_mean
+from ...ir.dataflow import with_blocks
+from ...ir.dtypes import LOW
+from ...ir.model import Op, Program, Value
+from ...passes.counters import counter_readers
+from ...passes.rates import filled_numbers, last_values
+from ..elementwise import is_elementwise
+from ..tables import Embedding, find_tables, lookups_of
+from .entries import entry_of
+from .initialisers import initialiser_of
+from .spec import Hashing
+
+# Beyond this, a declared size is a stand-in for "any key", and no one's array.
+_MOST_WHOLE_VALUES = 2**32
+
+
+@dataclass(frozen=True)
+class HashTable:
+    embedding: Embedding
+    # The optimizer's tensors that have a row for each key.
+    state: tuple[str, ...]
+    hashing: Hashing
+    # Whether the update leaves alone the rows that the batch does not hold.
+    is_by_row: bool
+
+
+class _ObstacleError(Exception):
+    pass
+
+
+def find_hash_tables(
+    program: Program,
+    graph: TrainingGraph,
+    startup: Program | None,
+    globs: Sequence[str],
+    warnings: list[str],
+    refused: Mapping[str, str] | None = None,
+) -> dict[str, HashTable]:
+    """Those that `globs` name must be. One that only the program asks for stays plain if need be.
+
+    `refused` says why some tables cannot be pulled by row, as other programs may show.
+    """
+    lookups = lookups_of(program)
+    counters = counter_readers(program, lookups)
+    named = {name for name in lookups if _matches(name, globs)}
+    declared = {n for n, ops in lookups.items() if any(o.attrs.get("is_distributed") for o in ops)}
+    wanted = [name for name in lookups if name in named or name in declared or name in counters]
+    tables, reasons = find_tables(program, graph) if wanted else ({}, {})
+    reasons, found = {**reasons, **(refused or {})}, {}
+    for name in wanted:
+        try:
+            if name in reasons or name not in tables:
+                raise _ObstacleError(reasons.get(name, "it is not sparse=True"))
+            found[name] = _hash_table(
+                tables[name], program, graph, startup, counters.get(name), name in named, warnings
+            )
+        except _ObstacleError as obstacle:
+            if name in named:
+                cause = f"{name} cannot be a hash table, since {obstacle}."
+                raise InputError(cause, "Mend that, or leave it out of --hash-tables.") from None
+            warnings.append(f"{name} is no hash table and keeps its size, since {obstacle}")
+    return found
+
+
+def check_globs(globs: Sequence[str], programs: Iterable[Program]) -> None:
+    names = list(dict.fromkeys(name for program in programs for name in lookups_of(program)))
+    for glob in globs:
+        if not any(_matches(name, [glob]) for name in names):
+            known = f"The tables are {', '.join(names[:8])}." if names else "It has no embedding."
+            cause = f"--hash-tables {glob} matches no table of the program."
+            raise InputError(cause, did_you_mean(glob, names) + known)
+
+
+def _matches(name: str, globs: Sequence[str]) -> bool:
+    return any(name == glob or fnmatchcase(name, glob) for glob in globs)
+
+
+def _hash_table(
+    table: Embedding,
+    program: Program,
+    graph: TrainingGraph,
+    startup: Program | None,
+    counters: list[Op] | None,
+    is_named: bool,
+    warnings: list[str],
+) -> HashTable:
+    value, name = table.value, table.value.name
+    made = last_values(startup).get(name) if startup else None
+    if startup is None or made is None:
+        raise _ObstacleError("no --startup program has its initialiser")
+    if value.dtype in LOW:
+        raise _ObstacleError(f"it is stored in {value.dtype}")
+    if (initialiser := initialiser_of(made)) is None:
+        raise _ObstacleError("its initialiser makes all of it at once")
+    if counters and (value.shape or (0, 0))[1] < 2:
+        raise _ObstacleError("it lacks the two columns that continuous_value_model reads")
+    trained = [p for p in graph.parameters if p.name == name and p.optimizer]
+    held = (v for p in trained for port, v in p.state.items() if not port.endswith("_pow"))
+    state = tuple(dict.fromkeys(v.name for v in held if v.shape == value.shape))
+    fills = filled_numbers(startup)
+    if unfilled := [tensor for tensor in state if tensor not in fills]:
+        raise _ObstacleError(f"{unfilled[0]} does not start at one number")
+    hashing = Hashing(
+        initialiser=initialiser,
+        fills=tuple(fills[tensor] for tensor in state),
+        has_counters=bool(counters),
+        may_be_whole=not is_named and (value.size or 0) <= _MOST_WHOLE_VALUES,
+        **entry_of(name, program, table.lookups, counters or (), warnings.append),
+    )
+    is_read = _check_update(table, graph, trained)
+    return HashTable(table, state, hashing, not is_read and all(map(_is_lazy, trained)))
+
+
+def _check_update(table: Embedding, graph: TrainingGraph, trained: list[Parameter]) -> bool:
+    """Returns whether more than its optimizer reads the table, as weight decay does."""
+    shape, is_read = table.value.shape, False
+    for op in (p.optimizer for p in trained if p.optimizer):
+        if not (op.kind.startswith("merged_") or is_elementwise(op, shape)):
+            raise _ObstacleError(f"{op.type} needs all of it, unless --table-optimizer is given")
+    own: set[Value | None] = {table.gradient}
+    for op in with_blocks(graph.update):
+        reads = any(value.cell is table.value.cell for value in op.operands())
+        if op.blocks or is_optimizer(op) or (own.isdisjoint(op.operands()) and not reads):
+            continue
+        is_read |= reads
+        results = [value for value in op.results() if value.shape == shape]
+        if kept := [value for value in results if value.cell.persistable]:
+            raise _ObstacleError(f"the update keeps {kept[0].name} beside it")
+        own.update(results)
+    return is_read
+
+
+def _is_lazy(parameter: Parameter) -> bool:
+    op = parameter.optimizer
+    assert op
+    is_rows = op.inputs["grad"][parameter.position].form == "rows"
+    is_lazy = bool(op.attrs.get("lazy_mode") or op.kind == "ftrl") and op.kind != "adamw"
+    return op.kind in ("sgd", "adagrad") or (is_rows and is_lazy)
