@@ -39,6 +39,8 @@ class Demand:
     nbytes: int
     is_table: bool = False
     is_whole: bool = False
+    # It has keys on every server, whatever height it declares.
+    is_hashed: bool = False
 
     @property
     def height(self) -> int:
@@ -74,6 +76,8 @@ def place_blocks(counts: Mapping[Demand, int], servers: int) -> dict[str, list[S
 def _block_count(demand: Demand, servers: int, min_block_size: int) -> int:
     if demand.is_whole:
         return 1
+    if demand.is_hashed:
+        return servers
     width = max(math.prod(demand.shape[1:]), 1)
     least_rows = 1 if demand.is_table else -(-min_block_size // width)
     return max(1, min(servers, demand.height // least_rows))

@@ -58,6 +58,10 @@ class Placement(Struct, frozen=True, omit_defaults=True):
         """A trainer holds any number of a table's rows."""
         return (-1, *self.shape[1:]) if self.sparse else self.shape
 
+    def stored_shape(self, shard: Shard) -> tuple[int, ...]:
+        """A server's programs work on any number of a hash table's rows."""
+        return self.pulled_shape if self.hashing else shard.shape(self.shape)
+
     def is_covered(self, servers: int) -> bool:
         shards, height = self.shards, self.shape[0] if self.shape else 1
         homes = {shard.server for shard in shards}
@@ -156,6 +160,11 @@ class SplitPlan(Struct, frozen=True, kw_only=True):
         for name, parameter in placed.items():
             if parameter.dtype not in FLOATS or not parameter.is_covered(self.servers):
                 raise ValueError(f"the shards of {name} do not hold each of its rows once")
+            hashing = parameter.hashing
+            if hashing and not (
+                parameter.sparse and hashing.fits(parameter.shape, parameter.state)
+            ):
+                raise ValueError(f"{name} is not the hash table that it describes")
         tables = {name for name, parameter in placed.items() if parameter.sparse}
         for task in self.tasks:
             if not (task.pushes.keys() | task.by_row) <= task.pulls.keys() <= placed.keys():

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..analysis.graph import TrainingGraph
-from ..ir.dataflow import readers, upstream
+from ..ir.dataflow import readers, upstream, with_blocks
 from ..ir.model import Cell, Op, Program, Value
 from ..ir.ports import category, has_trait
 
@@ -26,7 +26,7 @@ def find_tables(
     program: Program, graph: TrainingGraph
 ) -> tuple[dict[str, Embedding], dict[str, str]]:
     """The sparse tables that can be pulled by row, and why each other one cannot."""
-    read_by, update = readers(program), set(graph.update)
+    read_by, update = readers(program), set(with_blocks(graph.update))
     passes = {*graph.forward, *graph.backward}
     gradients = {p.name: p.gradient for p in graph.parameters}
     weights = [op.input("weight") for op in program.walk() if _is_sparse_lookup(op)]
@@ -46,6 +46,15 @@ def find_tables(
         else:
             tables[value.name] = table
     return tables, refused
+
+
+def lookups_of(program: Program) -> dict[str, list[Op]]:
+    """The embedding ops that read each stored table, sparse or not."""
+    found: dict[str, list[Op]] = {}
+    for op in program.walk():
+        if op.kind == "embedding" and (table := op.input("weight")) and table.cell.persistable:
+            found.setdefault(table.name, []).append(op)
+    return found
 
 
 def gradient_makers(gradient: Value) -> set[Op]:

@@ -33,16 +33,16 @@ def counter_readers(program: Program, lookups: Mapping[str, Sequence[Op]]) -> di
     return found
 
 
-def spare_counters(program: Program, lookups: Mapping[str, Sequence[Op]]) -> list[Op]:
+def spare_counters(program: Program, lookups: Mapping[str, Sequence[Op]]) -> None:
     """Paddle's kernel gives the batch's shows and clicks as these tables' gradient, which would
-    be clipped and applied. Makes it give zeros, and returns the ops that were added."""
+    be clipped and applied. Makes it give zeros."""
     read = {op.inputs["x"][0] for ops in counter_readers(program, lookups).values() for op in ops}
     read |= {v for op in upstream(read, lambda op: op.kind == "cast") for v in op.operands()}
-    builder, added = Builder(program, BACKWARD), []
+    builder = Builder(program, BACKWARD)
     with builder.rewriting(program.body) as ops:
         for op in program.body.ops:
             if op.kind == "cvm_grad" and op.input("x") in read:
-                op.inputs["cvm"] = [builder.call("full_like", x=op.inputs["cvm"][0], value=0.0)]
-                added.append(ops[-1])
+                given = op.inputs["cvm"][0]
+                zeros = builder.call("full_like", x=given, value=0.0, dtype=given.dtype)
+                op.inputs["cvm"] = [zeros]
             ops.append(op)
-    return added

@@ -14,6 +14,7 @@ from ..ir.model import Cell, Op, Program, Value
 from ..ir.ports import category, is_gradient
 from ..options import ConvertOptions
 from .casts import apply_plan
+from .counters import counter_ops, counter_path
 
 _UPDATE = Reason("update", "the update runs in float32")
 
@@ -125,6 +126,9 @@ def _kept(program: Program, graph: TrainingGraph) -> Iterator[tuple[Op, Reason]]
             if partner := graph.forward_of.get(op):
                 yield partner, reason
     yield from ((op, reason) for op in graph.forward if op.attrs.get("sparse"))
+
+    reason = Reason("sparse", "it carries a table's counts of shows and clicks")
+    yield from ((op, reason) for reader in counter_ops(program) for op in counter_path(reader))
 
     if any(op.blocks for op in graph.backward):
         # A block's gradient finds the tensors of each turn by their names.

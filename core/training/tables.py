@@ -115,6 +115,7 @@ class RowCache:
     def __init__(self, table: Table) -> None:
         self._index = KeyIndex()
         self.rows, self.state = table.zeros(0), table.zeros(0)
+        self._tally: Array = np.zeros((0, 1), np.float32)
 
     def ids(self) -> Array:
         """In the order of their slots."""
@@ -123,6 +124,17 @@ class RowCache:
     def find(self, ids: Array) -> Array:
         """Each id's slot, or -1."""
         return self._index.find(ids)
+
+    def count(self, slots: Array, tally: Array) -> None:
+        """Adds a batch's tally of a hash table's keys."""
+        if self._tally.shape != (len(self.rows), tally.shape[1]):
+            room = len(self.rows) - len(self._tally), tally.shape[1] - self._tally.shape[1]
+            self._tally = np.pad(self._tally, ((0, room[0]), (0, room[1])))
+        self._tally[slots] += tally
+
+    def tally(self) -> Array:
+        """The sum of those, for each of `ids`."""
+        return self._tally[: len(self._index)]
 
     def missing(self, ids: Array) -> Array:
         return np.unique(ids[self.find(ids) < 0])

@@ -6,10 +6,10 @@ from typing import TypedDict
 from ...analysis.op_roles import constant
 from ...errors import InputError
 from ...ir.model import Op, Program, Value
+from ...ir.ports import FILLS
 from .spec import Source
 
 _COPIES = ("assign", "cast", "lod_reset", "reshape", "share_data", "squeeze", "unsqueeze")
-_FILLS = ("full", "full_batch_size_like", "full_like", "full_with_tensor")
 _SHOW, _CLICK = Source(1.0), Source(0.0)
 
 
@@ -88,7 +88,7 @@ def _traced(value: Value, column: int, usual: Source) -> Source | None:
         return None if value.cell.persistable else Source(usual.default, value.name, column)
     if op.kind in _COPIES:
         return _traced(op.inputs["x"][0], column, usual)
-    if op.kind in _FILLS and (number := constant(op, "value")) is not None:
+    if op.kind in FILLS and (number := constant(op, "value")) is not None:
         return Source(number)
     if op.kind in ("concat", "stack") and constant(op, "axis") in (1, -1):
         for part in op.inputs["x"]:

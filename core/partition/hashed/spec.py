@@ -42,6 +42,10 @@ class Hashing(Struct, frozen=True, kw_only=True):
     # Whether it is saved as one array of the declared size, as long as every key lies within that.
     may_be_whole: bool = False
 
+    def fits(self, shape: tuple[int, ...], state: tuple[str, ...]) -> bool:
+        is_wide = shape[0] > 0 and shape[1] > self.has_counters
+        return is_wide and self.initialiser.fits(shape[1]) and len(self.fills) == len(state)
+
     @property
     def filters(self) -> bool:
         return self.admit_count > 1 or self.admit_probability < 1

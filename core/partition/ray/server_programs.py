@@ -59,7 +59,7 @@ def merge_program(
     for name, shape in shapes.items():
         dtype = str(parameters[name].dtype)
         stored = builder.input(name, dtype, shape, persistable=True)
-        stored.cell.is_parameter = True
+        stored.cell.is_parameter = -1 not in shape
         if name in tables:
             rows = builder.input(rows_feed(name), "int64", [-1])
             delta = builder.input(gradient_feed(name), dtype, [-1, *shape[1:]])
@@ -165,7 +165,11 @@ class _Cutter(Copier):
         """The pushed rows among zeros, as the whole shard."""
         if value.shape != self.update.parameters[name].shape:
             return self.value(value)
-        zeros = self.builder.full(0, str(value.dtype), self.shapes[name])
+        if -1 in self.shapes[name]:
+            table = self.value(self.update.parameters[name])
+            zeros = self.builder.call("full_like", x=table, value=0.0, dtype=value.dtype)
+        else:
+            zeros = self.builder.full(0, str(value.dtype), self.shapes[name])
         return _scatter(self.builder, zeros, self.rows[name], self.value(value))
 
     def _by_row(self, op: Op, name: str) -> None:

@@ -26,7 +26,9 @@ class RaySplit(Split):
         return [self.startup(server_role(n)).persistables() for n in range(self.plan.servers)]
 
     def shard_bytes(self, parameter: Placement, shard: Shard) -> int:
-        return sum(self._stored[shard.server][n].nbytes for n in (parameter.name, *parameter.state))
+        """A hash table starts with none."""
+        tensors = () if parameter.hashing else (parameter.name, *parameter.state)
+        return sum(self._stored[shard.server][name].nbytes for name in tensors)
 
     def server_bytes(self, server: int) -> int:
         return sum(value.nbytes for value in self._stored[server].values())
@@ -96,8 +98,15 @@ def _server_problems(split: Split, server: int, received: list[set[str]]) -> Ite
     """`received` names the parameters whose gradients each task sends this server."""
     plan, role = split.plan, server_role(server)
     made = split.program(role, "startup").persistables()
+    # The rows of a hash table are lent to the programs, and none creates it.
+    lent = {
+        name: (p.pulled_shape, p.dtype)
+        for p in plan.parameters
+        if p.hashing and p.shard_on(server)
+        for name in (p.name, *p.state)
+    }
     for parameter in plan.parameters:
-        shard = parameter.shard_on(server)
+        shard = None if parameter.hashing else parameter.shard_on(server)
         for name in (parameter.name, *parameter.state):
             found = made[name].shape if name in made else None
             if found != (shard and shard.shape(parameter.shape)):
@@ -108,7 +117,8 @@ def _server_problems(split: Split, server: int, received: list[set[str]]) -> Ite
     for number, task in enumerate(plan.tasks[: 1 if is_geo else None]):
         file, main = plan.file(role, "main", number), split.program(role, "main", number)
         for name, value in main.persistables().items():
-            if name not in made or made[name].size != value.size:
+            is_lent = lent.get(name) == (value.shape, value.dtype)
+            if not is_lent and (name not in made or made[name].size != value.size):
                 yield f"{file} and its startup program differ on {name}"
         pushed = set[str]().union(*received) if is_geo else received[number]
         needed = set(map(gradient_feed, pushed))

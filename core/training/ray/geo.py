@@ -43,7 +43,9 @@ class GeoClient:
         return self._local.pull({**pulls, scale: FP32} if scale else pulls, {})
 
     def push(self, push: Push) -> None:
-        rows = {name: np.arange(len(ids)) for name, ids in push.ids.items()}
+        for name, tally in push.tallies.items():
+            self._caches[name].count(self._slots[name], tally)
+        rows = {n: np.arange(len(ids)) for n, ids in push.ids.items() if n in push.gradients}
         self._local.receive(0, push._replace(ids=rows))
         has_norms = self._plan.tasks[push.task].norms
         self._local.apply([0], self._local.measure([0]) if has_norms else {})
@@ -63,7 +65,10 @@ class GeoClient:
                 deltas[name] = self._session.view(name) - self._dense[name]
             else:
                 deltas[name] = np.zeros(self._placed[name].shape, self._placed[name].dtype)
-        self._remote.push(Push(deltas, ids, scale=self._plan.trainers))
+        hashed = {n: cache for n, cache in self._caches.items() if self._placed[n].hashing}
+        ids |= {name: cache.ids() for name, cache in hashed.items()}
+        tallies = {name: cache.tally() for name, cache in hashed.items()}
+        self._remote.push(Push(deltas, ids, scale=self._plan.trainers, tallies=tallies))
         self._remote.flush()
         self._forget()
 

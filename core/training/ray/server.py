@@ -1,18 +1,24 @@
 """A parameter server: hands out its shards, and runs its programs on the pushed gradients."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
 from ...formats.tensors import Array, numpy_dtype
-from ...partition.plan import OVERFLOW_FEED, SplitPlan, gradient_feed, rows_feed
+from ...partition.plan import OVERFLOW_FEED, SplitPlan, gradient_feed, rows_feed, server_role
 from ..checkpoints import Checkpoint
+from ..hashed.store import HashStore
+from ..hashed.stores import HashStores, StoreSettings
 from ..pieces import write_pieces
 from ..tables import Push, Tensors
 from .store import Store
+
+_Answer = TypeVar("_Answer")
 
 
 @dataclass
@@ -37,7 +43,8 @@ class Request:
 
 
 class Server:
-    def __init__(self, plan: SplitPlan, store: Store) -> None:
+    def __init__(self, plan: SplitPlan, store: Store, hashed: HashStores | None = None) -> None:
+        self._hashed = HashStores((), 0, "", StoreSettings()) if hashed is None else hashed
         self._plan, self._store, self._session = plan, store, store.session
         self._placed = {parameter.name: parameter for parameter in plan.parameters}
         self._pushes: dict[int, Push] = {}
@@ -49,17 +56,36 @@ class Server:
             return self.measure([request.rank])
         if request.norms is not None:
             self.apply([request.rank], request.norms)
-        return self.pull(request.dtypes, request.rows)
+        return self.pull(request.dtypes, request.rows, request.trains)
 
-    def pull(self, dtypes: Mapping[str, str], rows: Mapping[str, Array]) -> Tensors:
+    def pull(
+        self, dtypes: Mapping[str, str], rows: Mapping[str, Array], trains: bool = True
+    ) -> Tensors:
         """Each tensor in the dtype asked for: whole, or those of its rows."""
-        view = self._session.view
         return {
-            name: view(name).take(rows[name], axis=0).astype(numpy_dtype(dtype), copy=False)
+            name: self._rows(name, rows[name], trains).astype(numpy_dtype(dtype), copy=False)
             if name in rows
-            else view(name).astype(numpy_dtype(dtype))
+            else self._session.view(name).astype(numpy_dtype(dtype))
             for name, dtype in dtypes.items()
         }
+
+    def read_rows(self, table: str, rows: Array) -> Tensors:
+        """Those rows of the table, and of each tensor of its optimizer's state."""
+        if table in self._hashed:
+            return self._hashed[table].read_rows(rows)
+        return {name: self._rows(name, rows) for name in (table, *self._placed[table].state)}
+
+    def write_rows(self, table: str, rows: Array, tensors: Tensors, tally: Array | None) -> None:
+        """Takes them back, updated elsewhere. A hash table needs the `tally` of those steps."""
+        if table in self._hashed:
+            assert tally is not None
+            self._hashed[table].write_rows(rows, tensors, tally)
+            return
+        for name, values in tensors.items():
+            self._session.view(name)[rows] = values
+
+    def with_store(self, table: str, action: Callable[[HashStore], _Answer]) -> _Answer:
+        return action(self._hashed[table])
 
     def receive(self, rank: int, push: Push) -> None:
         self._pushes[rank] = push
@@ -69,8 +95,10 @@ class Server:
         pushes = [self._pushes[rank] for rank in ranks]
         program = self._store.program("norms", pushes[0].task)
         names = [name for name, _ in program.fetches()]
-        parts = self._session.run(program, self._feeds(pushes)) if names else []
-        return dict(zip(names, parts, strict=True))
+        if not names:
+            return {}
+        with self._lending(pushes, feeds := self._feeds(pushes), takes_back=False):
+            return dict(zip(names, self._session.run(program, feeds), strict=True))
 
     def apply(self, ranks: Sequence[int], norms: Mapping[str, Array]) -> None:
         """Makes one update, from the mean of what those trainers pushed."""
@@ -78,8 +106,8 @@ class Server:
         program = self._store.program("main", pushes[0].task)
         feeds = {**self._feeds(pushes), **norms}
         feeds[OVERFLOW_FEED] = np.array([any(push.overflow for push in pushes)])
-        if program.body.ops:
-            with self._sparing_first_rows(pushes):
+        with self._lending(pushes, feeds), self._sparing_first_rows(pushes):
+            if program.body.ops:
                 self._session.run(program, feeds)
 
     def read(self, name: str, start: int, stop: int | None) -> Array:
@@ -89,10 +117,16 @@ class Server:
         np.atleast_1d(self._session.view(name))[start : start + len(values)] = values
 
     def save(self, path: Path) -> None:
-        write_pieces(path, self._store.pieces())
+        write_pieces(path, chain(self._store.pieces(), self._hashed.pieces()))
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self._store.restore(checkpoint)
+        self._hashed.restore(checkpoint)
+
+    def _rows(self, name: str, rows: Array, trains: bool = True) -> Array:
+        if name in self._hashed:
+            return self._hashed[name].read(rows, trains)
+        return self._session.view(name).take(rows, axis=0)
 
     def _feeds(self, pushes: list[Push]) -> Tensors:
         feeds = {}
@@ -111,10 +145,30 @@ class Server:
         return feeds
 
     @contextmanager
+    def _lending(
+        self, pushes: list[Push], feeds: Tensors, takes_back: bool = True
+    ) -> Iterator[None]:
+        """A program finds a hash table's pushed rows first in its tensor, and in their order."""
+        keys, tallies = {}, {}
+        for name in filter(pushes[0].tallies.__contains__, self._hashed):
+            ids, parts = [p.ids[name] for p in pushes], [p.tallies[name] for p in pushes]
+            own, tally = _merged(ids, parts) if any(map(len, ids)) else (ids[0], parts[0])
+            if name in pushes[0].gradients:
+                keys[name], tallies[name] = own, tally
+                feeds[rows_feed(name)] = np.arange(max(len(own), 1))
+            elif takes_back:
+                self._hashed[name].write_rows(own, None, tally)
+        by_row = keys if self._plan.mode == "geo" else self._plan.tasks[pushes[0].task].by_row
+        lent = self._hashed.lend(self._session, keys, by_row)
+        yield
+        if takes_back:
+            self._hashed.take_back(self._session, lent, tallies)
+
+    @contextmanager
     def _sparing_first_rows(self, pushes: list[Push]) -> Iterator[None]:
         """A lazy optimizer must not move the row that stands in where no rows were pushed."""
         by_row = self._plan.tasks[pushes[0].task].by_row
-        tables = [name for name in by_row if name in pushes[0].ids]
+        tables = [name for name in by_row if name in pushes[0].ids and name not in self._hashed]
         idle = [name for name in tables if not any(len(push.ids[name]) for push in pushes)]
         tensors = (tensor for name in idle for tensor in (name, *self._placed[name].state))
         before = {name: self.read(name, 0, 1) for name in tensors}
@@ -137,5 +191,13 @@ def _merged(rows: list[Array], terms: list[Array]) -> tuple[Array, Array]:
     return union, total
 
 
-def start_server(plan: SplitPlan, files: Mapping[str, bytes], role: str, seed: int) -> Server:
-    return Server(plan, Store(plan, files, role, seed))
+def start_server(
+    plan: SplitPlan,
+    files: Mapping[str, bytes],
+    role: str,
+    seed: int,
+    settings: StoreSettings = StoreSettings(),  # noqa: B008
+) -> Server:
+    number = [*map(server_role, range(plan.servers))].index(role)
+    hashed = HashStores(plan.parameters, number, role, settings)
+    return Server(plan, Store(plan, files, role, seed), hashed)

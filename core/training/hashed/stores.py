@@ -1,0 +1,126 @@
+"""A role's share of every hash table: lent to its programs for a step, and kept in checkpoints."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ...errors import InputError
+from ...execution.session import Session
+from ...formats.tensors import Array
+from ...partition.plan import Placement
+from ..checkpoints import Checkpoint
+from ..pieces import KeyedRows
+from ..tables import Table
+from .admission import OCCURRENCES
+from .ledger import slices
+from .store import STATUS, HashStore
+
+# In a checkpoint, these follow a table's name.
+_WAITING, _EVICTED, _KEYED = "@waiting", "@evicted", "@keyed"
+
+
+class StoreSettings(NamedTuple):
+    # `--seed` as it was given, since a new row must not depend on the role.
+    seed: int = 0
+    folder: Path | None = None
+
+
+class HashStores(dict[str, HashStore]):
+    """By the tables' names. One process is server 0 of tables that have one shard."""
+
+    def __init__(
+        self, tables: Iterable[Placement], server: int, role: str, settings: StoreSettings
+    ) -> None:
+        self._server, (seed, folder) = server, settings
+        for number, table in enumerate(table for table in tables if table.hashing):
+            if table.shard_on(server):
+                if folder:
+                    folder.mkdir(parents=True, exist_ok=True)
+                file = folder and folder / f"{role}.table-{number}.rows"
+                self[table.name] = HashStore(table, seed, file)
+
+    def lend(
+        self, session: Session, keys: Mapping[str, Array], by_row: Collection[str]
+    ) -> dict[str, Array]:
+        """Has each table and its state, in the session, be the rows of those keys.
+
+        Unless its update is `by_row`, all its other rows follow. Returns the keys that were lent.
+        """
+        lent = {}
+        for name, own in keys.items():
+            lent[name] = own if name in by_row else np.append(own, self[name].others(own))
+            for tensor, rows in self[name].read_rows(lent[name]).items():
+                # Paddle's optimizers do not count a step on an empty tensor.
+                session.set(tensor, rows if len(rows) else np.pad(rows, ((0, 1), (0, 0))))
+        return lent
+
+    def take_back(
+        self, session: Session, lent: Mapping[str, Array], tallies: Mapping[str, Array]
+    ) -> None:
+        for name, keys in lent.items():
+            store, tally = self[name], tallies[name]
+            tensors = {n: session.get(n)[: len(keys)] for n in (name, *store.table.state)}
+            if len(tally) < len(keys):
+                tally = np.pad(tally, ((0, len(keys) - len(tally)), (0, 0)))
+            store.write_rows(keys, tensors, tally)
+
+    def pieces(self) -> Iterator[KeyedRows]:
+        for name, store in self.items():
+            for part in slices(len(store), store.keys_at_once):
+                slots = np.arange(part.start, part.stop)
+                yield KeyedRows(name, store.ledger.index.keys(part), store.columns(slots))
+            store.waiting.sweep()
+            waiting = store.waiting.ledger
+            for part in slices(len(waiting), store.keys_at_once) if len(waiting) else ():
+                columns = waiting.read(np.arange(part.start, part.stop))
+                yield KeyedRows(name + _WAITING, waiting.index.keys(part), columns)
+            if len(store.evicted):
+                yield KeyedRows(name + _EVICTED, store.evicted, {})
+            if store.is_keyed:
+                yield KeyedRows(name + _KEYED, store.evicted[:0], {})
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Takes the keys that are its own, whichever role wrote them."""
+        for name, store in self.items():
+            for keys, columns in self._own(store, checkpoint, name, _rows_of(checkpoint, store)):
+                store.load(keys, columns)
+            waiting = store.waiting.ledger
+            parts = checkpoint.keyed(name + _WAITING)
+            for keys, columns in self._own(store, checkpoint, OCCURRENCES, parts):
+                waiting.write(waiting.slots(keys), columns)
+            for keys, _ in self._own(store, checkpoint, None, checkpoint.keyed(name + _EVICTED)):
+                store.evicted = np.union1d(store.evicted, keys)
+            store.is_keyed |= checkpoint.is_keyed(name + _KEYED)
+
+    def _own(
+        self,
+        store: HashStore,
+        checkpoint: Checkpoint,
+        needed: str | None,
+        parts: Iterable[KeyedRows],
+    ) -> Iterator[tuple[Array, dict[str, Array]]]:
+        table = store.table
+        for _, given, columns in parts:
+            keys = given.astype(np.int64)
+            widths = {n: () if n.startswith("@") else table.shape[1:] for n in columns}
+            fits = all(c.shape[1:] == widths[n] and c.dtype.kind != "c" for n, c in columns.items())
+            if not fits or (needed and needed not in columns) or len(np.unique(keys)) < len(keys):
+                cause = f"{checkpoint.path} holds rows of {table.name} that do not fit the program."
+                raise InputError(cause, "It is damaged, or another model's checkpoint.")
+            own = next(r.places for r in Table(table).routes(keys) if r.server == self._server)
+            yield keys[own], {name: column[own] for name, column in columns.items()}
+
+
+def _rows_of(checkpoint: Checkpoint, store: HashStore) -> Iterator[KeyedRows]:
+    """The table may have been a plain one then, whose ids now are keys."""
+    name, (height, width) = store.table.name, store.table.shape
+    yield from checkpoint.keyed(name)
+    tensors = [tensor for tensor in (name, *store.table.state) if checkpoint.has(tensor)]
+    for part in slices(height, 16 * store.keys_at_once) if name in tensors else ():
+        keys = np.arange(part.start, part.stop)
+        columns = {tensor: np.empty((len(keys), width), store.table.dtype) for tensor in tensors}
+        for tensor, rows in columns.items():
+            checkpoint.fill(tensor, rows, part)
+        yield KeyedRows(name, keys, {**columns, STATUS: np.zeros(len(keys), np.uint8)})
