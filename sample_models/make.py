@@ -11,6 +11,7 @@ SAMPLES = {
     "transformer": inference_samples.transformer,
     "loop": inference_samples.loop,
     "ctr": training_samples.ctr,
+    "ads": training_samples.ads,
     "cnn_train": training_samples.cnn_train,
 }
 

@@ -54,6 +54,22 @@ class ClickModel(nn.Layer):
         return self.fc3(F.relu(self.fc2(hidden)))
 
 
+class AdModel(nn.Layer):
+    """A table for each slot, and dense features, under two layers; gives a probability."""
+
+    def __init__(self, width: int = 4) -> None:
+        super().__init__()
+        tables = [embedding(slot, rows, width, True) for slot, rows in synthetic.AD_IDS.items()]
+        self.tables = nn.LayerList(tables)
+        self.fc1 = linear("fc1", len(tables) * width + synthetic.AD_DENSE_WIDTH, 32)
+        self.fc2 = linear("fc2", 32, 1)
+
+    def forward(self, ids: list[Tensor], dense: Tensor) -> Tensor:
+        rows = [table(own).flatten(1) for table, own in zip(self.tables, ids, strict=True)]
+        hidden = F.relu(self.fc1(paddle.concat([*rows, dense], axis=1)))
+        return F.sigmoid(self.fc2(F.dropout(hidden, 0.1)))
+
+
 class Classifier(nn.Layer):
     fc: nn.Linear
 

@@ -10,6 +10,7 @@ Arrays = dict[str, np.ndarray]
 TABLE_ROWS, SLOTS, DENSE_WIDTH = 1000, 6, 8
 IMAGE_SIDE, IMAGE_CLASSES = 12, 4
 VOCABULARY, SEQUENCE_LENGTH, SEQUENCE_CLASSES = 32, 12, 4
+AD_IDS, AD_DENSE_WIDTH = {"user": 200, "ad": 100, "site": 20}, 3
 SERIES_LENGTH, SERIES_WIDTH = 6, 4
 
 
@@ -22,6 +23,23 @@ def clicks(rows: int, seed: int = 0) -> Arrays:
     score = rng.normal(size=TABLE_ROWS)[ids].sum(1) + dense @ np.linspace(-2, 2, DENSE_WIDTH)
     label = score + rng.logistic(size=rows) > np.median(score)
     return {"ids": ids, "dense": dense, "label": label.astype("float32")[:, None]}
+
+
+def ad_lines(rows: int, seed: int) -> str:
+    """Slot text. Every seed has the same tastes; some lines lack `site`, and none needs `hour`."""
+    tastes, rng = np.random.default_rng(0), np.random.default_rng(seed)
+    ids = {slot: rng.integers(1, count, rows) for slot, count in AD_IDS.items()}
+    ids["site"][rng.random(rows) < 0.1] = 0
+    dense = rng.normal(size=(rows, AD_DENSE_WIDTH)).round(1)
+    score = sum(tastes.normal(size=count)[ids[slot]] for slot, count in AD_IDS.items())
+    clicked = score + dense @ [0.8, -0.5, 0.2] + rng.logistic(size=rows) > 2
+    hours = rng.integers(24, size=rows)
+    lines = []
+    for row in range(rows):
+        words = [f"click:{clicked[row]:d}", f"hour:{hours[row]}"]
+        words += [f"{slot}:{own[row]}" for slot, own in ids.items() if own[row]]
+        lines.append(" ".join([*words, *(f"dense:{value:g}" for value in dense[row])]) + "\n")
+    return "".join(lines)
 
 
 def stripes(rows: int, seed: int = 0) -> Arrays:

@@ -60,6 +60,23 @@ def ctr(folder: Path) -> None:
     save_sample(folder, build, synthetic.clicks(4096))
 
 
+def ads(folder: Path) -> None:
+    def build() -> None:
+        click = paddle.static.data("click", [-1, 1], "int64")
+        ids = [paddle.static.data(slot, [-1, 1], "int64") for slot in synthetic.AD_IDS]
+        dense = paddle.static.data("dense", [-1, synthetic.AD_DENSE_WIDTH], "float32")
+        chance = networks.AdModel()(ids, dense)
+        paddle.static.auc(chance, click, num_thresholds=255, slide_steps=0)
+        loss = F.log_loss(chance, click.astype("float32")).mean()
+        paddle.optimizer.Adam(0.01, lazy_mode=True).minimize(loss)
+
+    save_sample(folder, build)
+    files = {"day1/part-0": 600, "day1/part-1": 400, "day2/part-0": 1000, "held_out/part-0": 500}
+    for seed, (name, rows) in enumerate(files.items(), 1):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(synthetic.ad_lines(rows, seed))
+
+
 def cnn_train(folder: Path) -> None:
     data = synthetic.stripes(256)
 
