@@ -1,5 +1,6 @@
 """`ampify train`."""
 
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from ampify import core
 from ampify.core.options import DEVICES
 from ampify.core.report.units import counted
 
-from .console import common_options, console, finish, print_json, terminal_progress, warn
+from .console import common_options, console, finish, labelled, print_json, terminal_progress, warn
 from .flags import PATH, GroupedCommand, Word, flag, group
 from .reading import reading_flags
 
@@ -28,6 +29,14 @@ _FLAGS = [
         flag("--shuffle", is_flag=True, help="Mix the files and the samples, as --seed says."),
         flag("--batch-size", type=int, metavar="N", help="Rows for each trainer and step. [64]"),
         flag("--steps", type=int, metavar="N", help="The step to stop at. [the data's end]"),
+    ),
+    *group(
+        "Watching it learn",
+        flag("--eval-data", multiple=True, metavar="DATA", help="Held-out data, as for --data."),
+        flag("--eval-every", type=int, metavar="N", help="Steps between evaluations. [the end]"),
+        flag("--score", metavar="NAME", help="The AUC's score. [what auc or the loss reads]"),
+        flag("--label", metavar="NAME", help="The AUC's label. [likewise]"),
+        flag("--log", type=PATH, help="Write a JSON line for each step and evaluation."),
     ),
     *group(
         "Parameters",
@@ -61,7 +70,27 @@ _COMMON = (
 )
 
 
-@click.command("train", cls=GroupedCommand, params=_FLAGS, common=_COMMON)
+class _Command(GroupedCommand):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """The shell turns `--eval-data part-*` into several words, and none is training data."""
+        valued = {
+            o for p in _FLAGS if isinstance(p, click.Option) and not p.is_flag for o in p.opts
+        }
+        words, last, has_folder = list[str](), "", False
+        for before, word in pairwise(["", *args]):
+            if before in valued:
+                pass
+            elif word.startswith("-"):
+                last = word.partition("=")[0]
+            elif not has_folder:
+                has_folder, last = True, ""
+            elif last == "--eval-data":
+                words.append(last)
+            words.append(word)
+        return super().parse_args(ctx, words)
+
+
+@click.command("train", cls=_Command, params=_FLAGS, common=_COMMON)
 @click.argument("folder", metavar="DIR", type=PATH)
 @click.argument("more_data", metavar="", nargs=-1)
 @common_options
@@ -71,12 +100,13 @@ def command(folder: Path, more_data: tuple[str, ...], **flags: Any) -> None:
     \b
     Examples:
       ampify train main_amp --data data.npz --steps 200 --save trained.pdparams
-      ampify train main_amp --data day1/ --epochs 2 --shuffle --save trained.npz
+      ampify train main_amp --data day1/ --shuffle --eval-data test/ --save trained.npz
       ampify train main_amp --data clicks:batches --checkpoint run --resume
     """
     # The shell turns `--data part-*` into several arguments.
     flags["data"] += more_data
-    result = core.train(folder, progress=terminal_progress(), **flags)
+    flags["eval_data"] = flags["eval_data"] or None
+    result = core.train(folder, progress=terminal_progress(logs=True), **flags)
     warn(result.warnings)
     if console.json:
         print_json(result.report)
@@ -98,6 +128,13 @@ def _rows(result: core.TrainResult) -> list[tuple[str, str]]:
     rows = [("resumed at", f"step {result.first_step:,}")] if result.first_step else []
     if result.losses:
         rows.append(("loss", f"{result.losses[0]:.4g} -> {result.losses[-1]:.4g}"))
+    if result.samples and result.seconds:
+        rows.append(("speed", f"{result.samples / result.seconds:,.0f} samples/s"))
+    if found := result.eval:
+        rows.append(("eval loss", f"{found['loss']:.4g} on {counted(found['samples'], 'sample')}"))
+        aucs = {name: f"{auc:.4f}" for name, auc in found["aucs"].items() if auc is not None}
+        named = [f"{auc} ({name})" for name, auc in aucs.items()]
+        rows += labelled("eval AUC", named if len(found["aucs"]) > 1 else [*aucs.values()])
     if result.loss_scale is not None:
         rows.append(("loss scale", f"{result.loss_scale:g}"))
         rows.append(("skipped steps", f"{result.skipped_steps:,}"))

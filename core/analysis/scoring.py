@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import NamedTuple
 
+from ..errors import InputError, did_you_mean
 from ..ir.dataflow import readers, touched, upstream, written
 from ..ir.model import Op, Program, Value
 from ..ir.ports import is_gradient
@@ -12,6 +14,7 @@ _TAKES_LOGITS = ("cross_entropy_with_softmax", "sigmoid_cross_entropy_with_logit
 _METRICS = ("auc", "accuracy")
 _OF_AN_ERROR = ("square", "pow", "abs")
 _ACTIVATIONS = ("softmax", "sigmoid")
+_CHOICES_SHOWN = 12
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,75 @@ class Scoring:
     label: Value
     # Whether the score has yet to pass through a sigmoid or a softmax.
     is_logit: bool = False
+
+
+class ScoreNames(NamedTuple):
+    """What `--score` and `--label` say."""
+
+    score: str | None = None
+    label: str | None = None
+
+
+def chosen_scorings(program: Program, names: ScoreNames) -> list[Scoring]:
+    """The one that the user named, of which half may be left to find. Else all that are found."""
+    found = find_scorings(program)
+    if not any(names):
+        return found
+    score = named_result(program, names.score, "--score") if names.score else None
+    label = _named_label(program, names.label) if names.label else None
+    # Of several tasks, the one that was meant has this score or label, or one made of it.
+    near = [s for s in found if score is s.score or label is s.label] or [
+        s for s in found if score and _derives(s.score, score) | _derives(score, s.score)
+    ]
+    if match := next(iter(near), found[0] if len(found) == 1 else None):
+        score, label = score or match.score, label or match.label
+    if not score:
+        raise InputError("the score of that label is not evident.", choices(program, "--score"))
+    if not label:
+        raise InputError("the label of that score is not evident.", _label_choices(program))
+    activated = (op.kind in (*_ACTIVATIONS, *_TAKES_LOGITS) for op in readers(program)[score])
+    return [Scoring(score, label, any(activated))]
+
+
+def named_result(program: Program, name: str, flag: str) -> Value:
+    known = _results_by_name(program)
+    if name not in known:
+        hint = did_you_mean(name, (value.name for value in sample_results(program)))
+        raise InputError(f"the forward pass computes no {name}.", hint + choices(program, flag))
+    return known[name]
+
+
+def choices(program: Program, flag: str) -> str:
+    """A remedy that lists the likeliest predictions."""
+    values = dict.fromkeys([*predictions(program), *reversed(sample_results(program))])
+    lines = (
+        f"\n  {value.name}: {value.producer and value.producer.type} {list(value.shape or ())}"
+        for value in list(values)[:_CHOICES_SHOWN]
+    )
+    return f"Choose with {flag}. `ampify inspect --ops` lists more than these:{''.join(lines)}"
+
+
+def _results_by_name(program: Program) -> dict[str, Value]:
+    """Where a name is written twice, it means the later value."""
+    return {value.name: value for op in forward_ops(program) for value in op.results()}
+
+
+def _named_label(program: Program, name: str) -> Value:
+    read_by = readers(program)
+    known = {feed.name: feed for feed in program.feeds() if read_by[feed]}
+    if label := known.get(name) or _results_by_name(program).get(name):
+        return label
+    remedy = did_you_mean(name, known) + _label_choices(program)
+    raise InputError(f"the program reads no {name}.", remedy)
+
+
+def _label_choices(program: Program) -> str:
+    feeds = (label_feeds(program) or program.feeds())[:_CHOICES_SHOWN]
+    return f"Choose with --label, such as {', '.join(feed.name for feed in feeds)}."
+
+
+def _derives(value: Value, source: Value) -> bool:
+    return source.producer in upstream([value])
 
 
 def find_scorings(program: Program) -> list[Scoring]:

@@ -9,14 +9,14 @@ import numpy as np
 
 from ..analysis.graph import is_training
 from ..analysis.scoring import (
+    choices,
     find_scorings,
-    forward_ops,
     label_feeds,
+    named_result,
     needed_by,
     predictions,
-    sample_results,
 )
-from ..errors import CheckError, InputError, did_you_mean
+from ..errors import CheckError, InputError
 from ..formats.folders import load_program
 from ..formats.locks import sole_writer
 from ..formats.output import check_replaceable, check_target, staged
@@ -35,7 +35,6 @@ from ..training.trained import read_trained
 from ..validation import names_in_order
 
 _STEM, _WEIGHTS = "inference", "inference.pdiparams"
-_CHOICES_SHOWN = 12
 
 
 class TensorReport(TypedDict):
@@ -128,29 +127,20 @@ def _predicted(main: Program) -> list[Value]:
     found = predictions(main)
     if len(found) == 1 or (found and any(op.kind == "auc" for op in main.body.ops)):
         return found
-    raise InputError("the program has no auc op, and no single prediction.", _choices(main))
+    raise InputError(
+        "the program has no auc op, and no single prediction.", choices(main, "--fetch")
+    )
 
 
 def _named(main: Program, names: Sequence[str]) -> list[Value]:
-    # Where a name is written twice, it means the later value.
-    known = {value.name: value for op in forward_ops(main) for value in op.results()}
-    for name in names:
-        if name not in known:
-            remedy = did_you_mean(name, (v.name for v in sample_results(main))) + _choices(main)
-            raise InputError(f"the forward pass computes no {name}.", remedy)
-        if labels := set(label_feeds(main)).intersection(needed_by(main, [known[name]])):
-            cause = f"{name} is computed from {labels.pop().name}, which a served model lacks."
-            raise InputError(cause, _choices(main))
-    return [known[name] for name in names]
-
-
-def _choices(main: Program) -> str:
-    values = dict.fromkeys([*predictions(main), *reversed(sample_results(main))])
-    lines = (
-        f"\n  {value.name}: {value.producer and value.producer.type} {list(value.shape or ())}"
-        for value in list(values)[:_CHOICES_SHOWN]
-    )
-    return f"Choose with --fetch. `ampify inspect --ops` lists more than these:{''.join(lines)}"
+    results = [named_result(main, name, "--fetch") for name in names]
+    for result in results:
+        if labels := set(label_feeds(main)).intersection(needed_by(main, [result])):
+            cause = (
+                f"{result.name} is computed from {labels.pop().name}, which a served model lacks."
+            )
+            raise InputError(cause, choices(main, "--fetch"))
+    return results
 
 
 def _described(name: str, value: Value) -> TensorReport:

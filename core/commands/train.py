@@ -38,10 +38,14 @@ def train(
 
 def _check_outputs(options: TrainOptions) -> None:
     """Finds out before the first step, and not after the last, that nothing could be saved."""
-    if options.save and options.save.resolve() in (Path(data).resolve() for data in options.data):
+    read = {Path(data).resolve() for data in (*options.data, *(options.eval_data or ()))}
+    if options.save and options.save.resolve() in read:
         raise InputError(
             f"--save would overwrite the data in {options.save}.", "Name another file."
         )
+    read.update(path.resolve() for path in (options.init, options.save) if path)
+    if options.log and options.log.resolve() in read:
+        raise InputError(f"--log would overwrite {options.log}.", "Name another file.")
     for folder in filter(None, (options.save and options.save.parent, options.checkpoint)):
         existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
         if not (existing.is_dir() and os.access(existing, os.W_OK)):

@@ -13,7 +13,7 @@ from .reading_options import ReadingOptions
 from .schema import Schema
 from .sources import Arrays, BatchSource, Files, Generator
 
-__all__ = ["Batch", "BatchSource", "id_limits", "needed_feeds", "open_data"]
+__all__ = ["Batch", "BatchSource", "id_limits", "is_generator", "needed_feeds", "open_data"]
 
 Batch = Feeds
 
@@ -36,6 +36,12 @@ def id_limits(program: Program) -> dict[str, int]:
     return limits
 
 
+def is_generator(names: Sequence[str]) -> bool:
+    return (
+        len(names) == 1 and bool(_GENERATOR.fullmatch(names[0])) and not os.path.lexists(names[0])
+    )
+
+
 def open_data(
     data: str | Sequence[str],
     feeds: Sequence[Value],
@@ -50,7 +56,7 @@ def open_data(
     """
     names, options = [data] if isinstance(data, str) else data, options or ReadingOptions()
     schema = Schema.of(feeds, limits or {}, program)
-    if len(names) == 1 and _GENERATOR.fullmatch(names[0]) and not os.path.lexists(names[0]):
+    if is_generator(names):
         return Generator(names[0], schema, batch_size, options)
     files = find_data_files(names)
     is_one_npz = len(files) == 1 and (options.data_format or binary_format(files[0])) == "npz"

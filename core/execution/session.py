@@ -137,6 +137,10 @@ class Session:
         tensor.set(_for_paddle(values_of(given)), self._place)
         tensor.set_lod([list(level) for level in given.offsets] if isinstance(given, Lod) else [])
 
+    def borrow(self, name: str, array: Array) -> None:
+        """Like `set`, but a CPU reads the array's own memory. No program may write to it."""
+        self._scope.var(name).get_tensor().set(_for_paddle(array), self._place, True)
+
     def update(self, tensors: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]) -> None:
         for name, given in tensors.items() if isinstance(tensors, Mapping) else tensors:
             self.set(name, given)

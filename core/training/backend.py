@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from ..analysis.scoring import ScoreNames
 from ..data.position import Mark, Reading
 from ..errors import RunError
 from ..formats.tensors import Array
 from ..ir.model import Program, Value
 from ..partition.plan import Placement
+from .auc import ClassScores
 from .checkpoints import Checkpoint
 from .gradients import Gradient
 from .result import Details
@@ -33,6 +35,9 @@ class Step(NamedTuple):
     skipped: bool = False
     # Only from a back end that was asked to keep them.
     gradients: Gradients = {}  # noqa: RUF012
+    samples: int = 0
+    # For each of the program's scorings that may have an AUC.
+    scores: tuple[ClassScores | None, ...] = ()
 
 
 class Batches(Protocol):
@@ -49,6 +54,8 @@ class Workload:
     seeds: Seeds
     first: int
     last: int | None
+    # None where nobody watches the scores.
+    score_names: ScoreNames | None = None
     # Where a generator's module and its relative paths are looked up.
     folder: Path = field(default_factory=Path.cwd)
 
@@ -89,6 +96,16 @@ class Backend(ABC):
     @abstractmethod
     def run(self, until: int | None) -> Iterator[list[Step]]:
         """The steps of each update, until every trainer has reached `until` or its data's end."""
+
+    def settle(self) -> None:  # noqa: B027
+        """Merges what trainers keep to themselves between runs, before it is written anywhere."""
+
+    def evaluate(self, data: Batches) -> Iterator[Step | Mark]:
+        """Between runs, scores each batch of `data` in test mode, and changes nothing.
+
+        Each trainer ends with its mark.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def parameters(self) -> Iterator[tuple[str, Array]]:

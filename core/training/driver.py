@@ -3,13 +3,16 @@
 import math
 import time
 from collections.abc import Iterator
-from itertools import count
+from contextlib import closing
 
+from ..analysis.scoring import chosen_scorings
 from ..data.batches import open_data
 from ..progress import Advance, Progress
 from ..report.units import counted
 from .backend import Backend, LostError, Step, Workload
 from .checkpoint_folder import write_checkpoint
+from .evaluation import EvalData
+from .monitor import Monitor
 from .options import TrainOptions
 from .parameter_files import read_init, write_save
 from .result import Details, TrainResult
@@ -24,13 +27,15 @@ class History:
         self.losses: list[list[float]] = [[] for _ in range(trainers)]
         self.skipped: list[int] = []
 
-    def add(self, update: list[Step]) -> None:
+    def add(self, update: list[Step]) -> int:
+        """Returns the number of its step."""
         for step in update:
             self.losses[step.rank].append(step.loss)
         number = self.first + len(self.losses[update[0].rank])
         self.reached = max(self.reached, number)
         if any(step.skipped for step in update):
             self.skipped.append(number)
+        return number
 
     def go_back(self, step: int) -> None:
         self.reached = step
@@ -55,6 +60,9 @@ class Driver:
             options,
             backend.main,
         )
+        chosen_scorings(backend.main, options.score_names)
+        evaluates = options.eval_data and backend.saves
+        self._eval_data = EvalData(backend, options) if evaluates else None
         self._given = read_init(options.init, backend.stored) if options.init else {}
         self._fresh = Start(0, data, self._given)
         self._start = self._first_start = start = first_start(backend, options, self._fresh)
@@ -65,8 +73,13 @@ class Driver:
         self._history = History(start.step, len(backend.trainers))
         self._seconds, self._bad_lines = 0.0, 0
         self._restarts: list[str] = []
+        self._monitor = Monitor(options.log, options.resume, len(backend.trainers))
 
     def run(self) -> TrainResult:
+        with closing(self._monitor):
+            return self._with_restarts()
+
+    def _with_restarts(self) -> TrainResult:
         while True:
             try:
                 return self._attempt()
@@ -75,13 +88,16 @@ class Driver:
                     raise
                 self._restarts.append(lost.cause)
                 self._start = restart(self._backend, self._options, self._fresh)
+                self._monitor.note(self._start.step, "restart", lost.cause)
             finally:
                 self._backend.stop()
 
     def _attempt(self) -> TrainResult:
         backend, options, history = self._backend, self._options, self._history
         start, data, checkpoint = self._start.step, self._start.data, self._start.checkpoint
-        workload = Workload(data, backend.seeding(options.seed), start, self._last)
+        workload = Workload(
+            data, backend.seeding(options.seed), start, self._last, options.score_names
+        )
         with self._progress.task("Starting"):
             backend.start(workload, self._start.given, checkpoint)
         if checkpoint:
@@ -92,7 +108,11 @@ class Driver:
             for stop in self._stops(start):
                 self._train(stop, advance)
                 self._bad_lines = data.bad_lines(marks := backend.marks())
-                if options.checkpoint:
+                is_end = history.reached != stop or (self._last is not None and stop >= self._last)
+                keeps = is_end or not history.reached % options.checkpoint_every
+                if is_end or (keeps and options.checkpoint):
+                    backend.settle()
+                if keeps and options.checkpoint:
                     write_checkpoint(
                         options.checkpoint,
                         history.reached,
@@ -100,33 +120,50 @@ class Driver:
                         backend.write_pieces,
                         backend.constants,
                     )
-                if history.reached != stop:
+                if is_end:
                     break
+                if options.eval_every and not history.reached % options.eval_every:
+                    self._evaluate(advance)
+        # A fault in the held-out data must not cost the weights, so they are saved first.
         if options.save and backend.saves:
             write_save(options.save, backend.parameters())
+        if self._eval_data:
+            with self._progress.task("Evaluating") as advance:
+                self._evaluate(advance)
         backend.finish()
         return self._result()
 
     def _stops(self, start: int) -> Iterator[int | None]:
-        """The steps at which all trainers wait for a checkpoint, and the last one."""
-        every = self._options.checkpoint_every
-        for stop in count(start - start % every + every, every) if self._options.checkpoint else ():
+        """The steps at which all trainers wait for a checkpoint or an evaluation, and the last."""
+        options, stop = self._options, start
+        periods = [options.checkpoint_every] if options.checkpoint else []
+        periods += [options.eval_every] if options.eval_every else []
+        while periods:
+            stop = min(stop - stop % every + every for every in periods)
             if self._last is not None and stop >= self._last:
                 break
             yield stop
         yield None if self._last is None else max(self._last, start)
 
     def _train(self, stop: int | None, advance: Advance) -> None:
-        history, began = self._history, time.perf_counter()
+        history, monitor, began = self._history, self._monitor, time.perf_counter()
+        monitor.resume(history.reached)
         try:
             for update in self._backend.run(stop):
                 shown, scale = history.reached, update[0].scale
-                history.add(update)
+                status = monitor.add(history.add(update), update, self._backend.lockstep)
                 if history.reached > shown:
                     scaling = f"  scale {scale:g}  skipped {len(history.skipped)}" if scale else ""
-                    advance(status=f"loss {history.mean_loss(shown):.4g}{scaling}")
+                    advance(status=status + scaling)
         finally:
             self._seconds += time.perf_counter() - began
+            monitor.pause()
+
+    def _evaluate(self, advance: Advance) -> None:
+        step, data = self._history.reached, self._eval_data
+        # The data may end just after an evaluation. Only trainers that were not in step have more.
+        if data and not (self._backend.lockstep and data.has(step)):
+            self._monitor.evaluated(data.evaluate(step, advance))
 
     def _result(self) -> TrainResult:
         backend, history = self._backend, self._history
@@ -137,6 +174,8 @@ class Driver:
             for name, steps in zip(backend.trainers, counts, strict=True)
             if steps < len(losses)
         ]
+        evaluated = self._eval_data
+        notes = [*self._first_start.notes, *ran_out, *(evaluated.notes() if evaluated else ())]
         details = Details(trainer_steps=counts, restarts=len(self._restarts))
         return TrainResult(
             losses=losses,
@@ -144,9 +183,11 @@ class Driver:
             loss_scale=backend.loss_scale(),
             skipped_steps=len(history.skipped),
             bad_lines=self._bad_lines,
+            evals=evaluated.results if evaluated else [],
+            samples=self._monitor.samples,
             emulated=backend.emulated,
             seconds=self._seconds,
-            notes=[*self._first_start.notes, *ran_out, *backend.notes],
+            notes=[*notes, *backend.notes],
             warnings=[*self._warnings(losses, len(losses) if backend.lockstep else sum(counts))],
             details=backend.details() | details,
         )
@@ -168,7 +209,8 @@ class Driver:
             yield "the loss is not finite; check the data and the learning rate"
         if options.steps and not options.resume and len(losses) < options.steps:
             yield f"the data ended after {len(losses):,} of {options.steps:,} steps"
-        yield from self._backend.warnings
+        yield from self._eval_data.warnings() if self._eval_data else ()
+        yield from (*self._monitor.warnings(), *self._backend.warnings)
 
 
 def _nothing_left(steps: int | None, first: int) -> str:

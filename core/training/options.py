@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..analysis.scoring import ScoreNames
 from ..data.reading_options import ReadingOptions
 from ..errors import InputError
 from ..options import DEVICES
-from ..validation import choice, count, flag, option, path
+from ..validation import choice, count, flag, option, path, text
 
 
 def _places(given: Any) -> tuple[str, ...]:
@@ -30,6 +31,13 @@ class TrainOptions(ReadingOptions):
     save: Path | None = option(None, path)  # noqa: RUF009
     device: str = option("cpu", choice(DEVICES))
 
+    eval_data: tuple[str, ...] | None = option(None, _places)
+    # None is only at the end.
+    eval_every: int | None = option(None, count(1))
+    score: str | None = option(None, text)
+    label: str | None = option(None, text)
+    log: Path | None = option(None, path)  # noqa: RUF009
+
     checkpoint: Path | None = option(None, path)  # noqa: RUF009
     checkpoint_every: int = option(100, count(1))
     resume: bool = option(False, flag)
@@ -44,8 +52,14 @@ class TrainOptions(ReadingOptions):
         super().__post_init__()
         if self.checkpoint is None and (given := self.among("resume", "max_restarts")):
             raise InputError(f"{given} needs --checkpoint.", "Name the checkpoint's folder.")
+        if self.eval_every and not self.eval_data:
+            raise InputError("--eval-every needs --eval-data.", "Name the held-out data.")
         if self.save and (self.save.suffix not in (".npz", ".pdparams") or self.save.is_dir()):
             raise InputError(f"--save cannot write {self.save}.", "Name an .npz or .pdparams file.")
+
+    @property
+    def score_names(self) -> ScoreNames:
+        return ScoreNames(self.score, self.label)
 
     def among(self, *names: str) -> str | None:
         """The flag of the first of these options that does not have its default."""

@@ -11,6 +11,19 @@ class Traffic(TypedDict):
     push_bytes: int
 
 
+class Evaluation(TypedDict):
+    """Of the held-out data, after the step `step`."""
+
+    step: int
+    loss: float
+    # None where there are no two classes to tell apart.
+    auc: float | None
+    # For a model with several tasks, each one's by its score's name. `auc` is the first.
+    aucs: dict[str, float | None]
+    samples: int
+    bad_lines: int
+
+
 class Details(TypedDict, total=False):
     """The keys that only some back ends report."""
 
@@ -34,6 +47,9 @@ class TrainReport(Details):
     loss_scale: float | None
     skipped_steps: int
     bad_lines: int
+    eval: Evaluation | None
+    evals: list[Evaluation]
+    samples: int
     emulated: bool
     seconds: float
     notes: list[str]
@@ -52,6 +68,10 @@ class TrainResult:
     skipped_steps: int = 0
     # The lines of the data that --max-bad-lines skipped.
     bad_lines: int = 0
+    # Each evaluation of --eval-data in this run.
+    evals: list[Evaluation] = field(default_factory=list)
+    # How many samples all the trainers stepped through.
+    samples: int = 0
     # Whether low precision ran on fp32 kernels with rounding.
     emulated: bool = False
     # The time in the steps, without start-up.
@@ -66,8 +86,13 @@ class TrainResult:
         return not self.failures
 
     @property
+    def eval(self) -> Evaluation | None:
+        """That of the final weights."""
+        return self.evals[-1] if self.evals else None
+
+    @property
     def report(self) -> TrainReport:
         """What `--json` prints."""
         own = {name: held for name, held in vars(self).items() if name != "details"}
-        head = {"passed": self.passed, "steps": len(self.losses)}
+        head = {"passed": self.passed, "steps": len(self.losses), "eval": self.eval}
         return cast(TrainReport, {**head, **own, **self.details})

@@ -5,7 +5,7 @@ import re
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 from ...data.batches import needed_feeds
 from ...data.position import Mark
@@ -14,10 +14,12 @@ from ...execution.session import load_paddle
 from ...formats.tensors import Array
 from ...partition.fleet.split import FleetSplit
 from ...partition.fleet.updates import refusal
+from ...partition.joining import joined_main
 from ...progress import Progress
-from ..backend import Backend, Step, Workload
+from ..backend import Backend, Batches, Step, Workload
 from ..checkpoints import Checkpoint
 from ..driver import Driver
+from ..evaluator import Evaluator, ScoreFetcher
 from ..options import TrainOptions
 from ..parameter_files import read_init
 from ..result import Details, TrainResult
@@ -33,6 +35,9 @@ from .worker import Worker
 def train_on_fleet(split: FleetSplit, options: TrainOptions, progress: Progress) -> TrainResult:
     if flag := options.among("checkpoint", "address"):
         raise refusal(f"train with {flag}", "that is a feature of the Ray runtime")
+    if options.eval_every:
+        why = "its trainers run to their end once started; --eval-data alone evaluates there"
+        raise refusal("train with --eval-every", why)
     if options.device != "cpu":
         raise refusal("train on a GPU", "its trainers exchange tensors in the CPU's memory")
     role = named_role(os.environ, split.plan)
@@ -57,8 +62,8 @@ class FleetBackend(Backend):
         self._marks: list[Mark] = []
         self.stored, self.parameter_names = whole_parameters(split), list(split.plan.shapes)
         self.saves = self._ranks[0] == 0
-        if options.save and not self.saves:
-            self.notes = ["trainer 0 writes --save, and this one does not"]
+        if (options.save or options.eval_data) and not self.saves:
+            self.notes = ["trainer 0 writes --save and reads --eval-data, and this one does not"]
 
     def start(
         self, workload: Workload, given: Mapping[str, Array], checkpoint: Checkpoint | None = None
@@ -90,7 +95,24 @@ class FleetBackend(Backend):
     def marks(self) -> list[Mark]:
         return self._marks
 
+    def evaluate(self, data: Batches) -> Iterator[Step | Mark]:
+        """Only at the end, and in this process, from the parameters that trainer 0 hands over."""
+        main = joined_main(self._split)
+        loss = next(value for value in main.values() if value.name == self._split.plan.loss)
+        evaluator = Evaluator(main, loss, ScoreFetcher(main, self._options.score_names))
+        evaluator.session.update(self._final)
+        batches = data.batches(0, 1, 0, None)
+        yield from (evaluator.step(0, batch) for batch in batches)
+        yield batches.mark
+
     def parameters(self) -> Iterator[tuple[str, Array]]:
+        return iter(self._final) if self._options.eval_data else self._handed_over()
+
+    @cached_property
+    def _final(self) -> list[tuple[str, Array]]:
+        return list(self._handed_over())
+
+    def _handed_over(self) -> Iterator[tuple[str, Array]]:
         while isinstance(news := self._group.receive(self.trainers[0])[1], Saved):
             yield news
 

@@ -1,6 +1,6 @@
 """Geo mode: a trainer runs its program against its own copy of what the servers hold."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -18,10 +18,13 @@ from ..tables import Push, RowCache, TableClient, Tensors, tables_of
 class Intercepted:
     """Runs a trainer's program in pieces, and hands the ops between them to a table client."""
 
-    def __init__(self, program: Program, plan: FleetPlan, session: Session) -> None:
+    def __init__(
+        self, program: Program, plan: FleetPlan, session: Session, kept: Collection[str] = ()
+    ) -> None:
+        """The tensors `kept` can be read from the session after a run."""
         self._plan = plan
         self._session = session
-        self._pieces = _pieces(copy_program(program), plan.loss)
+        self._pieces = _pieces(copy_program(program), {plan.loss, *kept})
 
     def run(self, tables: TableClient) -> Array:
         """Returns the loss. The feeds must be in the session."""
@@ -52,7 +55,7 @@ class Intercepted:
         return [self._session.get(value.name) for value in op.inputs[port]]
 
 
-def _pieces(program: Program, loss: str) -> list[Program | Op]:
+def _pieces(program: Program, kept: Collection[str]) -> list[Program | Op]:
     """What passes from one piece to another is made persistable, so that the session keeps it."""
     pieces: list[Program | Op] = []
     homes: dict[Cell, Program | Op | None] = {value.cell: None for value in program.inputs}
@@ -66,7 +69,7 @@ def _pieces(program: Program, loss: str) -> list[Program | Op]:
             pieces[-1].body.ops.append(op)
         for value in (*touched(op), *written(op)):
             is_handed_on = homes.setdefault(value.cell, pieces[-1]) is not pieces[-1]
-            if value.form != "none" and (is_handed_on or value.name == loss):
+            if value.form != "none" and (is_handed_on or value.name in kept):
                 value.cell.persistable = True
     for piece in pieces:
         if isinstance(piece, Program):

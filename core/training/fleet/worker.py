@@ -12,6 +12,7 @@ from ...partition.fleet.remote_ops import LOOKUP
 from ...partition.fleet.split import FleetSplit
 from ...partition.plan import TRAINER
 from ..backend import Step, Workload
+from ..evaluator import ScoreFetcher, batch_samples
 from ..options import TrainOptions
 from ..parameter_files import with_fused
 from ..tables import Table, tables_of
@@ -45,7 +46,8 @@ class Worker:
             for op in lookups
             for ids in op.inputs["ids"]
         ]
-        self._fetch = [split.loss, *(ids for _, ids in self._ids)]
+        self._fetcher = ScoreFetcher(self._main, workload.score_names)
+        self._fetch = [split.loss, *(ids for _, ids in self._ids), *self._fetcher.values]
 
     def work(self, given: Mapping[str, Array], tell: Tell) -> None:
         plan, options, rank, seeds = self._plan, self._options, self._rank, self._workload.seeds
@@ -60,8 +62,8 @@ class Worker:
         tell(None)
         modes = {"sync": self._in_step, "async": self._on_arrival, "geo": self._locally}
         batches = self._workload.batches(rank, plan.trainers)
-        for loss in modes[plan.mode](batches):
-            tell(Step(rank, float(np.mean(loss))))
+        for step in modes[plan.mode](batches):
+            tell(step)
         tell(batches.mark)
         self._leave(watch, tell)
 
@@ -77,14 +79,14 @@ class Worker:
         self._barrier.finish()
         if self._rank == 0:
             self._barrier.wait_until_all_finish()
-            if self._options.save:
+            if self._options.save or self._options.eval_data:
                 for name, array in with_fused(self._parameters(), [self._split.startup(TRAINER)]):
                     tell(Saved(name, array))
                 tell(None)
             watch.expect_stop()
             self._client.stop_servers()
 
-    def _in_step(self, batches: Iterator[Batch]) -> Iterator[Array]:
+    def _in_step(self, batches: Iterator[Batch]) -> Iterator[Step]:
         """A trainer that has run out of batches attends the others' steps, and sends nothing."""
         is_pending = False
         while True:
@@ -102,31 +104,36 @@ class Worker:
             self._client.flush()
             is_pending = True
 
-    def _on_arrival(self, batches: Iterator[Batch]) -> Iterator[Array]:
+    def _on_arrival(self, batches: Iterator[Batch]) -> Iterator[Step]:
         for batch in batches:
             yield self._run(batch)
             self._barrier.show_life()
 
-    def _locally(self, batches: Iterator[Batch]) -> Iterator[Array]:
-        program = Intercepted(self._main, self._plan, self._session)
+    def _locally(self, batches: Iterator[Batch]) -> Iterator[Step]:
+        watched = [value.name for value in self._fetcher.values]
+        program = Intercepted(self._main, self._plan, self._session, watched)
         local = LocalCopy(self._plan, self._session, self._client)
         self._pull()
         for step, batch in enumerate(batches, 1):
             self._session.update(batch)
-            yield program.run(local)
+            yield self._step(batch, program.run(local), list(map(self._session.get, watched)))
             if step % self._plan.k_steps == 0:
                 local.flush()
                 self._pull()
             self._barrier.show_life()
         local.flush()
 
-    def _run(self, batch: Batch) -> Array:
+    def _run(self, batch: Batch) -> Step:
         self._pull()
         with blaming_data("the program"):
-            loss, *looked_up = self._session.run(self._main, batch, self._fetch)
-        for (table, _), ids in zip(self._ids, looked_up, strict=True):
+            loss, *fetched = self._session.run(self._main, batch, self._fetch)
+        for (table, _), ids in zip(self._ids, fetched, strict=False):
             table.checked(ids)
-        return np.asarray(loss)
+        return self._step(batch, loss, fetched[len(self._ids) :])
+
+    def _step(self, batch: Batch, loss: Array, watched: Sequence[Array]) -> Step:
+        samples, scores = batch_samples(batch), self._fetcher.scores(watched)
+        return Step(self._rank, float(np.mean(loss)), samples=samples, scores=scores)
 
     def _pull(self) -> None:
         for table in self._plan.dense:

@@ -12,8 +12,9 @@ from ...partition.plan import TRAINER, Placement
 from ...partition.tables import find_tables
 from ...passes.masters import master_names
 from ...passes.state import constants
-from ..backend import Backend, Step, Workload
+from ..backend import Backend, Batches, Step, Workload
 from ..checkpoints import Checkpoint
+from ..evaluator import batch_samples
 from ..parameter_files import matching, with_fused
 from ..pieces import Piece, write_pieces
 from .model import Model
@@ -33,6 +34,7 @@ class LocalBackend(Backend):
         trainer = self._trainer
         resumed = self._read(checkpoint) if checkpoint else {}
         trainer.start({**given, **resumed}, workload.seeds.startup())
+        trainer.watch(workload.score_names)
         self.parameter_names = trainer.parameter_names()
         self._seeds, self._done, self._batches = workload.seeds, workload.first, workload.batches()
         if trainer.assumed:
@@ -44,7 +46,11 @@ class LocalBackend(Backend):
         for batch in islice(self._batches, None if until is None else until - self._done):
             self._done += 1
             self._trainer.session.seed(self._seeds.step(self._done))
-            yield [self._trainer.step(batch)]
+            yield [self._trainer.step(batch)._replace(samples=batch_samples(batch))]
+
+    def evaluate(self, data: Batches) -> Iterator[Step | Mark]:
+        yield from self._trainer.evaluate(batches := data.batches(0, 1, 0, None))
+        yield batches.mark
 
     def marks(self) -> list[Mark]:
         return [self._batches.mark]

@@ -6,6 +6,8 @@ import numpy as np
 
 from ...analysis.graph import Parameter, TrainingGraph, unapplied_gradients
 from ...analysis.op_roles import constant
+from ...analysis.scoring import ScoreNames
+from ...data.batches import Batch
 from ...errors import InputError
 from ...execution.emulation import emulate, for_device, is_emulated, rounded
 from ...execution.failures import blaming_data
@@ -18,6 +20,7 @@ from ...passes.masters import master_names
 from ...passes.scaling import VARIABLES
 from ...passes.state import stored_inputs
 from ..backend import Step
+from ..evaluator import Evaluator, ScoreFetcher
 from ..gradients import scaled
 from .model import Model
 
@@ -51,6 +54,19 @@ class StandaloneTrainer:
         self._runnable = for_device(model.main, device)
         wanted = (graph.loss, *self._gradients.values(), *flags)
         self._fetch = [self._runnable.values[value] for value in wanted]
+        self._device, self._loss = device, graph.loss
+        self._fetcher = ScoreFetcher(model.main, None)
+
+    def watch(self, names: ScoreNames | None) -> None:
+        """From now on, each step has its batch's scores."""
+        self._fetcher = ScoreFetcher(self.model.main, names)
+
+    def evaluate(self, batches: Iterator[Batch]) -> Iterator[Step]:
+        evaluator = Evaluator(self.model.main, self._loss, self._fetcher, self._device)
+        for name in evaluator.stored:
+            give = evaluator.session.set if name in evaluator.written else evaluator.session.borrow
+            give(name, self.peek(name))
+        return (evaluator.step(0, batch) for batch in batches)
 
     def start(self, given: Mapping[str, Array], seed: int = 0) -> None:
         """Runs the startup program. The checkpoint wins over it, and `given` over both."""
@@ -87,16 +103,18 @@ class StandaloneTrainer:
 
     def _step(self, program: Program, fetch: list[Value], feeds: Mapping[str, Tensor]) -> Step:
         factor = 1 / self._gradient_scale() if self._gradients else 1
+        watched = [self._runnable.values[value] for value in self._fetcher.values]
         with blaming_data(self.model.path):
-            loss, *rest = self.session.run(
-                program, dict(self._runnable.tensors(feeds.items())), fetch
+            found = self.session.run(
+                program, dict(self._runnable.tensors(feeds.items())), [*fetch, *watched]
             )
+        (loss, *rest), scores = found[: len(fetch)], self._fetcher.scores(found[len(fetch) :])
         gradients = {n: scaled(g, factor) for n, g in zip(self._gradients, rest, strict=False)}
         flags = rest[len(gradients) :]
         if VARIABLES["found_inf"] in self.stored:
             flags = [self.session.get(VARIABLES["found_inf"])]
         mean = float(np.mean(loss, dtype=np.float64))
-        return Step(0, mean, self.loss_scale(), any(map(np.any, flags)), gradients)
+        return Step(0, mean, self.loss_scale(), any(map(np.any, flags)), gradients, scores=scores)
 
     def _gradient_scale(self) -> float:
         return (self.loss_scale() or 1.0) if self.model.graph.trains else 1.0

@@ -17,12 +17,12 @@ from ...ir.model import Cell, Value
 from ...partition.plan import TRAINER, Placement, server_role
 from ...partition.split import Split
 from ...passes.state import constants
-from ..backend import Backend, Step, Workload
+from ..backend import Backend, Batches, Step, Workload
 from ..checkpoints import Checkpoint
 from ..parameter_files import mean_of_copies, with_fused
 from ..result import Details
 from ..seeds import HashedSeeds
-from ..tables import tables_of
+from ..tables import Tensors, tables_of
 from .client import summed
 from .hosting import Answer, Arguments, Call, Handle, Host, Hosted, results
 from .server import Server, start_server
@@ -80,7 +80,8 @@ class RayBackend(Backend):
 
     def run(self, until: int | None) -> Iterator[list[Step]]:
         if not self.lockstep:
-            yield from self._run_freely(until)
+            turn = self._host.turn_seconds
+            yield from ([s] for s in self._freely(lambda t: t.call(Trainer.run, until, turn)))
         while self.lockstep and self._done != until and (steps := self._step()):
             self._done += 1
             yield steps
@@ -103,19 +104,24 @@ class RayBackend(Backend):
             self._all(self._trainers, Trainer.flush)
         return list(map(joined, done.values()))
 
-    def _run_freely(self, until: int | None) -> Iterator[list[Step]]:
-        """Each step that a trainer makes at its own pace."""
-
-        def turn(rank: int) -> Call[tuple[list[Step], bool]]:
-            return self._trainers[rank].call(Trainer.run, until, self._host.turn_seconds)
-
-        running = {turn(rank): rank for rank in range(len(self._trainers))}
+    def _freely(
+        self, turn: Callable[[Handle[Trainer]], Call[tuple[list[Answer], bool]]]
+    ) -> Iterator[Answer]:
+        """What the trainers do at their own pace, each in as many turns as it asks for."""
+        running = {turn(trainer): trainer for trainer in self._trainers}
         while running:
-            rank = running.pop(call := self._host.first(list(running)))
-            steps, has_more = call.result()
+            trainer = running.pop(call := self._host.first(list(running)))
+            done, has_more = call.result()
             if has_more:
-                running[turn(rank)] = rank
-            yield from ([step] for step in steps)
+                running[turn(trainer)] = trainer
+            yield from done
+
+    def settle(self) -> None:
+        self._all(self._trainers, Trainer.flush)
+
+    def evaluate(self, data: Batches) -> Iterator[Step | Mark]:
+        self._all(self._trainers, Trainer.begin_evaluation, data, self._own_tensors())
+        return self._freely(lambda t: t.call(Trainer.evaluate, self._host.turn_seconds))
 
     def marks(self) -> list[Mark]:
         return self._all(self._trainers, Trainer.mark)
@@ -124,11 +130,13 @@ class RayBackend(Backend):
         return with_fused(self._parameters(), self._split.startups())
 
     def _parameters(self) -> Iterator[tuple[str, Array]]:
-        """What every trainer has of its own is averaged."""
         yield from ((p.name, self._whole(p, p.name)) for p in self._plan.parameters)
+        yield from self._own_tensors().items()
+
+    def _own_tensors(self) -> Tensors:
+        """What every trainer has of its own is averaged."""
         own = self._all(self._trainers, Trainer.tensors)
-        for name in self._split.on_trainers():
-            yield name, mean_of_copies([tensors[name] for tensors in own])
+        return {n: mean_of_copies([each[n] for each in own]) for n in self._split.on_trainers()}
 
     def state(self) -> Iterator[tuple[str, Array]]:
         """Of the tensors that several servers have, each one's in turn."""

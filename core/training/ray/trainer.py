@@ -4,8 +4,9 @@ import os
 import resource
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,11 +21,13 @@ from ...formats.arrays import values_of
 from ...formats.tensors import Array, numpy_dtype
 from ...ir.ports import has_trait
 from ...partition.plan import LOCAL, TRAINER, SplitPlan, Task
-from ..backend import Step, Workload
+from ..backend import Batches, Step, Workload
 from ..checkpoints import Checkpoint
+from ..evaluator import ScoreFetcher, batch_samples
 from ..pieces import write_pieces
 from ..tables import Push, TableClient, Tensors, unscaled
 from .client import AsyncClient, SyncClient
+from .evaluation import SplitEvaluator
 from .geo import GeoClient
 from .hosting import Handle
 from .server import Server
@@ -60,13 +63,16 @@ class Trainer:
         mains = [self._store.program("main", task) for task in range(len(plan.tasks))]
         self._is_random = any(has_trait(op, "random") for main in mains for op in main.walk())
         self._mains = [for_device(main, device) for main in mains]
+        self._device, self._fetcher = device, ScoreFetcher(mains[0], workload.score_names)
+        self._fetches = [[value for _, value in main.program.fetches()] for main in self._mains]
+        self._fetches[0] += [self._mains[0].values[value] for value in self._fetcher.values]
         self._batch: Batch | None = None
         with suppress(OSError):
             os.chdir(workload.folder)
         self._step, self._batches = workload.first, workload.batches(rank, plan.trainers)
 
     def begin(self, servers: Sequence[Handle[Server]], lockstep: bool) -> None:
-        plan, local = self._plan, self._local
+        plan, local, self._servers = self._plan, self._local, servers
         kind = SyncClient if lockstep and not local else AsyncClient
         self._remote = remote = kind(plan, servers, self._rank)
         self._client: TableClient = GeoClient(plan, remote, local) if local else remote
@@ -89,7 +95,13 @@ class Trainer:
         session.update(main.tensors(pulled.items()))
         feeds: dict[str, Tensor] = {**self._batch, **slots}
         with blaming_data(f"trainer {self._rank}"):
-            loss, *outputs = session.run(main.program, dict(main.tensors(feeds.items())))
+            given = dict(main.tensors(feeds.items()))
+            loss, *outputs = session.run(main.program, given, self._fetches[number])
+        watched = len(outputs) - (0 if number else len(self._fetcher.values))
+        outputs, scores = (
+            outputs[:watched],
+            () if number else self._fetcher.scores(outputs[watched:]),
+        )
         gradients = {}
         for (name, dtype), gradient in zip(task.pushes.items(), outputs, strict=False):
             if name in rows:
@@ -102,7 +114,8 @@ class Trainer:
         push = Push(gradients, pushed, number, 1.0 if scale is None else scale, overflow)
         self._client.push(push)
         kept = unscaled(push, self._plan) if self._keeps_gradients else {}
-        return Step(self._rank, float(np.mean(loss)), scale, overflow, kept)
+        samples = batch_samples(self._batch)
+        return Step(self._rank, float(np.mean(loss)), scale, overflow, kept, samples, scores)
 
     def run(self, until: int | None, seconds: float) -> tuple[list[Step], bool]:
         """Steps without waiting for other trainers. Also returns whether it has more to do."""
@@ -116,8 +129,32 @@ class Trainer:
                 self.flush()
             if time.monotonic() >= end:
                 return done, True
-        self.flush()
+        # When a geo trainer merges bears on what it learns, so a mere pause must not make it.
+        if not self._local or self._batch is None:
+            self.flush()
         return done, False
+
+    def begin_evaluation(self, data: Batches, own: Tensors) -> None:
+        batches, tasks = data.batches(self._rank, self._plan.trainers, 0, None), self._plan.tasks
+        self._evaluated: Iterator[Step | Mark] = self._evaluator.steps(
+            self._rank, batches, own, lambda task, batch: self._look_up(task, tasks[task], batch)
+        )
+
+    def evaluate(self, seconds: float) -> tuple[list[Step | Mark], bool]:
+        """Goes on with the evaluation, and answers as `run` does."""
+        done, end = [], time.monotonic() + seconds
+        for news in self._evaluated:
+            done.append(news)
+            if time.monotonic() >= end:
+                return done, True
+        return done, False
+
+    @cached_property
+    def _evaluator(self) -> SplitEvaluator:
+        plan, names = self._plan, self._workload.score_names
+        mains = [self._store.program("main", task) for task in range(len(plan.tasks))]
+        client = SyncClient(plan, self._servers, self._rank)
+        return SplitEvaluator(plan, mains, names, self._device, client)
 
     def flush(self) -> None:
         self._client.flush()

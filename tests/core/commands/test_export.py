@@ -5,35 +5,18 @@ from ampify import core
 from ampify.core.analysis.scoring import predictions
 from ampify.core.data.batches import needed_feeds
 from ampify.core.data.seeding import index_limits, seeded_batches
-from ampify.core.execution.session import load_paddle
-from ampify.core.formats.arrays import Lod, values_of
 from ampify.core.formats.programs import read_program
 from ampify.core.options import TARGETS
 from ampify.core.training.local.model import load_model
 from ampify.core.training.local.standalone import StandaloneTrainer
 
 from support.command import ampify
-from support.paths import SAMPLES, SUFFIX
+from support.paths import SAMPLES
+from support.serving import served
 from support.splitting import AWKWARD, DATA, INIT, load, programs, split, train_here
 
 RAY = {"servers": 2, "trainers": 2, "min_block_size": 64}
 FLEET = {"servers": 2, "trainers": 2, "runtime": "fleet", "mode": "async", "level": "O0"}
-
-
-def served(folder, batch):
-    """What the stock Predictor answers."""
-    inference = load_paddle().inference
-    [program] = (path for path in folder.iterdir() if path.suffix in SUFFIX.values())
-    config = inference.Config(str(program), str(folder / "inference.pdiparams"))
-    config.disable_glog_info()
-    predictor = inference.create_predictor(config)
-    for name in predictor.get_input_names():
-        handle = predictor.get_input_handle(name)
-        handle.copy_from_cpu(values_of(batch[name]))
-        if isinstance(batch[name], Lod):
-            handle.set_lod([list(level) for level in batch[name].offsets])
-    predictor.run()
-    return [predictor.get_output_handle(n).copy_to_cpu() for n in predictor.get_output_names()]
 
 
 def exported(name, format, folder, **options):
