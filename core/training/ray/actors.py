@@ -19,6 +19,7 @@ from ...execution.failures import SEE_LOG, as_ampify_error
 from ...partition.plan import TRAINER
 from ..backend import LostError
 from .hosting import Answer, Call, Handle, Hosted
+from .tuning import choose_matmul_kernels, role_environment
 
 _POLL_SECONDS = 1.0
 # A role that answers no ping for this long is frozen, or its machine is gone.
@@ -90,7 +91,7 @@ def on_loopback(roles: int) -> Iterator[dict[str, Any]]:
         # Packages that were installed with --user must still be found once HOME has moved.
         os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
         os.environ.update(_LOOPBACK_ONLY | _NO_STATISTICS | _ONE_PROCESS_GROUP)
-        os.environ.update(HOME=home, RAY_TMPDIR=home)
+        os.environ.update(role_environment(), HOME=home, RAY_TMPDIR=home)
         yield {
             "address": "local",
             "num_cpus": roles,
@@ -101,8 +102,9 @@ def on_loopback(roles: int) -> Iterator[dict[str, Any]]:
 
 
 def _joining(address: str) -> dict[str, Any]:
+    settings = {"address": address, "runtime_env": {"env_vars": role_environment()}}
     if address == "auto":
-        return {"address": address}
+        return settings
     try:
         parts = urlsplit(f"//{address}")
         host, port = parts.hostname, parts.port
@@ -118,7 +120,7 @@ def _joining(address: str) -> dict[str, Any]:
         raise RunError(cause, "Give the address that `ray start --head` printed.") from error
     if host in (_LOOPBACK, "localhost"):
         os.environ.update(_LOOPBACK_ONLY)
-    return {"address": address}
+    return settings
 
 
 class _Actor:
@@ -136,6 +138,7 @@ class _Actor:
     def become(self, make: Callable[[], object], home: str | None) -> None:
         # Ray asks an orphaned worker to leave, which one that is busy in native code never does.
         die_with_parent()
+        choose_matmul_kernels()
         if home:
             os.environ["HOME"] = home
         self.hosted = make()

@@ -1,0 +1,125 @@
+"""Samples a second and held-out AUC: ampify on Ray against fleet's `train_from_dataset`.
+
+unshare -rn sh -c 'ip link set lo up && python benchmarks/against_fleet.py PYTHON_WITH_PADDLE_2_6_2'
+"""
+
+import argparse
+import json
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from click_data import BATCH, SLOT_ORDER, samples, write_multislot
+from measure import AMPIFY, compile_ampify, print_table, run
+
+from ampify.core.training.auc import Auc, by_label
+from ampify.core.training.fleet.network import free_endpoints
+
+MODEL = Path(__file__).with_name("slots_model.py")
+SERVERS = TRAINERS = 2
+SAMPLES, HELD_OUT = 100_000, 50_000
+
+
+class Outcome(NamedTuple):
+    samples_a_second: float
+    auc: float
+
+
+def write_data(folder: Path) -> None:
+    (folder / "train").mkdir()
+    for rank in range(TRAINERS):
+        write_multislot(folder / "train" / f"part-{rank}", samples(SAMPLES, rank))
+    np.savez(folder / "held-out.npz", **(held_out := samples(HELD_OUT, TRAINERS)))
+    write_multislot(folder / "held-out", held_out)
+
+
+def split(folder: Path, python: str, hidden: str) -> None:
+    run([python, MODEL, "save", folder, hidden])
+    programs = [folder / "main.pdmodel", "--startup", folder / "startup.pdmodel"]
+    roles = ["--servers", str(SERVERS), "--trainers", str(TRAINERS), "--mode", "async"]
+    run([AMPIFY, "convert", *programs, *roles, "--level", "O0", "-o", folder / hidden])
+
+
+def on_ray(folder: Path, hidden: str, epochs: int) -> Outcome:
+    data = ["--data", folder / "train", "--eval-data", folder / "held-out", "--slots", SLOT_ORDER]
+    length = ["--batch-size", str(BATCH), "--epochs", str(epochs)]
+    command = [AMPIFY, "train", folder / hidden, *data, *length, "--json"]
+    report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    assert report["samples"] == TRAINERS * SAMPLES * epochs
+    return Outcome(report["samples"] / report["seconds"], report["eval"]["auc"])
+
+
+def on_fleet(folder: Path, python: str, hidden: str, epochs: int) -> Outcome:
+    """Its first epoch, in which the servers create the rows, is not timed."""
+    endpoints = free_endpoints(SERVERS)
+    common = {
+        "PADDLE_PSERVERS_IP_PORT_LIST": ",".join(endpoints),
+        "PADDLE_TRAINERS_NUM": str(TRAINERS),
+        "POD_IP": "127.0.0.1",
+        "PADDLE_PORT": "0",
+        "PADDLE_WITH_GLOO": "0",
+        "CPU_NUM": "1",
+    }
+    roles = [{"TRAINING_ROLE": "PSERVER", "PADDLE_PORT": e.split(":")[1]} for e in endpoints]
+    roles += [{"TRAINING_ROLE": "TRAINER", "PADDLE_TRAINER_ID": str(n)} for n in range(TRAINERS)]
+    command = [python, MODEL, "fleet", folder, hidden, str(epochs)]
+    with ExitStack() as stack:
+        log, processes = stack.enter_context((folder / "fleet.log").open("w")), []
+        for role in roles:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
+            process = subprocess.Popen(command, env=os.environ | common | role, cwd=folder, **pipes)
+            processes.append(stack.enter_context(process))
+            stack.callback(process.kill)
+
+        def meet() -> float:
+            if not all(b"waiting\n" in trainer.stdout for trainer in processes[SERVERS:]):
+                sys.exit(f"fleet failed:\n{(folder / 'fleet.log').read_text()[-2000:]}")
+            for trainer in processes[SERVERS:]:
+                os.write(trainer.stdin.fileno(), b"\n")
+            return time.perf_counter()
+
+        began, ended, _ = meet(), meet(), meet()
+    auc, labels = Auc(), np.load(folder / "held-out.npz")["label"]
+    auc.add(by_label(np.load(folder / "logits.npy"), labels, is_logit=True))
+    return Outcome(TRAINERS * SAMPLES * (epochs - 1) / (ended - began), auc.value())
+
+
+def compare(folder: Path, python: str, hidden: str, epochs: int, rounds: int) -> list[str]:
+    split(folder, python, hidden)
+    runs = [
+        (*on_ray(folder, hidden, epochs), *on_fleet(folder, python, hidden, epochs))
+        for _ in range(rounds)
+    ]
+    ours, our_auc, theirs, their_auc = map(statistics.median, zip(*runs, strict=True))
+    speeds = f"{ours:,.0f} / {theirs:,.0f}"
+    return [hidden, speeds, f"{ours / theirs:.2f}", f"{our_auc:.4f} / {their_auc:.4f}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("python", help="an interpreter with Paddle 2.6.2 and protobuf 4.25")
+    parser.add_argument("hidden", nargs="*", default=["32,16", "400,400,400"])
+    parser.add_argument("--epochs", type=int, default=3, choices=range(2, 100), metavar="N")
+    parser.add_argument("--rounds", type=int, default=1)
+    given = parser.parse_args()
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        sys.exit("Fleet opens ports on the host's address: run this under `unshare -rn`.")
+    compile_ampify()
+    with tempfile.TemporaryDirectory() as scratch:
+        write_data(folder := Path(scratch))
+        python = os.path.abspath(given.python)
+        rows = [compare(folder, python, own, given.epochs, given.rounds) for own in given.hidden]
+    header = ["Hidden layers", "Samples a second, ampify / fleet", "Times faster", "Held-out AUC"]
+    print_table(header, rows)
+
+
+if __name__ == "__main__":
+    main()
