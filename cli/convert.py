@@ -82,6 +82,15 @@ _FLAGS = [
         ),
     ),
     *group(
+        "Tables",
+        flag("--hash-tables", multiple=True, metavar="GLOBS", help="Let them take any 64-bit key."),
+        flag(
+            "--table-optimizer",
+            metavar="SPEC",
+            help="For the sparse tables: sgd, adagrad or adam, as in adagrad:learning_rate=0.05.",
+        ),
+    ),
+    *group(
         "Split",
         flag("--servers", metavar="N", help="Split between trainers and N parameter servers."),
         flag("--trainers", metavar="N", help="The number of trainers. [1]"),

@@ -134,6 +134,8 @@ class ConvertOptions:
     master_grad: bool = option(False, flag)
     learning_rate: float | None = option(None, positive)
     lr_schedule: str | None = option(None, text)
+    hash_tables: tuple[str, ...] = option((), words)
+    table_optimizer: str | None = option(None, text)
 
     servers: int | None = option(None, count(1, MOST_ROLES))
     trainers: int = option(1, count(1, MOST_ROLES))

@@ -23,9 +23,9 @@ class State:
         self.main.program.inputs.append(value)
         return value, started
 
-    def create(self, stem: str, dtype: str, number: float) -> Value:
-        """A stored tensor of one element."""
-        value, started = self.declare(stem, dtype, (1,))
+    def create(self, stem: str, dtype: str, number: float, shape: tuple[int, ...] = (1,)) -> Value:
+        """A stored tensor that one number fills."""
+        value, started = self.declare(stem, dtype, shape)
         self.startup.full(number, out=started)
         self.initial[value] = number
         return value

@@ -12,6 +12,7 @@ from .pipeline import TrainingProgram
 from .plain import plain_form
 from .rates import add_schedule, set_learning_rate
 from .scaling import require_scalable
+from .table_optimizer import set_table_optimizer
 
 
 def lower(training: TrainingProgram) -> None:
@@ -50,7 +51,7 @@ def lower(training: TrainingProgram) -> None:
         _add_master_weights(training)
 
 
-RATES = (set_learning_rate, add_schedule)
+RATES = (set_learning_rate, set_table_optimizer, add_schedule)
 # A split puts its own cut before `lower`, and its own exchange in place of `guard_update`.
 UNSPLIT = (plain_form, *RATES, lower, guard_update)
 

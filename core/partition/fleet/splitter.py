@@ -48,6 +48,12 @@ def split_for_fleet(trainings: Sequence[TrainingProgram]) -> Outcome:
     training, *others = trainings
     if others:
         raise refusal("serve several main programs", "each push must cover a whole dense table")
+    if training.options.hash_tables or training.options.table_optimizer:
+        raise InputError(
+            "--hash-tables and --table-optimizer are not for --runtime fleet, whose servers keep "
+            "tables and update them in their own way.",
+            "Leave the option out, or use --runtime ray.",
+        )
     training.run(plain_form)
     main, started, graph, options = (
         training.main,

@@ -28,8 +28,6 @@ class HashTable:
     # The optimizer's tensors that have a row for each key.
     state: tuple[str, ...]
     hashing: Hashing
-    # Whether the update leaves alone the rows that the batch does not hold.
-    is_by_row: bool
 
 
 class _ObstacleError(Exception):
@@ -108,15 +106,16 @@ def _hash_table(
     fills = filled_numbers(startup)
     if unfilled := [tensor for tensor in state if tensor not in fills]:
         raise _ObstacleError(f"{unfilled[0]} does not start at one number")
+    is_read = _check_update(table, graph, trained)
     hashing = Hashing(
         initialiser=initialiser,
         fills=tuple(fills[tensor] for tensor in state),
+        is_by_row=not is_read and all(map(_is_lazy, trained)),
         has_counters=bool(counters),
         may_be_whole=not is_named and (value.size or 0) <= _MOST_WHOLE_VALUES,
         **entry_of(name, program, table.lookups, counters or (), warnings.append),
     )
-    is_read = _check_update(table, graph, trained)
-    return HashTable(table, state, hashing, not is_read and all(map(_is_lazy, trained)))
+    return HashTable(table, state, hashing)
 
 
 def _check_update(table: Embedding, graph: TrainingGraph, trained: list[Parameter]) -> bool:

@@ -32,6 +32,8 @@ class Hashing(Struct, frozen=True, kw_only=True):
     initialiser: Initialiser
     # What each tensor of the optimizer's state starts at.
     fills: tuple[float, ...]
+    # Whether the update leaves alone the rows that the batch does not hold.
+    is_by_row: bool = True
     # A key is admitted once it has occurred so often, or with this chance at each occurrence.
     admit_count: Annotated[int, Meta(ge=0, le=2**53)] = 1
     admit_probability: Annotated[float, Meta(gt=0, le=1)] = 1.0

@@ -43,6 +43,15 @@ def densify(name: str, gradient: Value) -> None:
 
 def localise(program: Program, tables: Mapping[str, Embedding]) -> Lookups:
     """Each table shrinks to the batch's rows, and its lookups read their places among those."""
+    lookups = read_slots(program, tables)
+    for table in tables.values():
+        for value in (table.value, *(v for op in table.gradient_ops for v in op.results())):
+            open_height(value)
+    return lookups
+
+
+def read_slots(program: Program, tables: Mapping[str, Embedding]) -> Lookups:
+    """Has the lookups read feeds of places, among rows of which the paddings' come first."""
     keys = {op: _key(name, op) for name, t in tables.items() for op in _indexed(t)}
     ids = list(dict.fromkeys(ids for _, ids, _ in keys.values()))
     computes = any(value.producer for value in ids)
@@ -65,9 +74,6 @@ def localise(program: Program, tables: Mapping[str, Embedding]) -> Lookups:
         if padding is not None:
             paddings = {p for table, _, p in slots if table == name and p is not None}
             op.attrs["padding_idx"] = sorted(paddings).index(padding)
-    for table in tables.values():
-        for value in (table.value, *(v for op in table.gradient_ops for v in op.results())):
-            open_height(value)
     return Lookups(tuple(entries), ids_program)
 
 

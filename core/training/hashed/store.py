@@ -26,7 +26,7 @@ class HashStore:
 
     def __init__(self, table: Placement, seed: int, file: Path | None = None) -> None:
         assert table.hashing
-        self.table, self._hashing, self._width = table, table.hashing, table.shape[1]
+        self.table, self.hashing, self._width = table, table.hashing, table.shape[1]
         self._tensors, self._dtype = (table.name, *table.state), numpy_dtype(table.dtype)
         self._draws = Draws(table.name, table.hashing, self._width, seed)
         self._data: Column = (
@@ -65,7 +65,7 @@ class HashStore:
         """
         slots, is_seen = self.ledger.index.find(keys), tally[:, 0] > 0
         is_new = (slots < 0) & is_seen
-        if self._hashing.filters and is_new.any():
+        if self.hashing.filters and is_new.any():
             waits = np.flatnonzero(is_new)[self._draws.occurrences_needed(keys[is_new]) > 1]
             is_new[waits] = False
             admitted, so_far = self.waiting.count(keys[waits], tally[waits])
@@ -81,7 +81,7 @@ class HashStore:
             moved = (self._take(slots[unseen], 1)[:, 0] != data[unseen, 0]).any(axis=1)
             self._note_changes(slots[unseen[moved]])
             self._put(slots[old], data if len(old) == len(keys) else data[old])
-        if tensors is not None or self._hashing.has_counters:
+        if tensors is not None or self.hashing.has_counters:
             self._note_changes(slots[old[is_seen[old]]])
         slots[is_new] = self._add(keys[is_new], fresh)
         self.ledger.count(slots[slots >= 0], tally[slots >= 0])
@@ -101,7 +101,7 @@ class HashStore:
         self._put(slots[slots >= 0], data[slots >= 0])
         slots[slots < 0] = self._add(keys[slots < 0], data[slots < 0])
         known = {STATUS: np.array(SAVED), AGE: np.array(1)}
-        if self._hashing.has_counters:
+        if self.hashing.has_counters:
             known |= {SHOWS: rows[:, 0], CLICKS: rows[:, 1]}
         self.ledger.write(slots, {**known, **columns})
 
@@ -126,7 +126,7 @@ class HashStore:
     def end_day(self, ageing: Ageing) -> int:
         """Returns how many rows that evicts."""
         ledger = self.ledger
-        if self._hashing.has_counters and ageing.decay != 1:
+        if self.hashing.has_counters and ageing.decay != 1:
             self._note_changes(np.flatnonzero((ledger[SHOWS] != 0) | (ledger[CLICKS] != 0)))
         self.waiting.end_day(ageing)
         going = ledger.end_day(ageing)
@@ -148,10 +148,10 @@ class HashStore:
             found = self._blank(len(keys), depth)
             found[is_held] = self._take(slots[is_held], depth)
             new = np.flatnonzero(~is_held & fills)
-            if self._hashing.filters:
+            if self.hashing.filters:
                 new = new[self._draws.occurrences_needed(keys[new]) <= 1]
             found[new, 0] = self._draws.first_rows(keys[new])
-        if self._hashing.has_counters:
+        if self.hashing.has_counters:
             # The ledger's are the ones that count, whatever weight decay did to the row's.
             found[:, 0, :2] = 0
             for column, name in enumerate((SHOWS, CLICKS)):
@@ -160,7 +160,7 @@ class HashStore:
 
     def _blank(self, count: int, depth: int) -> Array:
         blank = np.empty((count, depth, self._width), self._dtype)
-        blank[:] = np.array((0, *self._hashing.fills)[:depth])[:, None]
+        blank[:] = np.array((0, *self.hashing.fills)[:depth])[:, None]
         return blank
 
     def _first(self, keys: Array) -> Array:

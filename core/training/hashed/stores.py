@@ -1,6 +1,6 @@
 """A role's share of every hash table: lent to its programs for a step, and kept in checkpoints."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,17 +41,16 @@ class HashStores(dict[str, HashStore]):
                 file = folder and folder / f"{role}.table-{number}.rows"
                 self[table.name] = HashStore(table, seed, file)
 
-    def lend(
-        self, session: Session, keys: Mapping[str, Array], by_row: Collection[str]
-    ) -> dict[str, Array]:
+    def lend(self, session: Session, keys: Mapping[str, Array]) -> dict[str, Array]:
         """Has each table and its state, in the session, be the rows of those keys.
 
-        Unless its update is `by_row`, all its other rows follow. Returns the keys that were lent.
+        Unless its update is by row, all its other rows follow. Returns the keys that were lent.
         """
         lent = {}
         for name, own in keys.items():
-            lent[name] = own if name in by_row else np.append(own, self[name].others(own))
-            for tensor, rows in self[name].read_rows(lent[name]).items():
+            store = self[name]
+            lent[name] = own if store.hashing.is_by_row else np.append(own, store.others(own))
+            for tensor, rows in store.read_rows(lent[name]).items():
                 # Paddle's optimizers do not count a step on an empty tensor.
                 session.set(tensor, rows if len(rows) else np.pad(rows, ((0, 1), (0, 0))))
         return lent

@@ -88,5 +88,7 @@ def distinct(ids: Array) -> tuple[Array, Array]:
     rising = packed >> bits
     firsts = np.flatnonzero(np.append(True, rising[1:] != rising[:-1]))
     places = np.empty_like(ids)
-    places[packed & (1 << bits) - 1] = np.arange(len(firsts)).repeat(np.diff(firsts, append=len(ids)))
+    places[packed & (1 << bits) - 1] = np.arange(len(firsts)).repeat(
+        np.diff(firsts, append=len(ids))
+    )
     return rising.take(firsts), places

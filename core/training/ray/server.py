@@ -158,8 +158,7 @@ class Server:
                 feeds[rows_feed(name)] = np.arange(max(len(own), 1))
             elif takes_back:
                 self._hashed[name].write_rows(own, None, tally)
-        by_row = keys if self._plan.mode == "geo" else self._plan.tasks[pushes[0].task].by_row
-        lent = self._hashed.lend(self._session, keys, by_row)
+        lent = self._hashed.lend(self._session, keys)
         yield
         if takes_back:
             self._hashed.take_back(self._session, lent, tallies)
