@@ -51,10 +51,10 @@ $(VENV)/.all: $(VENV)/.paddle
 	touch $@
 
 # Paddle's own servers exist up to 3.0, and on 2.6.2 they need protobuf 4.25.
-.venv-paddle-2.6.2/.all: PINS := 'protobuf==4.25.*' 'numpy<2'
+.venv-paddle-2.6.2/.all: PINS := 'protobuf==4.25.*' 'numpy<2' 'pyarrow<18'
 .venv-paddle-%/.all: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(PIP_INSTALL) -e . paddlepaddle==$* $(PINS) setuptools pytest hypothesis
+	$(@D)/bin/python $(PIP_INSTALL) -e '.[data]' paddlepaddle==$* $(PINS) setuptools pytest hypothesis
 	touch $@
 
 .venv-paddle-gpu-2.6.2/.all: pyproject.toml

@@ -1,4 +1,5 @@
 import gzip
+import os
 import random
 from itertools import pairwise
 
@@ -246,7 +247,7 @@ def test_damaged_files_are_read_or_refused(format, tmp_path):
     whole = write_samples(path, samples, format.replace("gzip", "slots")).read_bytes()
     pieces = [b"", b'"', b":", b",", b"\n", b" ", b"\0", b"\xff", b"-", b"9" * 30, b"\xc2\xb2"]
     chance, refused = random.Random(format), 0
-    for _ in range(80):
+    for _ in range(int(os.environ.get("AMPIFY_FUZZ_EXAMPLES", "80"))):
         data = bytearray(whole)
         for _ in range(chance.randint(1, 4)):
             at = chance.randrange(len(data))
