@@ -101,6 +101,13 @@ _FLAGS = [
         flag("--runtime", type=Word(RUNTIMES), help="Ray, or Paddle's own servers. [ray]"),
         flag("--endpoints", metavar="HOST:PORT,...", help="Fleet's servers. [loopback]"),
     ),
+    *group(
+        "Stages and parties",
+        flag("--heter", is_flag=True, help="With --servers, cut the trainer into stages."),
+        flag("--stage-workers", metavar="N,N,...", help="Each stage's workers. [--trainers]"),
+        flag("--party", multiple=True, metavar="NAME=FEEDS", help="A party, and its columns."),
+        flag("--micro-batches", metavar="N", help="Pipeline a step in N parts. [1]"),
+    ),
 ]
 _COMMON = ("--output", "--startup", "--target", "--dtype", "--inputs", "--servers")
 

@@ -1,23 +1,36 @@
 """A split in a few lines: the roles, the placement and the traffic."""
 
+from collections import Counter
+
 from ampify.core.report.sections import PlacedEntry, SplitSection, Traffic, choice_of_auto
 from ampify.core.report.units import counted, size
 
 from .console import labelled
 
-_PARAMETERS_SHOWN = 8
+_PARAMETERS_SHOWN = _TENSORS_SHOWN = 8
 
 
 def split_rows(split: SplitSection) -> list[tuple[str, str]]:
-    roles = (
-        f"{counted(split['trainers'], 'trainer')} and {counted(len(split['servers']), 'server')}"
+    kinds = Counter(role["kind"] for role in split["roles"])
+    if kinds["party"]:
+        return [("split", f"{kinds['party']} parties on ray{_pipelining(split)}"), *_parties(split)]
+    workers = (
+        counted(kinds["stage"], "stage")
+        if kinds["stage"]
+        else counted(split["trainers"], "trainer")
     )
+    roles = f"{workers} and {counted(len(split['servers']), 'server')}"
     merges = f", merging every {counted(split['k_steps'], 'step')}" if split["k_steps"] else ""
-    rows = [("split", f"{roles} on {split['runtime']}, {split['mode']}{merges}")]
-    if estimate := choice_of_auto(split):
+    rows = [
+        ("split", f"{roles} on {split['runtime']}, {split['mode']}{merges}{_pipelining(split)}")
+    ]
+    if (estimate := choice_of_auto(split)) and not kinds["stage"]:
         needed, memory = size(estimate["needed_bytes"]), size(estimate["trainer_memory"])
         rows.append(("auto mode", f"{estimate['mode']}: {estimate['reason']}"))
         rows.append(("", f"geo would need {needed} of {memory}"))
+    rows += [
+        (r["name"], counted(r["workers"], "worker")) for r in split["roles"] if r["kind"] == "stage"
+    ]
     rows += [
         (
             f"server-{server['server']}",
@@ -25,7 +38,42 @@ def split_rows(split: SplitSection) -> list[tuple[str, str]]:
         )
         for server in split["servers"]
     ]
-    return [*rows, *_placement(split["parameters"]), ("traffic", _traffic(split["traffic"]))]
+    rows += [*_placement(split["parameters"]), ("traffic", _traffic(split["traffic"]))]
+    return rows + _channels(split)
+
+
+def _pipelining(split: SplitSection) -> str:
+    return f", in {split['micro_batches']} micro-batches" if split["micro_batches"] > 1 else ""
+
+
+def _parties(split: SplitSection) -> list[tuple[str, str]]:
+    rows: list[tuple[str, str]] = []
+    for name in (role["name"] for role in split["roles"]):
+        own = [p["shards"][0]["bytes"] for p in split["parameters"] if p.get("party") == name]
+        label = "" if rows else ", and the label"
+        rows.append((name, f"{size(sum(own))} in {counted(len(own), 'parameter')}{label}"))
+    return rows + _channels(split)
+
+
+def _channels(split: SplitSection) -> list[tuple[str, str]]:
+    """Those of a plain split say no more than its traffic does."""
+    kinds = {role["name"]: role["kind"] for role in split["roles"]}
+    lines, width = [], max(map(len, kinds))
+    for channel in split["channels"] if "trainer" not in kinds else ():
+        source, target, tensors = channel["source"], channel["target"], channel["tensors"]
+        arrow = f"{source:<{width}} --> {target:<{width}}"
+        lines.append(f"{arrow}  {size(channel['bytes'])} in {counted(len(tensors), 'tensor')}")
+        shown = tensors[:_TENSORS_SHOWN] if "server" not in (kinds[source], kinds[target]) else []
+        lines += [
+            f"  {t['name']} {t['dtype']} {t['shape']}{', a gradient' * t.get('is_gradient', False)}"
+            f": {size(t['bytes'])}"
+            for t in shown
+        ]
+        lines += (
+            [f"  and {len(tensors) - len(shown)} more"] if 0 < len(shown) < len(tensors) else []
+        )
+    head = [f"in a step, at batch {split['traffic']['batch']:,}"] if lines else []
+    return labelled("channels", head + lines, len(head + lines))
 
 
 def _placement(parameters: list[PlacedEntry]) -> list[tuple[str, str]]:

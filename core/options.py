@@ -164,6 +164,10 @@ class ConvertOptions:
     def splits(self) -> bool:
         return bool(self.servers or self.party)
 
+    @property
+    def cuts(self) -> bool:
+        return bool(self.heter or self.party)
+
     def resolved(self) -> "ConvertOptions":
         """These options, with the defaults that depend on other options filled in."""
         level = self.level or ("O0" if self.runtime == "fleet" else "O1")

@@ -27,6 +27,8 @@ _UNITS = {"": 1, "b": 1} | {
     for power, prefix in enumerate("kmgt", 1)
     for unit, base in ((prefix, 1024), (f"{prefix}ib", 1024), (f"{prefix}b", 1000))
 }
+_RANGE = re.compile(r"(.*?)(\d{1,9})\.\.\1?(\d{1,9})")
+_LONGEST_RANGE = 100_000
 _INT32_MAX = 2**31 - 1
 _FLOAT32_MAX = 3.4e38
 
@@ -92,6 +94,16 @@ def names_in_order(given: Any) -> tuple[str, ...]:
         raise ValueError("Give a list of names.")
     split = (word.strip() for item in items for word in item.split(","))
     return tuple(filter(None, split))
+
+
+def expanded_range(word: str, flag: str) -> list[str]:
+    """C1..C3 is C1, C2 and C3. Any other word is itself."""
+    if not (match := _RANGE.fullmatch(word)):
+        return [word]
+    stem, first, last = match.groups()
+    if not 0 <= int(last) - int(first) < _LONGEST_RANGE:
+        raise InputError(f"{flag} has the range {word}.", "Write a range as C1..C26.")
+    return [f"{stem}{number:0{len(first)}}" for number in range(int(first), int(last) + 1)]
 
 
 def words(given: Any) -> tuple[str, ...]:

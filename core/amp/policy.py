@@ -40,7 +40,7 @@ def settings(program: Program, options: ConvertOptions) -> tuple[dict[Op, Settin
     _apply_lists(found, ops, options)
     numbered = list(program.numbered())
     for position, region in enumerate(options.region, 1):
-        members = _members(region, numbered)
+        members = region_members(region, numbered)
         if not members:
             warnings.append(f"region {position} matches no op")
         for op in members:
@@ -95,7 +95,7 @@ def _within(setting: Setting, region: Region) -> Setting:
     return setting if region.promote is None else replace(setting, promote=region.promote)
 
 
-def _members(region: Region, numbered: list[Op]) -> list[Op]:
+def region_members(region: Region, numbered: list[Op]) -> list[Op]:
     ops = numbered
     if region.ops:
         ops = [op for r in op_ranges(region.ops) for op in numbered[r.start : r.stop]]

@@ -8,7 +8,7 @@ from ..analysis.graph import is_training
 from ..formats.folders import load_program
 from ..ir.model import Op, Program
 from ..options import ConvertOptions, StrPath
-from ..partition.folder import is_split, main_program, read_split
+from ..partition.folder import is_split, main_programs, read_split
 from ..report.document import REPORT_NAME, StoredReport, read_report, reported_reasons
 from ..report.gates import gate_failures
 from ..report.schema import Inspection, Sections
@@ -47,8 +47,8 @@ def inspect(
 
 
 def _inspected(model: Path, target: Target | None, gates: ConvertOptions) -> InspectResult:
-    loaded = dict([load_program(main_program(model))])
     of_split = is_split(model)
+    loaded = dict(map(load_program, main_programs(model) if of_split else [model]))
     folder = model if of_split else next(iter(loaded)).parent
     programs = {path.relative_to(folder).as_posix(): program for path, program in loaded.items()}
     earlier = read_report(folder)

@@ -12,14 +12,13 @@ from ..errors import InputError, did_you_mean
 from ..formats.tensors import Array
 from ..ir.dtypes import FLOATS, FP32, LOW
 from ..ir.model import Cell, Program, Value
+from ..validation import expanded_range
 from .feeds import expected_feeds
 
 # Paddle counts one show for each sample, and its readers add the slot that files leave out.
 SHOW = "show"
 
-_RANGE = re.compile(r"(.*?)(\d{1,9})\.\.\1?(\d{1,9})")
 _NUMBERED = re.compile(r"(.+?)[_. \[](\d+)\]?")
-_MOST_SLOTS = 100_000
 _NAMES_SHOWN = 8
 
 
@@ -121,14 +120,7 @@ def parse_slots(entries: Sequence[str], schema: Schema) -> list[tuple[str, str |
 
 
 def _expanded(word: str, known: Collection[str]) -> list[str]:
-    """C1..C3 is C1, C2 and C3."""
-    match = None if word in known else _RANGE.fullmatch(word)
-    if not match:
-        return [word]
-    stem, first, last = match.groups()
-    if not 0 <= int(last) - int(first) < _MOST_SLOTS:
-        raise InputError(f"--slots has the range {word}.", "Write a range as C1..C26.")
-    return [f"{stem}{number:0{len(first)}}" for number in range(int(first), int(last) + 1)]
+    return [word] if word in known else expanded_range(word, "--slots")
 
 
 def feeds_by_slot(entries: Sequence[str], schema: Schema) -> dict[str, str]:

@@ -9,9 +9,11 @@ import msgspec
 from ..errors import InputError
 from ..formats.files import read_bounded
 from ..formats.programs import read_program
+from .cut.plan import CutPlan
+from .cut.split import CutSplit
 from .fleet.plan import FleetPlan
 from .fleet.split import FleetSplit
-from .plan import TRAINER, SplitPlan
+from .plan import SplitPlan
 from .ray.split import RaySplit
 from .split import Split
 
@@ -31,18 +33,24 @@ def is_split(folder: Path) -> bool:
 
 def main_program(model: Path) -> Path:
     """The trainer's first main program if `model` is a split's folder, and else `model`."""
-    if not is_split(model):
-        return model
-    path = model / read_plan(model).file(TRAINER, "main")
-    if not path.is_file():
-        raise InputError(f"{model / CLUSTER_NAME} needs {path}, which is missing.", _AGAIN)
-    return path
+    return main_programs(model)[0] if is_split(model) else model
+
+
+def main_programs(folder: Path) -> list[Path]:
+    """The first main program of each role that is no server."""
+    plan = read_plan(folder)
+    paths = [folder / plan.file(role.name, "main") for role in plan.roles if role.kind != "server"]
+    if missing := [path for path in paths if not path.is_file()]:
+        raise InputError(f"{folder / CLUSTER_NAME} needs {missing[0]}, which is missing.", _AGAIN)
+    return paths
 
 
 def read_plan(folder: Path) -> SplitPlan:
     path = folder / CLUSTER_NAME
     try:
         match document := json.loads(read_bounded(path, _MOST_BYTES).decode("utf-8-sig")):
+            case {"schema_version": 1, "runtime": "ray", "cut": _}:
+                return msgspec.convert(document, CutPlan).checked()
             case {"schema_version": 1, "runtime": str(runtime)} if runtime in _RUNTIMES:
                 return msgspec.convert(document, _RUNTIMES[runtime][0]).checked()
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
@@ -66,7 +74,7 @@ def read_split(folder: Path) -> Split:
         programs[name] = read_program(path)
         if programs[name].format != plan.format:
             raise mismatch(f"{name} is in another format")
-    split = _RUNTIMES[plan.runtime][1](plan, programs)
+    split = (CutSplit if isinstance(plan, CutPlan) else _RUNTIMES[plan.runtime][1])(plan, programs)
     if problem := next(split.mismatches(), None):
         raise mismatch(problem)
     # Paddle runs the commands that a table config may name, so only a generated one is used.

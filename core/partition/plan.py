@@ -26,7 +26,7 @@ class Role(NamedTuple):
     """`workers` processes run the programs in the folder `name`."""
 
     name: str
-    kind: Literal["trainer", "server"]
+    kind: Literal["trainer", "server", "stage", "party"]
     workers: int
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ..passes.pipeline import TrainingProgram
+from .cut.splitter import split_and_cut
 from .fleet.splitter import split_for_fleet
 from .ray.splitter import split_for_ray
 from .split import Outcome
@@ -12,4 +13,5 @@ _SPLITTERS = {"ray": split_for_ray, "fleet": split_for_fleet}
 
 def split_programs(trainings: Sequence[TrainingProgram]) -> Outcome:
     """They share their options and startup program. Each main program becomes the trainer's."""
-    return _SPLITTERS[trainings[0].options.runtime](trainings)
+    options = trainings[0].options
+    return (split_and_cut if options.cuts else _SPLITTERS[options.runtime])(trainings)

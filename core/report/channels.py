@@ -4,7 +4,9 @@ import math
 from collections import defaultdict
 
 from ..ir.dtypes import ITEM_SIZE
-from ..partition.modes import elements_at_batch
+from ..ir.model import Cell, Value
+from ..partition.cut.plan import Crossing, CutPlan
+from ..partition.modes import bytes_at_batch, elements_at_batch
 from ..partition.plan import Placement, server_role
 from ..partition.split import Split
 from .sections import ChannelEntry, TravellingEntry
@@ -17,6 +19,8 @@ def channel_entries(split: Split, every: int) -> list[ChannelEntry]:
     plan, placed = split.plan, {parameter.name: parameter for parameter in split.plan.parameters}
     servers = {server_role(number): number for number in range(plan.servers)}
     carried: dict[tuple[str, str], list[TravellingEntry]] = defaultdict(list)
+    for crossing in plan.cut.crossings if isinstance(plan, CutPlan) else ():
+        carried[crossing.source, crossing.target].append(_of_crossing(crossing))
     for task in range(len(plan.tasks)):
         for source, target, tensors in plan.channels(task):
             server = servers.get(source, servers.get(target))
@@ -28,6 +32,13 @@ def channel_entries(split: Split, every: int) -> list[ChannelEntry]:
         ChannelEntry(source=source, target=target, tensors=own, bytes=sum(t["bytes"] for t in own))
         for (source, target), own in carried.items()
     ]
+
+
+def _of_crossing(c: Crossing) -> TravellingEntry:
+    nbytes = bytes_at_batch(Value(Cell(c.tensor), c.dtype, c.shape))
+    entry = TravellingEntry(name=c.tensor, dtype=c.dtype, shape=[*c.shape], bytes=nbytes)
+    entry.update({"fed_as": c.name, "is_gradient": c.is_gradient})
+    return entry
 
 
 def _of_parameter(

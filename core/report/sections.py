@@ -51,11 +51,13 @@ class ShardEntry(TypedDict):
     bytes: int
 
 
-class _Unit(TypedDict, total=False):
+class _Sometimes(TypedDict, total=False):
     unit: str
+    # Its owner, who is also the server of its one shard.
+    party: str
 
 
-class PlacedEntry(_Unit):
+class PlacedEntry(_Sometimes):
     name: str
     shape: list[int]
     sparse: bool
@@ -87,7 +89,14 @@ class RoleEntry(TypedDict):
     workers: int
 
 
-class TravellingEntry(TypedDict):
+class _Crossing(TypedDict, total=False):
+    """Between stages or parties. `fed_as` is its name in the program that receives it."""
+
+    fed_as: str
+    is_gradient: bool
+
+
+class TravellingEntry(_Crossing):
     """`bytes` are at most, at the traffic's batch. Of a table's, rows travel with their ids."""
 
     name: str
@@ -115,6 +124,7 @@ class SplitSection(TypedDict):
     traffic: Traffic
     roles: list[RoleEntry]
     channels: list[ChannelEntry]
+    micro_batches: int
 
 
 def choice_of_auto(split: SplitSection) -> EstimateEntry | None:

@@ -7,6 +7,7 @@ from contextlib import suppress
 import msgspec
 
 from ..ir.dtypes import ITEM_SIZE
+from ..partition.cut.plan import CutPlan
 from ..partition.fleet.plan import FleetPlan
 from ..partition.modes import BATCH, Estimate, elements_at_batch
 from ..partition.plan import Placement
@@ -47,6 +48,12 @@ def split_section(
         for entry in parameters:
             entry["unit"] = "rows" if entry["sparse"] else "elements"
     k_steps = plan.k_steps if plan.mode == "geo" else None
+    traffic = _traffic(split, k_steps or 1)
+    if isinstance(plan, CutPlan) and plan.has_parties:
+        servers = []
+        traffic.update({"gradient_dtype": None, "pull_bytes": 0, "push_bytes": 0})
+        for entry in parameters:
+            entry["party"] = plan.cut.parts[entry["shards"][0]["server"]].name
     return {
         "runtime": plan.runtime,
         "mode": plan.mode,
@@ -56,9 +63,10 @@ def split_section(
         "parameters": parameters,
         "servers": servers,
         "on_trainers": list(split.on_trainers()),
-        "traffic": _traffic(split, k_steps or 1),
+        "traffic": traffic,
         "roles": [RoleEntry(name=r.name, kind=r.kind, workers=r.workers) for r in plan.roles],
         "channels": channel_entries(split, k_steps or 1),
+        "micro_batches": plan.cut.micro_batches if isinstance(plan, CutPlan) else 1,
     }
 
 

@@ -15,6 +15,8 @@ from ...options import SPLIT_OPTIONS, ConvertOptions
 from ...progress import Progress
 from ...targets import Target, target_named
 
+_NOT_FOR_PARTIES = ("servers", "trainers", "mode", "k_steps", "heter", "stage_workers", "endpoints")
+
 
 @dataclass(frozen=True)
 class Job:
@@ -114,8 +116,7 @@ def _check_cut(options: ConvertOptions) -> None:
         raise InputError(f"{given} needs --heter.", "Add it, to cut the program into stages.")
     if options.micro_batches and not (options.heter or options.party):
         raise InputError("--micro-batches needs --heter or --party.", "Add one, or leave it out.")
-    allowed = ("party", "micro_batches")
-    foreign = changed_flags(options, [name for name in SPLIT_OPTIONS if name not in allowed])
+    foreign = changed_flags(options, _NOT_FOR_PARTIES)
     if options.party and foreign:
         raise InputError(
             f"{foreign[0]} does not apply with --party.",

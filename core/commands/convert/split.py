@@ -7,7 +7,6 @@ import msgspec
 from ...errors import InputError
 from ...formats.checkpoints import checkpoint_files
 from ...partition.folder import CLUSTER_NAME
-from ...partition.plan import TRAINER
 from ...partition.splitter import split_programs
 from ...report.document import json_text
 from ...report.split import split_section
@@ -24,8 +23,9 @@ def convert_split(job: Job) -> Rewrite:
     split, estimate, whole = split_programs(trainings)
     plan, rewrite = split.plan, rewrite_of(split.programs, trainings)
     rewrite.options = replace(job.options, mode=plan.mode)
-    rewrite.origins = {plan.file(TRAINER, "main", n): path for n, path in enumerate(job.mains)}
-    rewrite.origins[plan.file(TRAINER, "startup")] = job.startup[0]
+    for role in (role.name for role in plan.roles if role.kind != "server"):
+        rewrite.origins |= {plan.file(role, "main", n): path for n, path in enumerate(job.mains)}
+        rewrite.origins[plan.file(role, "startup")] = job.startup[0]
     texts = {CLUSTER_NAME: json_text(msgspec.to_builtins(plan))} | split.configs()
     rewrite.files = {name: text.encode() for name, text in texts.items()}
     rewrite.sections["split"] = split_section(split, estimate, whole)

@@ -1,6 +1,6 @@
 """Splits one or more training programs between trainers and one set of servers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import cast
@@ -52,8 +52,19 @@ class _Main:
 
 def split_for_ray(trainings: Sequence[TrainingProgram]) -> Outcome:
     for training in trainings:
-        training.run(plain_form, drop_feeds_and_fetches, unmerge_optimizers, detach_statistics)
-        training.run(_refuse_unsplittable, *RATES, drop_monitors, move_counters)
+        prepare(training)
+    return split_prepared(trainings)
+
+
+def prepare(training: TrainingProgram) -> None:
+    training.run(plain_form, drop_feeds_and_fetches, unmerge_optimizers, detach_statistics)
+    training.run(_refuse_unsplittable, *RATES, drop_monitors, move_counters)
+
+
+def split_prepared(
+    trainings: Sequence[TrainingProgram], homes: Mapping[str, int] | None = None
+) -> Outcome:
+    """`homes` puts each parameter whole on one server: the first, unless it names another."""
     options, warnings = trainings[0].options, trainings[0].warnings
     mains = _with_tables(trainings, warnings)
     obstacle = _geo_obstacle(mains)
@@ -63,6 +74,8 @@ def split_for_ray(trainings: Sequence[TrainingProgram]) -> Outcome:
         raise InputError(f"--mode geo does not apply: {obstacle}.", "Use --mode async or sync.")
     startup = Startup(trainings[0].startup)
     parameters, whole = _placed(mains, startup, options)
+    if homes is not None:
+        parameters, whole = tuple(_whole_on(homes.get(p.name, 0), p) for p in parameters), {}
     plan = SplitPlan(
         format=startup.program.format,
         mode=mode,
@@ -176,6 +189,11 @@ def _placed(
         for n, v in values.items()
     )
     return parameters, whole
+
+
+def _whole_on(server: int, parameter: Placement) -> Placement:
+    height = parameter.shape[0] if parameter.shape else 1
+    return structs.replace(parameter, shards=(Shard(server, 0, height),))
 
 
 def _updaters(

@@ -111,6 +111,7 @@ def return_gradients(training: TrainingProgram, narrows: bool) -> None:
     """
     program, graph, sent = training.main, training.graph, training.sent or {}
     builder, read_by = Builder(program, BACKWARD), readers(program)
+    narrows &= not training.options.party
     wire = training.options.dtype if narrows and training.has_low_ops else None
     low = {name: _unwidened(gradient, read_by) for name, gradient in sent.items()}
     remove_ops(program, [g.producer for n, g in sent.items() if g.producer and low[n] is not g])
@@ -121,6 +122,10 @@ def return_gradients(training: TrainingProgram, narrows: bool) -> None:
     flags = []
     if training.scales:
         scale_seeds(builder, graph, builder.input(VARIABLES["scale"], FP32, [1], True))
+    if training.scales and training.options.cuts:
+        # No role has all the gradients, so each one's worker checks its own.
+        flags.append(builder.full(0, "bool"))
+    elif training.scales:
         # Small gradients would vanish on their way if they were unscaled here.
         checked, overflow = unscale(builder, dict.fromkeys(sent.values()), builder.full(1))
         sent |= {name: checked[gradient] for name, gradient in sent.items()}

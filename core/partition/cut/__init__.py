@@ -1,0 +1,1 @@
+"""Cuts a trainer's program between several roles: stages, or parties with different columns."""

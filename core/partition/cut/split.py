@@ -1,0 +1,88 @@
+"""A split into stages or parties, and the check that their programs fit its plan."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+from ...ir.edit import Copier
+from ...ir.model import Program, Value
+from ..plan import TRAINER
+from ..ray.split import RaySplit
+from .joining import joined, side_by_side
+from .plan import CutPlan, Part
+
+
+class CutSplit(RaySplit):
+    """Asked for the trainer's programs or a party's server's, it gives those of `uncut`."""
+
+    plan: CutPlan
+
+    def program(self, role: str, stem: str, task: int = 0) -> Program:
+        return self.programs.get(self.plan.file(role, stem, task)) or self.uncut.program(role, stem)
+
+    def mains_of_parts(self) -> list[Program]:
+        return [self.program(part.name, "main") for part in self.plan.cut.parts]
+
+    def side(self, part: Part) -> RaySplit:
+        """The split in which this part is the trainer, and is fed what it receives."""
+        files = self.plan.uncut_files(part.name).items()
+        return RaySplit(self.plan.uncut(part), {name: self.programs[own] for name, own in files})
+
+    def feeds_of(self, part: Part) -> dict[str, Value]:
+        received = self.plan.cut.received_by(part.name)
+        return {n: feed for n, feed in self.side(part).feeds().items() if n not in received}
+
+    @cached_property
+    def joined(self) -> tuple[Program, list[Copier]]:
+        return joined(self.plan, self.mains_of_parts())
+
+    @cached_property
+    def uncut(self) -> RaySplit:
+        """The same job with one trainer in place of the parts."""
+        plan, parts = self.plan, self.plan.cut.parts
+        files = (item for role in plan.roles for item in plan.uncut_files(role.name).items())
+        programs = {name: self.programs[own] for name, own in files}
+        programs[plan.file(TRAINER, "main")] = self.joined[0]
+        having = {"startup": list(parts), "ids": [p for p in parts if p.task.computes_ids]}
+        for stem, own in having.items():
+            if own:
+                each = [self.program(part.name, stem) for part in own]
+                programs[plan.file(TRAINER, stem)] = side_by_side(each)
+        return RaySplit(plan.uncut(), programs)
+
+    def mismatches(self) -> Iterator[str]:
+        plan = self.plan
+        if problems := [problem for part in plan.cut.parts for problem in self._problems(part)]:
+            yield from problems
+            return
+        try:
+            uncut = self.uncut
+        except ValueError as error:
+            yield str(error)
+            return
+        whole = plan.file(TRAINER, "main")
+        yield from (problem.replace(whole, "their whole") for problem in uncut.mismatches())
+
+    def _problems(self, part: Part) -> Iterator[str]:
+        cut, main = self.plan.cut, self.program(part.name, "main")
+        file, task = self.plan.file(part.name, "main"), part.task
+        sent, outputs = cut.sent_by(part.name), [value for _, value in main.fetches()]
+        if len(outputs) != part.has_loss + len(task.pushes) + len(sent):
+            yield f"{file} does not return what it pushes and sends"
+        ends = dict(zip(reversed(sent), reversed(outputs), strict=False))
+        feeds = {feed.name: feed for feed in main.feeds()}
+        ends |= {name: feeds[name] for name in cut.received_by(part.name) if name in feeds}
+        for c in cut.crossings:
+            value = ends.get(c.name)
+            found = value and (value.dtype, value.shape or ())
+            if part.name in (c.source, c.target) and found != (c.dtype, c.shape):
+                yield f"{file} has no {c.name} of {c.dtype}{list(c.shape)}"
+        own = self.program(part.name, "startup").persistables()
+        read = {value.name for value in main.inputs if value.cell.persistable}
+        if read - {*own, self.plan.loss_scale} != task.pulls.keys():
+            yield f"{file} does not read what it pulls and creates"
+        if not {lookup.slots for lookup in task.lookups} <= feeds.keys():
+            yield f"{file} lacks a lookup"
+        elif part is not cut.parts[0] and not self.plan.has_parties and self.feeds_of(part):
+            yield f"{file} reads a feed that it is not sent"
+        if task.computes_ids != (bool(task.lookups) and self.plan.tasks[0].computes_ids):
+            yield f"{file} does not find its ids as the task does"
