@@ -115,7 +115,7 @@ def main() -> None:
     compile_ampify()
     with tempfile.TemporaryDirectory() as scratch:
         write_data(folder := Path(scratch))
-        python = os.path.abspath(given.python)
+        python = str(Path(given.python).absolute())
         rows = [compare(folder, python, own, given.epochs, given.rounds) for own in given.hidden]
     header = ["Hidden layers", "Samples a second, ampify / fleet", "Times faster", "Held-out AUC"]
     print_table(header, rows)

@@ -36,6 +36,9 @@ _FLAGS = {
     "FLAGS_enable_pir_in_executor_trace_run": "1",
 }
 _FORMAT_FLAGS = ("FLAGS_enable_pir_api", "FLAGS_enable_pir_in_executor")
+_COLLECTOR_FLAG = "FLAGS_eager_delete_tensor_gb"
+# What a program's results may take, if each open dimension is that long, for them to be kept.
+_MOST_KEPT_BYTES, _OPEN_DIMENSION = 2**27, 1024
 
 
 class Rows(NamedTuple):
@@ -62,12 +65,14 @@ def load_paddle() -> Any:
 
 
 @contextmanager
-def _executing(format: Format) -> Iterator[None]:
-    """Paddle's executors read the format from global flags."""
+def _executing(format: Format, keeps_results: bool = False) -> Iterator[None]:
+    """Paddle's executors read the format, and when to free a result, from global flags."""
     flags = load_paddle().base.core.globals()
-    before = {name: flags[name] for name in _FORMAT_FLAGS}
-    for name in before:
-        flags[name] = format == "pir"
+    wanted: dict[str, float] = dict.fromkeys(_FORMAT_FLAGS, format == "pir")
+    wanted |= {_COLLECTOR_FLAG: -1.0} if keeps_results else {}
+    before = {name: flags[name] for name in wanted}
+    for name, setting in wanted.items():
+        flags[name] = setting
     try:
         yield
     finally:
@@ -106,6 +111,7 @@ class Session:
         self._scope = core.Scope()
         self._compiled: dict[tuple[Any, ...], list[Segment | _Compiled]] = {}
         self._rows: set[str] = set()
+        self._keeping: set[Program] = set()
         weakref.finalize(self, _release, self._compiled, self._scope).atexit = False
 
     @property
@@ -193,7 +199,7 @@ class Session:
         key = (program, tuple(feeds), tuple(fetch))
         steps = self._compiled.get(key) or [*segments(program, fetch, sizes or {})]
         for place, step in enumerate(steps):
-            with _executing(program.format):
+            with _executing(program.format, program in self._keeping):
                 if isinstance(segment := step, Segment):
                     step = self._compile(segment, feeds, len(steps) > 1)
                     if self._stays_compiled(segment.program, place):
@@ -206,6 +212,16 @@ class Session:
                 self._scope.find_var(name).get_tensor()._clear()
             for value, at in step.sources.items():
                 yield value, self._read(at) if isinstance(at, str) else _from_paddle(fetched[at])
+
+    def keep_results(self, program: Program) -> None:
+        """Has a program that will run often keep its memory from run to run, if that is little.
+
+        On a CPU, Paddle frees each result on another thread, which spins between them.
+        """
+        results = (v for v in program.values() if v.form == "dense" and not v.cell.persistable)
+        sizes = (math.prod(_OPEN_DIMENSION if n < 0 else n for n in v.shape or ()) for v in results)
+        if isinstance(self._place, self._core.CPUPlace) and 4 * sum(sizes) <= _MOST_KEPT_BYTES:
+            self._keeping.add(program)
 
     def forget(self, program: Program) -> None:
         """Frees what was compiled for a program that will not run again."""

@@ -61,7 +61,9 @@ def _add_within_matmuls(program: Program, steady: set[Value]) -> None:
                 ops.append(op)
                 continue
             rank, bias = len(x.shape or ()), op.inputs["y"][0]
-            builder.call("fc", *op.results(), input=x, w=weight, bias=bias, in_num_col_dims=rank - 1)
+            builder.call(
+                "fc", *op.results(), input=x, w=weight, bias=bias, in_num_col_dims=rank - 1
+            )
             fused.append(maker)
     remove_ops(program, fused)
 

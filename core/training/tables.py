@@ -86,9 +86,10 @@ class Table:
         if self.placement.hashing:
             rows, homes = ids, mixed(ids).astype(np.uint32) % np.uint32(len(shards))
         else:
-            rows, homes = np.divmod(self.checked(ids), len(shards))
+            rows = self.checked(ids) // len(shards)  # vectorised, which the remainder is not
+            homes = ids - rows * len(shards)
         places = (np.flatnonzero(homes == position) for position in range(len(shards)))
-        return [Route(s.server, own, rows[own]) for s, own in zip(shards, places, strict=True)]
+        return [Route(s.server, own, rows.take(own)) for s, own in zip(shards, places, strict=True)]
 
     def all_ids(self, values_at_once: int) -> Iterator[Array]:
         count = max(values_at_once // self.width, 1)

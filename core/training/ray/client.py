@@ -7,7 +7,7 @@ import numpy as np
 from ...formats.tensors import Array
 from ...ir.dtypes import FP32
 from ...partition.plan import SplitPlan
-from ..tables import Push, Tensors, tables_of
+from ..tables import Push, Route, Tensors, tables_of
 from .hosting import Handle
 from .server import Request, Server
 
@@ -29,6 +29,7 @@ class SyncClient:
         self._tables, self._shards = tables_of(plan), {p.name: p.shards for p in plan.parameters}
         # What goes out with the next message to each server.
         self._outbox = [Request(rank) for _ in servers]
+        self._routed: dict[str, tuple[Array, list[Route]]] = {}
 
     def pull(self, ids: Mapping[str, Array], task: int = 0) -> Tensors:
         """Also the task's dense parameters, and the loss scale."""
@@ -50,7 +51,7 @@ class SyncClient:
     ) -> Tensors:
         for request in self._outbox:
             request.trains = trains
-        routes = {name: self._tables[name].routes(own) for name, own in ids.items()}
+        routes = {name: self._routes(name, own) for name, own in ids.items()}
         for name, dtype in dtypes.items():
             for shard in self._shards[name]:
                 self._outbox[shard.server].dtypes[name] = dtype
@@ -75,7 +76,7 @@ class SyncClient:
         """Every server gets a part, if only an empty one, so that all count the same updates."""
         parts = [push._replace(gradients={}, ids={}, tallies={}) for _ in self._servers]
         for name, ids in push.ids.items():
-            for server, places, rows in self._tables[name].routes(ids):
+            for server, places, rows in self._routes(name, ids):
                 own = parts[server]
                 own.ids[name] = rows
                 for whole, cut in ((push.gradients, own.gradients), (push.tallies, own.tallies)):
@@ -90,6 +91,12 @@ class SyncClient:
         self.pushed_bytes += sum(array.nbytes for array in sent)
         for request, own in zip(self._outbox, parts, strict=True):
             request.push = own
+
+    def _routes(self, table: str, ids: Array) -> list[Route]:
+        """A push is of the ids that were pulled last."""
+        if table not in self._routed or self._routed[table][0] is not ids:
+            self._routed[table] = ids, self._tables[table].routes(ids)
+        return self._routed[table][1]
 
     def _exchange(self) -> list[Tensors]:
         requests, self._outbox = self._outbox, [Request(self._rank) for _ in self._servers]

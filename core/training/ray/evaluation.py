@@ -1,6 +1,6 @@
 """A trainer's part in an evaluation: its share of the data, on the servers' fp32 weights."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -13,9 +13,7 @@ from ..backend import Step
 from ..evaluator import Evaluator, ScoreFetcher
 from ..tables import Tensors
 from .client import SyncClient
-
-# Given a task's number and a batch: the rows that it needs, and its lookups' places among them.
-LookUp = Callable[[int, Batch], tuple[Tensors, Tensors]]
+from .lookups import Lookups
 
 
 class SplitEvaluator:
@@ -37,7 +35,7 @@ class SplitEvaluator:
         ]
 
     def steps(
-        self, rank: int, batches: Reading, own: Tensors, look_up: LookUp
+        self, rank: int, batches: Reading, own: Tensors, lookups: Sequence[Lookups]
     ) -> Iterator[Step | Mark]:
         """`own` has the stored tensors that no server holds."""
         for evaluator in self._evaluators:
@@ -46,14 +44,14 @@ class SplitEvaluator:
             evaluator.session.update({name: own[name] for name in evaluator.stored if name in own})
             evaluator.session.update(self._client.fetch(dense, {}, trains=False))
         for batch in batches:
-            tasks = [self._step(n, rank, batch, look_up) for n in range(len(self._evaluators))]
+            tasks = [self._step(n, rank, batch, each) for n, each in enumerate(lookups)]
             yield tasks[0]._replace(loss=sum(task.loss for task in tasks))
         yield batches.mark
 
-    def _step(self, number: int, rank: int, batch: Batch, look_up: LookUp) -> Step:
-        evaluator, (rows, slots) = self._evaluators[number], look_up(number, batch)
+    def _step(self, number: int, rank: int, batch: Batch, lookups: Lookups) -> Step:
+        evaluator, (rows, feeds, _) = self._evaluators[number], lookups.needs(batch)
         dtypes = {table: self._placed[table].dtype for table in rows}
         for table, found in self._client.fetch(dtypes, rows, trains=False).items():
             paddings = len(self._plan.tasks[number].paddings(table))
             evaluator.session.set(table, np.pad(found, ((paddings, 0), (0, 0))))
-        return evaluator.step(rank, batch, slots)
+        return evaluator.step(rank, batch, feeds)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -133,10 +133,7 @@ class Server:
         for name in pushes[0].gradients:
             dtype = numpy_dtype(self._placed[name].dtype)
             with np.errstate(all="ignore"):
-                terms = [
-                    np.divide(push.gradients[name], push.scale * len(pushes), dtype=dtype)
-                    for push in pushes
-                ]
+                terms = [_divided(p.gradients[name], p.scale * len(pushes), dtype) for p in pushes]
                 if name in pushes[0].ids:
                     rows = [push.ids[name] for push in pushes]
                     feeds[rows_feed(name)], feeds[gradient_feed(name)] = _merged(rows, terms)
@@ -174,6 +171,11 @@ class Server:
         yield
         for name, row in before.items():
             self.write(name, 0, row)
+
+
+def _divided(gradient: Array, divisor: float, dtype: np.dtype[Any]) -> Array:
+    wide = gradient.astype(dtype, copy=False)
+    return wide if divisor == 1 else np.asarray(np.divide(wide, divisor, dtype=dtype))
 
 
 def _merged(rows: list[Array], terms: list[Array]) -> tuple[Array, Array]:

@@ -42,7 +42,9 @@ class Store:
     def program(self, stem: str, task: int = 0) -> Program:
         if (stem, task) not in self._programs:
             file = self._plan.file(self._role, self._prefix + stem, task)
-            self._programs[stem, task] = parse_program(self._files[file])
+            self._programs[stem, task] = program = parse_program(self._files[file])
+            if stem != "startup":
+                self.session.keep_results(program)
         return self._programs[stem, task]
 
     def tensors(self) -> Iterator[tuple[str, Array]]:

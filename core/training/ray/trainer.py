@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -14,13 +15,14 @@ import numpy as np
 
 from ...data.batches import Batch
 from ...data.position import Mark
-from ...execution.emulation import for_device
+from ...execution.emulation import Emulation, for_device
 from ...execution.failures import blaming_data
-from ...execution.session import Tensor
-from ...formats.arrays import values_of
 from ...formats.tensors import Array, numpy_dtype
+from ...ir.edit import Copier
+from ...ir.model import Program
 from ...ir.ports import has_trait
-from ...partition.plan import LOCAL, TRAINER, SplitPlan, Task
+from ...partition.plan import LOCAL, TRAINER, SplitPlan
+from ...passes.biases import fuse_biases
 from ..backend import Batches, Step, Workload
 from ..checkpoints import Checkpoint
 from ..evaluator import ScoreFetcher, batch_samples
@@ -30,6 +32,7 @@ from .client import AsyncClient, SyncClient
 from .evaluation import SplitEvaluator
 from .geo import GeoClient
 from .hosting import Handle
+from .lookups import Lookups
 from .server import Server
 from .store import Store
 
@@ -60,9 +63,12 @@ class Trainer:
         self._keeps_gradients, seed = keeps_gradients, workload.seeds.startup()
         self._store = Store(plan, files, TRAINER, seed, device=device)
         self._local = Store(plan, files, TRAINER, seed, LOCAL) if plan.mode == "geo" else None
+        self._lookups = [Lookups(plan, self._store, task) for task in range(len(plan.tasks))]
         mains = [self._store.program("main", task) for task in range(len(plan.tasks))]
         self._is_random = any(has_trait(op, "random") for main in mains for op in main.walk())
-        self._mains = [for_device(main, device) for main in mains]
+        self._mains = [_runnable(main, device) for main in mains]
+        for main in self._mains:
+            self._store.session.keep_results(main.program)
         self._device, self._fetcher = device, ScoreFetcher(mains[0], workload.score_names)
         self._fetches = [[value for _, value in main.program.fetches()] for main in self._mains]
         self._fetches[0] += [self._mains[0].values[value] for value in self._fetcher.values]
@@ -85,7 +91,7 @@ class Trainer:
         if self._batch is None:
             return None
         task, main, session = self._plan.tasks[number], self._mains[number], self._store.session
-        rows, slots = self._look_up(number, task, self._batch)
+        rows, feeds, tallies = self._lookups[number].needs(self._batch)
         pulled = self._client.pull(rows, number)
         for table in rows:
             if count := len(task.paddings(table)):
@@ -93,7 +99,6 @@ class Trainer:
         if self._is_random:
             session.seed(self._workload.seeds.step(self._step, self._rank, number))
         session.update(main.tensors(pulled.items()))
-        feeds: dict[str, Tensor] = {**self._batch, **slots}
         with blaming_data(f"trainer {self._rank}"):
             given = dict(main.tensors(feeds.items()))
             loss, *outputs = session.run(main.program, given, self._fetches[number])
@@ -110,8 +115,8 @@ class Trainer:
         scale, overflow = None, False
         if self._plan.loss_scale:
             scale, overflow = pulled[self._plan.loss_scale].item(), outputs[-1].item()
-        pushed = {name: ids for name, ids in rows.items() if name in gradients}
-        push = Push(gradients, pushed, number, 1.0 if scale is None else scale, overflow)
+        pushed = {name: ids for name, ids in rows.items() if name in gradients or name in tallies}
+        push = Push(gradients, pushed, number, 1.0 if scale is None else scale, overflow, tallies)
         self._client.push(push)
         kept = unscaled(push, self._plan) if self._keeps_gradients else {}
         samples = batch_samples(self._batch)
@@ -135,9 +140,9 @@ class Trainer:
         return done, False
 
     def begin_evaluation(self, data: Batches, own: Tensors) -> None:
-        batches, tasks = data.batches(self._rank, self._plan.trainers, 0, None), self._plan.tasks
+        batches = data.batches(self._rank, self._plan.trainers, 0, None)
         self._evaluated: Iterator[Step | Mark] = self._evaluator.steps(
-            self._rank, batches, own, lambda task, batch: self._look_up(task, tasks[task], batch)
+            self._rank, batches, own, self._lookups
         )
 
     def evaluate(self, seconds: float) -> tuple[list[Step | Mark], bool]:
@@ -183,27 +188,14 @@ class Trainer:
     def _stores(self) -> list[Store]:
         return [self._store, self._local] if self._local else [self._store]
 
-    def _look_up(self, number: int, task: Task, batch: Batch) -> tuple[Tensors, Tensors]:
-        """The rows of each table that the batch needs, and each lookup's places among them."""
-        found = dict(batch)
-        if task.computes_ids:
-            program = self._store.program("ids", number)
-            names = (name for name, _ in program.fetches())
-            found = dict(zip(names, self._store.session.run(program, batch), strict=True))
-        rows, slots = {}, {}
-        for table in dict.fromkeys(lookup.table for lookup in task.lookups):
-            lookups = [lookup for lookup in task.lookups if lookup.table == table]
-            ids = [values_of(found[lookup.ids]) for lookup in lookups]
-            joined = np.concatenate([own.ravel() for own in ids], dtype=np.int64)
-            rows[table], places = np.unique(joined, return_inverse=True)
-            paddings, start = task.paddings(table), 0
-            for lookup, own in zip(lookups, ids, strict=True):
-                own_places = places[start : start + own.size].reshape(own.shape) + len(paddings)
-                if lookup.padding is not None:
-                    own_places[own == lookup.padding] = paddings.index(lookup.padding)
-                slots[lookup.slots] = own_places.astype(own.dtype, copy=False)
-                start += own.size
-        return rows, slots
+
+def _runnable(main: Program, device: str) -> Emulation:
+    """A copy, since the evaluation is cut from the program as it was written."""
+    copier = Copier()
+    runnable = for_device(copier.program(main), device)
+    if device == "cpu":
+        fuse_biases(runnable.program)
+    return replace(runnable, values={v: runnable.values[c] for v, c in copier.values.items()})
 
 
 def _peak_memory() -> int:
