@@ -122,10 +122,20 @@ class _Search:
         return ranked[:passing] if self._serves(ranked[:passing]) else None
 
     def pruned(self, kept: list[Stretch]) -> list[Stretch]:
-        for stretch in kept[::-1][:_PRUNING_RUNS]:
+        """Gives back the least harmful stretches or their halves, those with coverage first."""
+        contractions = self.sensitivity.contractions
+        untried = sorted(kept, key=lambda stretch: contractions(stretch) > 0)
+        for _ in range(2 * _PRUNING_RUNS):
+            if not untried:
+                break
+            stretch = untried.pop()
             rest = [other for other in kept if other is not stretch]
             if rest and self._serves(rest):
                 kept = rest
+            elif contractions(stretch) > 1:
+                halves = sorted(self.sensitivity.halves(stretch), key=lambda half: -half.harm)
+                kept = rest + halves
+                untried += halves
         return kept
 
     def all_but_one(self, ranked: list[Stretch]) -> list[Stretch]:
