@@ -21,7 +21,8 @@ def heading(report: Report) -> Html:
 
 def links(report: Report) -> Html:
     """To the sections that only some reports have."""
-    titles = {"fusions": "Fusions", "training": "Training", "split": "Servers"}
+    roles = "Servers" if "split" in report and report["split"]["servers"] else "Parties"
+    titles = {"fusions": "Fusions", "training": "Training", "split": roles}
     return joined(tag("a", text, href=f"#{key}") for key, text in titles.items() if report.get(key))
 
 

@@ -1,5 +1,6 @@
-"""The page's sections on a training program, and on its split between servers."""
+"""The page's sections on a training program, and on its split."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from ..sections import (
@@ -15,6 +16,7 @@ from ..sections import (
 )
 from ..units import counted, size
 from .markup import Html, facts, folded, joined, listed, meter, section, table, tag
+from .roles import roles_drawing
 
 _PARAMETERS_SHOWN = 200
 _SHARDS_SHOWN = 8
@@ -63,21 +65,29 @@ def split_section(split: SplitSection) -> Html:
     mode = split["mode"]
     if split["k_steps"]:
         mode += f", merging every {counted(split['k_steps'], 'step')}"
-    roles = (
-        f"{counted(split['trainers'], 'trainer')} and {counted(len(split['servers']), 'server')}"
+    if split["micro_batches"] > 1:
+        mode += f", in {split['micro_batches']} micro-batches"
+    workers: Counter[str] = Counter()
+    for role in split["roles"]:
+        workers[role["kind"]] += 1 if role["kind"] == "stage" else role["workers"]
+    roles = " and ".join(
+        f"{count} parties" if kind == "party" else counted(count, kind)
+        for kind, count in workers.items()
     )
+    estimate = choice_of_auto(split) if workers["trainer"] else None
     rows = [
         ("Roles", f"{roles}, on {split['runtime']}"),
         ("Mode", mode),
-        ("Traffic", _traffic(split["traffic"])),
-        ("Trainer's memory", _estimate(estimate) if (estimate := choice_of_auto(split)) else ""),
+        ("Traffic", _traffic(split["traffic"]) if split["servers"] else ""),
+        ("Trainer's memory", _estimate(estimate) if estimate else ""),
         ("Kept on trainers", _names(split["on_trainers"])),
     ]
     return section(
         "split",
-        "Parameter servers",
+        "Parameter servers" if split["servers"] else "Parties",
         facts(row for row in rows if row[1]),
-        _servers(split["servers"]),
+        roles_drawing(split),
+        _servers(split["servers"]) if split["servers"] else "",
         _placement(split["parameters"]),
     )
 
@@ -122,6 +132,8 @@ def _placement(parameters: list[PlacedEntry]) -> Html:
 
 
 def _shards(parameter: PlacedEntry) -> Html:
+    if "party" in parameter:
+        return tag("div", f"with {parameter['party']}")
     unit = parameter.get("unit", "rows")
 
     def place(shard: ShardEntry) -> str:

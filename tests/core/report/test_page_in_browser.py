@@ -260,3 +260,19 @@ def test_no_table_is_clipped_at_desktop_width(visit, training):
     page = visit(training.output)
     for section in ("#ops", "#casts"):
         assert page.locator(f"{section} .scroll").evaluate("e => e.scrollWidth <= e.clientWidth")
+
+
+def test_an_arrow_joins_two_roles_and_opens_on_its_tensors(visit, tmp_path):
+    main, startup = training_programs("ads", "desc")
+    result = convert(main, tmp_path / "out", startup=startup, servers=5, heter=True)
+    page = visit(result.output)
+    page.get_by_role("link", name="Servers").click()
+    roles = page.locator("#roles .box")
+    expect(roles).to_have_text(["5 servers", "stage-0", "stage-1"])
+    arrow = page.locator("#roles details", has=page.get_by_label("stage-1 to stage-0"))
+    middles = [box["x"] + box["width"] / 2 for box in (r.bounding_box() for r in roles.all())]
+    drawn = arrow.bounding_box()
+    assert [drawn["x"], drawn["x"] + drawn["width"]] == pytest.approx(middles[1:], abs=2)
+    expect(arrow).to_have_class(re.compile("leftward"))
+    arrow.locator("summary").click()
+    expect(arrow.get_by_text("a gradient").first).to_be_visible()
