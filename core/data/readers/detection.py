@@ -39,7 +39,7 @@ def open_reader(
         import_module("pyarrow")
     except ImportError as error:
         cause = f"reading {files[0].name} needs pyarrow, which does not load: {error}."
-        remedy = "Install it with: pip install 'ampify[data]'. Beside NumPy 1, add 'pyarrow<18'."
+        remedy = "Run `pip install pyarrow`, or beside NumPy 1, `pip install 'pyarrow<18'`."
         raise RunError(cause, remedy) from error
     from .csv import CsvReader
     from .lines import first_lines
