@@ -10,7 +10,16 @@ from ampify import core
 from ampify.core.options import DEVICES
 from ampify.core.report.units import counted
 
-from .console import common_options, console, finish, labelled, print_json, terminal_progress, warn
+from .console import (
+    common_options,
+    console,
+    error,
+    finish,
+    labelled,
+    print_json,
+    terminal_progress,
+    warn,
+)
 from .flags import PATH, GroupedCommand, Word, flag, group
 from .reading import reading_flags
 
@@ -106,7 +115,16 @@ def command(folder: Path, more_data: tuple[str, ...], **flags: Any) -> None:
     # The shell turns `--data part-*` into several arguments.
     flags["data"] += more_data
     flags["eval_data"] = flags["eval_data"] or None
-    result = core.train(folder, progress=terminal_progress(logs=True), **flags)
+    from ampify.core.commands.train import Stopped
+
+    try:
+        result = core.train(folder, progress=terminal_progress(logs=True), **flags)
+    except Stopped as stopped:
+        warn(stopped.result.warnings)
+        if console.json:
+            print_json({**stopped.result.report, "exit_code": stopped.exit_code})
+        error(str(stopped))
+        raise click.exceptions.Exit(stopped.exit_code) from None
     warn(result.warnings)
     if console.json:
         print_json(result.report)
@@ -137,5 +155,6 @@ def _rows(result: core.TrainResult) -> list[tuple[str, str]]:
         rows += labelled("eval AUC", named if len(found["aucs"]) > 1 else [*aucs.values()])
     if result.loss_scale is not None:
         rows.append(("loss scale", f"{result.loss_scale:g}"))
+    if result.loss_scale is not None or result.skipped_steps:
         rows.append(("skipped steps", f"{result.skipped_steps:,}"))
     return rows

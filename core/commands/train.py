@@ -3,20 +3,41 @@
 import os
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
+from signal import SIGINT, SIGTERM, Signals
 from typing import Any
 
 from ..errors import InputError
 from ..execution.child import run_in_child
+from ..execution.stopping import StopSignals
 from ..formats.locks import sole_writer
 from ..options import StrPath
 from ..progress import Progress
+from ..training.checkpoint_folder import checkpoint_step
 from ..training.launch import launch
 from ..training.options import TrainOptions
 from ..training.result import TrainResult
 from ..validation import known_keys
 
-__all__ = ["TrainResult", "train"]
+__all__ = ["Stopped", "TrainResult", "train"]
+
+
+class Stopped(KeyboardInterrupt):
+    """SIGTERM or Ctrl-C ended the job. Its `result` says where, and what has been kept."""
+
+    def __init__(self, signal: Signals, result: TrainResult | None, root: Path | None) -> None:
+        step = result.first_step + len(result.losses) if result else None
+        where = "" if step is None else f" after step {step:,}"
+        if root is None:
+            kept = "There is no checkpoint to go on from: --checkpoint keeps one."
+        elif (last := checkpoint_step(root)) is None:
+            kept = f"{root} has no new checkpoint."
+        else:
+            kept = f"{root} holds the checkpoint of step {last:,}, from which --resume goes on."
+        super().__init__(text := f"stopped by {signal.name}{where}. {kept}")
+        self.exit_code = 128 + signal
+        self.result = replace(result or TrainResult(losses=[]), stopped=True, failures=(text,))
 
 
 def train(
@@ -33,7 +54,14 @@ def train(
     _check_outputs(settings)
     kept = settings.checkpoint
     with sole_writer(kept, "--checkpoint") if kept else nullcontext():
-        return run_in_child(launch, Path(folder), settings, progress=progress or Progress())
+        signals, shown = StopSignals(), progress or Progress()
+        try:
+            result = run_in_child(launch, Path(folder), settings, progress=shown, signals=signals)
+        except KeyboardInterrupt:
+            result = None
+        if result is None or result.stopped:
+            raise Stopped(signals.received or (SIGTERM if result else SIGINT), result, kept)
+    return result
 
 
 def _check_outputs(options: TrainOptions) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from ..ir.model import Program, Value
 from .data_files import find_data_files
 from .feeds import Feeds
+from .own_files import CLIENT, OwnFiles
 from .readers.detection import binary_format
 from .reading_options import ReadingOptions
 from .schema import Schema
@@ -58,6 +59,8 @@ def open_data(
     schema = Schema.of(feeds, limits or {}, program)
     if is_generator(names):
         return Generator(names[0], schema, batch_size, options)
+    if any(CLIENT in name for name in names):
+        return OwnFiles(names, schema, batch_size, options)
     files = find_data_files(names)
     is_one_npz = len(files) == 1 and (options.data_format or binary_format(files[0])) == "npz"
     if is_one_npz and Path(names[0]).is_file() and not (options.epochs or options.shuffle):

@@ -25,6 +25,8 @@ class Mark:
     samples: int = 0
     bad_lines: int = 0
     last_bad_line: str = ""
+    # Where a trainer has files of its own: their digest.
+    identity: str = ""
 
 
 @dataclass(frozen=True)

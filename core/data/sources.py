@@ -25,7 +25,7 @@ from .reading_options import ReadingOptions
 from .schema import Schema
 from .stream import Stream, too_many_bad_lines
 
-_Marked = Iterator[tuple[Feeds | None, Mark]]
+Marked = Iterator[tuple[Feeds | None, Mark]]
 
 # The shuffle buffer holds about this many values, in samples of at least that many.
 _BUFFER_VALUES, _LEAST_SAMPLE_VALUES = 2**20, 32
@@ -95,7 +95,7 @@ class BatchSource(ABC):
         return position.bad_lines
 
     @abstractmethod
-    def _marked(self, position: Position, rank: int, start: int, stop: int | None) -> _Marked: ...
+    def _marked(self, position: Position, rank: int, start: int, stop: int | None) -> Marked: ...
 
     def _check_batch_size(self, whole: Collection[str] = ()) -> bool:
         """Whether the program takes batches of any size. If not, it must take this one."""
@@ -138,7 +138,7 @@ class Files(_OfFiles):
         if not self._takes_any_size:
             self.warnings.append("the program's batch size is fixed, so short batches are left out")
 
-    def _marked(self, position: Position, rank: int, start: int, stop: int | None) -> _Marked:
+    def _marked(self, position: Position, rank: int, start: int, stop: int | None) -> Marked:
         widths = (math.prod(abs(n) for n in (feed.shape or ())[1:]) for feed in self.schema.feeds)
         stream = Stream(
             self._reader,
@@ -175,7 +175,7 @@ class Arrays(_OfFiles):
     def after_steps(self, steps: int, trainers: int) -> Position:
         return self.position([Mark(samples=steps * self.batch_size)] * trainers)
 
-    def _marked(self, position: Position, rank: int, start: int, stop: int | None) -> _Marked:
+    def _marked(self, position: Position, rank: int, start: int, stop: int | None) -> Marked:
         size, marks = self.batch_size, position.deals[-1].marks
         earlier = sum(mark.samples for mark in position.marks[: -len(marks)])
         for step in range(start, stop or 0):
@@ -205,7 +205,7 @@ class Generator(BatchSource):
     def after_steps(self, steps: int, trainers: int) -> Position:
         return self.position([Mark(samples=steps)] * trainers)
 
-    def _marked(self, position: Position, rank: int, start: int, stop: int | None) -> _Marked:
+    def _marked(self, position: Position, rank: int, start: int, stop: int | None) -> Marked:
         marks = position.deals[-1].marks
         earlier = sum(mark.samples for mark in position.marks[: -len(marks)]) // len(marks)
         done = earlier + marks[rank].samples

@@ -19,6 +19,7 @@ from typing import IO, Any, TypeVar
 from ..errors import RunError
 from ..progress import Advance, Progress
 from .failures import SEE_LOG, as_ampify_error, death, log_tail
+from .stopping import StopSignals, stop_request
 
 Result = TypeVar("Result")
 
@@ -30,15 +31,21 @@ _PR_SET_PDEATHSIG = 1
 
 
 def run_in_child(
-    function: Callable[..., Result], /, *args: Any, progress: Progress | None = None, **kwargs: Any
+    function: Callable[..., Result],
+    /,
+    *args: Any,
+    progress: Progress | None = None,
+    signals: StopSignals | None = None,
+    **kwargs: Any,
 ) -> Result:
     """Returns `function(*args, **kwargs)`, given `progress=` too where that is not None.
 
     The function must be importable, and its arguments and result picklable: pass paths or
-    bytes, not programs. Whatever it raises arrives as an AmpifyError.
+    bytes, not programs. Whatever it raises arrives as an AmpifyError. With `signals`, SIGTERM and
+    Ctrl-C become the child's `stop_request`.
     """
     request = pickle.dumps((function, args, kwargs, progress is not None))
-    with tempfile.TemporaryFile() as log:
+    with tempfile.TemporaryFile() as log, ExitStack() as stack:
         child = subprocess.Popen(
             [sys.executable, "-c", _BOOTSTRAP, *map(str, sys.path)],
             stdin=subprocess.PIPE,
@@ -51,9 +58,13 @@ def run_in_child(
             with suppress(BrokenPipeError):
                 child.stdin.write(request)
                 child.stdin.flush()
+            if signals:
+                stack.enter_context(signals.forwarded(child.stdin))
             word, content = _listen(child.stdout, progress or Progress())
         finally:
             _stop(child)
+        if word == "lost" and signals and signals.received:
+            raise KeyboardInterrupt
         if word == "lost":
             raise _crash(child.returncode, log)
     if word == "raised":
@@ -167,7 +178,8 @@ def serve() -> None:
 
 
 def _watch(lifeline: int) -> None:
-    os.read(lifeline, 1)
+    while os.read(lifeline, 1):
+        stop_request.make()
     os.kill(os.getpid(), signal.SIGINT)
     time.sleep(_GRACE_SECONDS)
     _kill_group(os.getpid())

@@ -38,6 +38,8 @@ class Step(NamedTuple):
     samples: int = 0
     # For each of the program's scorings that may have an AUC.
     scores: tuple[ClassScores | None, ...] = ()
+    # The feed for whose NaN or infinity the batch was not run.
+    bad_feed: str | None = None
 
 
 class Batches(Protocol):
@@ -73,7 +75,7 @@ class Backend(ABC):
     main: Program
     # The whole tensors that may be given a starting value, and the parameters among them.
     stored: Mapping[str, Value]
-    parameter_names: Sequence[str]
+    parameter_names: Sequence[str] = ()
     # What a checkpoint must hold, and the stored tensors that no step changes.
     weights: Sequence[Placement] = ()
     constants: Collection[str] = ()
@@ -82,6 +84,10 @@ class Backend(ABC):
     trainers_elsewhere, saves = 0, True
     # Whether the trainers' steps make one update together.
     lockstep = True
+    # Where trainers work in rounds: their length. Checkpoints fall between them.
+    round_steps: int | None = None
+    # Set by the driver: `run` is to end as soon as a checkpoint can be written.
+    is_stopping = False
     emulated = False
     seeding = Seeds
     notes: Sequence[str] = ()

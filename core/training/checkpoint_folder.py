@@ -54,6 +54,11 @@ def latest_checkpoint(root: Path, parameters: Sequence[Placement] = ()) -> Check
     return Checkpoint(index.step, root, _parts(folder, index.parts), index.data)
 
 
+def checkpoint_step(root: Path) -> int | None:
+    path = root / INDEX_NAME
+    return _read(path, _Index).step if path.exists() else None
+
+
 def write_checkpoint(
     root: Path,
     step: int,

@@ -3,48 +3,30 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext, suppress
+from dataclasses import replace
 
 from ..analysis.scoring import chosen_scorings
 from ..data.batches import open_data
+from ..execution.stopping import stop_request
 from ..progress import Advance, Progress
 from ..report.units import counted
-from .backend import Backend, LostError, Step, Workload
+from .backend import Backend, LostError, Workload
 from .checkpoint_folder import write_checkpoint
 from .evaluation import EvalData
+from .history import History
 from .monitor import Monitor
 from .options import TrainOptions
-from .parameter_files import read_init, write_save
+from .parameter_files import only_finite, read_init, write_save
 from .result import Details, TrainResult
 from .resuming import Start, first_start, restart
 
+# How long a job that is asked to stop waits for its step, beyond the length of the last one.
+_PATIENCE_SECONDS = 20
 
-class History:
-    """Each trainer's losses since the step `first`, and the steps whose update was skipped."""
 
-    def __init__(self, first: int, trainers: int) -> None:
-        self.first = self.reached = first
-        self.losses: list[list[float]] = [[] for _ in range(trainers)]
-        self.skipped: list[int] = []
-
-    def add(self, update: list[Step]) -> int:
-        """Returns the number of its step."""
-        for step in update:
-            self.losses[step.rank].append(step.loss)
-        number = self.first + len(self.losses[update[0].rank])
-        self.reached = max(self.reached, number)
-        if any(step.skipped for step in update):
-            self.skipped.append(number)
-        return number
-
-    def go_back(self, step: int) -> None:
-        self.reached = step
-        self.losses = [own[: step - self.first] for own in self.losses]
-        self.skipped = [number for number in self.skipped if number <= step]
-
-    def mean_loss(self, step: int) -> float:
-        losses = [own[step - self.first] for own in self.losses if step - self.first < len(own)]
-        return sum(losses) / len(losses)
+class _CutShortError(Exception):
+    """The job was asked to stop during an evaluation."""
 
 
 class Driver:
@@ -67,29 +49,41 @@ class Driver:
         self._fresh = Start(0, data, self._given)
         self._start = self._first_start = start = first_start(backend, options, self._fresh)
         left = start.data.steps(None, len(backend.trainers) + backend.trainers_elsewhere)
-        self._last = (
-            start.step + left if options.steps is None and left is not None else options.steps
-        )
-        self._history = History(start.step, len(backend.trainers))
+        self._last = options.steps
+        # In rounds, a trainer may sit steps out, so its data does not tell their number.
+        if options.steps is None and left is not None and not backend.round_steps:
+            self._last = start.step + left
+        self._history = History(start.step, len(backend.trainers), backend.lockstep)
+        rounds = backend.round_steps or 1
+        self._period = math.ceil(options.checkpoint_every / rounds) * rounds
         self._seconds, self._bad_lines = 0.0, 0
         self._restarts: list[str] = []
         self._monitor = Monitor(options.log, options.resume, len(backend.trainers))
 
     def run(self) -> TrainResult:
-        with closing(self._monitor):
+        # Only a job that has a checkpoint to write is worth waiting for.
+        handling = stop_request.on_sigterm() if self._options.checkpoint else nullcontext()
+        with closing(self._monitor), handling:
             return self._with_restarts()
 
     def _with_restarts(self) -> TrainResult:
         while True:
             try:
                 return self._attempt()
+            except KeyboardInterrupt:
+                if not stop_request.is_made:
+                    raise
+                return self._steps_done()
             except LostError as lost:
+                if stop_request.is_made:
+                    return self._steps_done()
                 if len(self._restarts) == self._options.max_restarts:
                     raise
                 self._restarts.append(lost.cause)
                 self._start = restart(self._backend, self._options, self._fresh)
                 self._monitor.note(self._start.step, "restart", lost.cause)
             finally:
+                stop_request.patience = math.inf
                 self._backend.stop()
 
     def _attempt(self) -> TrainResult:
@@ -98,6 +92,7 @@ class Driver:
         workload = Workload(
             data, backend.seeding(options.seed), start, self._last, options.score_names
         )
+        stop_request.patience = 0
         with self._progress.task("Starting"):
             backend.start(workload, self._start.given, checkpoint)
         if checkpoint:
@@ -107,36 +102,37 @@ class Driver:
         with self._progress.task("Training", total) as advance:
             for stop in self._stops(start):
                 self._train(stop, advance)
-                self._bad_lines = data.bad_lines(marks := backend.marks())
                 is_end = history.reached != stop or (self._last is not None and stop >= self._last)
-                keeps = is_end or not history.reached % options.checkpoint_every
-                if is_end or (keeps and options.checkpoint):
+                is_end |= stop_request.is_made
+                keeps = options.checkpoint and (is_end or not history.reached % self._period)
+                stop_request.patience = math.inf
+                if is_end or keeps:
                     backend.settle()
-                if keeps and options.checkpoint:
-                    write_checkpoint(
-                        options.checkpoint,
-                        history.reached,
-                        data.position(marks),
-                        backend.write_pieces,
-                        backend.constants,
-                    )
+                self._bad_lines = data.bad_lines(marks := backend.marks())
+                if keeps and (root := options.checkpoint):
+                    position, write = data.position(marks), backend.write_pieces
+                    write_checkpoint(root, history.reached, position, write, backend.constants)
                 if is_end:
                     break
                 if options.eval_every and not history.reached % options.eval_every:
                     self._evaluate(advance)
+        if stop_request.is_made:
+            return self._result()
         # A fault in the held-out data must not cost the weights, so they are saved first.
         if options.save and backend.saves:
-            write_save(options.save, backend.parameters())
+            finite = only_finite(backend.parameters(), backend.constants, options.save)
+            write_save(options.save, finite)
         if self._eval_data:
             with self._progress.task("Evaluating") as advance:
                 self._evaluate(advance)
+        stop_request.patience = 0
         backend.finish()
         return self._result()
 
     def _stops(self, start: int) -> Iterator[int | None]:
         """The steps at which all trainers wait for a checkpoint or an evaluation, and the last."""
         options, stop = self._options, start
-        periods = [options.checkpoint_every] if options.checkpoint else []
+        periods = [self._period] if options.checkpoint else []
         periods += [options.eval_every] if options.eval_every else []
         while periods:
             stop = min(stop - stop % every + every for every in periods)
@@ -146,41 +142,59 @@ class Driver:
         yield None if self._last is None else max(self._last, start)
 
     def _train(self, stop: int | None, advance: Advance) -> None:
-        history, monitor, began = self._history, self._monitor, time.perf_counter()
+        backend, history, monitor = self._backend, self._history, self._monitor
         monitor.resume(history.reached)
+        began = before = time.perf_counter()
+        self._wait_for_steps_of(0)
         try:
-            for update in self._backend.run(stop):
+            for update in backend.run(stop):
                 shown, scale = history.reached, update[0].scale
-                status = monitor.add(history.add(update), update, self._backend.lockstep)
+                status = monitor.add(history.add(update), update, backend.lockstep)
                 if history.reached > shown:
                     scaling = f"  scale {scale:g}  skipped {len(history.skipped)}" if scale else ""
                     advance(status=status + scaling)
+                self._wait_for_steps_of((now := time.perf_counter()) - before)
+                before = now
         finally:
             self._seconds += time.perf_counter() - began
             monitor.pause()
 
+    def _wait_for_steps_of(self, seconds: float) -> None:
+        self._backend.is_stopping = stop_request.is_made
+        stop_request.patience = _PATIENCE_SECONDS + seconds if self._options.checkpoint else 0
+
     def _evaluate(self, advance: Advance) -> None:
+        def unless_stopping(amount: int = 1, /, status: str = "") -> None:
+            if stop_request.is_made:
+                raise _CutShortError
+            advance(amount, status=status)
+
         step, data = self._history.reached, self._eval_data
+        self._wait_for_steps_of(0)
         # The data may end just after an evaluation. Only trainers that were not in step have more.
         if data and not (self._backend.lockstep and data.has(step)):
-            self._monitor.evaluated(data.evaluate(step, advance))
+            with suppress(_CutShortError):
+                self._monitor.evaluated(data.evaluate(step, unless_stopping))
 
     def _result(self) -> TrainResult:
-        backend, history = self._backend, self._history
-        losses = [history.mean_loss(step) for step in range(history.first, history.reached)]
-        counts = [len(own) for own in history.losses]
+        backend, done = self._backend, self._steps_done()
+        details = backend.details() | done.details
+        return replace(done, loss_scale=backend.loss_scale(), details=details)
+
+    def _steps_done(self) -> TrainResult:
+        """The result, as far as no role must be asked for it."""
+        backend, history, evaluated = self._backend, self._history, self._eval_data
+        losses, counts = history.mean_losses(), history.counts()
         ran_out = [
             f"{name} ran out of batches after {steps:,} steps, and the others went on"
             for name, steps in zip(backend.trainers, counts, strict=True)
-            if steps < len(losses)
+            if steps < len(losses) and not (stop_request.is_made or backend.round_steps)
         ]
-        evaluated = self._eval_data
         notes = [*self._first_start.notes, *ran_out, *(evaluated.notes() if evaluated else ())]
-        details = Details(trainer_steps=counts, restarts=len(self._restarts))
         return TrainResult(
             losses=losses,
             first_step=history.first,
-            loss_scale=backend.loss_scale(),
+            stopped=stop_request.is_made,
             skipped_steps=len(history.skipped),
             bad_lines=self._bad_lines,
             evals=evaluated.results if evaluated else [],
@@ -188,27 +202,24 @@ class Driver:
             emulated=backend.emulated,
             seconds=self._seconds,
             notes=[*notes, *backend.notes],
-            warnings=[*self._warnings(losses, len(losses) if backend.lockstep else sum(counts))],
-            details=backend.details() | details,
+            warnings=[*self._warnings(len(losses))],
+            details=Details(trainer_steps=counts, restarts=len(self._restarts)),
         )
 
-    def _warnings(self, losses: list[float], updates: int) -> Iterator[str]:
-        options = self._options
+    def _warnings(self, steps: int) -> Iterator[str]:
+        options, has_ended = self._options, not stop_request.is_made
         yield from (f"{cause} The job went back to its last checkpoint" for cause in self._restarts)
         yield from (*self._fresh.data.warnings, *self._first_start.warnings)
-        if options.resume and not losses and options.steps != 0:
+        if has_ended and options.resume and not steps and options.steps != 0:
             yield _nothing_left(options.steps, self._history.first)
         if self._bad_lines:
             yield f"skipped {counted(self._bad_lines, 'bad line')}"
         lacking = [name for name in self._backend.parameter_names if name not in self._given]
         if options.init and lacking:
             yield f"{options.init.name} lacks {len(lacking)} parameters, such as {lacking[0]}"
-        if losses and len(self._history.skipped) == updates:
-            yield "every step overflowed and was skipped; try a lower --init-loss-scaling"
-        if losses and not math.isfinite(losses[-1]):
-            yield "the loss is not finite; check the data and the learning rate"
-        if options.steps and not options.resume and len(losses) < options.steps:
-            yield f"the data ended after {len(losses):,} of {options.steps:,} steps"
+        yield from self._history.warnings()
+        if has_ended and options.steps and not options.resume and steps < options.steps:
+            yield f"the data ended after {steps:,} of {options.steps:,} steps"
         yield from self._eval_data.warnings() if self._eval_data else ()
         yield from (*self._monitor.warnings(), *self._backend.warnings)
 

@@ -1,11 +1,12 @@
 """Evaluates a job's weights on `--eval-data`, over all its trainers."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ..data.batches import is_generator, open_data
 from ..data.data_files import find_data_files
+from ..data.own_files import CLIENT
 from ..data.position import Mark
 from ..data.readers.detection import binary_format
 from ..errors import InputError
@@ -18,6 +19,11 @@ from .options import TrainOptions
 from .result import Evaluation
 
 
+def _is_binary(names: Sequence[str]) -> bool:
+    is_own = any(CLIENT in name for name in names)
+    return not is_own and bool(binary_format(find_data_files(names)[0]))
+
+
 class EvalData:
     """The start of the data is checked on construction."""
 
@@ -26,7 +32,7 @@ class EvalData:
         reading = replace(options, epochs=1, shuffle=False)
         if is_generator(names):
             reading = replace(reading, data_format=None, slots=(), max_bad_lines=0)
-        elif binary_format(find_data_files(names)[0]) or options.data_format in ("npz", "parquet"):
+        elif options.data_format in ("npz", "parquet") or _is_binary(names):
             reading = replace(reading, data_format=None)  # it is the training data's
         self._data = open_data(
             names, backend.feeds, options.batch_size, backend.id_limits, reading, backend.main

@@ -1,13 +1,13 @@
 """The files of `--init` and `--save`: whole fp32 tensors under their names."""
 
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.lib import format as npy
 
-from ..errors import InputError, RunError
+from ..errors import CheckError, InputError
 from ..formats.arrays import read_arrays
 from ..formats.checkpoints import SUFFIXES, fitted, read_checkpoint, write_checkpoint
 from ..formats.output import replacing
@@ -49,11 +49,21 @@ def is_finite(array: Array) -> bool:
         return bool(np.isfinite(array.min()) and np.isfinite(array.max()))
 
 
-def not_finite(what: str, path: Path) -> RunError:
-    return RunError(
+def not_finite(what: str, path: Path) -> CheckError:
+    return CheckError(
         f"{what} is not finite, so {path} was left as it was.",
         "Training has diverged: check the data, and lower the learning rate.",
     )
+
+
+def only_finite(
+    arrays: Iterable[tuple[str, Array]], constants: Container[str], path: Path
+) -> Iterator[tuple[str, Array]]:
+    """Raises on the way, so that `write_save` leaves the earlier file."""
+    for name, array in arrays:
+        if name not in constants and not is_finite(array):
+            raise not_finite(name, path)
+        yield name, array
 
 
 def mean_of_copies(copies: Sequence[Array]) -> Array:

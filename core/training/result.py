@@ -44,6 +44,7 @@ class TrainReport(Details):
     steps: int
     losses: list[float]
     first_step: int
+    stopped: bool
     loss_scale: float | None
     skipped_steps: int
     bad_lines: int
@@ -63,6 +64,8 @@ class TrainResult:
     losses: list[float]
     # The step at which this run began: 0 unless it resumed.
     first_step: int = 0
+    # Whether SIGTERM or Ctrl-C ended it.
+    stopped: bool = False
     # The scale at the end, and the number of steps that overflowed in this run.
     loss_scale: float | None = None
     skipped_steps: int = 0

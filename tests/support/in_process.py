@@ -9,4 +9,9 @@ from ampify.core.execution import child
 @pytest.fixture(autouse=True)
 def in_process(monkeypatch):
     for module in (child, inference, training, split, fleet):
-        monkeypatch.setattr(module, "run_in_child", lambda call, *args, **kw: call(*args, **kw))
+        monkeypatch.setattr(module, "run_in_child", called_here)
+
+
+def called_here(call, *args, signals=None, **kwargs):
+    """Stands in for `run_in_child`."""
+    return call(*args, **kwargs)

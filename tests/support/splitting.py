@@ -32,6 +32,16 @@ def split(name, format, output, **options):
     return core.convert(main, output, startup=startup, **settings).report
 
 
+def laid_out(name, format, folder, servers, trainers, mode="sync", **options):
+    """With no servers, for one process."""
+    if servers:
+        split(name, format, folder, servers=servers, trainers=trainers, mode=mode, **options)
+    else:
+        main, startup = programs(name, format)
+        core.convert(main, folder, startup=startup, **{"level": "O0", **options})
+    return folder
+
+
 def train_here(folder, **options):
     """The result, and the saved parameters."""
     saved = folder.with_suffix(".npz")

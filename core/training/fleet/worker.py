@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from ...data.batches import Batch
+from ...errors import InputError
 from ...execution.failures import blaming_data
 from ...formats.tensors import Array
 from ...partition.fleet.plan import SHARE
@@ -15,6 +16,7 @@ from ..backend import Step, Workload
 from ..evaluator import ScoreFetcher, batch_samples
 from ..options import TrainOptions
 from ..parameter_files import with_fused
+from ..screening import Screen
 from ..tables import Table, tables_of
 from .barrier import Barrier
 from .client import FleetClient
@@ -62,10 +64,20 @@ class Worker:
         tell(None)
         modes = {"sync": self._in_step, "async": self._on_arrival, "geo": self._locally}
         batches = self._workload.batches(rank, plan.trainers)
-        for step in modes[plan.mode](batches):
+        for step in modes[plan.mode](self._screened(batches)):
             tell(step)
         tell(batches.mark)
         self._leave(watch, tell)
+
+    def _screened(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        screen = Screen(self._main)
+        for step, batch in enumerate(batches, 1):
+            if feed := screen.bad_feed(batch):
+                raise InputError(
+                    f"in step {step:,}, trainer {self._rank} met NaN or infinity in {feed}.",
+                    "Mend the data, or use the Ray runtime, which skips such a step.",
+                )
+            yield batch
 
     def _leave(self, watch: ServerWatch, tell: Tell) -> None:
         """Trainer 0 stays for the others, hands the parameters over, and stops the servers."""

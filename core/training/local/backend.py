@@ -17,6 +17,7 @@ from ..checkpoints import Checkpoint
 from ..evaluator import batch_samples
 from ..parameter_files import matching, with_fused
 from ..pieces import Piece, write_pieces
+from ..screening import Screen
 from .model import Model
 from .standalone import StandaloneTrainer
 
@@ -27,6 +28,7 @@ class LocalBackend(Backend):
         self.feeds, self.id_limits = needed_feeds(main), id_limits(main)
         self.main, self.stored, self.emulated = main, trainer.stored, trainer.emulated
         self.weights, self.constants = _weights(trainer.model), constants(main)
+        self._screen = Screen(main)
 
     def start(
         self, workload: Workload, given: Mapping[str, Array], checkpoint: Checkpoint | None = None
@@ -46,7 +48,10 @@ class LocalBackend(Backend):
         for batch in islice(self._batches, None if until is None else until - self._done):
             self._done += 1
             self._trainer.session.seed(self._seeds.step(self._done))
-            yield [self._trainer.step(batch)._replace(samples=batch_samples(batch))]
+            step = self._screen.skipped(batch) or self._trainer.step(batch)
+            yield [step._replace(samples=batch_samples(batch))]
+            if self.is_stopping:
+                break
 
     def evaluate(self, data: Batches) -> Iterator[Step | Mark]:
         yield from self._trainer.evaluate(batches := data.batches(0, 1, 0, None))

@@ -85,6 +85,8 @@ class RayBackend(Backend):
         while self.lockstep and self._done != until and (steps := self._step()):
             self._done += 1
             yield steps
+            if self.is_stopping:
+                break
 
     def _step(self) -> list[Step]:
         """One step of all the trainers that still have a batch."""
@@ -96,7 +98,8 @@ class RayBackend(Backend):
                 None, self._all(self._trainers, Trainer.compute, task, not position)
             ):
                 done.setdefault(step.rank, []).append(step)
-            if (ranks := list(done)) and plan.mode != "geo":
+            is_sound = not any(steps[0].bad_feed for steps in done.values())
+            if (ranks := list(done)) and is_sound and plan.mode != "geo":
                 has_norms = plan.tasks[task].norms
                 norms = summed(self._all(self._servers, Server.measure, ranks) if has_norms else [])
                 self._all(self._servers, Server.apply, ranks, norms)
@@ -112,7 +115,7 @@ class RayBackend(Backend):
         while running:
             trainer = running.pop(call := self._host.first(list(running)))
             done, has_more = call.result()
-            if has_more:
+            if has_more and not self.is_stopping:
                 running[turn(trainer)] = trainer
             yield from done
 

@@ -27,6 +27,7 @@ from ..backend import Batches, Step, Workload
 from ..checkpoints import Checkpoint
 from ..evaluator import ScoreFetcher, batch_samples
 from ..pieces import write_pieces
+from ..screening import Screen
 from ..tables import Push, TableClient, Tensors, unscaled
 from .client import AsyncClient, SyncClient
 from .evaluation import SplitEvaluator
@@ -72,6 +73,7 @@ class Trainer:
         self._device, self._fetcher = device, ScoreFetcher(mains[0], workload.score_names)
         self._fetches = [[value for _, value in main.program.fetches()] for main in self._mains]
         self._fetches[0] += [self._mains[0].values[value] for value in self._fetcher.values]
+        self._screen = Screen(*mains)
         self._batch: Batch | None = None
         with suppress(OSError):
             os.chdir(workload.folder)
@@ -90,6 +92,8 @@ class Trainer:
             self._step += self._batch is not None
         if self._batch is None:
             return None
+        if skipped := self._screen.skipped(self._batch, self._rank):
+            return skipped._replace(samples=batch_samples(self._batch))
         task, main, session = self._plan.tasks[number], self._mains[number], self._store.session
         rows, feeds, tallies = self._lookups[number].needs(self._batch)
         pulled = self._client.pull(rows, number)

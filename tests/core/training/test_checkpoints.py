@@ -15,8 +15,8 @@ from support.splitting import (
     INIT,
     distance,
     equal,
+    laid_out,
     load,
-    programs,
     split,
     train_here,
 )
@@ -77,16 +77,6 @@ def test_a_checkpoint_is_neither_overwritten_nor_given_to_another_program(tmp_pa
         train_here(tmp_path / "ctr", checkpoint=run, resume=True)
 
 
-def laid_out(name, format, folder, servers, trainers, **options):
-    """With no servers, for one process."""
-    if servers:
-        split(name, format, folder, servers=servers, trainers=trainers, **options)
-    else:
-        main, startup = programs(name, format)
-        core.convert(main, folder, startup=startup, **{"level": "O0", **options})
-    return folder
-
-
 def whole_state(run):
     checkpoint = latest_checkpoint(run)
     names = {piece.name for part in checkpoint.parts.values() for piece in part.pieces}
@@ -114,8 +104,7 @@ def test_masters_and_the_loss_scale_pass_through_every_layout_unchanged(format, 
     first, saved = train_here(whole, steps=3, checkpoint=run)
     before = whole_state(run)
     for mode, servers, trainers in [("async", 3, 2), ("geo", 2, 3), ("sync", 0, 1)]:
-        options = amp | ({"mode": mode} if servers else {})
-        folder = laid_out("ctr", format, tmp_path / mode, servers, trainers, **options)
+        folder = laid_out("ctr", format, tmp_path / mode, servers, trainers, mode=mode, **amp)
         result, resumed = train_here(folder, steps=0, checkpoint=run, resume=True)
         assert (result.loss_scale, first.loss_scale, result.warnings) == (16, 16, [])
         assert equal(resumed, saved)

@@ -12,6 +12,7 @@ from ampify.core.progress import Progress
 
 from support.command import ampify
 from support.exact_auc import exact_auc
+from support.in_process import called_here
 from support.paths import SAMPLES, training_file
 from support.serving import served
 from support.splitting import DATA, equal, load, programs, split, train_here
@@ -23,7 +24,7 @@ SPLIT = {"servers": 2, "trainers": 2, "min_block_size": 64}
 
 @pytest.fixture(autouse=True)
 def in_process(monkeypatch):
-    monkeypatch.setattr(train, "run_in_child", lambda call, *args, **kw: call(*args, **kw))
+    monkeypatch.setattr(train, "run_in_child", called_here)
 
 
 def converted(name, format, folder, **options):

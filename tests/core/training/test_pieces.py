@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from ampify.core import InputError, RunError
+from ampify.core import CheckError, InputError
 from ampify.core.data.position import Deal, Mark, Position
 from ampify.core.training.checkpoint_folder import latest_checkpoint, write_checkpoint
 from ampify.core.training.pieces import KeyedRows, Piece, write_pieces
@@ -72,7 +72,7 @@ def test_keyed_rows_come_back_as_they_were_written(tmp_path):
 def test_state_that_is_not_finite_replaces_nothing(bad, tmp_path):
     mask = Piece("mask", np.array([-np.inf]))
     written(tmp_path, [Piece("w", np.ones(2)), mask], constants={"mask"})
-    with pytest.raises(RunError, match="after step 3, w is not finite"):
+    with pytest.raises(CheckError, match="after step 3, w is not finite"):
         written(tmp_path, [Piece("w", np.array([1, bad])), mask], constants={"mask"})
     assert latest_checkpoint(tmp_path).whole("w").tolist() == [1, 1]
     assert len(list(tmp_path.glob("step-*"))) == 1

@@ -8,6 +8,7 @@ from ampify.core.formats.locks import sole_writer
 
 from support.command import ampify
 from support.data_files import samples_of, write_samples
+from support.in_process import called_here
 from support.splitting import DATA, INIT, distance, load, programs, split, train_here
 
 ROWS = 256
@@ -16,7 +17,7 @@ ROWS = 256
 @pytest.fixture(autouse=True)
 def in_process(monkeypatch):
     for module in (train, training):
-        monkeypatch.setattr(module, "run_in_child", lambda call, *args, **kw: call(*args, **kw))
+        monkeypatch.setattr(module, "run_in_child", called_here)
 
 
 @pytest.fixture
