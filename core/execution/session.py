@@ -178,13 +178,14 @@ class Session:
         program: Program,
         feeds: Mapping[str, Tensor] | None = None,
         fetch: Sequence[Value] | None = None,
+        with_offsets: bool = False,
     ) -> list[Any]:
         """Returns an array, or Rows, for each of `fetch`: by default, the program's outputs.
 
         Any value of the program's top block can be fetched, even if its cell is overwritten later.
         """
         wanted = [value for _, value in program.fetches()] if fetch is None else fetch
-        found = dict(self.stream(program, feeds or {}, wanted))
+        found = dict(self.stream(program, feeds or {}, wanted, None, with_offsets))
         return [found[value] for value in wanted]
 
     def stream(
@@ -193,6 +194,7 @@ class Session:
         feeds: Mapping[str, Tensor],
         fetch: Sequence[Value],
         sizes: Mapping[Value, int] | None = None,
+        with_offsets: bool = False,
     ) -> Iterator[tuple[Value, Any]]:
         """Gives each of `fetch` soon after it is made: with their `sizes`, in bounded memory."""
         self.update(feeds)
@@ -210,8 +212,17 @@ class Session:
                 fetched = step.executor.run([], False)._move_to_list()
             for name in step.empties:
                 self._scope.find_var(name).get_tensor()._clear()
+            read = self.read if with_offsets else self._read
             for value, at in step.sources.items():
-                yield value, self._read(at) if isinstance(at, str) else _from_paddle(fetched[at])
+                yield value, read(at) if isinstance(at, str) else _from_paddle(fetched[at])
+
+    def read(self, name: str) -> Tensor:
+        """As `get`, but a sequence keeps its offsets, and a tensor without memory is empty."""
+        found: Tensor = self._read(name)
+        if isinstance(found, np.ndarray) and found.size:
+            levels = self._scope.find_var(name).get_tensor().lod()
+            return Lod(found, tuple(map(tuple, levels))) if levels else found
+        return found
 
     def keep_results(self, program: Program) -> None:
         """Has a program that will run often keep its memory from run to run, if that is little.

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from ..analysis.scoring import ScoreNames
+from ..data.batches import BatchSource, open_data
 from ..data.position import Mark, Reading
+from ..data.reading_options import ReadingOptions
 from ..errors import RunError
 from ..formats.tensors import Array
 from ..ir.model import Program, Value
@@ -92,6 +94,10 @@ class Backend(ABC):
     seeding = Seeds
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()
+
+    def open_data(self, names: Sequence[str], size: int, options: ReadingOptions) -> BatchSource:
+        """What `--data` or `--eval-data` names, in batches of that size."""
+        return open_data(names, self.feeds, size, self.id_limits, options, self.main)
 
     @abstractmethod
     def start(

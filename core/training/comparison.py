@@ -64,17 +64,18 @@ class Subject:
 class _Dealt:
     """Deals one stream of batches out to the trainers in turn, and keeps a copy of it."""
 
-    def __init__(self, batches: Iterator[Batch], trainers: int) -> None:
-        self.copy, *self._streams = tee(batches, trainers + 1)
+    def __init__(self, batches: Iterator[Batch]) -> None:
+        self.copy = batches
 
     def batches(self, rank: int, trainers: int, start: int, steps: int | None) -> Reading:
-        own = islice(self._streams[rank], rank, None, trainers)
+        self.copy, stream = tee(self.copy)
+        own = islice(stream, rank, None, trainers)
         return Reading(Mark(), ((batch, Mark()) for batch in own))
 
 
 def compare(subject: Subject, trial: TrainingTrial, progress: Progress) -> TrainingComparison:
     backend, trainers = subject.backend, len(subject.backend.trainers)
-    dealt = _Dealt(_batches(trial, subject), trainers)
+    dealt = _Dealt(_batches(trial, subject))
     backend.start(Workload(dealt, backend.seeding(0), 0, trial.steps), subject.given)
     replay = _Replay(subject, trial)
     with progress.task("Training both", trial.steps) as advance:

@@ -7,7 +7,6 @@ from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 
 from ..analysis.scoring import chosen_scorings
-from ..data.batches import open_data
 from ..execution.stopping import stop_request
 from ..progress import Advance, Progress
 from ..report.units import counted
@@ -34,14 +33,7 @@ class Driver:
 
     def __init__(self, backend: Backend, options: TrainOptions, progress: Progress) -> None:
         self._backend, self._options, self._progress = backend, options, progress
-        data = open_data(
-            options.data,
-            backend.feeds,
-            options.batch_size,
-            backend.id_limits,
-            options,
-            backend.main,
-        )
+        data = backend.open_data(options.data, options.batch_size, options)
         chosen_scorings(backend.main, options.score_names)
         evaluates = options.eval_data and backend.saves
         self._eval_data = EvalData(backend, options) if evaluates else None

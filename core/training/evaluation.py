@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ..data.batches import is_generator, open_data
+from ..data.batches import is_generator
 from ..data.data_files import find_data_files
 from ..data.own_files import CLIENT
 from ..data.position import Mark
@@ -34,9 +34,7 @@ class EvalData:
             reading = replace(reading, data_format=None, slots=(), max_bad_lines=0)
         elif options.data_format in ("npz", "parquet") or _is_binary(names):
             reading = replace(reading, data_format=None)  # it is the training data's
-        self._data = open_data(
-            names, backend.feeds, options.batch_size, backend.id_limits, reading, backend.main
-        )
+        self._data = backend.open_data(names, options.batch_size, reading)
         self._names = [
             s.score.name for s in ScoreFetcher(backend.main, options.score_names).scorings
         ]

@@ -1,6 +1,6 @@
 """Embedding tables: which ids they take, where a row lives, and how a trainer reaches it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -9,6 +9,7 @@ import numpy as np
 from ..errors import InputError
 from ..execution.session import Rows
 from ..formats.tensors import Array, numpy_dtype
+from ..ir.dtypes import LOW
 from ..partition.plan import Placement, SplitPlan
 from .gradients import Gradient, scaled
 from .hashed.index import KeyIndex, mixed
@@ -26,6 +27,35 @@ class Push(NamedTuple):
     overflow: bool = False
     # For each hash table, trained or not, how often the batch held each of its `ids`.
     tallies: Tensors = {}  # noqa: RUF012
+
+
+def added(pushes: Sequence[Push]) -> Push:
+    """The sum of some shares of a batch, or of its parameters. Low terms are added in fp32."""
+    total = pushes[0]._replace(gradients={}, ids={}, tallies={})
+    for name in dict.fromkeys(name for push in pushes for name in (*push.gradients, *push.ids)):
+        ids = [push.ids[name] for push in pushes if name in push.ids]
+        gradients = [push.gradients[name] for push in pushes if name in push.gradients]
+        tallies = [push.tallies[name] for push in pushes if name in push.tallies]
+        for terms, sums in ((gradients, total.gradients), (tallies, total.tallies)):
+            if terms[1:] and terms[0].dtype.name in LOW:
+                terms = [term.astype(np.float32) for term in terms]
+            with np.errstate(all="ignore"):
+                if terms and ids:
+                    total.ids[name], sums[name] = summed_rows(ids, terms)
+                elif terms:
+                    sums[name] = np.asarray(sum(terms[1:], terms[0]))
+    return total
+
+
+def summed_rows(rows: Sequence[Array], terms: Sequence[Array]) -> tuple[Array, Array]:
+    """Each row once, with the sum of its terms."""
+    if len(rows) == 1:
+        return rows[0], terms[0]
+    union = np.unique(np.concatenate(rows))
+    total = np.zeros((len(union), *terms[0].shape[1:]), terms[0].dtype)
+    for own, term in zip(rows, terms, strict=True):
+        total[np.searchsorted(union, own)] += term
+    return union, total
 
 
 class TableClient(Protocol):

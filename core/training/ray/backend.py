@@ -54,29 +54,33 @@ class RayBackend(Backend):
     def start(
         self, workload: Workload, given: Mapping[str, Array], checkpoint: Checkpoint | None = None
     ) -> None:
-        plan, seeds, self._done = self._plan, workload.seeds, workload.first
-
-        def files(role: str) -> dict[str, bytes]:
-            return {n: serialise_program(self._split.programs[n]) for n in plan.files(role)}
-
-        roles = enumerate(map(server_role, range(plan.servers)))
-        self._servers = self._host.start(
-            {
-                role: partial(start_server, plan, files(role), role, seeds.role(n))
-                for n, role in roles
-            }
-        )
-        keeps = self._verified is not None
-        trainer = partial(Trainer, plan, files(TRAINER), workload, self._device, keeps)
-        self._trainers = self._host.start(
-            {name: partial(trainer, rank) for rank, name in enumerate(self.trainers)}
-        )
+        self._done = workload.first
+        self._servers, self._trainers = self._start_roles(workload)
         self._host.wait_until_ready()
         self._load(given)
         if checkpoint:
             self._all(self._servers, Server.restore, checkpoint)
             self._all(self._trainers, Trainer.restore, checkpoint)
         self._all(self._trainers, Trainer.begin, self._servers, self.lockstep)
+
+    def _start_roles(
+        self, workload: Workload
+    ) -> tuple[Sequence[Handle[Server]], Sequence[Handle[Trainer]]]:
+        servers = self._host.start(self._server_makers(workload))
+        keeps = self._verified is not None
+        trainer = partial(Trainer, self._plan, self._files(TRAINER), workload, self._device, keeps)
+        makers = {name: partial(trainer, rank) for rank, name in enumerate(self.trainers)}
+        return servers, self._host.start(makers)
+
+    def _server_makers(self, workload: Workload) -> dict[str, Callable[[], Server]]:
+        plan, seeds = self._plan, workload.seeds
+        return {
+            role: partial(start_server, plan, self._files(role), role, seeds.role(n))
+            for n, role in enumerate(map(server_role, range(plan.servers)))
+        }
+
+    def _files(self, role: str) -> dict[str, bytes]:
+        return {n: serialise_program(self._split.programs[n]) for n in self._plan.files(role)}
 
     def run(self, until: int | None) -> Iterator[list[Step]]:
         if not self.lockstep:

@@ -15,7 +15,7 @@ from ..checkpoints import Checkpoint
 from ..hashed.store import HashStore
 from ..hashed.stores import HashStores, StoreSettings
 from ..pieces import write_pieces
-from ..tables import Push, Tensors
+from ..tables import Push, Tensors, added, summed_rows
 from .store import Store
 
 _Answer = TypeVar("_Answer")
@@ -89,6 +89,11 @@ class Server:
 
     def receive(self, rank: int, push: Push) -> None:
         self._pushes[rank] = push
+
+    def combine(self, rank: int, senders: Sequence[int], overflow: bool) -> None:
+        """Makes one push of a trainer of those that the workers of its stages have made."""
+        pushes = [self._pushes.pop(sender) for sender in senders if sender in self._pushes]
+        self._pushes[rank] = added(pushes)._replace(overflow=overflow)
 
     def measure(self, ranks: Sequence[int]) -> Tensors:
         """This server's parts of the norms of those trainers' mean gradient."""
@@ -179,17 +184,10 @@ def _divided(gradient: Array, divisor: float, dtype: np.dtype[Any]) -> Array:
 
 
 def _merged(rows: list[Array], terms: list[Array]) -> tuple[Array, Array]:
-    """Each row once, with the sum of its gradients."""
     if not any(map(len, rows)):
         # Paddle's optimizers do not count a step on an empty tensor.
         return np.zeros(1, np.int64), np.zeros((1, *terms[0].shape[1:]), terms[0].dtype)
-    if len(rows) == 1:
-        return rows[0], terms[0]
-    union = np.unique(np.concatenate(rows))
-    total = np.zeros((len(union), *terms[0].shape[1:]), terms[0].dtype)
-    for own, term in zip(rows, terms, strict=True):
-        total[np.searchsorted(union, own)] += term
-    return union, total
+    return summed_rows(rows, terms)
 
 
 def start_server(
