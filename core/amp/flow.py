@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from functools import cached_property
 
 from ..ir.dataflow import Groups
-from ..ir.dtypes import FP32
+from ..ir.dtypes import FLOATS, FP32
 from ..ir.model import Op, Value
-from ..ir.ports import CARRIERS, CONTROL_FLOW, PortRole, category, role
+from ..ir.ports import CARRIERS, CONTROL_FLOW, PortRole, role
+from ..ops import spec
 
 
 def is_retargetable(op: Op) -> bool:
@@ -33,6 +35,10 @@ class Flow:
         self.ops: list[Op] = []
         self.inputs: dict[Op, list[Value]] = {}
         self.outputs: dict[Op, list[Value]] = {}
+        # The nodes that each op's results are computed from, and those results, whatever dtype
+        # they have. They differ from the edges for a cast and for an unknown op.
+        self.sources: dict[Op, list[Value]] = {}
+        self.results: dict[Op, list[Value]] = {}
         self.readers: dict[Value, list[Op]] = defaultdict(list)
         self.writers: dict[Value, list[Op]] = defaultdict(list)
         # Read through a port that wants the dtype that the tensor has now.
@@ -46,54 +52,56 @@ class Flow:
                 self._add(op)
 
     def _add(self, op: Op) -> None:
-        leader = self.groups.leader
+        leader, role_of, is_cast = self.groups.leader, self._role_of, op.kind == "cast"
         inputs: dict[Value, None] = {}
         outputs: dict[Value, None] = {}
         touches_floats = False
         for port, values in op.inputs.items():
-            for node in (leader(value) for value in values if value.is_float):
-                port_role = self._role_of(op, port)
-                touches_floats |= port_role != "any" or op.kind == "cast"
-                if op.kind == "cast":
-                    self.cast_from.add(node)
-                elif port_role == "compute":
-                    inputs[node] = None
+            for value in values:
+                if value.dtype not in FLOATS:
+                    continue
+                if is_cast:
+                    self.cast_from.add(leader(value))
+                elif (port_role := role_of(op, port)) == "compute":
+                    inputs[leader(value)] = None
                 elif port_role != "any":
-                    self.wanted_as_is.add(node)
-        for port, values in op.outputs.items():
-            for node in (leader(value) for value in values if value.is_float):
-                touches_floats = True
-                if is_retargetable(op) or self._role_of(op, port) == "compute":
-                    outputs[node] = None
+                    self.wanted_as_is.add(leader(value))
                 else:
-                    self.written_as_is.add(node)
-        if inputs or outputs or (touches_floats and (op.kind == "cast" or category(op) is None)):
+                    continue
+                touches_floats = True
+        for port, values in op.outputs.items():
+            for value in values:
+                if value.dtype not in FLOATS:
+                    continue
+                touches_floats = True
+                if role_of(op, port) == "compute" or is_retargetable(op):
+                    outputs[leader(value)] = None
+                else:
+                    self.written_as_is.add(leader(value))
+        is_opaque = is_cast or spec(op.kind) is None
+        if inputs or outputs or (touches_floats and is_opaque):
             self.ops.append(op)
-            self.inputs[op], self.outputs[op] = list(inputs), list(outputs)
+            self.inputs[op] = self.sources[op] = list(inputs)
+            self.outputs[op] = self.results[op] = list(outputs)
             for node in inputs:
                 self.readers[node].append(op)
             for node in outputs:
                 self.writers[node].append(op)
+        if is_opaque:
+            self.sources[op] = [leader(value) for value in op.operands() if value.is_float]
+            self.results[op] = [leader(value) for value in op.results() if value.is_float]
 
-    def sources(self, op: Op) -> list[Value]:
-        """The nodes that the op's results are computed from, whatever their dtype."""
-        if op.kind == "cast" or category(op) is None:
-            return [self.groups.leader(value) for value in op.operands() if value.is_float]
-        return self.inputs[op]
-
-    def results(self, op: Op) -> list[Value]:
-        if op.kind == "cast" or category(op) is None:
-            return [self.groups.leader(value) for value in op.results() if value.is_float]
-        return self.outputs[op]
-
-    def bound_to(self, op: Op) -> list[Value]:
-        """The nodes whose dtype the op must run in: it hands them on, or updates them in place."""
-        if op.kind in CARRIERS:
-            return self.outputs[op] or self.inputs[op]
-        if op.type.endswith("_"):
-            return [node for node in self.outputs[op] if node in self.inputs[op]]
-        return []
+    @cached_property
+    def bound(self) -> dict[Op, list[Value]]:
+        """The nodes whose dtype an op must run in: it hands them on, or updates them in place."""
+        found = {}
+        for op in self.ops:
+            if op.kind in CARRIERS:
+                found[op] = self.outputs[op] or self.inputs[op]
+            elif op.type.endswith("_"):
+                found[op] = [node for node in self.outputs[op] if node in self.inputs[op]]
+        return {op: nodes for op, nodes in found.items() if nodes}
 
     @property
     def has_cycles(self) -> bool:
-        return any(self.groups.is_shared(node) for node in self.writers)
+        return not self.writers.keys().isdisjoint(self.groups.shared)

@@ -9,8 +9,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from ..ir.dataflow import Groups
+from ..ir.dtypes import FLOATS
 from ..ir.model import Op, Value
-from ..ir.ports import FILLS, has_trait, listed_numbers, role
+from ..ir.ports import FILLS, listed_numbers, role
 from ..ops import spec
 
 # In place, these name the tensor that they fill, but do not read it.
@@ -77,23 +78,27 @@ class Assumptions:
     positions: float = 1.0
 
 
-class Magnitudes:
+class Magnitudes(dict[Value, float]):
+    """Any value may be looked up."""
+
     def __init__(
         self, ops: list[Op], groups: Groups, peaks: Mapping[str, float], assumed: Assumptions
     ) -> None:
-        self._leader = groups.leader
+        self._leader, self._shared = groups.leader, groups.shared
         self._peaks, self._ordinary, self._extreme = peaks, assumed.ordinary, assumed.extreme
         self._integers = assumed.positions
-        self._sizes: dict[Value, float] = {}
         has_loops = any(op.kind == "while" for op in ops)
         # A second turn carries what a loop writes late to what it reads early.
         for op in ops * 2 if has_loops else ops:
             if not op.blocks:
-                self._visit(op, groups)
+                self._visit(op)
 
-    def __getitem__(self, value: Value) -> float:
-        node = self._leader(value)
-        return self._sizes[node] if node in self._sizes else self._unwritten(value)
+    def __missing__(self, value: Value) -> float:
+        if value in self._shared:
+            size = self.get(self._leader(value))
+            return self._unwritten(value) if size is None else size
+        size = self[value] = self._unwritten(value)
+        return size
 
     def _unwritten(self, value: Value) -> float:
         if not value.is_float:
@@ -101,16 +106,16 @@ class Magnitudes:
         peak = self._peaks.get(value.name, 1.0) if value.cell.persistable else 1.0
         return 1.0 if self._ordinary[0] <= peak <= self._ordinary[1] else peak
 
-    def _visit(self, op: Op, groups: Groups) -> None:
+    def _visit(self, op: Op) -> None:
         for port, values in op.outputs.items():
-            if op.kind == "cast" or spec(op.kind) is None or role(op.kind, port) == "compute":
+            if role(op.kind, port) == "compute" or op.kind == "cast" or spec(op.kind) is None:
                 for value in values:
-                    size = min(self._estimate(op, value), _HUGE)
-                    node = self._leader(value)
-                    if groups.is_shared(value):
+                    size, node = min(self._estimate(op, value), _HUGE), value
+                    if value in self._shared:
+                        node = self._leader(value)
                         earlier = self._unwritten(node) if node.cell.persistable else 0.0
-                        size = max(size, self._sizes.get(node, earlier))
-                    self._sizes[node] = size
+                        size = max(size, self.get(node, earlier))
+                    self[node] = size
 
     def constant(self, op: Op, name: str) -> float | None:
         """The magnitude of one of the op's constants, if it has that one."""
@@ -120,9 +125,10 @@ class Magnitudes:
         return None if given is None else _peak(given if isinstance(given, tuple) else [given])
 
     def _estimate(self, op: Op, result: Value) -> float:
-        known, kind = spec(op.kind), op.kind
-        if result.dtype == "bool" or has_trait(op, "saturates") or kind in _NORMALISES:
-            return 1.0 if result.is_float or result.dtype == "bool" else self._integers
+        known, kind, is_float = spec(op.kind), op.kind, result.is_float
+        traits = known.traits if known else ()
+        if result.dtype == "bool" or "saturates" in traits or kind in _NORMALISES:
+            return 1.0 if is_float or result.dtype == "bool" else self._integers
         if kind == "cast" or kind in _SEQUENCES:
             return max((self[value] for value in op.operands()), default=1.0)
         operands = [
@@ -130,9 +136,9 @@ class Magnitudes:
             for port, values in op.inputs.items()
             if known is None or role(kind, port) == "compute"
             for value in values
-            if value.is_float == result.is_float and value.dtype != "bool"
+            if (value.dtype in FLOATS) == is_float and value.dtype != "bool"
         ]
-        sizes = [] if kind in _OVERWRITES else [self[value] for value in operands]
+        sizes = [] if kind in _OVERWRITES else list(map(self.__getitem__, operands))
         if kind == "scale" and sizes:
             factor, bias = self.constant(op, "scale"), self.constant(op, "bias") or 0.0
             factor = 1.0 if factor is None else factor
@@ -153,7 +159,7 @@ class Magnitudes:
             return sizes[0] / sizes[1] if sizes[1] and shrinks else sizes[0]
         if kind == "cumsum" and sizes and self._integers > 1:
             return sizes[0] * (summed_length(op) or self._integers)
-        if has_trait(op, "contraction"):
+        if "contraction" in traits:
             return self._contraction(op, operands)
         if kind in ("sqrt", "square", "pow") and sizes:
             power = {"sqrt": 0.5, "square": 2.0}.get(kind) or scalar(op, "y") or 1.0
@@ -166,11 +172,11 @@ class Magnitudes:
             # A floor far below zero, or a ceiling far above it, never becomes the result.
             sign = 1 if kind == "minimum" else -1
             sizes = [self[v] for v in operands if (exact(v) or 0.0) * sign <= 0] or sizes
-        names = known.constants if known else ()
-        constants = [size for name in names if (size := self.constant(op, name)) is not None]
-        if sizes and not has_trait(op, "moves"):
-            constants = [size for size in constants if size > 1]
-        return max(sizes + constants, default=1.0 if result.is_float else self._integers)
+        takes_any = not sizes or "moves" in traits
+        for name in known.constants if known else ():
+            if (size := self.constant(op, name)) is not None and (takes_any or size > 1):
+                sizes.append(size)
+        return max(sizes) if sizes else 1.0 if is_float else self._integers
 
     def _contraction(self, op: Op, operands: list[Value]) -> float:
         biases = [*op.inputs.get("bias", ()), *op.inputs.get("residual_param", ())]
@@ -179,7 +185,7 @@ class Magnitudes:
             is_extreme = not self._extreme[0] <= self[value] <= self._extreme[1]
             if value not in biases and (value.cell.persistable or is_extreme):
                 size *= self[value]
-        return max([size, *(self[bias] for bias in biases)])
+        return max([size, *map(self.__getitem__, biases)])
 
 
 def _is_deviation(value: Value) -> bool:

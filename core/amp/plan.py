@@ -2,14 +2,14 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ..ir.model import Format, Op, Value
 from ..ir.ports import PortRole, has_trait
 from ..targets import Fusion, Target
 
 
-@dataclass(frozen=True)
-class Reason:
+class Reason(NamedTuple):
     """`code` names the kind of reason for scripts; `text` says it of one op, for people."""
 
     code: str
@@ -56,9 +56,9 @@ class Plan:
     warnings: list[str] = field(default_factory=list)
 
     def role(self, op: Op, port: str) -> PortRole:
-        if (op, port) in self.low_ports:
+        if self.low_ports and (op, port) in self.low_ports:
             return "compute"
-        role = self.target.role(op, port)
+        role = self.target.role(op.kind, port)
         if role == "any" and has_trait(op, "shape_only"):
             # Its kernel is still chosen by the operand's dtype.
             return role if self.target.reads_shape(op, self.format, self.dtype) else "own"

@@ -100,7 +100,7 @@ def make_plan(program: Program, options: ConvertOptions, context: Context) -> Pl
 
 def is_converted(program: Program) -> bool:
     """Whether ampify has put casts to or from low precision into this program."""
-    casts = (op for op in program.walk() if op.added and op.kind == "cast")
+    casts = (op for op in program.walk() if op.kind == "cast" and op.added)
     return any(value.dtype in LOW for op in casts for value in (*op.operands(), *op.results()))
 
 
@@ -187,7 +187,7 @@ def _propagate_backward(
 ) -> None:
     flow, constants = assignment.flow, dict[Op, None]()
     for op in (op for op in flow.ops if op in backward and op not in assignment.kept):
-        sources = flow.sources(op)
+        sources = flow.sources[op]
         if partner := forward_of.get(op):
             if partner in assignment.low:
                 assignment.low[op] = Reason(

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import IntEnum
+from typing import Final, Literal
 
 from ..ir.model import Op, Value
 from ..ir.ports import CARRIERS, category, has_trait
@@ -14,12 +14,11 @@ from .policy import Setting
 _MOST_TURNS = 8
 
 
-class Precision(IntEnum):
-    """Weights and constants are free: they take the precision that their readers want."""
-
-    FREE = 0
-    LOW = 1
-    HIGH = 2
+# Weights and constants are free: they take the precision that their readers want.
+Precision = Literal[0, 1, 2]
+_FREE: Final = 0
+_LOW: Final = 1
+_HIGH: Final = 2
 
 
 @dataclass
@@ -55,38 +54,34 @@ class Assignment:
         if not self.can_change(node):
             return False
         if writers := self.flow.writers.get(node):
-            return all(op in self.low for op in writers)
+            return all(map(self.low.__contains__, writers))
         readers = self.flow.readers.get(node, ())
         return (
             bool(readers)
-            and all(op in self.low for op in readers)
+            and all(map(self.low.__contains__, readers))
             and not self.is_wanted_as_is(node)
         )
 
 
 def propagate(assignment: Assignment, high_inputs: set[Value]) -> None:
-    flow = assignment.flow
-    precisions = dict.fromkeys(high_inputs | flow.written_as_is, Precision.HIGH)
-    precisions.update((n, Precision.HIGH) for n in assignment.fixed if flow.groups.is_shared(n))
+    flow, shared = assignment.flow, assignment.flow.groups.shared
+    high = high_inputs | flow.written_as_is | (assignment.fixed & shared)
+    precisions: dict[Value, Precision] = dict.fromkeys(high, _HIGH)
     chosen: dict[Op, tuple[Precision, Reason | None]] = {}
-    for _ in range(_MOST_TURNS if flow.has_cycles else 1):
+    for _turn in range(_MOST_TURNS if flow.has_cycles else 1):
         before = dict(precisions)
         for op in flow.ops:
-            chosen[op] = _choose(op, assignment, precisions)
+            precision, _ = chosen[op] = _choose(op, assignment, precisions)
             for node in flow.outputs[op]:
-                earlier = (
-                    precisions.get(node, Precision.FREE)
-                    if flow.groups.is_shared(node)
-                    else Precision.FREE
-                )
-                precisions[node] = max(chosen[op][0], earlier)
+                if node not in shared or precision >= precisions.get(node, _FREE):
+                    precisions[node] = precision
         if precisions == before:
             break
     for op, (precision, reason) in chosen.items():
         if reason is not None:
-            (assignment.low if precision is Precision.LOW else assignment.kept)[op] = reason
+            (assignment.low if precision == _LOW else assignment.kept)[op] = reason
     for op in reversed(flow.ops):
-        if chosen[op][0] is Precision.FREE:
+        if chosen[op][0] == _FREE:
             follow_readers(op, assignment, precisions)
     bind(assignment)
 
@@ -96,27 +91,27 @@ def _choose(
 ) -> tuple[Precision, Reason | None]:
     flow, setting = assignment.flow, assignment.settings[op]
     if op in assignment.kept:
-        return Precision.HIGH, assignment.kept[op]
-    if any(precisions.get(node) is Precision.HIGH for node in flow.bound_to(op)):
-        return Precision.HIGH, _SHARED
+        return _HIGH, assignment.kept[op]
+    if op in flow.bound and _HIGH in map(precisions.get, flow.bound[op]):
+        return _HIGH, _SHARED
     if setting.fused and category(op) != "white":
-        return Precision.LOW, Reason("fused", f"the runtime fuses it into {setting.fused}")
+        return _LOW, Reason("fused", f"the runtime fuses it into {setting.fused}")
     if assignment.is_white(op):
         whose = "your" if setting.listed else "the"
-        return Precision.LOW, Reason("white-list", f"{op.type} is on {whose} white list")
-    sources = flow.sources(op)
-    high = [node for node in sources if precisions.get(node) is Precision.HIGH]
-    has_low = any(precisions.get(node) is Precision.LOW for node in sources)
+        return _LOW, Reason("white-list", f"{op.type} is on {whose} white list")
+    sources = flow.sources[op]
+    read = list(map(precisions.get, sources))
+    high, has_low = read.count(_HIGH), _LOW in read
     if not high and not has_low:
-        return Precision.FREE, None
+        return _FREE, None
     if has_low and not (high and setting.promote):
-        return Precision.LOW, Reason("follows", f"it reads a {assignment.dtype} tensor")
+        return _LOW, Reason("follows", f"it reads a {assignment.dtype} tensor")
     # Rearranging in fp32 is exact, and leaves the cast to an op that gains from it.
     merely_moves = op.kind in CARRIERS or op.kind == "cast" or has_trait(op, "moves")
-    gains = not merely_moves or len(flow.outputs[op]) > len(high)
+    gains = not merely_moves or len(flow.outputs[op]) > high
     if setting.level == "O2" and not setting.promote and gains:
-        return Precision.LOW, Reason("level", "O2 lowers every op that has a kernel")
-    return Precision.HIGH, reads_fp32(high[0])
+        return _LOW, Reason("level", "O2 lowers every op that has a kernel")
+    return _HIGH, reads_fp32(sources[read.index(_HIGH)])
 
 
 def reads_fp32(node: Value) -> Reason:
@@ -137,11 +132,8 @@ def follow_readers(op: Op, assignment: Assignment, precisions: Mapping[Value, Pr
         readers = [reader for reader in flow.readers.get(node, ()) if reader is not op]
         if not assignment.can_change(node):
             wishes.append(False)
-        elif (
-            flow.groups.is_shared(node)
-            and precisions.get(node, Precision.FREE) is not Precision.FREE
-        ):
-            wishes.append(precisions[node] is Precision.LOW)
+        elif flow.groups.is_shared(node) and precisions.get(node, _FREE) != _FREE:
+            wishes.append(precisions[node] == _LOW)
         elif readers or assignment.is_wanted_as_is(node):
             wishes.append(
                 not assignment.is_wanted_as_is(node) and all(r in assignment.low for r in readers)
@@ -162,8 +154,8 @@ def bind(assignment: Assignment) -> None:
     """An op that works on a tensor in place cannot be given a cast copy of it."""
     flow = assignment.flow
     bound: dict[Value, list[Op]] = {}
-    for op in flow.ops:
-        for node in flow.bound_to(op):
+    for op, nodes in flow.bound.items():
+        for node in nodes:
             bound.setdefault(node, []).append(op)
     pending = list(bound)
     while pending:

@@ -25,8 +25,8 @@ Rule = Callable[[Op, Setting, Purpose], Reason | None]
 
 
 def other_dtype(op: Op, setting: Setting, purpose: Purpose) -> Reason | None:
-    dtypes = {str(value.dtype) for value in compute_inputs(op) + compute_outputs(op)} - {FP32}
-    if not dtypes:
+    values = compute_inputs(op) + compute_outputs(op)
+    if not (dtypes := {str(value.dtype) for value in values if value.dtype != FP32}):
         return None
     code = "already-low" if dtypes <= LOW else "other-dtype"
     return Reason(code, f"{op.type} already runs in {min(dtypes)}")
@@ -58,7 +58,7 @@ def unknown_op(op: Op, setting: Setting, purpose: Purpose) -> Reason | None:
 
 def missing_kernel(op: Op, setting: Setting, purpose: Purpose) -> Reason | None:
     missing = purpose.target.missing_kernel(op, purpose.format, purpose.dtype)
-    if category(op) == "structure" or missing is None:
+    if missing is None or category(op) == "structure":
         return None
     return Reason("no-kernel", f"{op.type} has no {purpose.dtype} {missing}")
 
@@ -102,4 +102,7 @@ RULES: tuple[Rule, ...] = (
 
 
 def reason_to_keep(op: Op, setting: Setting, purpose: Purpose) -> Reason | None:
-    return next((reason for rule in RULES if (reason := rule(op, setting, purpose))), None)
+    for rule in RULES:
+        if reason := rule(op, setting, purpose):
+            return reason
+    return None

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain
 
 from ..ir.model import Op, Value
 from ..ir.ports import has_trait
@@ -12,7 +13,7 @@ from .propagation import Assignment, bind
 
 def trim(assignment: Assignment, ruled: Collection[Op]) -> None:
     """`ruled` are the ops that a rule keeps in fp32."""
-    for island in list(_islands(assignment)):
+    for island in list(_islands(assignment)) if ruled else ():
         if not any(map(assignment.is_white, island)) and (
             cause := _neighbour(island, assignment, ruled)
         ):
@@ -21,11 +22,8 @@ def trim(assignment: Assignment, ruled: Collection[Op]) -> None:
                 assignment.keep(op, Reason("saves-casts", text, cause))
     tally = _Tally(assignment)
     for op in (*reversed(assignment.flow.ops), *assignment.flow.ops):
-        if (
-            op in assignment.low
-            and not assignment.is_white(op)
-            and not assignment.flow.bound_to(op)
-        ):
+        may_gain = op in tally.beside_casts and op in assignment.low
+        if may_gain and not assignment.is_white(op) and op not in assignment.flow.bound:
             tally.raise_if_cheaper(op)
     _lower_lookups(assignment, ruled)
     bind(assignment)
@@ -38,12 +36,14 @@ def _lower_lookups(assignment: Assignment, ruled: Collection[Op]) -> None:
         if not node.cell.persistable or flow.writers.get(node):
             continue
         high = [op for op in readers if op not in assignment.low]
+        if not 0 < len(high) < len(readers):
+            continue
         can_store = assignment.can_change(node) and not assignment.is_wanted_as_is(node)
         only_pick = all(
             has_trait(op, "moves") and op not in ruled and flow.inputs[op] == [node] for op in high
         )
         picked = sum(_least_size(out) for op in high for out in flow.outputs[op])
-        if can_store and only_pick and len(high) < len(readers) and picked < _least_size(node):
+        if can_store and only_pick and picked < _least_size(node):
             text = f"casting what it picks out of {node.name} costs less than casting all of that"
             for op in high:
                 del assignment.kept[op]
@@ -63,7 +63,7 @@ def _islands(assignment: Assignment) -> Iterator[list[Op]]:
             seen.add(start)
             island = [start]
             for op in island:
-                for node in flow.sources(op) + flow.outputs[op]:
+                for node in flow.sources[op] + flow.outputs[op]:
                     if node not in seen:
                         seen.add(node)
                         beside = (*flow.readers.get(node, ()), *flow.writers.get(node, ()))
@@ -91,8 +91,22 @@ class _Tally:
 
     def __init__(self, assignment: Assignment) -> None:
         self.assignment, self.flow = assignment, assignment.flow
-        self.low_readers = Counter(node for op in assignment.low for node in self.flow.inputs[op])
-        self.low_writers = Counter(node for op in assignment.low for node in self.flow.outputs[op])
+        flow, low = self.flow, assignment.low
+        self.low_readers = Counter(chain.from_iterable(map(flow.inputs.__getitem__, low)))
+        self.low_writers = Counter(chain.from_iterable(map(flow.outputs.__getitem__, low)))
+        # Only these can save a cast by changing sides.
+        self.beside_casts: set[Op] = set()
+        self._noted: set[Value] = set()
+        high = [op for op in flow.ops if op not in low]
+        self._note(node for op in high for node in flow.inputs[op] + flow.outputs[op])
+        self._note({*assignment.fixed, *flow.written_as_is, *flow.wanted_as_is, *flow.cast_from})
+
+    def _note(self, nodes: Iterable[Value]) -> None:
+        """Takes note of nodes that something has or wants in fp32. No other needs a cast."""
+        for node in set(nodes) - self._noted:
+            self._noted.add(node)
+            self.beside_casts.update(self.flow.readers.get(node, ()))
+            self.beside_casts.update(self.flow.writers.get(node, ()))
 
     def casts(self, node: Value) -> int:
         reads, writes = self.low_readers[node], self.low_writers[node]
@@ -120,6 +134,7 @@ class _Tally:
             self.assignment.keep(
                 op, Reason("saves-casts", "lowering it would only add casts", cause)
             )
+            self._note(nodes)
         else:
             self.low_readers.update(inputs)
             self.low_writers.update(outputs)

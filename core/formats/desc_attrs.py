@@ -36,11 +36,11 @@ _DTYPE_NAMES = frozenset({"dtype", "in_dtype", "out_dtype"})
 _UNSET_DTYPE = -1
 
 
-def decode(op_desc: Any, renames: Mapping[str, str]) -> tuple[dict[str, Any], list[Any]]:
+def decode(saved: list[Any], renames: Mapping[str, str]) -> tuple[dict[str, Any], list[Any]]:
     """An op's attributes by their IR names, and apart from them those that name blocks or vars."""
     attrs: dict[str, Any] = {}
     references = []
-    for attr in op_desc.attrs:
+    for attr in saved:
         name, kind = attr.name, attr.type
         if not name or not isinstance(name, str):
             raise MalformedError("an attribute has no name")
@@ -51,7 +51,7 @@ def decode(op_desc: Any, renames: Mapping[str, str]) -> tuple[dict[str, Any], li
         elif name == "op_callstack":
             continue
         elif kind in _REPEATED:
-            value = tuple(getattr(attr, _REPEATED[kind]))
+            value = tuple(getattr(attr, _REPEATED[kind])[:])
         elif kind == SCALAR:
             value = _scalar(attr.scalar)
         elif kind == SCALARS:
@@ -60,7 +60,8 @@ def decode(op_desc: Any, renames: Mapping[str, str]) -> tuple[dict[str, Any], li
             references.append(attr)
             continue
         attrs[renames.get(name, name)] = value
-    _prefer_exact_value(attrs)
+    if "str_value" in attrs:
+        _prefer_exact_value(attrs)
     return attrs, references
 
 
@@ -71,7 +72,7 @@ def _scalar(scalar: Any) -> Any:
 
 def _prefer_exact_value(attrs: dict[str, Any]) -> None:
     # fill_constant's kernel reads `str_value`, and `value` only where that is empty.
-    text = attrs.pop("str_value", None)
+    text = attrs.pop("str_value")
     if text and isinstance(text, str):
         try:
             attrs["value"] = float(text)

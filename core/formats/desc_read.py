@@ -1,18 +1,19 @@
 """ProgramDesc bytes to the IR."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
 from .. import ops as op_tables
-from ..ir.model import Block, Cell, Op, Ports, Program, Value
+from ..ir.model import Block, Cell, Form, Op, Ports, Program, Value
 from . import desc_attrs
 from .desc_fluid import upgrade_variable
 from .desc_schema import DTYPES, EMPTY_NAME, FORMS, tensor_of
 from .desc_stored import stored_weights
-from .desc_wire import parse_op, split_ops
+from .desc_wire import Bytes, parse_op, split_ops
 from .limits import RANK, Budget, MalformedError
 
 # For each control-flow op: its kind, and its ports for the condition and for what the block reads.
@@ -25,7 +26,7 @@ CONTROL_FLOW = {
 
 @dataclass(slots=True)
 class OpSource:
-    data: bytes
+    data: Bytes
     attrs: dict[str, Any]
     # What `signature` gave for the op as it was read, if that says whether it has changed.
     signature: object = None
@@ -33,10 +34,22 @@ class OpSource:
     captured: tuple[set[str], set[str]] | None = None
 
 
-@dataclass(slots=True)
+class Declared(NamedTuple):
+    """A variable's type, in the order of a Value's fields."""
+
+    dtype: str | None
+    shape: tuple[int, ...] | None
+    form: Form
+    lod_level: int = 0
+
+
+@dataclass(eq=False, slots=True)
 class VarSource:
     message: Any
     block: int
+    type: Declared
+    # Its name, and whether it is persistable and a parameter.
+    traits: tuple[str, bool, bool] | None = None
     used: bool = False
 
 
@@ -48,7 +61,7 @@ class ProgramSource:
     declared: list[list[Cell]]
     reached: set[int]
     # The ops of the blocks that no op runs.
-    unreached: dict[int, list[bytes]]
+    unreached: dict[int, list[Bytes]]
 
 
 def read_desc(data: bytes) -> Program:
@@ -60,10 +73,14 @@ def read_desc(data: bytes) -> Program:
 
 def signature(op: Op) -> object:
     """All that an op without blocks has besides its attributes."""
-    ports = (*op.inputs.items(), ("", ()), *op.outputs.items())
-    return op.type, *(
-        name for port, values in ports for name in (port, *(v.name for v in values), 0)
-    )
+    parts: list[str | None] = [op.type]
+    for ports in (op.inputs, op.outputs):
+        for port, values in ports.items():
+            parts += None, port
+            for value in values:
+                parts.append(value.cell.name)
+        parts.append(None)
+    return parts
 
 
 class _Reader:
@@ -73,7 +90,7 @@ class _Reader:
         if not self.ops:
             raise MalformedError("it has no blocks")
         self.message = message
-        self.types: dict[Cell, Value] = {}
+        self.types: dict[bytes, Declared] = {}
         self.persistent: dict[str, Cell] = {}
         self.is_early_fluid = False
         self.declared = [self._declare(index, block) for index, block in enumerate(message.blocks)]
@@ -86,8 +103,8 @@ class _Reader:
         body = self._block(0, [], 0)
         # Early Fluid left the optimizer's state declared, and saved only what the ops read.
         for cell in () if self.is_early_fluid else self.persistent.values():
-            if not cell.source.used and self.types[cell].form != "other":
-                self.inputs.append(self.types[cell].again())
+            if not cell.source.used and cell.source.type.form != "other":
+                self.inputs.append(Value(cell, *cell.source.type))
         unreached = {n: ops for n, ops in enumerate(self.ops) if n not in self.reached}
         source = ProgramSource(self.message, self.declared, self.reached, unreached)
         program = Program("desc", body, self.inputs, source)
@@ -100,7 +117,7 @@ class _Reader:
             raise MalformedError(f"block {index} is not numbered {index}")
         if index and not 0 <= block.parent_idx < index:
             raise MalformedError(f"block {index} does not lie inside an earlier block")
-        return [self._cell(index, var) for var in block.vars]
+        return [self._cell(index, var) for var in block.vars[:]]
 
     def _cell(self, index: int, var: Any) -> Cell:
         if not var.HasField("type"):
@@ -110,10 +127,13 @@ class _Reader:
         # Sub-blocks declare the weights that they use once more.
         if persistable and name in self.persistent:
             return self.persistent[name]
-        cell = Cell(name, persistable, var.is_parameter, VarSource(var, index))
+        # Most variables share their type with many others.
+        spelt, traits = var.type.SerializeToString(), (name, persistable, var.is_parameter)
+        if spelt not in self.types:
+            self.types[spelt] = _declared(name, var.type)
+        cell = Cell(*traits, VarSource(var, index, self.types[spelt], traits))
         if persistable:
             self.persistent[name] = cell
-        self.types[cell] = declared_type(cell, var.type)
         return cell
 
     def _enclosing(self, index: int) -> Iterator[int]:
@@ -143,70 +163,85 @@ class _Reader:
 
     def _find(self, name: str, scopes: list[dict[str, Cell]], port: str = "") -> Cell:
         for scope in scopes:
-            if name in scope:
-                scope[name].source.used = True
-                return scope[name]
+            if cell := scope.get(name):
+                cell.source.used = True
+                return cell
         # A DataLoader's queue lives in the process that built the program, and is not declared.
         if name != EMPTY_NAME and port != "blocking_queue":
             raise MalformedError(f"an op uses {name!r}, which the program does not declare")
-        cell = Cell(name, source=VarSource(None, -1))
-        self.types[cell] = Value(cell, None, form="none")
-        return cell
+        return Cell(name, source=VarSource(None, -1, Declared(None, None, "none")))
 
     def _read(self, cell: Cell) -> Value:
-        if cell not in self.current:
-            self.current[cell] = self.types[cell].again()
-            if self.types[cell].form != "none":
-                self.inputs.append(self.current[cell])
-        return self.current[cell]
+        if (value := self.current.get(cell)) is None:
+            value = self._write(cell)
+            if value.form != "none":
+                self.inputs.append(value)
+        return value
 
     def _write(self, cell: Cell) -> Value:
-        self.current[cell] = self.types[cell].again()
-        return self.current[cell]
+        value = self.current[cell] = Value(cell, *cell.source.type)
+        return value
 
-    def _cells(
-        self, ports: Any, renames: Mapping[str, str], scopes: list[dict[str, Cell]]
-    ) -> dict[str, list[Cell]]:
-        found = {}
+    def _ports(
+        self,
+        ports: list[Any],
+        renames: Mapping[str, str],
+        scopes: list[dict[str, Cell]],
+        access: Callable[[Cell], Value],
+    ) -> Ports:
+        found: Ports = {}
         for port in ports:
-            names = port.arguments
-            if names:
-                self.budget.spend(values=len(names))
-                cells = [self._find(name, scopes, port.parameter) for name in names]
-                parameter = _text(port.parameter)
-                found[renames.get(parameter, parameter)] = cells
+            if count := len(names := port.arguments):
+                self.budget.spend(values=count)
+                parameter = port.parameter
+                values = found[renames.get(parameter) or _text(parameter)] = []
+                for name in names[:]:
+                    values.append(access(self._find(name, scopes, parameter)))
         return found
 
-    def _op(self, data: bytes, scopes: list[dict[str, Cell]], depth: int) -> Op:
+    def _op(self, data: Bytes, scopes: list[dict[str, Cell]], depth: int) -> Op:
         message = parse_op(data, self.budget)
+        # Slices, since protobuf ends a loop over a field by raising, which costs more than a copy.
+        saved, reads, writes = message.attrs[:], message.inputs[:], message.outputs[:]
+        self.budget.spend(attributes=len(saved) + len(reads) + len(writes))
         op_type = _text(message.type)
         if not op_type:
             raise MalformedError("an op has no type")
         known = None if op_type in CONTROL_FLOW else op_tables.desc_signature(op_type)
-        attrs, references = desc_attrs.decode(message, known.attrs if known else {})
+        attrs, references = desc_attrs.decode(saved, known.attrs if known else {})
         scope = str(attrs.pop("op_namescope", ""))
-        source = OpSource(data, dict(attrs))
-        indices = referenced_blocks(references)
+        source = OpSource(data, attrs.copy())
+        indices = referenced_blocks(references) if references else []
         if op_type in CONTROL_FLOW:
             op = self._control_flow(message, indices, scopes, depth, source)
             op.attrs, op.scope = attrs, scope
             return op
-        read = self._cells(message.inputs, known.inputs if known else {}, scopes)
+        is_interface = op_type in ("feed", "fetch")
+        if is_interface:
+            reads, writes = self._without_holder(op_type, reads, writes, scopes)
+        inputs = self._ports(reads, known.inputs if known else {}, scopes, self._read)
         for attr in references:
-            names = [attr.var_name] if attr.type == desc_attrs.VAR else attr.vars_name
-            if names:
-                read[f"@{attr.name}"] = [self._find(name, scopes) for name in names]
-        written = self._cells(message.outputs, known.outputs if known else {}, scopes)
-        if op_type in ("feed", "fetch"):
-            _drop_holder(op_type, *((read, written) if op_type == "feed" else (written, read)))
-        inputs: Ports = {port: [self._read(c) for c in cells] for port, cells in read.items()}
-        blocks = [self._block(index, scopes, depth + 1) for index in indices]
-        outputs: Ports = {port: [self._write(c) for c in cells] for port, cells in written.items()}
+            if names := [attr.var_name] if attr.type == desc_attrs.VAR else attr.vars_name:
+                inputs[f"@{attr.name}"] = [self._read(self._find(name, scopes)) for name in names]
+        blocks = [self._block(index, scopes, depth + 1) for index in indices] if indices else []
+        outputs = self._ports(writes, known.outputs if known else {}, scopes, self._write)
         kind = known.kind if known else unknown_kind(op_type)
         op = Op(kind, op_type, inputs, outputs, attrs, scope, blocks, source)
-        if not blocks and op_type not in ("feed", "fetch"):
+        if is_interface:
+            _check_interface(op)
+        elif not blocks:
             source.signature = signature(op)
         return op
+
+    def _without_holder(
+        self, op_type: str, reads: list[Any], writes: list[Any], scopes: list[dict[str, Cell]]
+    ) -> tuple[list[Any], list[Any]]:
+        """Leaves out the list that feed ops read and fetch ops fill, which PIR does not have."""
+        ports = reads if op_type == "feed" else writes
+        names = list(islice((name for port in ports for name in port.arguments), 2))
+        if [self._find(name, scopes).source.type.form for name in names] != ["other"]:
+            raise _not_joined(op_type)
+        return ([], writes) if op_type == "feed" else (reads, [])
 
     def _control_flow(
         self,
@@ -244,15 +279,15 @@ class _Reader:
         return Op(kind, message.type, inputs, outputs, blocks=[block], source=source)
 
 
-def declared_type(cell: Cell, var_type: Any) -> Value:
+def _declared(name: str, var_type: Any) -> Declared:
     form = FORMS.get(var_type.type)
     if form is None:
-        return Value(cell, None, form="other")
+        return Declared(None, None, "other")
     tensor = tensor_of(var_type)
     if len(tensor.dims) > RANK:
-        raise MalformedError(f"{cell.name!r} has more than {RANK} dimensions")
+        raise MalformedError(f"{name!r} has more than {RANK} dimensions")
     dtype = DTYPES.get(tensor.data_type) if tensor.HasField("data_type") else None
-    return Value(cell, dtype, tuple(tensor.dims), form, var_type.lod_tensor.lod_level)
+    return Declared(dtype, tuple(tensor.dims), form, var_type.lod_tensor.lod_level)
 
 
 def referenced_blocks(attrs: Any) -> list[int]:
@@ -270,16 +305,14 @@ def unknown_kind(op_type: str) -> str:
     return f"desc.{op_type}" if op_tables.spec(op_type) else op_type
 
 
-def _drop_holder(
-    op_type: str, holder: dict[str, list[Cell]], tensor: dict[str, list[Cell]]
-) -> None:
-    """Leaves out the list that feed ops read and fetch ops fill, which PIR does not have."""
-    lists = [cell.source.message for cells in holder.values() for cell in cells]
-    is_list = [var is not None and var.type.type not in FORMS for var in lists]
-    sizes = {port: len(cells) for port, cells in tensor.items()}
-    if is_list != [True] or sizes != {"out" if op_type == "feed" else "x": 1}:
-        raise MalformedError(f"a {op_type} op does not join one tensor to the {op_type} list")
-    holder.clear()
+def _check_interface(op: Op) -> None:
+    sizes = [{port: len(values) for port, values in p.items()} for p in (op.inputs, op.outputs)]
+    if sizes != ([{}, {"out": 1}] if op.type == "feed" else [{"x": 1}, {}]):
+        raise _not_joined(op.type)
+
+
+def _not_joined(op_type: str) -> MalformedError:
+    return MalformedError(f"a {op_type} op does not join one tensor to the {op_type} list")
 
 
 def _text(value: str | bytes) -> str:

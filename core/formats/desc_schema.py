@@ -50,13 +50,14 @@ def _message_classes() -> dict[str, Any]:
     pool.Add(file)
     return {
         name: message_factory.GetMessageClass(pool.FindMessageTypeByName(f"ampify.{name}"))
-        for name in ("ProgramDesc", "OpDesc", "TensorDesc")
+        for name in ("ProgramDesc", "OpDesc", "VarType", "TensorDesc")
     }
 
 
 _CLASSES = _message_classes()
 ProgramDesc: Any = _CLASSES["ProgramDesc"]
 OpDesc: Any = _CLASSES["OpDesc"]
+VarType: Any = _CLASSES["VarType"]
 TensorDesc: Any = _CLASSES["TensorDesc"]
 
 DTYPES = {

@@ -1,17 +1,18 @@
 """The IR to ProgramDesc bytes. Whatever is unchanged is copied from the message that was read."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from .. import ops as op_tables
 from ..ir.dtypes import FP32
-from ..ir.model import Block, Cell, Op, Ports, Program, Value
+from ..ir.model import Block, Cell, Form, Op, Ports, Program, Value
 from . import desc_attrs
 from .desc_read import (
     CONTROL_FLOW,
     OpSource,
     ProgramSource,
-    declared_type,
+    VarSource,
     referenced_blocks,
     signature,
 )
@@ -25,10 +26,11 @@ from .desc_schema import (
     STEP_SCOPES,
     OpDesc,
     ProgramDesc,
+    VarType,
     tensor_of,
 )
 from .desc_stored import stored_weights
-from .desc_wire import join_ops
+from .desc_wire import Bytes, join_ops
 
 
 def write_desc(program: Program) -> bytes:
@@ -47,7 +49,9 @@ class _Writer:
         # Variables that only ProgramDesc needs, which the IR leaves out: name and VarType.
         self.plumbing: dict[str, int] = {}
         declared = self.source.declared if self.source else []
-        self.originals = {id(cell.source) for cells in declared for cell in cells}
+        self.originals = {cell.source for cells in declared for cell in cells}
+        # The cells that the source declares, as far as they have been seen.
+        self.declared: set[Cell] = set()
 
     def write(self) -> bytes:
         if self.source:
@@ -69,8 +73,9 @@ class _Writer:
         """Numbers the blocks, and finds the one that must declare each cell."""
         index = self.index[block]
         for op in block.ops:
-            for value in (*op.operands(), *op.results()):
-                self._note(value, index)
+            for value in op.operands() + op.results():
+                if value.cell not in self.declared:
+                    self._note(value, index)
             for inner in op.blocks:
                 if self.source and inner.source in self.source.reached:
                     self.index[inner] = inner.source
@@ -84,7 +89,8 @@ class _Writer:
         if value.form == "none":
             return
         self.types.setdefault(cell, value)
-        if id(cell.source) in self.originals:
+        if cell.source in self.originals:
+            self.declared.add(cell)
             self.homes[cell] = cell.source.block
             return
         home = 0 if cell.persistable else self.homes.get(cell, index)
@@ -92,7 +98,7 @@ class _Writer:
             home, index = min(home, index), self.message.blocks[max(home, index)].parent_idx
         self.homes[cell] = home
 
-    def _op(self, op: Op) -> bytes:
+    def _op(self, op: Op) -> Bytes:
         source: OpSource | None = op.source
         if source and op.attrs == source.attrs and signature(op) == source.signature:
             return source.data
@@ -149,21 +155,24 @@ class _Writer:
             desc_attrs.encode(message, "is_scalar_condition", True)
 
     def _declare(self) -> None:
-        live = {id(cell.source): cell for cell in self.types if id(cell.source) in self.originals}
+        live = {cell.source: cell for cell in self.types if cell in self.declared}
+        added = {
+            cell: home for cell, home in self.homes.items() if live.get(cell.source) is not cell
+        }
         in_use = {(cell.name, home) for cell, home in self.homes.items()}
         for index, cells in enumerate(self.source.declared if self.source else []):
             variables = self.message.blocks[index].vars
-            dropped = []
-            for position, original in enumerate(cells):
-                if cell := live.get(id(original.source)):
-                    self._set_var(variables[position], cell)
-                elif _is_gone(original) or (original.name, index) in in_use:
-                    dropped.append(position)
-            for position in reversed(dropped):
-                del variables[position]
-        for cell, home in self.homes.items():
-            if live.get(id(cell.source)) is not cell:
-                self._set_var(self.message.blocks[home].vars.add(), cell)
+            unused = []
+            for position, (original, var) in enumerate(zip(cells, variables[:], strict=True)):
+                if cell := live.get(original.source):
+                    self._update_var(var, cell)
+                else:
+                    unused.append((position, original))
+            for position, original in reversed(unused):
+                if _is_gone(original) or (original.name, index) in in_use:
+                    del variables[position]
+        for cell, home in added.items():
+            self._add_var(self.message.blocks[home].vars.add(name=cell.name), cell)
         top = self.message.blocks[0].vars
         if self.plumbing:
             present = {var.name for var in top}
@@ -171,31 +180,47 @@ class _Writer:
                 if name not in present:
                     top.add(name=name, persistable=var_type != STEP_SCOPES).type.type = var_type
 
-    def _set_var(self, var: Any, cell: Cell) -> None:
-        value = self.types[cell]
-        is_new = not var.HasField("name")
-        var.name = cell.name
-        if cell.persistable != (cell.source.message if not is_new else var).persistable:
-            var.persistable = cell.persistable
-        if var.is_parameter != cell.is_parameter:
-            var.is_parameter = cell.is_parameter
-        if is_new and cell in self.feeds:
-            var.need_check_feed = True
+    def _update_var(self, var: Any, cell: Cell) -> None:
+        source: VarSource = cell.source
+        value, old = self.types[cell], source.type
+        if (cell.name, cell.persistable, cell.is_parameter) != source.traits:
+            var.name = cell.name
+            _set_flags(var, cell)
         if value.form == "other":
-            if is_new:
-                var.type.type = cell.source.message.type.type if cell.source else RAW
             return
-        if not is_new:
-            old = declared_type(cell, cell.source.message.type)
-            if (old.dtype, old.shape, old.form) == (value.dtype, value.shape, value.form):
-                return
-        var.type.Clear()
-        var.type.type = FORM_CODES[value.form]
-        tensor = tensor_of(var.type)
-        tensor.data_type = DTYPE_CODES[value.dtype or "float32"]
-        tensor.dims.extend(value.shape or ())
-        if var.type.type == DENSE:
-            var.type.lod_tensor.lod_level = value.lod_level
+        if (value.dtype, value.shape, value.form) != (old.dtype, old.shape, old.form):
+            _set_type(var, value)
+
+    def _add_var(self, var: Any, cell: Cell) -> None:
+        _set_flags(var, cell)
+        if cell in self.feeds:
+            var.need_check_feed = True
+        if (value := self.types[cell]).form == "other":
+            var.type.type = cell.source.message.type.type if cell.source else RAW
+        else:
+            _set_type(var, value)
+
+
+def _set_flags(var: Any, cell: Cell) -> None:
+    if var.persistable != cell.persistable:
+        var.persistable = cell.persistable
+    if var.is_parameter != cell.is_parameter:
+        var.is_parameter = cell.is_parameter
+
+
+def _set_type(var: Any, value: Value) -> None:
+    var.type.CopyFrom(_var_type(value.dtype, value.shape, value.form, value.lod_level))
+
+
+@lru_cache(maxsize=1024)
+def _var_type(dtype: str | None, shape: tuple[int, ...] | None, form: Form, lod_level: int) -> Any:
+    var_type = VarType(type=FORM_CODES[form])
+    tensor = tensor_of(var_type)
+    tensor.data_type = DTYPE_CODES[dtype or FP32]
+    tensor.dims.extend(shape or ())
+    if var_type.type == DENSE:
+        var_type.lod_tensor.lod_level = lod_level
+    return var_type
 
 
 def _is_gone(cell: Cell) -> bool:

@@ -1,11 +1,11 @@
 """Scans and rewrites weight files in chunks, on several threads, in constant memory."""
 
 import os
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,9 +16,11 @@ from .tensors import Array, Record, header, numpy_dtype
 from .weights import Weights
 
 Advance = Callable[[int], None]
+Result = TypeVar("Result")
 
 # Small enough to stay in a core's cache between the read and the cast.
-_CHUNK_BYTES = 2**20
+_CHUNK_BYTES = 2**19
+_TASK_BYTES = 2**23
 _MOST_THREADS = 8
 
 
@@ -28,80 +30,51 @@ class _Chunk(NamedTuple):
     nbytes: int
 
 
-class _Lane:
-    """One thread's buffers and open files."""
-
-    def __init__(self) -> None:
-        self.buffer = np.empty(_CHUNK_BYTES, np.uint8)
-        self.spare = np.empty(_CHUNK_BYTES, np.uint8)
-        self.rounder = Rounder(_CHUNK_BYTES // 4)
-        self._files: dict[str, tuple[Path, BinaryIO]] = {}
-
-    def file(self, path: Path, mode: str, position: int) -> BinaryIO:
-        if mode in self._files and self._files[mode][0] != path:
-            self._files.pop(mode)[1].close()
-        if mode not in self._files:
-            self._files[mode] = (path, path.open(mode))  # type: ignore[assignment]
-        file = self._files[mode][1]
-        file.seek(position)
-        return file
-
-    def read(self, chunk: _Chunk) -> Array:
-        record, data = chunk.record, self.buffer[: chunk.nbytes]
-        if record.held is not None:
-            data[:] = record.held.ravel().view(np.uint8)[chunk.offset :][: chunk.nbytes]
-            return data
-        file = self.file(record.path, "rb", record.data_start + chunk.offset)
-        if file.readinto(data) != chunk.nbytes:  # type: ignore[attr-defined]
-            raise InputError(f"{record.path} shrank while it was read.", "Run the command again.")
-        if record.factors is not None:
-            record.scale(data.view(np.float32), chunk.offset // ITEM_SIZE[FP32])
-        return data
-
-    def close(self) -> None:
-        with ExitStack() as stack:
-            for _, file in self._files.values():
-                stack.callback(file.close)
-
-
-def _chunks(records: list[Record]) -> Iterator[_Chunk]:
+def _tasks(records: Iterable[Record]) -> Iterator[list[_Chunk]]:
+    """The chunks in order, in runs that are worth a thread's while. An empty tensor has one."""
+    task, room = list[_Chunk](), _TASK_BYTES
     for record in records:
-        for offset in range(0, record.nbytes, _CHUNK_BYTES):
-            yield _Chunk(record, offset, min(_CHUNK_BYTES, record.nbytes - offset))
+        for offset in range(0, (nbytes := record.nbytes) or 1, _CHUNK_BYTES):
+            task.append(_Chunk(record, offset, min(_CHUNK_BYTES, nbytes - offset)))
+            if (room := room - task[-1].nbytes) <= 0:
+                yield task
+                task, room = [], _TASK_BYTES
+    if task:
+        yield task
 
 
 def _in_parallel(
-    records: list[Record], work: Callable[[_Chunk, _Lane], None], advance: Advance | None
-) -> None:
-    chunks, lock = _chunks(records), threading.Lock()
-    failures: list[BaseException] = []
-
-    def run() -> None:
+    records: Iterable[Record], work: Callable[[list[_Chunk]], Result], advance: Advance | None
+) -> list[Result]:
+    tasks, results = list(_tasks(records)), []
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
         try:
-            with ExitStack() as stack, np.errstate(all="ignore"):
-                lane = _Lane()
-                stack.callback(lane.close)
-                while not failures:
-                    with lock:
-                        chunk = next(chunks, None)
-                    if chunk is None:
-                        return
-                    work(chunk, lane)
-                    if advance:
-                        advance(chunk.nbytes)
-        except BaseException as error:
-            failures.append(error)
+            for task, result in zip(tasks, pool.map(work, tasks), strict=True):
+                results.append(result)
+                if advance:
+                    advance(sum(chunk.nbytes for chunk in task))
+        finally:
+            pool.shutdown(cancel_futures=True)
+    return results
 
-    worthwhile = sum(record.nbytes for record in records) // (8 * _CHUNK_BYTES) + 1
-    count = min(os.cpu_count() or 1, _MOST_THREADS, worthwhile)
-    threads = [threading.Thread(target=run, daemon=True) for _ in range(count - 1)]
-    for thread in threads:
-        thread.start()
-    run()
-    for thread in threads:
-        thread.join()
-    if failures:
-        raise failures[0]
+
+def _read(task: Iterable[_Chunk]) -> Iterator[tuple[_Chunk, Array]]:
+    """Each chunk with its bytes, which are valid until the next."""
+    buffer = np.empty(_CHUNK_BYTES, np.uint8)
+    for path, chunks in groupby(task, lambda chunk: chunk.record.path):
+        with path.open("rb") as file:
+            for chunk in chunks:
+                record, offset, nbytes = chunk
+                if record.held is not None:
+                    yield chunk, record.held.ravel().view(np.uint8)[offset : offset + nbytes]
+                    continue
+                file.seek(record.data_start + offset)
+                if file.readinto(data := buffer[:nbytes]) != nbytes:
+                    raise InputError(f"{path} shrank while it was read.", "Run the command again.")
+                if record.factors is not None:
+                    with np.errstate(all="ignore"):
+                        record.scale(data.view(np.float32), offset // ITEM_SIZE[FP32])
+                yield chunk, data
 
 
 def finite_peak(values: Array) -> float:
@@ -116,48 +89,57 @@ def finite_peak(values: Array) -> float:
 
 def peaks(weights: Weights, advance: Advance | None = None) -> dict[str, float]:
     """The largest finite magnitude in each fp32 weight."""
-    records = [record for record in weights.records.values() if record.dtype == FP32]
-    found, lock = {record.name: 0.0 for record in records}, threading.Lock()
 
-    def scan(chunk: _Chunk, lane: _Lane) -> None:
-        peak = finite_peak(lane.read(chunk).view(np.float32))
-        with lock:
-            found[chunk.record.name] = max(found[chunk.record.name], peak)
+    def scan(task: list[_Chunk]) -> list[tuple[str, float]]:
+        with np.errstate(all="ignore"):
+            return [(c.record.name, finite_peak(data.view(np.float32))) for c, data in _read(task)]
 
-    _in_parallel(records, scan, advance)
+    found: dict[str, float] = {}
+    records = (record for record in weights.records.values() if record.dtype == FP32)
+    for part in _in_parallel(records, scan, advance):
+        for name, peak in part:
+            found[name] = max(found.get(name, 0.0), peak)
     return found
+
+
+class _Place(NamedTuple):
+    path: Path
+    head: bytes
+    data_start: int
 
 
 def write_weights(
     weights: Weights,
-    target: Callable[[Record], Path],
+    target: Callable[[str], Path],
     dtypes: Mapping[str, str],
     advance: Advance | None = None,
 ) -> None:
-    """Writes each record to `target(record)`, rounding to nearest even those in `dtypes`."""
-    places: dict[str, tuple[Path, int]] = {}
-    lane, ends = _Lane(), dict[Path, int]()
-    try:
-        for record in weights.records.values():
-            path, dtype = target(record), dtypes.get(record.name, record.dtype)
-            if path not in ends:
-                path.touch()
-            start, head = ends.get(path, 0), header(dtype, record.shape, record.prefix)
-            lane.file(path, "r+b", start).write(head)
-            places[record.name] = (path, start + len(head))
-            ends[path] = start + len(head) + record.size * ITEM_SIZE[dtype]
-    finally:
-        lane.close()
+    """Writes each file to `target(name)`, rounding to nearest even the records in `dtypes`."""
+    places, ends = dict[str, _Place](), dict[Path, int]()
+    for name, records in groupby(weights.records.values(), weights.file_name):
+        (path := target(name)).touch()
+        end = ends.get(path, 0)
+        for record in records:
+            dtype = dtypes.get(record.name, record.dtype)
+            head = header(dtype, record.shape, record.prefix)
+            places[record.name] = _Place(path, head, end + len(head))
+            end += len(head) + record.size * ITEM_SIZE[dtype]
+        ends[path] = end
     low_types = {dtype: numpy_dtype(dtype) for dtype in set(dtypes.values())}
 
-    def copy(chunk: _Chunk, lane: _Lane) -> None:
-        data, offset = lane.read(chunk), chunk.offset
-        if chunk.record.name in dtypes:
-            rounded, offset = lane.spare[: chunk.nbytes // 2], offset // 2
-            low = rounded.view(low_types[dtypes[chunk.record.name]])
-            lane.rounder.round(data.view(np.float32), low)
-            data = rounded
-        path, start = places[chunk.record.name]
-        lane.file(path, "r+b", start + offset).write(data.data)
+    def copy(task: list[_Chunk]) -> None:
+        rounder = Rounder(_CHUNK_BYTES // 4)
+        for path, run in groupby(task, lambda chunk: places[chunk.record.name].path):
+            with path.open("r+b") as file, np.errstate(all="ignore"):
+                for number, ((record, offset, _), data) in enumerate(_read(run)):
+                    if record.name in dtypes:
+                        data = rounder.rounded(
+                            data.view(np.float32), low_types[dtypes[record.name]]
+                        )
+                        data, offset = data.view(np.uint8), offset // 2
+                    _, head, data_start = places[record.name]
+                    if not number:
+                        file.seek(data_start + offset if offset else data_start - len(head))
+                    file.writelines([data.data] if offset else [head, data.data])
 
-    _in_parallel(list(weights.records.values()), copy, advance)
+    _in_parallel(weights.records.values(), copy, advance)

@@ -1,8 +1,10 @@
 """Paddle's record of one saved tensor: a header, then the raw elements."""
 
 import math
+import os
 import struct
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -79,6 +81,7 @@ class Record:
             elements *= factors.repeat(run)[skipped : skipped + len(elements)]
 
 
+@lru_cache(maxsize=256)
 def header(dtype: str, shape: tuple[int, ...], prefix: bytes | None = bytes(16)) -> bytes:
     if prefix is None:
         return b""
@@ -92,52 +95,54 @@ def encode_tensor(array: Array) -> bytes:
 
 def read_record(file: BinaryIO, path: Path, file_size: int, name: str) -> Record:
     """Reads the header at the file's position, and moves past the tensor."""
-    start = file.tell()
+    left = file_size - file.tell()
 
-    def need(count: int) -> None:
-        left = file_size - file.tell()
+    def spend(count: int) -> int:
+        nonlocal left
         if count > left:
             raise InputError(
                 f"{path} ends inside {name} (needs {count:,} bytes, has {left:,}).",
                 "The file is cut short, or belongs to another model; copy or download it again.",
             )
+        left -= count
+        return count
 
-    def take(layout: str) -> tuple[Any, ...]:
-        need(struct.calcsize(layout))
-        return struct.unpack(layout, file.read(struct.calcsize(layout)))
-
-    foreign = InputError(
-        f"{path} holds no Paddle tensor where {name} should be.",
-        "Give the weight file that was saved with this program, with --params.",
-    )
-    if file.read(11) == b"version htt":
+    prefix = file.read(spend(12))
+    if prefix.startswith(b"version htt"):
         raise InputError(
             f"{path} is a Git LFS pointer.", "Fetch the real file with `git lfs pull`."
         )
-    file.seek(start)
-    version, levels = take("<IQ")
+    version, levels = struct.unpack("<IQ", prefix)
     if version != 0 or levels > _LOD_LEVELS:
-        raise foreign
+        raise _foreign(path, name)
     for _ in range(levels):
-        (length,) = take("<Q")
-        if length > _LOD_BYTES:
-            raise foreign
-        take(f"{length}x")
-    version, length = take("<Ii")
+        prefix += file.read(spend(8))
+        if (length := int.from_bytes(prefix[-8:], "little")) > _LOD_BYTES:
+            raise _foreign(path, name)
+        prefix += file.read(spend(length))
+    version, length = struct.unpack("<Ii", file.read(spend(8)))
     if version != 0 or not 0 < length <= _DESC_BYTES:
-        raise foreign
-    prefix_size = file.tell() - 4 - start
-    try:
-        desc = TensorDesc.FromString(take(f"{length}s")[0])
-    except DecodeError:
-        raise foreign from None
-    shape = tuple(desc.dims)
-    if desc.data_type not in DTYPES or len(shape) > RANK or min(shape, default=0) < 0:
-        raise foreign
-    data_start = file.tell()
-    file.seek(start)
-    record = Record(name, path, DTYPES[desc.data_type], shape, file.read(prefix_size), data_start)
-    file.seek(data_start)
-    need(record.nbytes)
-    file.seek(data_start + record.nbytes)
+        raise _foreign(path, name)
+    if (described := _described(file.read(spend(length)))) is None:
+        raise _foreign(path, name)
+    record = Record(name, path, *described, prefix + bytes(4), file_size - left)
+    file.seek(spend(record.nbytes), os.SEEK_CUR)
     return record
+
+
+@lru_cache(maxsize=256)
+def _described(data: bytes) -> tuple[str, tuple[int, ...]] | None:
+    try:
+        desc = TensorDesc.FromString(data)
+    except DecodeError:
+        return None
+    shape = tuple(desc.dims)
+    is_sound = desc.data_type in DTYPES and len(shape) <= RANK and min(shape, default=0) >= 0
+    return (DTYPES[desc.data_type], shape) if is_sound else None
+
+
+def _foreign(path: Path, name: str) -> InputError:
+    return InputError(
+        f"{path} holds no Paddle tensor where {name} should be.",
+        "Give the weight file that was saved with this program, with --params.",
+    )

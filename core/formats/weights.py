@@ -121,7 +121,7 @@ def _matching(record: Record, value: Value) -> Record:
         return [dim for dim in shape if dim != 1]
 
     # Exporters leave the shapes of some state undeclared, and store quantised weights as int8.
-    same_shape = (
+    same_shape = value.shape == record.shape or (
         not value.size or not value.shape or squeezed(value.shape) == squeezed(record.shape)
     )
     if not same_shape or record.dtype not in (value.dtype, "int8"):

@@ -12,8 +12,10 @@ def readers(program: Program) -> dict[Value, list[Op]]:
     """The ops that read each value, in program order. Any value may be looked up."""
     found: dict[Value, list[Op]] = defaultdict(list)
     for op in program.walk():
-        for value in dict.fromkeys(op.operands()):
-            found[value].append(op)
+        for value in op.operands():
+            ops = found[value]
+            if not ops or ops[-1] is not op:
+                ops.append(op)
     return found
 
 
@@ -76,10 +78,11 @@ def links(program: Program) -> Iterator[tuple[Op | None, list[Value]]]:
             elif op.blocks and not has_variables:
                 yield from ((op, values) for values in _carried(op))
     for cell, values in cells.items():
-        # Where ProgramDesc merely reuses a name within a block, each value can get its own.
-        is_bound = not has_variables or cell.persistable or values[0].form == "array"
-        if len(values) > 1 and (is_bound or cell in shared):
-            yield None, values
+        if len(values) > 1:
+            # Where ProgramDesc merely reuses a name within a block, each value can get its own.
+            is_bound = not has_variables or cell.persistable or values[0].form == "array"
+            if is_bound or cell in shared:
+                yield None, values
 
 
 def _carried(op: Op) -> Iterator[list[Value]]:
@@ -98,6 +101,8 @@ class Groups:
 
     def __init__(self, program: Program) -> None:
         self._members: dict[Value, list[Value]] = {}
+        # The values that are not alone in their group.
+        self.shared = self._members.keys()
         for _, values in links(program):
             floats = [value for value in values if value.is_float]
             for value in floats[1:]:

@@ -1,9 +1,10 @@
 """A program as text, one op a line."""
 
 from collections.abc import Iterator
+from functools import cache, lru_cache
 
 from .dtypes import SHORT
-from .model import Block, Op, Program, Value
+from .model import Block, Form, Op, Program, Value
 from .ports import role
 
 _FIRST = ("cond", "x", "input", "param")
@@ -40,19 +41,27 @@ def _block_lines(block: Block, types: bool, indent: str) -> Iterator[tuple[Op | 
 
 
 def _op_line(op: Op, types: bool) -> str:
-    ports = sorted(op.inputs, key=lambda port: port not in _FIRST)
-    arguments = [value.name for port in ports for value in op.inputs[port]]
-    if types:
-        names = [name for name in op.attrs if name not in _HIDDEN] if op.added else _SHOWN
-        arguments += [f"{n}={op.attrs[n]}" for n in names if _is_set(op, n)]
+    arguments = []
+    for port in _in_order(*op.inputs):
+        for value in op.inputs[port]:
+            arguments.append(value.cell.name)
+    if types and op.added:
+        arguments += [f"{n}={a}" for n, a in op.attrs.items() if n not in _HIDDEN and a is not None]
+    elif types and not op.attrs.keys().isdisjoint(_SHOWN):
+        given = ((name, op.attrs.get(name)) for name in _SHOWN)
+        arguments += [f"{name}={a}" for name, a in given if a is not None and a is not False]
     call = f"{op.type if types else op.kind}({', '.join(arguments)}){':' if op.blocks else ''}"
-    shown = [v for port, values in op.outputs.items() if _matters(op, port) for v in values]
-    results = ", ".join(_typed(value) if types else value.name for value in shown or op.results())
+    shown = op.results()
+    if len(shown) > 1:
+        ports = (values for port, values in op.outputs.items() if _matters(op, port))
+        shown = [value for values in ports for value in values] or shown
+    results = ", ".join(map(_typed, shown) if types else [value.name for value in shown])
     return f"{results} = {call}" if results else call
 
 
-def _is_set(op: Op, name: str) -> bool:
-    return op.attrs.get(name) is not None and (op.added or op.attrs[name] is not False)
+@cache
+def _in_order(*ports: str) -> list[str]:
+    return sorted(ports, key=lambda port: port not in _FIRST)
 
 
 def _matters(op: Op, port: str) -> bool:
@@ -61,8 +70,12 @@ def _matters(op: Op, port: str) -> bool:
 
 
 def _typed(value: Value) -> str:
-    if value.dtype is None:
-        return value.name
-    dims = ",".join("?" if dim < 0 else str(dim) for dim in value.shape or ())
-    form = "" if value.form == "dense" else f" {value.form}"
-    return f"{value.name}: {SHORT.get(value.dtype, value.dtype)}[{dims}]{form}"
+    return value.cell.name + _type(value.dtype, value.shape, value.form)
+
+
+@lru_cache(maxsize=1024)
+def _type(dtype: str | None, shape: tuple[int, ...] | None, form: Form) -> str:
+    if dtype is None:
+        return ""
+    dims = ",".join("?" if dim < 0 else str(dim) for dim in shape or ())
+    return f": {SHORT.get(dtype, dtype)}[{dims}]{'' if form == 'dense' else f' {form}'}"

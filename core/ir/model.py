@@ -73,7 +73,7 @@ class Value:
 
     def again(self) -> Value:
         """The next value of this cell: give it to the op that overwrites this one."""
-        return self.like(self.cell)
+        return Value(self.cell, self.dtype, self.shape, self.form, self.lod_level)
 
 
 Ports = dict[str, list[Value]]
@@ -97,8 +97,9 @@ class Op:
     source: Any = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        for value in self.results():
-            value.producer = self
+        for values in self.outputs.values():
+            for value in values:
+                value.producer = self
 
     @property
     def added(self) -> bool:
@@ -106,10 +107,17 @@ class Op:
         return self.scope.startswith(ADDED_SCOPE)
 
     def operands(self) -> list[Value]:
-        return [value for values in self.inputs.values() for value in values]
+        # Every pass asks this of every op, and a comprehension takes twice as long.
+        found = []
+        for values in self.inputs.values():
+            found += values
+        return found
 
     def results(self) -> list[Value]:
-        return [value for values in self.outputs.values() for value in values]
+        found = []
+        for values in self.outputs.values():
+            found += values
+        return found
 
     def input(self, port: str) -> Value | None:
         values = self.inputs.get(port)

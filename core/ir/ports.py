@@ -5,7 +5,7 @@ from functools import cache
 from typing import Literal
 
 from ..ops import pir_name, pir_signature, spec
-from .dtypes import LOW
+from .dtypes import FLOATS, LOW
 from .model import Op, Ports, Value
 
 # compute: has the op's precision.  fp32: stays fp32 when the op runs low.
@@ -35,20 +35,22 @@ def role(kind: str, port: str) -> PortRole:
     return "fp32" if port in known.fp32_ports else "compute"
 
 
-def _computed(op: Op, ports: Ports) -> Iterator[Value]:
+def _computed(op: Op, ports: Ports) -> list[Value]:
+    found = []
     for port, values in ports.items():
         if role(op.kind, port) == "compute":
             for value in values:
-                if value.is_float:
-                    yield value
+                if value.dtype in FLOATS:
+                    found.append(value)
+    return found
 
 
 def compute_inputs(op: Op) -> list[Value]:
-    return list(_computed(op, op.inputs))
+    return _computed(op, op.inputs)
 
 
 def compute_outputs(op: Op) -> list[Value]:
-    return list(_computed(op, op.outputs))
+    return _computed(op, op.outputs)
 
 
 def precision(op: Op) -> str | None:
@@ -58,7 +60,7 @@ def precision(op: Op) -> str | None:
     if op.kind == "cast" or spec(op.kind) is None:
         floats = [v for v in (*op.results(), *op.operands()) if v.is_float]
     else:
-        floats = compute_inputs(op) or compute_outputs(op)
+        floats = _computed(op, op.inputs) or _computed(op, op.outputs)
     return floats[0].dtype if floats else None
 
 

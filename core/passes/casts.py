@@ -75,8 +75,8 @@ class _Rewriter:
 
     def _void(self, cells: set[Cell]) -> None:
         for frame in self.frames:
-            for cell in cells & frame.copies.keys() if len(cells) > 1 else cells:
-                frame.copies.pop(cell, None)
+            for cell in cells & frame.copies.keys():
+                del frame.copies[cell]
 
     def _op(self, op: Op, frame: _Frame) -> None:
         is_low = op in self.plan.low_ops
@@ -89,7 +89,9 @@ class _Rewriter:
         for block in op.blocks:
             self.block(block, op)
         frame.ops.append(op)
-        self._void({value.cell for value in op.results()})
+        for value in op.results():
+            for around in self.frames:
+                around.copies.pop(value.cell, None)
         if is_low:
             self._lower_results(op, frame)
         self._keep_attributes_true(op, is_low)
@@ -148,13 +150,12 @@ class _Rewriter:
         """A result that must be stored in fp32 is produced low under another name, then cast."""
         dtype = self.plan.dtype
         for port, values in op.outputs.items():
-            is_computed = self.plan.role(op, port) == "compute" or op.kind == "cast"
             for position, value in enumerate(values):
                 if value.dtype != FP32:
                     continue
                 if port == "xshape" and self._is_written_once(value):
                     value.dtype = dtype
-                elif is_computed:
+                elif self.plan.role(op, port) == "compute" or op.kind == "cast":
                     low = values[position] = value.like(self._low_cell(value), dtype)
                     low.producer = op
                     with self.builder.into(frame.ops):
@@ -162,12 +163,14 @@ class _Rewriter:
                     frame.copies[value.cell] = {(value, dtype): low}
 
     def _keep_attributes_true(self, op: Op, is_low: bool) -> None:
-        known, x, out = spec(op.kind), op.input("x"), op.output("out")
-        if known is None:
+        if (known := spec(op.kind)) is None:
             return
         if is_low:
-            switches = self.plan.target.switches(op, self.program.format, self.plan.dtype)
-            op.attrs.update(dict.fromkeys(switches, True))
+            for name in self.plan.target.switches(op, self.program.format, self.plan.dtype):
+                op.attrs[name] = True
+        if known.dtype_attr is None and "in_dtype" not in op.attrs:
+            return
+        x, out = op.input("x"), op.output("out")
         states_input = isinstance(op.attrs.get("in_dtype"), str) and (op.kind == "cast" or is_low)
         if states_input and x and x.dtype and not (out and out.cell is x.cell):
             op.attrs["in_dtype"] = x.dtype

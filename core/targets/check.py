@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from ..ir.conventions import conventions
 from ..ir.dataflow import links
-from ..ir.dtypes import FP32, LOW
+from ..ir.dtypes import FLOATS, FP32, LOW
 from ..ir.model import Cell, Format, Op, Ports, Program, Value
-from ..ir.ports import has_trait
 from ..ops import spec
 from . import Target, target_of
 
@@ -46,8 +45,13 @@ def type_faults(program: Program, target: Target | None = None) -> list[Fault]:
 
 
 def _computed(op: Op, ports: Ports, target: Target) -> list[Value]:
-    computed = (values for port, values in ports.items() if target.role(op, port) == "compute")
-    return [value for values in computed for value in values if value.is_float]
+    found = []
+    for port, values in ports.items():
+        if target.role(op.kind, port) == "compute":
+            for value in values:
+                if value.dtype in FLOATS:
+                    found.append(value)
+    return found
 
 
 def _problems(op: Op, target: Target, format: Format) -> Iterator[str]:
@@ -57,7 +61,7 @@ def _problems(op: Op, target: Target, format: Format) -> Iterator[str]:
     if op.kind == "cast":
         yield from _cast_problems(op)
         return
-    for value in op.operands() if has_trait(op, "shape_only") else ():
+    for value in op.operands() if "shape_only" in known.traits else ():
         if value.dtype in LOW and not target.reads_shape(op, format, str(value.dtype)):
             yield f"reads {_describe([value])}, for which it has no kernel"
     inputs, outputs = _computed(op, op.inputs, target), _computed(op, op.outputs, target)
@@ -73,27 +77,24 @@ def _problems(op: Op, target: Target, format: Format) -> Iterator[str]:
         inputs = [like] if like.is_float else []
     if known.category == "structure" and op.kind != "fetch":
         return
-    values = inputs + outputs
-    if _is_mixed(values) or (has_trait(op, "contraction") and len(_dtypes(values)) > 1):
+    values, low = inputs + outputs, None
+    if len(_dtypes(values)) > 1 and (_is_mixed(values) or "contraction" in known.traits):
         yield f"mixes {_describe(values)}"
-    elif values and values[0].dtype in LOW and op.kind != "fetch":
-        yield from _low_problems(op, str(values[0].dtype), target, format)
-    else:
-        yield from _fp32_port_problems(op, None, target)
-
-
-def _low_problems(op: Op, dtype: str, target: Target, format: Format) -> Iterator[str]:
-    if missing := target.missing_kernel(op, format, dtype):
-        yield f"runs in {dtype}, for which it has no {missing}"
-    for name, why in target.switches(op, format, dtype).items():
-        yield f"has {name}=false, but {why}"
-    yield from _fp32_port_problems(op, dtype, target)
+        return
+    if values and values[0].dtype in LOW and op.kind != "fetch":
+        low = str(values[0].dtype)
+        if missing := target.missing_kernel(op, format, low):
+            yield f"runs in {low}, for which it has no {missing}"
+        for name, why in target.switches(op, format, low).items():
+            yield f"has {name}=false, but {why}"
+    if known.fp32_ports:
+        yield from _fp32_port_problems(op, low, target)
 
 
 def _fp32_port_problems(op: Op, dtype: str | None, target: Target) -> Iterator[str]:
     for port, values in (*op.inputs.items(), *op.outputs.items()):
         # cuDNN's workspace is raw bytes, which Paddle declares as float16 or float32.
-        if target.role(op, port) == "fp32" and port != "reserve_space":
+        if target.role(op.kind, port) == "fp32" and port != "reserve_space":
             for value in values:
                 # Other converters declare unread statistics low, and Paddle never looks.
                 is_unread = value.producer is op and not value.cell.persistable

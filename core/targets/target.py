@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 
 from ..ir.model import ADDED_SCOPE, Format, Op, Program
 from ..ir.ports import PortRole, role
@@ -53,9 +54,11 @@ class Target(ABC):
         """The op's attributes that are false and must be true in `dtype`, each with the reason."""
         return {}
 
-    def role(self, op: Op, port: str) -> PortRole:
-        """How the port's dtype depends on the op's precision."""
-        return role(op.kind, port)
+    @staticmethod
+    @cache
+    def role(kind: str, port: str) -> PortRole:
+        """How the port's dtype depends on the precision of an op of that kind."""
+        return role(kind, port)
 
     def takes_either(self, op: Op, port: str) -> bool:
         """Whether a port whose role is fp32 may also have the op's low dtype."""

@@ -1,9 +1,10 @@
 """A runtime that translates Paddle's ops into its own, and gets only some of them right if low."""
 
 from abc import abstractmethod
+from functools import cache
 
 from ..ir.model import Format, Op
-from ..ir.ports import PortRole
+from ..ir.ports import PortRole, role
 from .target import Target
 
 # The kinds that both OpenVINO and paddle2onnx translate in low precision.
@@ -42,10 +43,10 @@ class Translating(Target):
         is_listed = op.kind in self.kinds(format, dtype) and not _gains_a_factor(op)
         return None if is_listed else self.translation
 
-    def role(self, op: Op, port: str) -> PortRole:
-        if op.kind in _NORMS and port in ("scale", "bias"):
-            return "compute"
-        return super().role(op, port)
+    @staticmethod
+    @cache
+    def role(kind: str, port: str) -> PortRole:
+        return "compute" if kind in _NORMS and port in ("scale", "bias") else role(kind, port)
 
 
 def _gains_a_factor(op: Op) -> bool:

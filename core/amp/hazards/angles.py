@@ -17,13 +17,14 @@ _MOST_AXES = 3
 
 def large_angles(forward: ForwardPass) -> Findings:
     flow = forward.flow
-    angles = [(n, op) for op in flow.ops if has_trait(op, "periodic") for n in flow.inputs[op]]
+    periodic = forward.of_kind(lambda op: has_trait(op, "periodic"))
+    angles = [(node, op) for op in periodic for node in flow.inputs[op]]
     if not angles:
         return
     sizes, positional = forward.face_values, _positional(forward)
-    large = {node for op in flow.ops for node in flow.results(op) if sizes[node] > NOTICEABLE}
+    large = {node for op in flow.ops for node in flow.results[op] if sizes[node] > NOTICEABLE}
     angles = [(n, op) for n, op in angles if sizes[n] > NOTICEABLE or n in positional]
-    constants = {n for op in flow.ops for n in flow.results(op) if forward.is_constant(n)}
+    constants = {n for op in flow.ops for n in flow.results[op] if forward.is_constant(n)}
     path = list(forward.back_from(angles, large | positional | constants))
     # Compounded over many layers the face values mean nothing, so ask the cautious estimate.
     amplified = _LARGEST_ANGLE_ERROR / ROUNDING_ERROR[forward.dtype]
@@ -41,13 +42,13 @@ def large_angles(forward: ForwardPass) -> Findings:
 def _positional(forward: ForwardPass) -> set[Value]:
     """What comes of feeds, integers or running sums by no learned layer, and so has any size."""
     flow = forward.flow
-    written = {node for op in flow.ops for node in flow.results(op)}
+    written = {node for op in flow.ops for node in flow.results[op]}
     found = {node for op in flow.ops for node in forward.data(op) if node not in written}
     for op in forward.passes:
         is_learned = is_layer(op) and (fan_in(op) or LONG) > _MOST_AXES
         follows = not (is_learned or has_trait(op, "saturates"))
-        if _counts(op) or (follows and not found.isdisjoint(flow.sources(op))):
-            found.update(flow.results(op))
+        if _counts(op) or (follows and not found.isdisjoint(flow.sources[op])):
+            found.update(flow.results[op])
     return found
 
 

@@ -20,15 +20,17 @@ _SHIFTS = frozenset({"scale", "subtract", "clip"})
 
 
 def epsilons(forward: ForwardPass) -> Findings:
+    if not forward.of_kind(lambda op: has_trait(op, "guarded")):
+        return
     probabilities = _probabilities(forward.flow)
     floors, guarded = _floors(forward, probabilities)
     chain = set(floors) | probabilities
     for guard in guarded:
-        nodes = [node for node in forward.flow.sources(guard) if node in floors] or [*floors][:1]
+        nodes = [node for node in forward.flow.sources[guard] if node in floors] or [*floors][:1]
         text = f"{forward.dtype} would lose the {floors[nodes[0]]:.3g} that guards {guard.type}"
         yield guard, Reason("epsilon", text)
         for op, _ in list(forward.back_from(((node, guard) for node in nodes), chain)):
-            chain.difference_update(forward.flow.results(op))
+            chain.difference_update(forward.flow.results[op])
             yield op, Reason("epsilon", text, guard)
     inverses = [op for op in guarded if op.kind in _INVERSES]
     for op, source in readers_of_wide(inverses, forward.flow):
@@ -40,9 +42,9 @@ def _probabilities(flow: Flow) -> set[Value]:
     """Rounded, these reach 1 long before an epsilon in `1 - p + eps` would begin to matter."""
     nodes: set[Value] = set()
     for op in flow.ops:
-        is_shifted = op.kind in _SHIFTS and not nodes.isdisjoint(flow.sources(op))
+        is_shifted = op.kind in _SHIFTS and not nodes.isdisjoint(flow.sources[op])
         if is_shifted or op.kind in _APPROACHES_ONE:
-            nodes.update(flow.results(op))
+            nodes.update(flow.results[op])
     return nodes
 
 
@@ -51,7 +53,7 @@ def _floors(forward: ForwardPass, probabilities: set[Value]) -> tuple[dict[Value
     flow, floors = forward.flow, dict[Value, float]()
     guarded = []
     for op in flow.ops:
-        carried = [floors[node] for node in flow.sources(op) if node in floors]
+        carried = [floors[node] for node in flow.sources[op] if node in floors]
         floor = _own_epsilon(op, forward, probabilities)
         at_risk = op.inputs.get("y" if op.kind in _DIVISIONS else "x", ())
         if has_trait(op, "guarded") and any(flow.groups.leader(v) in floors for v in at_risk):
@@ -62,7 +64,7 @@ def _floors(forward: ForwardPass, probabilities: set[Value]) -> tuple[dict[Value
         elif carried and (op.kind in _KEEPS_A_FLOOR or has_trait(op, "moves")):
             floor = min(carried)
         if floor is not None:
-            floors.update(dict.fromkeys(flow.results(op), floor))
+            floors.update(dict.fromkeys(flow.results[op], floor))
     return floors, guarded
 
 

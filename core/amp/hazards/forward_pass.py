@@ -1,6 +1,6 @@
 """What the hazards ask of a program: its dataflow, its constants and its sizes."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -33,6 +33,13 @@ def largest_safe(dtype: str) -> float:
     return LARGEST[dtype] / _HEADROOM
 
 
+def _is_fixed(op: Op, sources: list[Value]) -> bool:
+    """Whether the op gives the same results whenever its float operands are the same."""
+    if op.kind == "embedding" or has_trait(op, "random"):
+        return False
+    return op.kind != "cast" or bool(sources)
+
+
 @dataclass
 class ForwardPass:
     """`ops` is the forward pass in order, and `outputs` are the nodes that leave the program."""
@@ -43,7 +50,7 @@ class ForwardPass:
     peaks: Mapping[str, float]
     outputs: set[Value]
 
-    @property
+    @cached_property
     def limits(self) -> tuple[float, float]:
         return SMALLEST_NORMAL[self.dtype], largest_safe(self.dtype)
 
@@ -65,24 +72,41 @@ class ForwardPass:
         return self.flow.ops * (2 if any(op.kind == "while" for op in self.ops) else 1)
 
     @cached_property
-    def _computed_constants(self) -> set[Value]:
-        found: set[Value] = set()
-        varying: set[Value] = set()
+    def all_nodes(self) -> set[Value]:
+        return set[Value]().union(*self.flow.sources.values(), *self.flow.results.values())
+
+    @cached_property
+    def _examples(self) -> dict[str, Op]:
+        return {op.kind: op for op in self.flow.ops}
+
+    def has(self, *kinds: str) -> bool:
+        return not self._examples.keys().isdisjoint(kinds)
+
+    def of_kind(self, is_wanted: Callable[[Op], bool]) -> list[Op]:
+        """The ops that touch floats and pass a test, which is made once for each kind."""
+        wanted = {kind for kind, op in self._examples.items() if is_wanted(op)}
+        return [op for op in self.flow.ops if op.kind in wanted] if wanted else []
+
+    @cached_property
+    def constants(self) -> set[Value]:
+        """The nodes that come of weights and constants alone."""
+        stored = {node for node in self.all_nodes if node.cell.persistable}
+        found, varying = set(stored), set[Value]()
         for op in self.passes:
-            is_fixed = op.kind != "embedding" and not has_trait(op, "random")
-            is_fixed &= op.kind != "cast" or bool(self.flow.sources(op))
-            sources = self.flow.sources(op)
-            is_fixed &= all(n in found or n.cell.persistable for n in sources)
-            (found if is_fixed else varying).update(self.flow.results(op))
-            found.difference_update(varying.intersection(self.flow.results(op)))
+            sources, results = self.flow.sources[op], self.flow.results[op]
+            if found.issuperset(sources) and _is_fixed(op, sources):
+                found.update(node for node in results if node not in varying)
+                continue
+            varying.update(results)
+            if not found.isdisjoint(results):
+                found -= set(results) - stored
         return found
 
     def is_constant(self, node: Value) -> bool:
-        """Whether the node comes of weights and constants alone."""
-        return node.cell.persistable or node in self._computed_constants
+        return node.cell.persistable or node in self.constants
 
     def data(self, op: Op) -> list[Value]:
-        return [node for node in self.flow.sources(op) if not self.is_constant(node)]
+        return [node for node in self.flow.sources[op] if node not in self.constants]
 
     def face_value(self, node: Value) -> float:
         is_stored = node.cell.persistable and node.name in self.peaks

@@ -9,23 +9,25 @@ from .forward_pass import INTEGERS, Findings, ForwardPass
 
 
 def index_arithmetic(forward: ForwardPass) -> Findings:
+    if not forward.has("arange", "range_v2", "cast"):
+        return
     flow, counted, constant = forward.flow, set[Value](), set[Value]()
     reason = Reason("index-arithmetic", "it computes with positions or sizes, which must be exact")
     for op in flow.ops:
-        sources = flow.sources(op)
-        reads_integers = any(
+        sources = flow.sources[op]
+        reads_integers = op.kind == "cast" and any(
             value.dtype in INTEGERS and role(op.kind, port) != "own"
             for port, values in op.inputs.items()
             for value in values
         )
-        if op.kind in ("arange", "range_v2") or (op.kind == "cast" and reads_integers):
-            counted.update(flow.results(op))
+        if op.kind in ("arange", "range_v2") or reads_integers:
+            counted.update(flow.results[op])
         elif all(node in constant or node.cell.persistable for node in sources):
-            constant.update(flow.results(op))
+            constant.update(flow.results[op])
         elif category(op) != "white" and all(n in counted or n in constant for n in sources):
             yield op, reason
             if not has_trait(op, "saturates"):
-                counted.update(flow.results(op))
+                counted.update(flow.results[op])
     for op in _delivering(counted, forward):
         yield op, reason
 
@@ -37,10 +39,10 @@ def _delivering(counted: set[Value], forward: ForwardPass) -> Iterator[Op]:
     flow, holding = forward.flow, set(counted)
     handing = [op for op in flow.ops if has_trait(op, "moves") or op.kind == "scale"]
     for op in handing:
-        if not holding.isdisjoint(flow.sources(op)):
-            holding.update(flow.results(op))
+        if not holding.isdisjoint(flow.sources[op]):
+            holding.update(flow.results[op])
     wanted = forward.outputs | flow.cast_from
     for op in reversed(handing):
-        if not (wanted.isdisjoint(flow.results(op)) or holding.isdisjoint(flow.sources(op))):
-            wanted.update(flow.sources(op))
+        if not (wanted.isdisjoint(flow.results[op]) or holding.isdisjoint(flow.sources[op])):
+            wanted.update(flow.sources[op])
             yield op

@@ -42,7 +42,9 @@ def offsets(forward: ForwardPass) -> Findings:
     carried: dict[Value, _Sum] = {}
     needs: dict[Op, _Sum] = {}
     for op in forward.passes:
-        sums = [carried[node] for node in flow.sources(op) if node in carried]
+        if op not in finder.adding and carried.keys().isdisjoint(flow.sources[op]):
+            continue
+        sums = [carried[node] for node in flow.sources[op] if node in carried]
         has_both_signs = op.kind in SUMS and len({found.is_negated for found in sums}) > 1
         if has_both_signs or (op.kind == "subtract" and len(sums) > 1):
             needs[op] = sums[0]
@@ -51,13 +53,13 @@ def offsets(forward: ForwardPass) -> Findings:
             if _discerns(op, found) or finder.may_undo(op, found):
                 needs[op] = found
         if (found_here := _handed_on(op, sums) or finder.sum_in(op)) is not None:
-            carried.update(dict.fromkeys(flow.results(op), found_here))
+            carried.update(dict.fromkeys(flow.results[op], found_here))
     needed = [n for n in carried if n in forward.outputs and not carried[n].is_mixed]
-    needed += [node for op in needs for node in flow.sources(op) if node in carried]
+    needed += [node for op in needs for node in flow.sources[op] if node in carried]
     path = [(op, found.op) for op, found in needs.items()]
     path += forward.back_from(((node, carried[node].op) for node in needed), carried)
     yield from _cancelled_constants(forward, finder)
-    parts = [(node, cause) for op, cause in path for node in flow.sources(op)]
+    parts = [(node, cause) for op, cause in path for node in flow.sources[op]]
     for op, cause in (*path, *forward.back_from(parts, finder.coarse)):
         found = finder.sums[cause]
         text = (
@@ -70,7 +72,7 @@ def offsets(forward: ForwardPass) -> Findings:
 def _cancelled_constants(forward: ForwardPass, finder: "_Finder") -> Findings:
     """`mask * 1e9 - 1e9` is 0 only if the product is not rounded on the way."""
     ends = []
-    for op in forward.flow.ops:
+    for op in finder.adding:
         constant = finder.constant_added(op)
         is_rounded = constant >= LONG and math.frexp(constant)[0] % ROUNDING_ERROR[forward.dtype]
         if is_rounded and [forward.sizes[node] for node in forward.data(op)] == [constant]:
@@ -110,22 +112,26 @@ class _Finder:
         whole = _multiples((v for v in operands if v.dtype in INTEGERS), forward)
         self.whole = self.counted | {n for n in whole if forward.sizes[n] >= _LEAST_LARGE}
         # What may be the large part: constants, whole numbers, and what constants have enlarged.
-        self.coarse = {
-            node
-            for op in forward.flow.ops
-            for node in (*forward.flow.sources(op), *forward.flow.results(op))
-            if forward.is_constant(node) or node in self.whole or forward.sizes[node] >= LONG
+        sizes = forward.sizes
+        enlarged = {node for node in forward.all_nodes if sizes[node] >= LONG}
+        self.coarse = forward.constants | (self.whole & forward.all_nodes) | enlarged
+        # The ops that may add such a part, with all that they add.
+        sums = forward.of_kind(lambda op: op.kind in SUMS or op.kind == "scale" or is_layer(op))
+        self.adding = {
+            op: addends
+            for op in sums
+            if not self.coarse.isdisjoint(addends := _addends(op, forward)) or op.kind == "scale"
         }
 
     def sum_in(self, op: Op) -> _Sum | None:
         forward = self.forward
-        if not (op.kind == "scale" or _addends(op, forward)):
+        if op not in self.adding:
             return None
         data = [node for node in forward.data(op) if node not in self.whole]
         if not data:
             return None
         smallest = min(data, key=forward.sizes.__getitem__)
-        addends = [n for n in _addends(op, forward) if n is not smallest and n in self.coarse]
+        addends = [n for n in self.adding[op] if n is not smallest and n in self.coarse]
         small = forward.sizes[smallest] * forward.factor(op, smallest)
         large = max([_bias(op, forward), *map(self._size, addends)])
         is_offset = any(large >= size and large >= small * ratio for size, ratio in _OFFSETS)
@@ -142,7 +148,7 @@ class _Finder:
         return is_fixed and self.constant_added(op) >= found.large / 2
 
     def constant_added(self, op: Op) -> float:
-        constants = filter(self.forward.is_constant, _addends(op, self.forward))
+        constants = filter(self.forward.is_constant, self.adding.get(op, ()))
         return max([_bias(op, self.forward), *map(self._size, constants)])
 
     def _size(self, node: Value) -> float:
@@ -152,7 +158,7 @@ class _Finder:
 
 def _addends(op: Op, forward: ForwardPass) -> list[Value]:
     if op.kind in SUMS:
-        return forward.flow.sources(op)
+        return forward.flow.sources[op]
     return forward.nodes(op, "input" if op.kind == "addmm" else "bias") if is_layer(op) else []
 
 

@@ -6,7 +6,7 @@ from .forward_pass import Findings, ForwardPass
 
 
 def quantised(forward: ForwardPass) -> Findings:
-    quantisers = [op for op in forward.flow.ops if category(op) == "quantize"]
-    sources = [(node, op) for op in quantisers for node in forward.flow.sources(op)]
+    quantisers = forward.of_kind(lambda op: category(op) == "quantize")
+    sources = [(node, op) for op in quantisers for node in forward.flow.sources[op]]
     for op, cause in forward.back_from(sources):
         yield op, Reason("quantised", "it feeds a quantiser, whose bins rounding would flip", cause)

@@ -23,6 +23,7 @@ _KEEPS_RANGE = kinds(
     """abs add add_n amax cast clip cumsum fmax max maximum mean mean_all minimum pool2d pool3d
     relu scale subtract sum elementwise_pow pow reciprocal rsqrt sqrt"""
 )
+_POWERS = ("pow", "elementwise_pow")
 _PRODUCTS = ("multiply", "divide")
 # Attributes that differ between two ops which compute the same.
 _BOOKKEEPING = ("op_", "struct_name", "stop_gradient")
@@ -31,23 +32,23 @@ _MOST_FACTORS = 4
 
 def squares(forward: ForwardPass) -> Findings:
     flow, factors = forward.flow, _Factors(forward)
-    if not any(map(factors.may_repeat, flow.ops)):
+    if not any(map(factors.may_repeat, forward.of_kind(_multiplies))):
         return
     repeating = {op for op in flow.ops if factors.repeats(op)}
     summing, wide = _before_roots(forward, repeating), dict[Value, Op]()
     for op in forward.passes:
-        source = next((wide[node] for node in flow.sources(op) if node in wide), None)
+        source = next((wide[node] for node in flow.sources[op] if node in wide), None)
         if op in repeating and (not is_layer(op) or op in summing or _sums_squares(op)):
             text = f"it squares a tensor, which takes more range than {forward.dtype} may have"
             if forward.dtype == BF16:
                 text = f"it squares a tensor, which doubles the error of {forward.dtype}"
             yield op, Reason("square", text)
-            wide.update(dict.fromkeys(flow.results(op), op))
+            wide.update(dict.fromkeys(flow.results[op], op))
         elif source is not None and (not is_layer(op) or op in summing):
             text = f"it reads the squares that {source.type} makes, before they are scaled back"
             yield op, Reason("square", text, source)
             if op in summing or _keeps_range(op, forward):
-                wide.update(dict.fromkeys(flow.results(op), source))
+                wide.update(dict.fromkeys(flow.results[op], source))
 
 
 def _sums_squares(op: Op) -> bool:
@@ -69,17 +70,21 @@ def _before_roots(forward: ForwardPass, repeating: set[Op]) -> set[Op]:
     for op in reversed(forward.passes):
         if has_trait(op, "guarded") and op not in repeating:
             under.update(forward.nodes(op, "y" if op.kind == "divide" else "x"))
-        if under.isdisjoint(flow.results(op)):
+        if under.isdisjoint(flow.results[op]):
             continue
         if is_layer(op) or op.kind in _PRODUCTS:
             found.add(op)
         if op not in repeating and (op.kind in _PRODUCTS or _keeps_range(op, forward)):
-            under.update(flow.sources(op))
+            under.update(flow.sources[op])
     return found
 
 
+def _multiplies(op: Op) -> bool:
+    return op.kind in _SQUARES or op.kind in _POWERS or op.kind == "multiply" or is_layer(op)
+
+
 def _is_power(op: Op) -> bool:
-    return op.kind in ("pow", "elementwise_pow") and (scalar(op, "y") or 0) > 1
+    return op.kind in _POWERS and (scalar(op, "y") or 0) > 1
 
 
 class _Factors:

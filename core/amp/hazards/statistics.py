@@ -66,7 +66,7 @@ def strains(forward: ForwardPass) -> Findings:
             if spread.strains(forward.dtype):
                 yield norm, Reason("statistics", reason.text)
     for op in reversed(forward.passes) if known else ():
-        for size, reason, is_shifted in [known[n] for n in flow.results(op) if n in known]:
+        for size, reason, is_shifted in [known[n] for n in flow.results[op] if n in known]:
             if size > limit or is_shifted:
                 yield op, reason
             gain = _gain(op, forward)
@@ -89,10 +89,10 @@ def _told(norm: Op, node: Value, spread: Spread, dtype: str) -> str:
 def _readers(large: dict[Value, _Known], forward: ForwardPass) -> Findings:
     """Whatever reads a tensor that overflows, until the values are bounded again."""
     for op in forward.passes if large else ():
-        if found := next((large[n] for n in forward.flow.sources(op) if n in large), None):
+        if found := next((large[n] for n in forward.flow.sources[op] if n in large), None):
             yield op, found.reason
             if (after := found.size * _gain(op, forward)) > forward.limits[1]:
-                for node in forward.flow.results(op):
+                for node in forward.flow.results[op]:
                     large.setdefault(node, _Known(after, found.reason))
 
 
@@ -109,7 +109,8 @@ def _gain(op: Op, forward: ForwardPass) -> float:
 
 
 def _normalised(forward: ForwardPass) -> Iterator[tuple[Op, Value, Spread]]:
-    for op in forward.flow.ops:
+    has_roots = forward.has("pow", "sqrt", "rsqrt")
+    for op in forward.of_kind(lambda op: has_roots or op.kind in _NORMALISES):
         if op.kind in _NORMALISES:
             yield from ((op, x, saved_spread(op, forward.peaks)) for x in forward.nodes(op, "x"))
         elif deviation := _frozen_deviation(op, forward):
@@ -120,11 +121,11 @@ def _frozen_deviation(op: Op, forward: ForwardPass, depth: int = 3) -> float | N
     """For a frozen batch norm written out, `x * (scale / sqrt(variance + epsilon))`."""
     if forward.data(op) and op.kind not in ("multiply", "divide"):
         return None
-    for node in filter(forward.is_constant, forward.flow.sources(op)):
+    for node in filter(forward.is_constant, forward.flow.sources[op]):
         for maker in forward.makers(node):
             is_root = maker.kind == "pow" and abs(scalar(maker, "y") or 0) == 0.5
             if is_root or maker.kind in ("sqrt", "rsqrt"):
-                variances = (v for v in forward.flow.sources(maker) if not v.size or v.size > 1)
+                variances = (v for v in forward.flow.sources[maker] if not v.size or v.size > 1)
                 return next((math.sqrt(forward.sizes[v]) for v in variances), None)
             if depth and (found := _frozen_deviation(maker, forward, depth - 1)):
                 return found

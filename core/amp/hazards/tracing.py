@@ -39,7 +39,7 @@ def traced(forward: ForwardPass, wanted: Mapping[Value, Need]) -> Iterator[tuple
     flow, needs = forward.flow, dict(wanted)
     kept: dict[Op, Need] = {}
     for op in reversed(forward.passes):
-        need = max((needs[n] for n in flow.results(op) if n in needs), key=_urgency, default=None)
+        need = max((needs[n] for n in flow.results[op] if n in needs), key=_urgency, default=None)
         if need is None or op.kind in _DECODERS or not _counts(op, need, forward, kept):
             continue
         kept[op] = need
@@ -60,7 +60,7 @@ def _counts(op: Op, need: Need, forward: ForwardPass, kept: Mapping[Op, Need]) -
     flow = forward.flow
     if need.is_hidden:
         # Features that the rest of the model reads too are not coordinates.
-        readers = (reader for node in flow.results(op) for reader in flow.readers.get(node, ()))
+        readers = (reader for node in flow.results[op] for reader in flow.readers.get(node, ()))
         if not all(reader in kept or reader is op for reader in readers):
             return False
     if not is_layer(op) or not forward.data(op) or not (need.is_step or need.is_hidden):
@@ -70,7 +70,7 @@ def _counts(op: Op, need: Need, forward: ForwardPass, kept: Mapping[Op, Need]) -
 
 def _need_before(op: Op, node: Value, need: Need, forward: ForwardPass) -> Need:
     sizes = forward.face_values
-    others = [other for other in forward.flow.sources(op) if other is not node]
+    others = [other for other in forward.flow.sources[op] if other is not node]
     if is_layer(op):
         is_hidden = need.is_hidden or any(v.cell.is_parameter for v in op.operands())
         return need._replace(gain=need.gain * layer_gain(op, forward), is_hidden=is_hidden)

@@ -12,17 +12,17 @@ _STAYS_WIDE = frozenset({"add", "subtract", "scale", "mean", "mean_all", "cast"}
 
 
 def wide_results(forward: ForwardPass) -> Findings:
-    unbounded = [op for op in forward.flow.ops if category(op) == "unbounded"]
+    unbounded = forward.of_kind(lambda op: category(op) == "unbounded")
     for op, source in readers_of_wide(unbounded, forward.flow):
         text = f"it reads a result of {source.type}, which has no bound"
         yield op, Reason("unbounded", text, source)
 
 
 def readers_of_wide(sources: list[Op], flow: Flow) -> Iterator[tuple[Op, Op]]:
-    wide = {node: op for op in sources for node in flow.results(op)}
+    wide = {node: op for op in sources for node in flow.results[op]}
     for op in flow.ops if wide else ():
-        source = next((wide[node] for node in flow.sources(op) if node in wide), None)
+        source = next((wide[node] for node in flow.sources[op] if node in wide), None)
         if source is not None and category(op) != "white":
             yield op, source
             if op.kind in _STAYS_WIDE or has_trait(op, "moves"):
-                wide.update(dict.fromkeys(flow.results(op), source))
+                wide.update(dict.fromkeys(flow.results[op], source))

@@ -143,7 +143,7 @@ def _add_weights(rewrite: Rewrite, weights: Weights, bytes_before: int, job: Job
 
     def stream(stage: Stage) -> None:
         with job.progress.task("Writing weights", weights.nbytes) as advance:
-            write_weights(weights, lambda r: stage.path(weights.file_name(r)), lowered, advance)
+            write_weights(weights, stage.path, lowered, advance)
 
     rewrite.streamed += list(dict.fromkeys(map(weights.file_name, records)))
     rewrite.stream = stream

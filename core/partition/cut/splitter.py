@@ -177,7 +177,7 @@ def _carry_reasons(training: TrainingProgram, cutter: Cutter) -> None:
         }
         for op, copy in copies.items():
             if op in reasons and op:
-                reasons[copy] = replace(reasons[op], cause=copies.get(reasons[op].cause))
+                reasons[copy] = reasons[op]._replace(cause=copies.get(reasons[op].cause))
 
 
 def _notes(plan: CutPlan) -> Iterator[str]:

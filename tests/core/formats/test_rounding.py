@@ -10,7 +10,6 @@ def test_every_float16_every_tie_and_their_neighbours_round_as_in_numpy(extra):
     points = np.concatenate([halves, (halves[:-1] + halves[1:]) / 2])
     near = [points, np.nextafter(points, np.float32(0)), np.nextafter(points, np.float32(1e9))]
     values = np.concatenate([*near, *(-side for side in near), np.float32([extra])])
-    got = np.empty(values.size, np.float16)
     with np.errstate(all="ignore"):
-        Rounder(values.size + 7).round(values, got)
+        got = Rounder(values.size + 7).rounded(values, np.dtype(np.float16))
         assert got.tobytes() == values.astype(np.float16).tobytes()

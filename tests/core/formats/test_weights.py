@@ -49,7 +49,7 @@ def test_weights_are_rounded_bit_for_bit_as_numpy_does(dtype, tmp_path):
     bits[::7] &= 0xFFFF8000
     values = bits.view(np.float32)
     path.with_suffix(".pdiparams").write_bytes(encode_tensor(values))
-    write_weights(weights_of(path), lambda record: tmp_path / "out", {"w": np.dtype(dtype).name})
+    write_weights(weights_of(path), lambda name: tmp_path / "out", {"w": np.dtype(dtype).name})
     with np.errstate(all="ignore"):
         assert (tmp_path / "out").read_bytes() == encode_tensor(values.astype(dtype))
 

@@ -105,7 +105,7 @@ def test_a_filter_of_several_chunks_is_folded_as_it_streams(tmp_path):
     expected = weights.records["w"].read() * fold.factors.reshape(4, 1, 1, 1)
     folded = apply_folds(program, weights, [fold])
     assert peaks(folded)["w"] == np.abs(expected).max()
-    write_weights(folded, lambda record: tmp_path / "folded", {})
+    write_weights(folded, lambda name: tmp_path / "folded", {})
     written = require_weights(program, tmp_path, tmp_path / "folded").records
     np.testing.assert_array_equal(written["w"].read(), expected)
     np.testing.assert_array_equal(written["b.folded"].read(), fold.shift)
