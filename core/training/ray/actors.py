@@ -52,7 +52,7 @@ def connected(address: str | None, roles: int, gpus: int) -> Iterator[None]:
     """Call it in a process of its own: it changes the environment, which Ray reads on import."""
     os.environ.update(_NO_STATISTICS)
     with ExitStack() as stack:
-        settings = _joining(address) if address else stack.enter_context(on_loopback(roles))
+        settings = _joining(address) if address else stack.enter_context(_on_loopback(roles))
         import ray
 
         stack.callback(ray.shutdown)
@@ -81,7 +81,7 @@ def _not_connected(address: str | None, error: Exception) -> RunError:
 
 
 @contextmanager
-def on_loopback(roles: int) -> Iterator[dict[str, Any]]:
+def _on_loopback(roles: int) -> Iterator[dict[str, Any]]:
     """The settings, and the environment, with which a new Ray contacts no other machine."""
     root = tempfile.gettempdir()
     root = root if len(root) <= _LONGEST_TEMPORARY_ROOT else "/tmp"
@@ -205,7 +205,7 @@ class RayHost:
         import ray
 
         self._ray = ray
-        roles = [_RayHandle(name, self._actor(name)) for name in makers]
+        roles = self._placed(list(makers))
         self._roles += roles
         become = partial(_Actor.become, home=self._home)
         self._starts += [role.send(partial(become, make=makers[role.name])) for role in roles]
@@ -231,10 +231,30 @@ class RayHost:
                     self._ray.get(role.ping().reference, timeout=left)
         self._roles, self._starts, self._pings = [], [], {}
 
+    def _placed(self, names: list[str]) -> list[_RayHandle]:
+        """Ray gives actors to a lost node until it notices the loss, which must cost no restart."""
+        while True:
+            nodes, roles = self._nodes(), [_RayHandle(name, self._actor(name)) for name in names]
+            try:
+                for role in roles if len(nodes) > 1 else ():
+                    self._wait([role.ping()], _START_SECONDS, "it did not start").result()
+            except LostError:
+                for role in roles:
+                    self._ray.kill(role.actor)
+                if nodes <= self._nodes():
+                    raise
+            else:
+                return roles
+
+    def _nodes(self) -> set[str]:
+        return {node["NodeID"] for node in self._ray.nodes() if node["Alive"]}
+
     def _actor(self, name: str) -> Any:
-        # An actor that reserves no CPU never waits for one.
+        # Ray puts an actor that reserves nothing on a random node, whatever its strategy.
+        # A sliver of a CPU keeps it off nodes that offer none; a byte does where all are busy.
         declare = self._ray.remote(
-            num_cpus=0,
+            num_cpus=0.001 if self._ray.available_resources().get("CPU") else 0,
+            memory=1,
             num_gpus=int(self._uses_gpus and name.startswith(TRAINER)),
             scheduling_strategy="SPREAD",
             concurrency_groups={"ping": 1},

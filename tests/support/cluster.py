@@ -1,0 +1,81 @@
+"""A Ray cluster whose machines are namespaces, on one bridge that leads nowhere else."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+ADDRESS = "10.99.0.1:6379"
+
+_UNSHARE = ["unshare", "--net", "--pid", "--fork", "--mount-proc"]
+_AS_ROOT = ["--user", "--map-root-user"] if os.name == "posix" and os.geteuid() else []
+_AS_SAME_ROOT = ["--user", "--preserve-credentials"] if _AS_ROOT else []
+
+
+def has_namespaces():
+    trial = [*_UNSHARE, *_AS_ROOT, "true"]
+    return sys.platform == "linux" and not subprocess.run(trial, capture_output=True).returncode
+
+
+class Machine:
+    """Its first process is `cat`, with whose input every process of the machine ends."""
+
+    def __init__(self, folder, environment, head=None):
+        self._folder, self._environment = folder, environment
+        unshare = [*head._entering(), *_UNSHARE] if head else [*_UNSHARE, *_AS_ROOT]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+        self._first = subprocess.Popen([*unshare, "cat"], **pipes)
+        self._first.stdin.write(b"\n")
+        assert self._first.stdout.read(1)
+        self.pid = self._first.pid
+        self._network = Path(f"/proc/{self.pid}/ns/net").readlink()
+        self.ip("link set lo up")
+
+    def _entering(self):
+        return ["nsenter", f"--target={self.pid}", *_AS_SAME_ROOT, "--net"]
+
+    @property
+    def prefix(self):
+        """What runs a command on this machine."""
+        inside = ["--mount", f"--pid=/proc/{self.pid}/ns/pid_for_children"]
+        return [*self._entering(), *inside, "env", f"--chdir={self._folder}", *self._environment]
+
+    def ip(self, *commands):
+        batch = "\n".join(commands)
+        subprocess.run([*self._entering(), "ip", "-batch", "-"], input=batch, text=True, check=True)
+
+    def start_ray(self, number, *flags):
+        ray = [Path(sys.executable).with_name("ray"), "start", "--disable-usage-stats"]
+        own = [f"--node-ip-address=10.99.0.{number}", f"--object-store-memory={2**27}"]
+        subprocess.run([*self.prefix, *ray, *own, *flags], check=True, timeout=300)
+
+    def runs(self, pid):
+        return Path(f"/proc/{pid}/ns/net").readlink() == self._network
+
+    def switch_off(self):
+        if self._first.returncode is None:
+            self._first.communicate()
+
+
+@contextmanager
+def cluster(folder, cpus):
+    """The head and the other nodes, which offer so many CPUs each, and share a token."""
+    with ExitStack() as stack:
+        # The paths of Ray's sockets must be short.
+        home = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
+        Path(home, "ray_bootstrap_config.yaml").write_text("cluster_name: local\n")
+        environment = [f"HOME={home}", f"RAY_TMPDIR={home}", "RAY_USAGE_STATS_ENABLED=0"]
+        environment += ["RAY_AUTH_MODE=token", f"RAY_AUTH_TOKEN={os.urandom(16).hex()}"]
+        machines = [head := Machine(folder, environment)]
+        stack.callback(head.switch_off)
+        head.ip("link add hub up type bridge", "address add 10.99.0.1/24 dev hub")
+        head.start_ray(1, "--head", "--include-dashboard=false", f"--num-cpus={cpus[0]}")
+        for number, offered in enumerate(cpus[1:], 2):
+            machines.append(node := Machine(folder, environment, head))
+            stack.callback(node.switch_off)
+            head.ip(f"link add to{number} up master hub type veth peer name eth0 netns {node.pid}")
+            node.ip("link set eth0 up", f"address add 10.99.0.{number}/24 dev eth0")
+            node.start_ray(number, f"--address={ADDRESS}", f"--num-cpus={offered}")
+        yield machines
