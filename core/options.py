@@ -172,7 +172,8 @@ class ConvertOptions:
         """These options, with the defaults that depend on other options filled in."""
         level = self.level or ("O0" if self.runtime == "fleet" else "O1")
         lowers = replace(self, level=level).lowers
-        scaling = "dynamic" if lowers and self.dtype == "float16" else "none"
+        is_wide = self.target == "cpu" and self.splits
+        scaling = "dynamic" if lowers and self.dtype == "float16" and not is_wide else "none"
         promote = level != "O2" if self.promote is None else self.promote
         return replace(
             self, level=level, promote=promote, loss_scaling=self.loss_scaling or scaling

@@ -68,7 +68,8 @@ def make_plan(program: Program, options: ConvertOptions, context: Context) -> Pl
         plan_storage(
             plan, program, _chosen(program, op_settings, purpose), found, fixed, context.peaks
         )
-        plan.warnings.extend(_warnings(plan, op_settings, options))
+        # A split stores nothing low: it only sends so.
+        plan.warnings.extend([] if backward else _warnings(plan, op_settings, options))
         return plan
 
     def keep(chosen: Mapping[Op, Setting]) -> dict[Op, Reason]:

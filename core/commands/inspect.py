@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ..amp.plan import Reason
 from ..analysis.graph import is_training
+from ..config import configured_target
 from ..formats.folders import load_program
 from ..ir.model import Op, Program
 from ..options import ConvertOptions, StrPath
@@ -53,7 +54,9 @@ def _inspected(model: Path, target: Target | None, gates: ConvertOptions) -> Ins
     programs = {path.relative_to(folder).as_posix(): program for path, program in loaded.items()}
     earlier = read_report(folder)
     reasons, warnings = _reasons(earlier, programs) if earlier else ({}, [])
-    judge = target or target_of(next(iter(loaded.values())), folder)
+    first = next(iter(loaded.values()))
+    own = target_named(configured_target(folder)) if of_split else target_of(first, folder)
+    judge = target or own
     faults = _type_faults(programs, judge)
     sections = _sections(next(iter(programs.values())), folder if of_split else None, earlier)
     surveys = describe_all(programs, reasons)

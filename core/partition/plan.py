@@ -15,6 +15,7 @@ from .hashed.spec import Hashing
 from .placement import Count, Shard
 
 Mode = Literal["sync", "async", "geo"]
+Wire = Literal["float16", "bfloat16"]
 
 TRAINER = "trainer"
 # The prefix of the programs with which a geo trainer updates its own weights.
@@ -49,9 +50,16 @@ class Placement(Struct, frozen=True, omit_defaults=True):
     shards: tuple[Shard, ...]
     # For a hash table, whose height is only declared. Its shards say which servers have keys.
     hashing: Hashing | None = None
+    # The low dtype in which it and its gradient travel, although every program has them in fp32.
+    wire: Wire | None = None
 
     def shard_on(self, server: int) -> Shard | None:
         return next((shard for shard in self.shards if shard.server == server), None)
+
+    @property
+    def id_dtype(self) -> str:
+        """The ids of a table that travels low are halved too, where they fit."""
+        return "int32" if self.wire and not self.hashing and self.shape[0] < 2**31 else "int64"
 
     @property
     def pulled_shape(self) -> tuple[int, ...]:

@@ -24,6 +24,7 @@ def lower(training: TrainingProgram) -> None:
     if training.scales:
         require_scalable(graph)
     stores_low = is_plain and options.level == "O2" and bool(graph.optimizers)
+    stores_low &= options.target != "cpu"
     stores_low &= bool(sent) or not options.no_params
     # The servers' float32 parameters are the master weights of O2. Frozen ones have no master.
     frozen = [v for v in program.inputs if sent and v.cell.persistable and v.name not in sent]

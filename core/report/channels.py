@@ -11,8 +11,6 @@ from ..partition.plan import Placement, server_role
 from ..partition.split import Split
 from .sections import ChannelEntry, TravellingEntry
 
-_ID_BYTES = 8
-
 
 def channel_entries(split: Split, every: int) -> list[ChannelEntry]:
     """For one trainer's batches of `every` steps. Channels that carry nothing are left out."""
@@ -25,7 +23,7 @@ def channel_entries(split: Split, every: int) -> list[ChannelEntry]:
         for source, target, tensors in plan.channels(task):
             server = servers.get(source, servers.get(target))
             for name, dtype in tensors.items() if server is not None else ():
-                wire = placed[name].dtype if plan.k_steps else dtype
+                wire = placed[name].wire or (placed[name].dtype if plan.k_steps else dtype)
                 entry = _of_parameter(split, task, placed[name], server or 0, wire, every)
                 carried[source, target].append(entry)
     return [
@@ -53,5 +51,5 @@ def _of_parameter(
         shape = (ids, *shape[1:])
     elif split.plan.runtime == "fleet":
         shape = (shard.height,)  # its shards are of the elements
-    nbytes = math.prod(shape) * ITEM_SIZE[dtype] + ids * _ID_BYTES
+    nbytes = math.prod(shape) * ITEM_SIZE[dtype] + (ids and ids * ITEM_SIZE[parameter.id_dtype])
     return TravellingEntry(name=name, dtype=dtype, shape=[*shape], bytes=nbytes)

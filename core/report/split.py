@@ -16,8 +16,6 @@ from ..passes.schedule import COUNTER
 from .channels import channel_entries
 from .sections import PlacedEntry, RoleEntry, ServerEntry, ShardEntry, SplitSection, Traffic
 
-_ID_BYTES = 8
-
 
 class _Whole(msgspec.Struct):
     name: str
@@ -103,9 +101,12 @@ def _traffic(split: Split, every: int) -> Traffic:
             down, up = task.pulls[name], task.pushes.get(name)
             if split.plan.mode == "geo":
                 down, up = parameter.dtype, up and parameter.dtype
-            pulled += size * ITEM_SIZE[down] + count * _ID_BYTES
+            if parameter.wire:
+                down, up = parameter.wire, up and parameter.wire
+            id_bytes = ITEM_SIZE[parameter.id_dtype] if count else 0
+            pulled += size * ITEM_SIZE[down] + count * id_bytes
             if up:
-                pushed += size * ITEM_SIZE[up] + count * (_ID_BYTES + split.row_overhead)
+                pushed += size * ITEM_SIZE[up] + count * (id_bytes + split.row_overhead)
                 dtypes.append(up)
     return {
         "batch": BATCH,

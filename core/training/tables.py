@@ -31,20 +31,26 @@ class Push(NamedTuple):
 
 def added(pushes: Sequence[Push]) -> Push:
     """The sum of some shares of a batch, or of its parameters. Low terms are added in fp32."""
-    total = pushes[0]._replace(gradients={}, ids={}, tallies={})
+    scale = min(push.scale for push in pushes)
+    total = pushes[0]._replace(gradients={}, ids={}, tallies={}, scale=scale)
     for name in dict.fromkeys(name for push in pushes for name in (*push.gradients, *push.ids)):
         ids = [push.ids[name] for push in pushes if name in push.ids]
-        gradients = [push.gradients[name] for push in pushes if name in push.gradients]
+        gradients = [_at_scale(p, name, scale) for p in pushes if name in p.gradients]
         tallies = [push.tallies[name] for push in pushes if name in push.tallies]
         for terms, sums in ((gradients, total.gradients), (tallies, total.tallies)):
-            if terms[1:] and terms[0].dtype.name in LOW:
-                terms = [term.astype(np.float32) for term in terms]
+            if terms[1:]:
+                terms = [t.astype(np.float32) if t.dtype.name in LOW else t for t in terms]
             with np.errstate(all="ignore"):
                 if terms and ids:
                     total.ids[name], sums[name] = summed_rows(ids, terms)
                 elif terms:
                     sums[name] = np.asarray(sum(terms[1:], terms[0]))
     return total
+
+
+def _at_scale(push: Push, name: str, scale: float) -> Array:
+    own = push.gradients[name]
+    return own if push.scale == scale else np.asarray(scaled(own, scale / push.scale))
 
 
 def summed_rows(rows: Sequence[Array], terms: Sequence[Array]) -> tuple[Array, Array]:
@@ -118,6 +124,7 @@ class Table:
         else:
             rows = self.checked(ids) // len(shards)  # vectorised, which the remainder is not
             homes = ids - rows * len(shards)
+            rows = rows.astype(self.placement.id_dtype, copy=False)
         places = (np.flatnonzero(homes == position) for position in range(len(shards)))
         return [Route(s.server, own, rows.take(own)) for s, own in zip(shards, places, strict=True)]
 

@@ -106,9 +106,10 @@ def _rewritten(job: Job) -> Rewrite:
     if not is_training(job.main):
         job.target.refuse(job.main, job.options)
         return convert_inference(job)
-    if job.target is not GPU:
+    if job.target is not GPU and not (job.options.splits and job.target.name == "cpu"):
+        splits = "" if job.target.computes_low else " and splits"
         raise InputError(
-            f"--target {job.target.name} is for inference models, and {job.path} trains.",
+            f"--target {job.target.name} is for inference models{splits}, and {job.path} trains.",
             "Leave --target out, or give the model that was saved for inference.",
         )
     if job.options.clamp_masks:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...analysis.graph import is_training
+from ...config import configured_target
 from ...data.reading_options import ReadingOptions
 from ...data.seeding import Shapes
 from ...errors import InputError, did_you_mean
@@ -81,6 +82,7 @@ def verify(
 
     def verify_one(before: Path, after: Path, name: str | None) -> VerifyResult:
         old, (path, program) = load_program(before), load_program(main_program(after))
+        named = target or (configured_target(after) if is_split(after) else None)
         trial = Trial(
             old,
             (path, program),
@@ -90,7 +92,7 @@ def verify(
             goal.tolerance,
             device.lower(),
             progress or Progress(),
-            target_named(target) if target else target_of(program, path.parent),
+            target_named(named) if named else target_of(program, path.parent),
             steps,
             batch_size,
             Path(init) if init else None,

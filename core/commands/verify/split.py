@@ -11,13 +11,15 @@ from .training import TOLERANCES, judged, training_trial
 from .trial import Trial, folder_type_failures
 
 # Without low precision, only the order of sums differs.
-_FP32_TOLERANCES = dict.fromkeys(TOLERANCES, 1e-3)
+_FP32_TOLERANCE = 1e-3
 
 
 def verify_split(trial: Trial, folder: Path) -> Verdict:
-    programs = read_split(folder).programs
+    split = read_split(folder)
+    programs, wires = split.programs, [TOLERANCES[p.wire] for p in split.plan.parameters if p.wire]
     is_low = any(map(uses_low_precision, programs.values()))
-    tolerance = trial.tolerance_or(TOLERANCES if is_low else _FP32_TOLERANCES)
+    exact = dict.fromkeys(TOLERANCES, max(wires, default=_FP32_TOLERANCE))
+    tolerance = trial.tolerance_or(TOLERANCES if is_low else exact)
     if failures := folder_type_failures(folder, programs):
         return {"tolerance": tolerance, "failures": failures}
     run = training_trial(trial, folder, programs.values())

@@ -110,6 +110,8 @@ def split_for_fleet(trainings: Sequence[TrainingProgram]) -> Outcome:
 def _check_precision(main: Program, graph: TrainingGraph, options: ConvertOptions) -> None:
     if not conventions(main).runs_on_fleet:
         raise refusal("split a PIR program", "Paddle's servers work only with ProgramDesc")
+    if options.target == "cpu":
+        raise refusal("send low precision (--target cpu)", "Paddle's servers take only float32")
     why = "Paddle's servers can neither share a loss scale nor skip an overflowing step"
     levels = {options.level, *(region.level for region in options.region)} - {None, "O0"}
     if levels or options.loss_scaling != "none":

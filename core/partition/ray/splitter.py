@@ -37,6 +37,7 @@ from .server_programs import Shapes, merge_program, norm_name, norms_program, up
 from .split import RaySplit
 from .trainer_program import densify, localise, return_gradients
 from .update import Update, analyse_update, unsound
+from .wire import with_wires
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ def split_prepared(
         trainers=options.trainers,
         k_steps=options.k_steps if mode == "geo" else None,
         loss_scale=VARIABLES["scale"] if options.loss_scaling != "none" else None,
-        parameters=parameters,
+        parameters=with_wires(parameters, trainings),
         tasks=(),
     )
     # The servers' programs are copied first, since the trainer's are cut in place.

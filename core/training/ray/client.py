@@ -1,13 +1,14 @@
 """A trainer's side of the exchange: cuts pulls and pushes into shards, and joins the answers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from ...formats.tensors import Array
+from ...formats.tensors import Array, numpy_dtype
 from ...ir.dtypes import FP32
 from ...partition.plan import SplitPlan
 from ..tables import Push, Route, Tensors, tables_of
+from ..wire import narrowed_push
 from .hosting import Handle
 from .server import Request, Server
 
@@ -19,6 +20,10 @@ def summed(parts: Sequence[Tensors]) -> Tensors:
     return totals
 
 
+def _bytes(messages: Iterable[Tensors]) -> int:
+    return sum(array.nbytes for tensors in messages for array in tensors.values())
+
+
 class SyncClient:
     """A push waits on the servers until they are told to apply it."""
 
@@ -27,6 +32,7 @@ class SyncClient:
         self.pulled_bytes = self.pushed_bytes = 0
         self._plan, self._servers, self._rank = plan, servers, rank
         self._tables, self._shards = tables_of(plan), {p.name: p.shards for p in plan.parameters}
+        self._wires = {p.name: str(p.wire) for p in plan.parameters if p.wire}
         # What goes out with the next message to each server.
         self._outbox = [Request(rank) for _ in servers]
         self._routed: dict[str, tuple[Array, list[Route]]] = {}
@@ -52,9 +58,10 @@ class SyncClient:
         for request in self._outbox:
             request.trains = trains
         routes = {name: self._routes(name, own) for name, own in ids.items()}
+        wires = self._wires if trains else {}
         for name, dtype in dtypes.items():
             for shard in self._shards[name]:
-                self._outbox[shard.server].dtypes[name] = dtype
+                self._outbox[shard.server].dtypes[name] = wires.get(name, dtype)
             for route in routes.get(name, ()):
                 self._outbox[route.server].rows[name] = route.rows
         if scale:
@@ -68,12 +75,16 @@ class SyncClient:
                     pulled[name][route.places] = answers[route.server][name]
             else:
                 parts = [answers[shard.server][name] for shard in self._shards[name]]
-                pulled[name] = np.concatenate(parts) if len(parts) > 1 else parts[0]
-        self.pulled_bytes += sum(array.nbytes for array in (*pulled.values(), *ids.values()))
+                whole = np.concatenate(parts) if len(parts) > 1 else parts[0]
+                pulled[name] = whole.astype(numpy_dtype(dtype), copy=False)
+        self.pulled_bytes += _bytes(answers) + sum(
+            r.rows.nbytes for own in routes.values() for r in own
+        )
         return pulled
 
     def _post(self, push: Push) -> None:
         """Every server gets a part, if only an empty one, so that all count the same updates."""
+        push = narrowed_push(push, self._wires)
         parts = [push._replace(gradients={}, ids={}, tallies={}) for _ in self._servers]
         for name, ids in push.ids.items():
             for server, places, rows in self._routes(name, ids):
@@ -87,8 +98,9 @@ class SyncClient:
                 for shard in (shards := self._shards[name]):
                     part = gradient[shard.rows] if len(shards) > 1 else gradient
                     parts[shard.server].gradients[name] = part
-        sent = (*push.gradients.values(), *push.ids.values(), *push.tallies.values())
-        self.pushed_bytes += sum(array.nbytes for array in sent)
+        self.pushed_bytes += _bytes(
+            t for own in parts for t in (own.gradients, own.ids, own.tallies)
+        )
         for request, own in zip(self._outbox, parts, strict=True):
             request.push = own
 

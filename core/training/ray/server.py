@@ -16,6 +16,7 @@ from ..hashed.store import HashStore
 from ..hashed.stores import HashStores, StoreSettings
 from ..pieces import write_pieces
 from ..tables import Push, Tensors, added, summed_rows
+from ..wire import narrowed
 from .store import Store
 
 _Answer = TypeVar("_Answer")
@@ -63,9 +64,10 @@ class Server:
     ) -> Tensors:
         """Each tensor in the dtype asked for: whole, or those of its rows."""
         return {
-            name: self._rows(name, rows[name], trains).astype(numpy_dtype(dtype), copy=False)
-            if name in rows
-            else self._session.view(name).astype(numpy_dtype(dtype))
+            name: narrowed(
+                self._rows(name, rows[name], trains) if name in rows else self._session.view(name),
+                dtype,
+            )
             for name, dtype in dtypes.items()
         }
 
@@ -187,7 +189,7 @@ def _merged(rows: list[Array], terms: list[Array]) -> tuple[Array, Array]:
     if not any(map(len, rows)):
         # Paddle's optimizers do not count a step on an empty tensor.
         return np.zeros(1, np.int64), np.zeros((1, *terms[0].shape[1:]), terms[0].dtype)
-    return summed_rows(rows, terms)
+    return summed_rows([own.astype(np.int64, copy=False) for own in rows], terms)
 
 
 def start_server(
