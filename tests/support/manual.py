@@ -24,11 +24,11 @@ def commands(page):
             yield "\n".join(lines)
 
 
-def run_page(page, folder):
+def run_page(page, folder, bin=INSTALLED.parent):
     """Runs them in order, in a folder that looks like the checkout. Returns how many there were."""
     for name in ("sample_models", "docs"):
         shutil.copytree(ROOT / name, folder / name)
-    environment = {**os.environ, "PATH": f"{INSTALLED.parent}{os.pathsep}{os.environ['PATH']}"}
+    environment = {**os.environ, "PATH": f"{bin}{os.pathsep}{os.environ['PATH']}"}
     scripts = list(commands(page))
     for script in scripts:
         settings = {"cwd": folder, "env": environment, "capture_output": True, "text": True}
