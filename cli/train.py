@@ -34,6 +34,7 @@ _FLAGS = [
             help="Files, folders, globs, or module:function.",
         ),
         *reading_flags(),
+        flag("--id-column", metavar="NAME", help="Must agree between parties, row by row."),
         flag("--epochs", type=int, metavar="N", help="Passes over the data. [1, or up to --steps]"),
         flag("--shuffle", is_flag=True, help="Mix the files and the samples, as --seed says."),
         flag("--batch-size", type=int, metavar="N", help="Rows for each trainer and step. [64]"),
@@ -63,6 +64,7 @@ _FLAGS = [
         "Where it runs",
         flag("--device", type=Word(DEVICES), help="A CPU emulates low precision. [cpu]"),
         flag("--address", metavar="HOST:PORT", help="The Ray cluster for a split. [a local one]"),
+        flag("--resources", multiple=True, metavar="ROLE=NAME:N", help="What a role asks Ray for."),
         flag("--max-restarts", type=int, metavar="N", help="Restarts after a lost role. [0]"),
         flag("--launch-barrier/--no-launch-barrier", help="Fleet's roles wait at start. [on]"),
         flag("--timeout", type=int, metavar="SECONDS", help="How long fleet's roles wait. [60]"),
@@ -114,7 +116,7 @@ def command(folder: Path, more_data: tuple[str, ...], **flags: Any) -> None:
     """
     # The shell turns `--data part-*` into several arguments.
     flags["data"] += more_data
-    flags["eval_data"] = flags["eval_data"] or None
+    flags |= {name: flags[name] or None for name in ("eval_data", "resources")}
     from ampify.core.commands.train import Stopped
 
     try:

@@ -3,16 +3,14 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from ..ir.model import Program, Value
 from .data_files import find_data_files
 from .feeds import Feeds
 from .own_files import CLIENT, OwnFiles
-from .readers.detection import binary_format
 from .reading_options import ReadingOptions
 from .schema import Schema
-from .sources import Arrays, BatchSource, Files, Generator
+from .sources import Arrays, BatchSource, Files, Generator, is_one_npz
 
 __all__ = ["Batch", "BatchSource", "id_limits", "is_generator", "needed_feeds", "open_data"]
 
@@ -62,7 +60,6 @@ def open_data(
     if any(CLIENT in name for name in names):
         return OwnFiles(names, schema, batch_size, options)
     files = find_data_files(names)
-    is_one_npz = len(files) == 1 and (options.data_format or binary_format(files[0])) == "npz"
-    if is_one_npz and Path(names[0]).is_file() and not (options.epochs or options.shuffle):
-        return Arrays(files, schema, batch_size, options)
-    return Files(files, schema, batch_size, options)
+    return (Arrays if is_one_npz(names, files, options) else Files)(
+        files, schema, batch_size, options
+    )

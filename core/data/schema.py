@@ -34,6 +34,8 @@ class Field:
     is_padded: bool
     # The height of the table that it looks up.
     limit: int | None
+    # Whether it only tells samples apart, so that any word will do.
+    is_key: bool = False
 
     @property
     def is_float(self) -> bool:
@@ -52,6 +54,8 @@ class Schema:
     labels: Collection[str] = ()
     # Every feed in the order of its declaration, where the program keeps that. PIR does.
     order: Sequence[str] = ()
+    # The feed that is `--id-column`, if the program does not read it.
+    key: str | None = None
 
     @staticmethod
     def of(feeds: Sequence[Value], limits: Mapping[str, int], program: Program | None) -> "Schema":
@@ -89,7 +93,8 @@ class Schema:
             )
         dtype = FP32 if feed.dtype in LOW else str(feed.dtype)
         is_ragged = is_padded or bool(feed.lod_level)
-        return Field(feed.name, dtype, shape, is_ragged, is_padded, self.limits.get(feed.name))
+        limit, is_key = self.limits.get(feed.name), feed.name == self.key
+        return Field(feed.name, dtype, shape, is_ragged, is_padded, limit, is_key)
 
 
 def listed(names: Sequence[str]) -> str:

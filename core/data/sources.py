@@ -19,7 +19,7 @@ from .data_files import data_identity
 from .feeds import Feeds
 from .position import Mark, Position, Reading
 from .readers import Reader
-from .readers.detection import no_samples, open_reader
+from .readers.detection import binary_format, no_samples, open_reader
 from .readers.npz import NpzReader, checked_rows
 from .reading_options import ReadingOptions
 from .schema import Schema
@@ -30,7 +30,7 @@ Marked = Iterator[tuple[Feeds | None, Mark]]
 # The shuffle buffer holds about this many values, in samples of at least that many.
 _BUFFER_VALUES, _LEAST_SAMPLE_VALUES = 2**20, 32
 _LEAST_BUFFER = 256
-_PROBED_BYTES = 2**12
+_PROBED_BYTES, _COUNTED_BYTES = 2**12, 2**21
 
 
 class BatchSource(ABC):
@@ -108,6 +108,18 @@ class BatchSource(ABC):
         return not fixed
 
 
+def is_one_npz(names: Sequence[str], files: Sequence[Path], options: ReadingOptions) -> bool:
+    """Whether the files that `names` stand for are read as `Arrays`."""
+    is_npz = len(files) == 1 and (options.data_format or binary_format(files[0])) == "npz"
+    return is_npz and Path(names[0]).is_file() and not (options.epochs or options.shuffle)
+
+
+def shuffle_buffer(schema: Schema) -> int:
+    """How many samples are shuffled among each other."""
+    widths = (math.prod(abs(n) for n in (feed.shape or ())[1:]) for feed in schema.feeds)
+    return max(_BUFFER_VALUES // max(sum(widths), _LEAST_SAMPLE_VALUES), _LEAST_BUFFER)
+
+
 class _OfFiles(BatchSource):
     def __init__(
         self, files: Sequence[Path], schema: Schema, batch_size: int, options: ReadingOptions
@@ -137,16 +149,21 @@ class Files(_OfFiles):
         self.warnings = list(self._reader.warnings)
         if not self._takes_any_size:
             self.warnings.append("the program's batch size is fixed, so short batches are left out")
+        self.buffer = shuffle_buffer(schema)
+
+    def counts(self) -> list[int]:
+        """The samples in each file. It reads them all, but parses none."""
+        blocks = (self._reader.blocks(path, _COUNTED_BYTES) for path in self.files)
+        return [sum(len(block.numbers) for block in own) for own in blocks]
 
     def _marked(self, position: Position, rank: int, start: int, stop: int | None) -> Marked:
-        widths = (math.prod(abs(n) for n in (feed.shape or ())[1:]) for feed in self.schema.feeds)
         stream = Stream(
             self._reader,
             self.files,
             position,
             rank,
             epochs=self.options.epochs or (1 if stop is None else None),
-            buffer=max(_BUFFER_VALUES // max(sum(widths), _LEAST_SAMPLE_VALUES), _LEAST_BUFFER),
+            buffer=self.buffer,
             max_bad_lines=self.options.max_bad_lines,
             takes_short_batch=self._takes_any_size,
         )
@@ -166,6 +183,9 @@ class Arrays(_OfFiles):
         super().__init__(files, schema, batch_size, options)
         self.samples, self.rows = NpzReader(schema, options.slots, batch_size).read(files[0])
         self._check_batch_size(self.samples.whole)
+
+    def counts(self) -> list[int]:
+        return [self.rows]
 
     def steps(self, asked: int | None, trainers: int = 1) -> int:
         """By default, after one pass."""

@@ -30,6 +30,13 @@ class Role(NamedTuple):
     kind: Literal["trainer", "server", "stage", "party"]
     workers: int
 
+    def processes(self) -> list[str]:
+        """The name of each, in errors and in `ps`."""
+        if self.workers == 1 and self.kind != "trainer":
+            return [self.name]
+        stem = self.name if self.kind == "trainer" else f"{self.name}-worker"
+        return [f"{stem}-{number}" for number in range(self.workers)]
+
 
 class Channel(NamedTuple):
     """What one role sends another in a step: the dtype of each tensor, by its parameter's name."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from os.path import lexists
 
 from ..data.batches import is_generator
 from ..data.data_files import find_data_files
@@ -20,7 +21,7 @@ from .result import Evaluation
 
 
 def _is_binary(names: Sequence[str]) -> bool:
-    is_own = any(CLIENT in name for name in names)
+    is_own = any(CLIENT in name or ("=" in name and not lexists(name)) for name in names)
     return not is_own and bool(binary_format(find_data_files(names)[0]))
 
 

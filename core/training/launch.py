@@ -15,13 +15,16 @@ from .local.standalone import StandaloneTrainer
 from .options import TrainOptions
 from .result import TrainResult
 
-_OF_RAY, _OF_FLEET = ("address", "max_restarts"), ("launch_barrier", "timeout")
+_OF_RAY, _OF_FLEET = ("address", "max_restarts", "resources"), ("launch_barrier", "timeout")
 
 
 def launch(folder: Path, options: TrainOptions, progress: Progress) -> TrainResult:
-    if not is_split(folder):
+    split = read_split(folder) if is_split(folder) else None
+    if options.id_column and not (split and split.plan.roles[0].kind == "party"):
+        cause = f"--id-column lines up the rows of parties, and {folder} has none."
+        raise InputError(cause, "Leave the option out.")
+    if not split:
         return _in_one_process(folder, options, progress)
-    split = read_split(folder)
     # A split's back end is imported on demand: it is large, and some of it loads only on Unix.
     if isinstance(split, FleetSplit):
         from .fleet.backend import train_on_fleet
@@ -46,10 +49,11 @@ def _in_one_process(folder: Path, options: TrainOptions, progress: Progress) -> 
 
 def _on_ray(split: Split, options: TrainOptions, progress: Progress) -> TrainResult:
     from .ray.actors import RayHost, connected
-    from .ray.backend import RayBackend
+    from .ray.choice import split_backend
+    from .ray.resources import demands_of
 
-    plan, gpus = split.plan, split.plan.trainers if options.device == "gpu" else 0
-    backend = RayBackend(split, RayHost(options.address, gpus > 0), options.device)
+    demands = demands_of(split.plan, options.device, options.resources or ())
+    backend = split_backend(split, RayHost(options.address, demands), options)
     driver = Driver(backend, options, progress)
-    with connected(options.address, plan.servers + plan.trainers, gpus):
+    with connected(options.address, demands):
         return driver.run()

@@ -19,6 +19,10 @@ def _places(given: Any) -> tuple[str, ...]:
     return tuple(map(os.fspath, places))
 
 
+def _texts(given: Any) -> tuple[str, ...]:
+    return tuple(map(text, given if isinstance(given, list | tuple) else [given]))
+
+
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(ReadingOptions):
     """Each field is the flag of the same name."""
@@ -29,6 +33,7 @@ class TrainOptions(ReadingOptions):
     steps: int | None = option(None, count(0))
     init: Path | None = option(None, path)  # noqa: RUF009
     save: Path | None = option(None, path)  # noqa: RUF009
+    id_column: str | None = option(None, text)
     device: str = option("cpu", choice(DEVICES))
 
     eval_data: tuple[str, ...] | None = option(None, _places)
@@ -43,6 +48,7 @@ class TrainOptions(ReadingOptions):
     resume: bool = option(False, flag)
 
     address: str | None = option(None, str)
+    resources: tuple[str, ...] | None = option(None, _texts)
     max_restarts: int = option(0, count(0))
     launch_barrier: bool = option(True, flag)
     # The seconds for which one of fleet's roles waits for another.

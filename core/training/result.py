@@ -37,6 +37,8 @@ class Details(TypedDict, total=False):
     restarts: int
     trainer_peak_bytes: int
     traffic: Traffic
+    # What stages or parties sent each other, as the mean for one batch.
+    crossing_bytes: int
 
 
 class TrainReport(Details):

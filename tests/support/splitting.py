@@ -10,7 +10,7 @@ from ampify.core.training.local.backend import LocalBackend
 from ampify.core.training.local.model import load_model
 from ampify.core.training.local.standalone import StandaloneTrainer
 from ampify.core.training.options import TrainOptions
-from ampify.core.training.ray.backend import RayBackend
+from ampify.core.training.ray.choice import split_backend
 from ampify.core.training.ray.hosting import OneProcess
 
 from .paths import ROOT, SAMPLES, SUFFIX, training_programs
@@ -47,7 +47,7 @@ def train_here(folder, **options):
     saved = folder.with_suffix(".npz")
     settings = {"data": str(DATA), "batch_size": 32, "steps": 20, "save": saved} | options
     if is_split(folder):
-        backend = RayBackend(read_split(folder), OneProcess(), "cpu")
+        backend = split_backend(read_split(folder), OneProcess(), TrainOptions(**settings))
     else:
         backend = LocalBackend(StandaloneTrainer(load_model(folder)))
     return Driver(backend, TrainOptions(**settings), Progress()).run(), load(saved)

@@ -1,6 +1,7 @@
 """Turns what a file holds for one feed into that feed's column, and finds the bad rows."""
 
 from collections.abc import Sequence
+from hashlib import sha256
 
 import numpy as np
 import pyarrow as pa
@@ -101,12 +102,19 @@ def _checked(field: Field, given: pa.Array, counts: Array, faults: Faults) -> Ar
         refuse(np.isfinite(values), "which is no finite number")
         return values
     values, valid = whole_numbers(given)
+    if field.is_key and not valid.all():
+        values[~valid] = [_word_key(word) for word in given.filter(pa.array(~valid)).to_pylist()]
+        return values
     refuse(valid, "which is no whole number of 64 bits")
     if field.limit is not None:
         refuse(values.view(np.uint64) < field.limit, f"for a table of {field.limit:,} rows")
     if dtype != np.int64:
         refuse(values.astype(dtype) == values, f"which {dtype} cannot hold")
     return values.astype(dtype, copy=False)
+
+
+def _word_key(word: object) -> int:
+    return int.from_bytes(sha256(str(word).encode()).digest()[:8], "little", signed=True)
 
 
 def _floats(given: pa.Array) -> Array:

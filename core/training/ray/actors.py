@@ -16,9 +16,9 @@ from urllib.parse import urlsplit
 from ...errors import AmpifyError, InputError, RunError
 from ...execution.child import die_with_parent
 from ...execution.failures import SEE_LOG, as_ampify_error
-from ...partition.plan import TRAINER
 from ..backend import LostError
 from .hosting import Answer, Call, Handle, Hosted
+from .resources import Demands, actor_options, check_offered, local_resources
 from .tuning import choose_matmul_kernels, role_environment
 
 _POLL_SECONDS = 1.0
@@ -48,11 +48,11 @@ _RESTART = (
 
 
 @contextmanager
-def connected(address: str | None, roles: int, gpus: int) -> Iterator[None]:
+def connected(address: str | None, demands: Demands) -> Iterator[None]:
     """Call it in a process of its own: it changes the environment, which Ray reads on import."""
     os.environ.update(_NO_STATISTICS)
     with ExitStack() as stack:
-        settings = _joining(address) if address else stack.enter_context(_on_loopback(roles))
+        settings = _joining(address) if address else stack.enter_context(_on_loopback(demands))
         import ray
 
         stack.callback(ray.shutdown)
@@ -60,9 +60,7 @@ def connected(address: str | None, roles: int, gpus: int) -> Iterator[None]:
             ray.init(log_to_driver=bool(os.environ.get("AMPIFY_DEBUG")), **settings)
         except Exception as error:
             raise _not_connected(address, error) from error
-        if ray.cluster_resources().get("GPU", 0) < gpus:
-            cause = f"--device gpu needs {gpus} GPUs, one a trainer, and Ray has fewer."
-            raise RunError(cause, "Leave the option out to emulate low precision on the CPU.")
+        check_offered(demands, [node["Resources"] for node in ray.nodes() if node["Alive"]])
         yield
 
 
@@ -81,7 +79,7 @@ def _not_connected(address: str | None, error: Exception) -> RunError:
 
 
 @contextmanager
-def _on_loopback(roles: int) -> Iterator[dict[str, Any]]:
+def _on_loopback(demands: Demands) -> Iterator[dict[str, Any]]:
     """The settings, and the environment, with which a new Ray contacts no other machine."""
     root = tempfile.gettempdir()
     root = root if len(root) <= _LONGEST_TEMPORARY_ROOT else "/tmp"
@@ -94,7 +92,7 @@ def _on_loopback(roles: int) -> Iterator[dict[str, Any]]:
         os.environ.update(role_environment(), HOME=home, RAY_TMPDIR=home)
         yield {
             "address": "local",
-            "num_cpus": roles,
+            **local_resources(demands),
             "include_dashboard": False,
             "_node_ip_address": _LOOPBACK,
             "_system_config": _LOCAL_SETTINGS,
@@ -160,6 +158,10 @@ class _RayCall:
     reference: Any
     began: float = field(default_factory=time.monotonic)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another machine has another clock."""
+        return _RayCall, (self.name, self.reference)
+
     def result(self) -> Any:
         import ray
 
@@ -194,8 +196,8 @@ class RayHost:
 
     turn_seconds = 0.5
 
-    def __init__(self, address: str | None, uses_gpus: bool) -> None:
-        self._home, self._uses_gpus = None if address else os.environ.get("HOME"), uses_gpus
+    def __init__(self, address: str | None, demands: Demands) -> None:
+        self._home, self._demands = None if address else os.environ.get("HOME"), demands
         self._roles: list[_RayHandle] = []
         self._starts: list[_RayCall] = []
         self._pings: dict[str, _RayCall] = {}
@@ -255,12 +257,12 @@ class RayHost:
         declare = self._ray.remote(
             num_cpus=0.001 if self._ray.available_resources().get("CPU") else 0,
             memory=1,
-            num_gpus=int(self._uses_gpus and name.startswith(TRAINER)),
             scheduling_strategy="SPREAD",
             concurrency_groups={"ping": 1},
         )
         # `ps` and Ray's dashboard show an actor under the name of its class.
-        return declare(type(name, (_Actor,), {})).remote()
+        actor = declare(type(name, (_Actor,), {}))
+        return actor.options(**actor_options(self._demands[name])).remote()
 
     def _wait(self, calls: Sequence[_RayCall], seconds: int, failure: str) -> _RayCall:
         by_reference = {call.reference: call for call in calls}

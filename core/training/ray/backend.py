@@ -41,7 +41,8 @@ class RayBackend(Backend):
         self._split, self._plan, self._host, self._device = split, split.plan, host, device
         plan, self._verified = split.plan, verified
         self._cut = {name: p for p in plan.parameters for name in (p.name, *p.state)}
-        self.trainers = [f"{TRAINER}-{rank}" for rank in range(plan.trainers)]
+        # Those that lead steps, and all the processes that are no servers.
+        self.trainers = self._processes = plan.roles[0].processes()
         self.lockstep = plan.mode == "sync" or verified is not None
         self.emulated = is_emulated(device, *split.mains())
         self.main, self.feeds = split.mains()[0], list(split.feeds().values())
@@ -157,7 +158,7 @@ class RayBackend(Backend):
 
     def write_pieces(self, folder: Path) -> None:
         servers = enumerate(self._servers)
-        trainers = zip(self.trainers, self._trainers, strict=True)
+        trainers = zip(self._processes, self._trainers, strict=True)
         calls = [s.call(Server.save, folder / f"{server_role(n)}.npz") for n, s in servers]
         calls += [trainer.call(Trainer.save, folder / f"{name}.npz") for name, trainer in trainers]
         results(self._host, calls)

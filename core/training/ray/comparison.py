@@ -8,9 +8,11 @@ from ...progress import Progress
 from ..comparison import Subject, TrainingTrial, compare
 from ..deviations import TrainingComparison
 from ..local.model import Model, load_model
+from ..options import TrainOptions
 from ..parameter_files import read_init
 from ..reference import switch_off_dropout
-from .backend import RayBackend, whole_tensors
+from .backend import whole_tensors
+from .choice import split_backend
 from .hosting import OneProcess
 
 
@@ -19,7 +21,7 @@ def compare_split(trial: TrainingTrial, progress: Progress) -> TrainingCompariso
     for program in (original.main, *split.programs.values()):
         switch_off_dropout(program)
     task = _task_of(split, original, trial)
-    backend = RayBackend(split, OneProcess(), trial.device, task)
+    backend = split_backend(split, OneProcess(), TrainOptions(device=trial.device), task)
     given = read_init(trial.init, backend.stored) if trial.init else {}
     subject = Subject(backend, original, given, task, is_geo=split.plan.mode == "geo")
     return compare(subject, trial, progress)

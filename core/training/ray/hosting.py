@@ -52,7 +52,7 @@ def results(host: Host, calls: Sequence[Call[Answer]]) -> list[Answer]:
 
 
 @dataclass(frozen=True, eq=False)
-class _Answered(Generic[Answer]):
+class Answered(Generic[Answer]):
     answer: Answer
 
     def result(self) -> Answer:
@@ -60,11 +60,11 @@ class _Answered(Generic[Answer]):
 
 
 @dataclass(frozen=True)
-class _Direct:
+class Direct:
     hosted: object
 
     def call(self, method: Callable[..., Answer], *args: Any, **kwargs: Any) -> Call[Answer]:
-        return _Answered(method(self.hosted, *args, **kwargs))
+        return Answered(method(self.hosted, *args, **kwargs))
 
 
 class OneProcess:
@@ -73,7 +73,7 @@ class OneProcess:
     turn_seconds = 0.0
 
     def start(self, makers: Mapping[str, Callable[[], Hosted]]) -> list[Handle[Hosted]]:
-        return [_Direct(make()) for make in makers.values()]
+        return [Direct(make()) for make in makers.values()]
 
     def wait_until_ready(self) -> None:
         pass

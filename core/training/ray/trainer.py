@@ -114,7 +114,7 @@ class Trainer:
         gradients = {}
         for (name, dtype), gradient in zip(task.pushes.items(), outputs, strict=False):
             if name in rows:
-                gradient = _without_paddings(gradient, rows[name], task.paddings(name))
+                gradient = without_paddings(gradient, rows[name], task.paddings(name))
             gradients[name] = gradient.astype(numpy_dtype(dtype), copy=False)
         scale, overflow = None, False
         if self._plan.loss_scale:
@@ -207,7 +207,7 @@ def _peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-def _without_paddings(gradient: Array, rows: Array, paddings: list[int]) -> Array:
+def without_paddings(gradient: Array, rows: Array, paddings: list[int]) -> Array:
     """What the kernel gave a padding row goes to the table's own row, as in the original."""
     own = gradient[len(paddings) :]
     for position, padding in enumerate(paddings):
