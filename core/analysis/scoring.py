@@ -14,6 +14,7 @@ _TAKES_LOGITS = ("cross_entropy_with_softmax", "sigmoid_cross_entropy_with_logit
 _METRICS = ("auc", "accuracy")
 _OF_AN_ERROR = ("square", "pow", "abs")
 _ACTIVATIONS = ("softmax", "sigmoid")
+_BEFORE_A_LOG = ("cast", "clip", "scale", "add", "subtract", "reshape", "squeeze")
 _CHOICES_SHOWN = 12
 
 
@@ -101,15 +102,15 @@ def find_scorings(program: Program) -> list[Scoring]:
     ops, learned = forward_ops(program), _learned(program)
     found = _labelled([op for op in ops if op.kind == "auc"], learned)
     found = found or _labelled([op for op in ops if op.kind not in _METRICS], learned)
-    return found or _regressions(program, learned)
+    return found or _regressions(program, learned) or _written_out(program, learned)
 
 
 def label_feeds(program: Program) -> list[Value]:
     """The feeds that the losses and metrics need, and no score does."""
     ops, learned = forward_ops(program), _learned(program)
-    scorings = _labelled(ops, learned) or _regressions(program, learned)
-    for_scores = needed_by(program, [scoring.score for scoring in find_scorings(program)])
-    labels = needed_by(program, [scoring.label for scoring in scorings])
+    found = find_scorings(program)
+    for_scores = needed_by(program, [scoring.score for scoring in found])
+    labels = needed_by(program, [scoring.label for scoring in _labelled(ops, learned) or found])
     return [feed for feed in labels if feed not in for_scores]
 
 
@@ -170,8 +171,15 @@ def _labelled(ops: list[Op], learned: set[Value]) -> list[Scoring]:
         score, label = next(filter(None, map(op.input, _SCORE_PORTS)), None), op.input("label")
         if score and label and score in learned and label not in learned:
             is_logit = op.kind in _TAKES_LOGITS and op.attrs.get("use_softmax", True)
-            found.setdefault(score, Scoring(score, label, bool(is_logit)))
+            found.setdefault(score, Scoring(score, _unsmoothed(label), bool(is_logit)))
     return list(found.values())
+
+
+def _unsmoothed(label: Value) -> Value:
+    for op in upstream([label], lambda op: op.kind in ("cast", "label_smooth")):
+        if op.kind == "label_smooth":
+            return op.inputs["label"][0]
+    return label
 
 
 def _regressions(program: Program, learned: set[Value]) -> list[Scoring]:
@@ -184,3 +192,19 @@ def _regressions(program: Program, learned: set[Value]) -> list[Scoring]:
         if scores and labels and any(r.kind in _OF_AN_ERROR for r in read_by[op.results()[0]]):
             found.append(Scoring(scores[0], labels[0]))
     return found
+
+
+def _written_out(program: Program, learned: set[Value]) -> list[Scoring]:
+    """A cross-entropy may be written as the label times the logarithm of a probability."""
+    found: dict[Value, Scoring] = {}
+    for op in (op for op in forward_ops(program) if op.kind == "multiply"):
+        given = [value for value in op.operands() if value not in learned]
+        near = upstream(op.operands(), lambda op: op.kind in ("log", *_BEFORE_A_LOG))
+        if not (given and any(op.kind == "log" for op in near)):
+            continue
+        sources = {v.producer for op in near for v in op.operands() if v in learned}
+        scores = [op.results()[0] for op in sources if op and op.kind in _ACTIVATIONS]
+        labels = needed_by(program, given)
+        if len(scores) == len(labels) == 1:
+            found.setdefault(scores[0], Scoring(scores[0], labels[0]))
+    return list(found.values())

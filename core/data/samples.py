@@ -24,7 +24,7 @@ def spans(starts: Array, counts: Array) -> Array:
 
 
 @dataclass(slots=True)
-class Column:
+class FeedColumn:
     """One feed's values. With `levels` of offsets, outermost first, a sample is a sequence."""
 
     values: Array
@@ -33,35 +33,35 @@ class Column:
     is_padded: bool = False
 
     @staticmethod
-    def of(tensor: Array | Lod) -> "Column":
+    def of(tensor: Array | Lod) -> "FeedColumn":
         if isinstance(tensor, Lod):
-            return Column(tensor.values, tuple(map(np.array, tensor.offsets)))
-        return Column(tensor)
+            return FeedColumn(tensor.values, tuple(map(np.array, tensor.offsets)))
+        return FeedColumn(tensor)
 
     @staticmethod
-    def joined(columns: Sequence["Column"]) -> "Column":
+    def joined(columns: Sequence["FeedColumn"]) -> "FeedColumn":
         by_level = zip(*(column.levels for column in columns), strict=True)
         levels = (offsets_of(np.concatenate([np.diff(o) for o in level])) for level in by_level)
         values = np.concatenate([column.values for column in columns])
-        return Column(values, tuple(levels), columns[0].is_padded)
+        return FeedColumn(values, tuple(levels), columns[0].is_padded)
 
     def __len__(self) -> int:
         return len(self.levels[0]) - 1 if self.levels else len(self.values)
 
-    def take(self, rows: Array) -> "Column":
+    def take(self, rows: Array) -> "FeedColumn":
         levels = []
         for offsets in self.levels:
             counts = offsets[rows + 1] - offsets[rows]
             levels.append(offsets_of(counts))
             rows = spans(offsets[rows], counts)
-        return Column(self.values.take(rows, axis=0), tuple(levels), self.is_padded)
+        return FeedColumn(self.values.take(rows, axis=0), tuple(levels), self.is_padded)
 
-    def slice(self, start: int, stop: int) -> "Column":
+    def slice(self, start: int, stop: int) -> "FeedColumn":
         levels = []
         for offsets in self.levels:
             levels.append(offsets[start : stop + 1] - offsets[start])
             start, stop = offsets[start], offsets[stop]
-        return Column(self.values[start:stop], tuple(levels), self.is_padded)
+        return FeedColumn(self.values[start:stop], tuple(levels), self.is_padded)
 
     def tensor(self) -> Array | Lod:
         if not self.levels:
@@ -76,7 +76,7 @@ class Column:
 
 @dataclass(frozen=True)
 class Samples:
-    columns: dict[str, Column]
+    columns: dict[str, FeedColumn]
     # Tensors that belong to no sample and go into every batch, such as a rate.
     whole: Feeds
 
@@ -84,7 +84,9 @@ class Samples:
     def joined(parts: Sequence["Samples"]) -> "Samples":
         if len(parts) == 1:
             return parts[0]
-        columns = {n: Column.joined([part.columns[n] for part in parts]) for n in parts[0].columns}
+        columns = {
+            n: FeedColumn.joined([part.columns[n] for part in parts]) for n in parts[0].columns
+        }
         return Samples(columns, parts[-1].whole)
 
     def take(self, rows: Array) -> "Samples":

@@ -175,6 +175,9 @@ def absence_warnings(
     ids = [feed for feed in schema.feeds if not feed.is_float and feed.name not in schema.labels]
     has_ids = any(feed.name in filled for feed in ids)
     if needed := [feed.name for feed in absent if not (has_ids and feed in ids)]:
+        if needed[0] in seen:
+            cause = f"--slots takes {needed[0]} away from the feed of that name."
+            raise InputError(cause, f"Leave that entry out: {origin} has {needed[0]} as it is.")
         others = [name for name in seen if name not in schema.names]
         has = f"It has {listed(others)}. " if others else ""
         raise InputError(

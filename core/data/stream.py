@@ -13,7 +13,7 @@ from ..errors import InputError
 from ..formats.tensors import Array
 from .feeds import Feeds
 from .position import Mark, Position, Share
-from .readers import Block, Faults, Reader
+from .readers import Faults, Reader, SampleBlock
 from .samples import Samples
 
 _T = TypeVar("_T")
@@ -24,7 +24,7 @@ _MOST_BLOCKS = 4
 
 
 class _Piece(NamedTuple):
-    block: Block
+    block: SampleBlock
     start: int
     stop: int
 

@@ -11,6 +11,7 @@ from ..data.own_files import CLIENT
 from ..data.position import Mark
 from ..data.readers.detection import binary_format
 from ..errors import InputError
+from ..ir.model import Value
 from ..progress import Advance
 from ..report.units import counted
 from .auc import Auc
@@ -25,6 +26,13 @@ def _is_binary(names: Sequence[str]) -> bool:
     return not is_own and bool(binary_format(find_data_files(names)[0]))
 
 
+def _own_name(score: Value) -> str:
+    """A cast that was added for the metric has a name that the user's program lacks."""
+    op = score.producer
+    source = op.inputs["x"][0] if op and op.added and op.kind == "cast" else score
+    return source.name if score.name.startswith(source.name) else score.name
+
+
 class EvalData:
     """The start of the data is checked on construction."""
 
@@ -36,9 +44,8 @@ class EvalData:
         elif options.data_format in ("npz", "parquet") or _is_binary(names):
             reading = replace(reading, data_format=None)  # it is the training data's
         self._data = backend.open_data(names, options.batch_size, reading)
-        self._names = [
-            s.score.name for s in ScoreFetcher(backend.main, options.score_names).scorings
-        ]
+        scorings = ScoreFetcher(backend.main, options.score_names).scorings
+        self._names = [_own_name(scoring.score) for scoring in scorings]
         self._is_binary = bool(self._names)
         self.results: list[Evaluation] = []
 

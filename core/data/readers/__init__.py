@@ -23,7 +23,7 @@ class Faults(dict[int, str]):
 
 
 @dataclass(frozen=True)
-class Block:
+class SampleBlock:
     """Some samples of one file, not yet parsed, since they may be another trainer's."""
 
     path: Path
@@ -38,5 +38,5 @@ class Reader(Protocol):
     @property
     def warnings(self) -> Sequence[str]: ...
 
-    def blocks(self, path: Path, size: int) -> Iterator[Block]:
+    def blocks(self, path: Path, size: int) -> Iterator[SampleBlock]:
         """The file's samples, about `size` bytes at a time."""

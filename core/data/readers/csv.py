@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from ...errors import InputError
 from ..samples import Samples
 from ..schema import Schema, parse_slots
-from . import Block, Faults
+from . import Faults, SampleBlock
 from .columns import Header
 from .lines import Lines, as_numpy, buffers_of, read_cells, read_lines
 
@@ -23,7 +23,7 @@ class CsvReader:
         self._schema, self._slots = schema, slots
         self.warnings = _Dialect(path, head, schema, slots).header.warnings
 
-    def blocks(self, path: Path, size: int) -> Iterator[Block]:
+    def blocks(self, path: Path, size: int) -> Iterator[SampleBlock]:
         dialect = None
         for lines in read_lines(path, size):
             dialect = dialect or _Dialect(path, lines, self._schema, self._slots)

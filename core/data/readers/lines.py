@@ -18,7 +18,7 @@ from ...errors import InputError
 from ...formats.files import unreadable
 from ...formats.tensors import Array
 from ..samples import Samples
-from . import Block, Faults
+from . import Faults, SampleBlock
 
 LINE_CHARACTERS = 2**24
 GZIP_MAGIC = b"\x1f\x8b"
@@ -55,8 +55,8 @@ class Lines:
     def where(self, kept: Array) -> "Lines":
         return self if kept.all() else Lines(self.texts.filter(pa.array(kept)), self.numbers[kept])
 
-    def block(self, path: Path, parse: Callable[[pa.Array, Faults], Samples]) -> Block:
-        return Block(path, "line", self.numbers, partial(self._parsed, parse))
+    def block(self, path: Path, parse: Callable[[pa.Array, Faults], Samples]) -> SampleBlock:
+        return SampleBlock(path, "line", self.numbers, partial(self._parsed, parse))
 
     def _parsed(
         self, parse: Callable[[pa.Array, Faults], Samples], rows: Array, faults: Faults

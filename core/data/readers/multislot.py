@@ -11,7 +11,7 @@ from ...errors import InputError, did_you_mean
 from ...formats.tensors import Array
 from ..samples import Samples, offsets_of, spans
 from ..schema import SHOW, Schema, listed, parse_slots
-from . import Block, Faults
+from . import Faults, SampleBlock
 from .lines import Lines, Words, as_numpy, read_cells, read_lines
 from .values import column_of, samples_of, whole_numbers
 
@@ -46,7 +46,7 @@ class MultiSlotReader:
                 f"{hint}List every slot of a line, in order. Those that are no feeds are skipped.",
             )
 
-    def blocks(self, path: Path, size: int) -> Iterator[Block]:
+    def blocks(self, path: Path, size: int) -> Iterator[SampleBlock]:
         return (lines.block(path, self._parse) for lines in read_lines(path, size))
 
     def _parse(self, lines: pa.Array, faults: Faults) -> Samples:

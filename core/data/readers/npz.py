@@ -15,9 +15,9 @@ from ...ir.dtypes import FP32, LOW
 from ...ir.model import Value
 from ...recording.feed_arrays import LOD_SUFFIX
 from ..feeds import Feeds, checked_feeds
-from ..samples import Column, Samples
+from ..samples import FeedColumn, Samples
 from ..schema import Schema, feeds_by_slot
-from . import Block, Faults
+from . import Faults, SampleBlock
 
 
 class NpzReader:
@@ -39,7 +39,9 @@ class NpzReader:
         tensors = checked_rows(str(path), arrays, self._schema)
         feeds = self._schema.feeds
         whole = {v.name: tensors[v.name] for v in feeds if self._is_whole(tensors[v.name], v)}
-        columns = {name: Column.of(tensor) for name, tensor in tensors.items() if name not in whole}
+        columns = {
+            name: FeedColumn.of(tensor) for name, tensor in tensors.items() if name not in whole
+        }
         lengths = {len(column) for column in columns.values()}
         if len(lengths) > 1 or 0 in lengths:
             counts = ", ".join(f"{name} has {len(column):,}" for name, column in columns.items())
@@ -47,13 +49,13 @@ class NpzReader:
             raise InputError(f"{path} has no whole rows: {counts}.", remedy)
         return Samples(columns, whole), next(iter(lengths), self._batch_size)
 
-    def blocks(self, path: Path, size: int) -> Iterator[Block]:
+    def blocks(self, path: Path, size: int) -> Iterator[SampleBlock]:
         samples, count = self.read(path)
         nbytes = sum(column.values.nbytes for column in samples.columns.values())
         step = size * count // (nbytes + 1) + 1
         for first in range(0, count, step):
             numbers = np.arange(first, min(first + step, count)) + 1
-            yield Block(path, "row", numbers, partial(_taken, samples, first))
+            yield SampleBlock(path, "row", numbers, partial(_taken, samples, first))
 
     def _is_whole(self, tensor: Array | Lod, feed: Value) -> bool:
         """Whether this is no column of samples but one tensor for every step, such as a rate."""

@@ -13,7 +13,7 @@ from ...errors import InputError
 from ...formats.tensors import Array
 from ..samples import Samples
 from ..schema import Schema
-from . import Block, Faults
+from . import Faults, SampleBlock
 from .columns import Header
 
 ROW_VALUES = 2**22
@@ -28,7 +28,7 @@ class ParquetReader:
         with _opened(path) as file:
             self.warnings = Header(path, file.schema_arrow.names, schema, slots).warnings
 
-    def blocks(self, path: Path, size: int) -> Iterator[Block]:
+    def blocks(self, path: Path, size: int) -> Iterator[SampleBlock]:
         with _opened(path) as file:
             names, first = file.schema_arrow.names, 1
             header = Header(path, names, self._schema, self._slots)
@@ -41,7 +41,7 @@ class ParquetReader:
                     table.validate(full=True)
                     numbers = np.arange(first, first + len(table))
                     first += len(table)
-                    yield Block(path, "row", numbers, partial(_parsed, header, names, table))
+                    yield SampleBlock(path, "row", numbers, partial(_parsed, header, names, table))
 
 
 def _parsed(

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from ...formats.tensors import Array
 from ..samples import Samples
 from ..schema import Schema, absence_warnings, feeds_by_slot
-from . import Block, Faults
+from . import Faults, SampleBlock
 from .lines import Lines, Words, as_numpy, read_lines
 from .values import samples_of
 
@@ -58,7 +58,7 @@ class SlotsReader:
         filled = {by_slot[name] for name in seen if name in by_slot}
         self.warnings = absence_warnings(str(path), seen, filled, schema)
 
-    def blocks(self, path: Path, size: int) -> Iterator[Block]:
+    def blocks(self, path: Path, size: int) -> Iterator[SampleBlock]:
         return (lines.block(path, self._parse) for lines in read_lines(path, size))
 
     def _parse(self, lines: pa.Array, faults: Faults) -> Samples:

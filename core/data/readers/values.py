@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...formats.tensors import Array
-from ..samples import Column, Samples, offsets_of
+from ..samples import FeedColumn, Samples, offsets_of
 from ..schema import SHOW, Field
 from . import Faults
 from .lines import as_numpy, buffers_of, quoted
@@ -55,7 +55,7 @@ def _converted(texts: pa.Array, is_float: bool) -> pa.Array:
         return texts
 
 
-def column_of(field: Field, parts: Sequence[tuple[pa.Array, Array]], faults: Faults) -> Column:
+def column_of(field: Field, parts: Sequence[tuple[pa.Array, Array]], faults: Faults) -> FeedColumn:
     """Each part is some values, as text or as numbers, and how many of them each row has."""
     found = [(_checked(field, given, counts, faults), counts) for given, counts in parts]
     values, counts = found[0] if len(found) == 1 else _side_by_side(field, found)
@@ -69,7 +69,7 @@ def column_of(field: Field, parts: Sequence[tuple[pa.Array, Array]], faults: Fau
         )
         values, counts = _filled(field, values[np.repeat(fits, counts)], counts * fits, width)
     levels = (offsets_of(counts // width),) if field.is_ragged else ()
-    return Column(values.reshape(-1, *field.shape), levels, field.is_padded)
+    return FeedColumn(values.reshape(-1, *field.shape), levels, field.is_padded)
 
 
 def _filled(field: Field, values: Array, counts: Array, width: int) -> tuple[Array, Array]:
