@@ -18,10 +18,8 @@ def narrowed(array: Array, dtype: str) -> Array:
     """A copy."""
     if array.dtype != np.float32 or dtype != FP16:
         return array.astype(numpy_dtype(dtype))
-    out = np.empty(array.shape, np.float16)
     with np.errstate(over="ignore"):
-        Rounder(array.size).round(array.ravel(), out.reshape(-1))
-    return out
+        return Rounder(array.size).rounded(array.ravel(), numpy_dtype(dtype)).reshape(array.shape)
 
 
 def narrowed_push(push: Push, wires: Mapping[str, str]) -> Push:
