@@ -9,6 +9,7 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 SAMPLES = ROOT / "sample_models"
 TRAINING_FIXTURES = ROOT / "tests" / "fixtures" / "training"
+STORED = ROOT / "tests" / "fixtures" / "stored"
 CORPUS = Path(os.environ.get("AMPIFY_CORPUS", ROOT.parent / "shared" / "corpus"))
 
 FORMATS = ("desc", "pir")

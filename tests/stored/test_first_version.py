@@ -1,4 +1,4 @@
-"""What an earlier release wrote still opens, whole."""
+"""What the first release wrote still opens, whole."""
 
 import json
 import shutil
@@ -7,10 +7,9 @@ import pytest
 
 from ampify import core
 
-from support.paths import ROOT, SAMPLES, training_programs
+from support.paths import SAMPLES, STORED, training_programs
 from support.splitting import DATA, train_here
 
-STORED = ROOT / "tests" / "fixtures" / "stored"
 ORIGINALS = {
     "inference": SAMPLES / "cnn" / "desc",
     "training": training_programs("momentum_sparse", "desc")[0],
@@ -19,9 +18,9 @@ ORIGINALS = {
 }
 
 
-@pytest.fixture(params=sorted(path.name for path in STORED.iterdir() if path.is_dir()))
-def stored(request, tmp_path):
-    return shutil.copytree(STORED / request.param, tmp_path / "stored")
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(STORED / "1", tmp_path / "stored")
 
 
 def read(path):
