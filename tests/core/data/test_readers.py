@@ -119,7 +119,7 @@ def test_other_names_are_mapped_to_feeds(file):
     with pytest.raises(InputError, match="which feed click is"):
         read(path, feeds, slots="click,1,2,f")
     with pytest.raises(InputError, match="takes C1 away"):
-        read(file("label:1 C1:7 C2:8 dense:0.5 dense:2"), feeds, slots="1..2=C1..C2")
+        read(file("C1:7 C2:8 dense:0.5 dense:2"), feeds[1:], slots="1..2=C1..C2")
 
 
 def test_an_id_that_the_data_lacks_is_a_warning(file):
