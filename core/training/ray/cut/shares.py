@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 
 from ....data.batches import Batch
-from ....data.samples import Column
+from ....data.samples import FeedColumn
 from ....execution.session import Tensor
 from ....formats.arrays import Lod
 from ....formats.tensors import Array
@@ -62,7 +62,7 @@ def divided(batch: Batch, sizes: Sequence[int], feeds: Sequence[Value]) -> list[
         name: column
         for name, given in batch.items()
         if isinstance(given, Lod) or (given.ndim and name not in fixed)
-        if len(column := Column.of(given)) == sum(sizes)
+        if len(column := FeedColumn.of(given)) == sum(sizes)
     }
     return [
         batch | {name: column.slice(*edges).tensor() for name, column in columns.items()}
