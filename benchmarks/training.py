@@ -59,10 +59,10 @@ def casts(model: Path, level: str) -> int:
 
 def rewrite_seconds(model: Path) -> float:
     """From programs in memory to programs in memory, which is all that the peer is timed on."""
+    from ampify.core.commands.convert.training import UNSPLIT
     from ampify.core.formats.programs import read_program
     from ampify.core.options import ConvertOptions
     from ampify.core.passes.pipeline import TrainingProgram
-    from ampify.core.passes.training import UNSPLIT
 
     main, startup = (read_program(model / f"{stem}.pdmodel") for stem in ("main", "startup"))
     start = time.perf_counter()

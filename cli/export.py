@@ -17,13 +17,19 @@ _SHOWN = 6
 @click.command("export")
 @click.argument("folder", metavar="DIR", type=PATH)
 @click.option(
-    "--params", required=True, type=PATH, help="What train's --save or --checkpoint wrote."
+    "--params",
+    required=True,
+    multiple=True,
+    type=PATH,
+    help="What train's --save or --checkpoint wrote. Again for each delta.",
 )
 @click.option("--fetch", multiple=True, metavar="NAMES", help="The results. [the prediction]")
 @click.option("-o", "--output", required=True, type=PATH, metavar="OUT", help="The model's folder.")
 @click.option("--force", is_flag=True, help="Replace an earlier export.")
 @common_options
-def command(folder: Path, params: Path, fetch: tuple[str, ...], output: Path, force: bool) -> None:
+def command(
+    folder: Path, params: tuple[Path, ...], fetch: tuple[str, ...], output: Path, force: bool
+) -> None:
     """Write a trained program as an inference model.
 
     \b

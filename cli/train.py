@@ -9,6 +9,7 @@ import click
 from ampify import core
 from ampify.core.options import DEVICES
 from ampify.core.report.units import counted
+from ampify.core.training.result import TableCounts
 
 from .console import (
     common_options,
@@ -50,9 +51,22 @@ _FLAGS = [
     ),
     *group(
         "Parameters",
-        flag("--init", type=PATH, help="An .npz or .pdparams of parameters to start from."),
+        flag(
+            "--init",
+            multiple=True,
+            metavar="PATH",
+            help="An .npz or .pdparams to start from, then its deltas; or TABLE=DIR of fleet's.",
+        ),
         flag("--save", type=PATH, help="An .npz or .pdparams to write fp32 parameters to."),
         flag("--seed", type=int, metavar="N", help="For initialisers, dropout and --shuffle. [0]"),
+    ),
+    *group(
+        "Hash tables",
+        flag("--save-delta", type=PATH, help="As --save, with the rows changed since the last."),
+        flag("--table-dir", type=PATH, metavar="DIR", help="Keep rows and their state on disk."),
+        flag("--show-click-decay", metavar="F", help="Multiply both by F after the run. [1]"),
+        flag("--evict-below", metavar="SCORE", help="Then evict the keys that score less."),
+        flag("--evict-after-days", metavar="N", help="And those unseen for N days. A run is one."),
     ),
     *group(
         "Checkpoints",
@@ -139,8 +153,9 @@ def command(folder: Path, more_data: tuple[str, ...], **flags: Any) -> None:
         console.line("Note: low precision was emulated on the CPU, which says nothing of its speed")
     for note in result.notes:
         console.line(f"Note: {note}")
-    if flags["save"] and result.passed and role in ("", "trainer 0"):
-        console.line(f"Wrote {flags['save']}", bold=True)
+    for file in (flags["save"], flags["save_delta"]):
+        if file and result.passed and role in ("", "trainer 0"):
+            console.line(f"Wrote {file}", bold=True)
     finish(result.failures)
 
 
@@ -155,8 +170,16 @@ def _rows(result: core.TrainResult) -> list[tuple[str, str]]:
         aucs = {name: f"{auc:.4f}" for name, auc in found["aucs"].items() if auc is not None}
         named = [f"{auc} ({name})" for name, auc in aucs.items()]
         rows += labelled("eval AUC", named if len(found["aucs"]) > 1 else [*aucs.values()])
+    tables = result.details.get("tables", {})
+    rows += labelled("hash tables", [_table(*item) for item in tables.items()][:8], len(tables))
     if result.loss_scale is not None:
         rows.append(("loss scale", f"{result.loss_scale:g}"))
     if result.loss_scale is not None or result.skipped_steps:
         rows.append(("skipped steps", f"{result.skipped_steps:,}"))
     return rows
+
+
+def _table(name: str, counts: TableCounts) -> str:
+    others = {"not yet admitted": counts["waiting"], "evicted": counts["evicted"]}
+    more = "".join(f", {count:,} {what}" for what, count in others.items() if count)
+    return f"{name}: {counted(counts['rows'], 'key')}{more}"

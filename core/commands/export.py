@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from os import PathLike
 from pathlib import Path
 from typing import TypedDict
-
-import numpy as np
 
 from ..analysis.graph import is_training
 from ..analysis.scoring import (
@@ -21,17 +20,22 @@ from ..formats.folders import load_program
 from ..formats.locks import sole_writer
 from ..formats.output import check_replaceable, check_target, staged
 from ..formats.programs import serialise_program
-from ..formats.tensors import Array, header
+from ..formats.streamed import Streamed
+from ..formats.tensors import header
 from ..ir.conventions import CONVENTIONS, conventions
 from ..ir.model import Program, Value
 from ..ir.ports import has_trait
 from ..options import StrPath
 from ..partition.folder import is_split, read_split
 from ..partition.joining import joined_main
+from ..partition.plan import Placement, SplitPlan
 from ..passes.pruning import forward_pass
+from ..passes.served_tables import look_up_keys
 from ..passes.serving import make_servable, restore_fp32
+from ..report.units import counted
 from ..targets.check import type_faults
-from ..training.trained import read_trained
+from ..training.local.model import load_model
+from ..training.trained import read_trained, served_rows
 from ..validation import names_in_order
 
 _STEM, _WEIGHTS = "inference", "inference.pdiparams"
@@ -64,16 +68,18 @@ class ExportResult:
 
 def export(
     folder: StrPath,
-    params: StrPath,
+    params: StrPath | Sequence[StrPath],
     output: StrPath,
     *,
     fetch: str | Sequence[str] = (),
     force: bool = False,
 ) -> ExportResult:
     """Writes the fp32 forward pass of the training program in `folder`, with the weights in
-    `params`. `fetch` names its results; by default, the prediction.
+    `params`: a checkpoint, or a file and then its deltas. `fetch` names its results;
+    by default, the prediction.
     """
-    source, target, trained = Path(folder), Path(output), Path(params)
+    source, target = Path(folder), Path(output)
+    paths = [Path(params)] if isinstance(params, str | PathLike) else list(map(Path, params))
     names = names_in_order(fetch)
     with sole_writer(target, "-o"):
         check_target(target, force, [])
@@ -83,17 +89,28 @@ def export(
         results = _named(main, names) if names else _predicted(main)
         model = forward_pass(main, results)
         make_servable(model)
+        stored, plan = model.persistables(), split.plan if split else None
+        tables = [table for table in _hash_tables(source, plan) if table.name in stored]
+        trained = read_trained(paths, stored, tables, plan)
+        weights = {name: Streamed.of(array) for name, array in trained.arrays.items()}
+        for name, store in trained.tables.items():
+            keys, weights[name] = served_rows(store)
+            label, listed = look_up_keys(model, name, keys)
+            weights[label] = Streamed.of(listed)
         if faults := type_faults(model):
             cause = (
                 f"the exported model would be ill-typed: {faults[0].describe(model.numbered())}."
             )
             raise CheckError(cause, "Nothing was written. Name another result with --fetch.")
-        weights = read_trained(trained, model.persistables(), split.plan if split else None)
-        files = _write(target, model, weights, [source, trained])
+        files = _write(target, model, weights, [source, *paths])
     notes = [
         f"{scoring.score.name} holds logits: a sigmoid or a softmax makes probabilities of them"
         for scoring in find_scorings(main)
         if scoring.is_logit and scoring.score in results
+    ]
+    notes += [
+        f"{name} has rows for {counted(weights[name].shape[0] - 1, 'key')}; others read zeros"
+        for name in trained.tables
     ]
     if split and split.plan.tasks[1:]:
         notes.append(f"this is the first of the split's {len(split.plan.tasks)} main programs")
@@ -106,7 +123,8 @@ def export(
         fetches=[_described(name, value) for name, value in model.fetches()],
         weight_bytes=sum(array.nbytes for array in weights.values()),
         notes=notes,
-        warnings=[
+        warnings=trained.warnings
+        + [
             f"{kind} has no test mode, so the model's answers are random"
             for kind in sorted({op.type for op in random})
         ],
@@ -120,6 +138,10 @@ def _training_program(source: Path) -> Program:
         cause = f"{path} is an inference model already."
         raise InputError(cause, "Give the folder that `convert` wrote for a training program.")
     return main
+
+
+def _hash_tables(source: Path, plan: SplitPlan | None) -> list[Placement]:
+    return [p for p in plan.parameters if p.hashing] if plan else load_model(source).hash_tables()
 
 
 def _predicted(main: Program) -> list[Value]:
@@ -147,7 +169,9 @@ def _described(name: str, value: Value) -> TensorReport:
     return TensorReport(name=name, dtype=value.dtype, shape=list(value.shape or ()))
 
 
-def _write(target: Path, model: Program, weights: dict[str, Array], read: list[Path]) -> list[str]:
+def _write(
+    target: Path, model: Program, weights: dict[str, Streamed], read: list[Path]
+) -> list[str]:
     if any(path.resolve() == target.resolve() for path in read):
         raise InputError(f"{target} is an input of this export.", "Choose another folder with -o.")
     files = [_STEM + conventions(model).suffix, _WEIGHTS]
@@ -158,5 +182,5 @@ def _write(target: Path, model: Program, weights: dict[str, Array], read: list[P
         with stage.path(_WEIGHTS).open("wb") as file:
             for _, array in sorted(weights.items()):
                 file.write(header(array.dtype.name, array.shape))
-                np.asarray(array).tofile(file)
+                array.write(file)
     return files

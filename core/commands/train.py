@@ -71,10 +71,15 @@ def _check_outputs(options: TrainOptions) -> None:
         raise InputError(
             f"--save would overwrite the data in {options.save}.", "Name another file."
         )
-    read.update(path.resolve() for path in (options.init, options.save) if path)
+    read.update(Path(path).resolve() for path in (*options.init, options.save) if path)
+    if delta := options.save_delta:
+        if delta.resolve() in read:
+            raise InputError(f"--save-delta would overwrite {delta}.", "Name another file.")
+        read.add(delta.resolve())
     if options.log and options.log.resolve() in read:
         raise InputError(f"--log would overwrite {options.log}.", "Name another file.")
-    for folder in filter(None, (options.save and options.save.parent, options.checkpoint)):
+    folders = (file.parent for file in (options.save, delta) if file)
+    for folder in filter(None, (*folders, options.checkpoint, options.table_dir)):
         existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
         if not (existing.is_dir() and os.access(existing, os.W_OK)):
             raise InputError(f"{existing} is no folder that can be written to.", "Name another.")

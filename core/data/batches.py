@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from ..ir.model import Program, Value
 from .data_files import find_data_files
@@ -25,12 +25,14 @@ def needed_feeds(program: Program) -> list[Value]:
     return [value for value in program.feeds() if value in read]
 
 
-def id_limits(program: Program) -> dict[str, int]:
-    """The height of the smallest table in which each feed is looked up."""
+def id_limits(program: Program, hashed: Container[str] = ()) -> dict[str, int]:
+    """The height of the smallest table in which each feed is looked up. Hash tables have none."""
     limits: dict[str, int] = {}
     for op in program.walk():
         ids, table = op.input("x"), op.input("weight")
-        if op.kind == "embedding" and ids and table and table.shape and table.shape[0] > 0:
+        if op.kind != "embedding" or not (ids and table) or table.name in hashed:
+            continue
+        if table.shape and table.shape[0] > 0:
             limits[ids.name] = min(table.shape[0], limits.get(ids.name, table.shape[0]))
     return limits
 

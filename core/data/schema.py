@@ -22,6 +22,13 @@ _NUMBERED = re.compile(r"(.+?)[_. \[](\d+)\]?")
 _NAMES_SHOWN = 8
 
 
+@dataclass(eq=False, slots=True)
+class OptionalFeed(Value):
+    """One that no op reads, and that the data need not have."""
+
+    default: float = 0.0
+
+
 @dataclass(frozen=True)
 class Field:
     """A feed, as one sample fills it."""
@@ -36,6 +43,8 @@ class Field:
     limit: int | None
     # Whether it only tells samples apart, so that any word will do.
     is_key: bool = False
+    # What a missing value reads as.
+    default: float = 0.0
 
     @property
     def is_float(self) -> bool:
@@ -56,17 +65,19 @@ class Schema:
     order: Sequence[str] = ()
     # The feed that is `--id-column`, if the program does not read it.
     key: str | None = None
+    optional: Mapping[str, float] = field(default_factory=dict)
 
     @staticmethod
     def of(feeds: Sequence[Value], limits: Mapping[str, int], program: Program | None) -> "Schema":
         # Without their ops and sources, so that a schema is small once pickled.
         bare = [feed.like(Cell(feed.name)) for feed in feeds]
+        optional = {feed.name: feed.default for feed in feeds if isinstance(feed, OptionalFeed)}
         if program is None:
-            return Schema(bare, limits)
+            return Schema(bare, limits, optional=optional)
         declared = [feed.name for feed in program.feeds()]
         is_ordered = program.format == "pir" and {feed.name for feed in feeds} <= set(declared)
         labels = {feed.name for feed in label_feeds(program)}
-        return Schema(bare, limits, labels, declared if is_ordered else ())
+        return Schema(bare, limits, labels, declared if is_ordered else (), optional=optional)
 
     @property
     def names(self) -> list[str]:
@@ -94,7 +105,8 @@ class Schema:
         dtype = FP32 if feed.dtype in LOW else str(feed.dtype)
         is_ragged = is_padded or bool(feed.lod_level)
         limit, is_key = self.limits.get(feed.name), feed.name == self.key
-        return Field(feed.name, dtype, shape, is_ragged, is_padded, limit, is_key)
+        default = self.optional.get(feed.name, feed.name == SHOW)
+        return Field(feed.name, dtype, shape, is_ragged, is_padded, limit, is_key, default)
 
 
 def listed(names: Sequence[str]) -> str:
@@ -134,7 +146,9 @@ def feeds_by_slot(entries: Sequence[str], schema: Schema) -> dict[str, str]:
     given = {slot: feed for slot, feed in pairs if feed}
     bare = [slot for slot, feed in pairs if not feed]
     strangers = [slot for slot in bare if slot not in (*schema.names, *schema.order)]
-    unnamed = [feed for feed in schema.feeds if feed.name not in {*bare, *given.values()}]
+    unnamed = [
+        feed for feed in schema.feeds if feed.name not in {*bare, *given.values(), *schema.optional}
+    ]
     if strangers and unnamed:
         # Programs declare their feeds in any order, so only feeds of one kind go by position.
         kinds = {(feed.dtype, feed.shape, feed.name in schema.labels) for feed in unnamed}
@@ -171,7 +185,7 @@ def absence_warnings(
     origin: str, seen: Sequence[str], filled: Collection[str], schema: Schema
 ) -> list[str]:
     """An id that the data never gives may just be rare. Any other such feed is misnamed."""
-    absent = [feed for feed in schema.feeds if feed.name not in filled and feed.name != SHOW]
+    absent = [feed for feed in schema.feeds if feed.name not in {*filled, *schema.optional, SHOW}]
     ids = [feed for feed in schema.feeds if not feed.is_float and feed.name not in schema.labels]
     has_ids = any(feed.name in filled for feed in ids)
     if needed := [feed.name for feed in absent if not (has_ids and feed in ids)]:

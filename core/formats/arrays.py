@@ -92,9 +92,12 @@ class ArrayFile:
     def rows(self, name: str, shape: tuple[int, ...]) -> Iterator[Array]:
         """The array, which must have that shape, as runs of flat rows."""
         with self._opened(name) as (file, found, is_fortran, dtype):
-            if (found or (1,)) != shape or is_fortran:
+            if (found or (1,)) != shape:
                 raise ValueError(f"{name!r} is not the {list(shape)} array that is expected")
             width = math.prod(shape[1:])
+            if is_fortran:
+                yield self.read(name).reshape(shape[0], width)
+                return
             at_once = max(_CHUNK_BYTES // max(width * dtype.itemsize, _LEAST_ROW_BYTES), 1)
             for start in range(0, shape[0], at_once):
                 count = min(at_once, shape[0] - start)

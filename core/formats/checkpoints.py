@@ -15,6 +15,7 @@ from ..ir.model import Value
 from . import pickles
 from .files import require_file, unreadable
 from .limits import MalformedError
+from .streamed import Streamed
 from .tensors import Array, numpy_dtype
 
 SUFFIXES = (".pdparams", ".pdopt")
@@ -137,7 +138,7 @@ def _join_slices(table: dict[str, Any]) -> None:
 
 
 def write_checkpoint(
-    path: Path, arrays: Iterable[tuple[str, Array]], notes: Annotations | None = None
+    path: Path, arrays: Iterable[tuple[str, Array | Streamed]], notes: Annotations | None = None
 ) -> None:
     """An array goes under its variable's name, for paddle.static.load, and its state dict's key."""
     notes = notes or Annotations()
@@ -146,7 +147,9 @@ def write_checkpoint(
         aliases.setdefault(name, []).extend({key} - {name})
     with path.open("wb") as file:
         # Paddle keeps bfloat16 as uint16.
-        stored = ((n, a.view(np.uint16) if a.dtype.name == BF16 else a) for n, a in arrays)
+        stored = (
+            (n, np.asarray(a).view(np.uint16) if a.dtype.name == BF16 else a) for n, a in arrays
+        )
         pickles.dump(
             stored, file, aliases, notes.plain | ({_NAMES: notes.names} if notes.names else {})
         )

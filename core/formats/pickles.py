@@ -12,6 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from .limits import MalformedError
+from .streamed import Streamed
 from .tensors import Array
 
 # An array takes about 30 opcodes.
@@ -205,7 +206,7 @@ def _array(call: _Call) -> Array:
 
 
 def dump(
-    arrays: Iterable[tuple[str, Array]],
+    arrays: Iterable[tuple[str, Array | Streamed]],
     file: BinaryIO,
     aliases: Mapping[str, Iterable[str]],
     plain: Mapping[str, object],
@@ -215,8 +216,8 @@ def dump(
     An array is stored once, however many `aliases` it has. `plain` holds only Python's own types.
     """
     file.write(b"\x80\x04}")
-    for name, array in arrays:
-        array = np.asarray(array, order="C")
+    for name, given in arrays:
+        array = Streamed.of(given)
         byte_order, code = array.dtype.str[0], array.dtype.str[1:]
         shape = b"".join(b"\x8a\x08" + struct.pack("<q", dim) for dim in array.shape)
         file.write(_text(name))
@@ -224,7 +225,7 @@ def dump(
         file.write(b"(K\x01(" + shape + b"tcnumpy\ndtype\n" + _text(code) + b"\x89\x88\x87R")
         file.write(b"(K\x03" + _text(byte_order) + b"NNNJ\xff\xff\xff\xffJ\xff\xff\xff\xffK\x00tb")
         file.write(b"\x89\x8e" + struct.pack("<Q", array.nbytes))
-        file.write(array.reshape(-1).view(np.uint8).data)
+        array.write(file)
         file.write(b"tbq\x00s")
         file.writelines(_text(alias) + b"h\x00s" for alias in aliases.get(name, ()))
     for name, entry in plain.items():

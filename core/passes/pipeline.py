@@ -29,6 +29,8 @@ class TrainingProgram:
     peaks: Mapping[str, float] = field(default_factory=dict)
     # In a split, the gradient of each parameter that the servers update.
     sent: dict[str, Value] | None = None
+    # The stored tensors that stay fp32 at any level.
+    pinned: list[Value] = field(default_factory=list)
 
     scales: bool = False
     has_low_ops: bool = False

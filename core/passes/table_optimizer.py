@@ -1,14 +1,16 @@
 """--table-optimizer: another optimizer for the sparse tables than the program has."""
 
 import math
+from pathlib import Path
 from typing import NamedTuple
 
-from ..analysis.graph import Parameter
+from ..analysis.graph import Parameter, is_training
 from ..errors import InputError, did_you_mean
 from ..ir.build import OPTIMIZE
 from ..ir.dataflow import touched, upstream
-from ..ir.edit import remove_ops
-from ..ir.model import Value
+from ..ir.edit import empty_like, remove_ops
+from ..ir.model import Program, Value
+from ..options import ConvertOptions
 from .pipeline import TrainingProgram
 from .rates import last_values
 
@@ -71,6 +73,14 @@ def set_table_optimizer(training: TrainingProgram) -> None:
         _replace(training, parameter, chosen)
     _drop_unread(training, [v for p in trained if p.optimizer for v in p.optimizer.operands()])
     training.invalidate()
+
+
+def adopt_table_optimizer(
+    path: Path, main: Program, startup: Program | None, options: ConvertOptions | None
+) -> None:
+    """Gives an original the update that its conversion was asked to have."""
+    if options and options.table_optimizer and is_training(main):
+        set_table_optimizer(TrainingProgram(path, main, startup or empty_like(main), options))
 
 
 def _replace(training: TrainingProgram, parameter: Parameter, chosen: TableOptimizer) -> None:

@@ -5,11 +5,9 @@ from dataclasses import replace
 from ..amp.plan import Reason
 from ..ir.dtypes import LOW
 from ..ir.edit import remove_ops
-from .guard import guard_update
 from .lowering import has_mixed_precision, lower_passes
 from .masters import UpdateRewriter, add_masters
 from .pipeline import TrainingProgram
-from .plain import plain_form
 from .rates import add_schedule, set_learning_rate
 from .scaling import require_scalable
 from .table_optimizer import set_table_optimizer
@@ -35,7 +33,7 @@ def lower(training: TrainingProgram) -> None:
         peaks=training.peaks,
         low_gradients=stores_low or bool(sent),
         low_parameters=stores_low,
-        pinned=frozen,
+        pinned=[*frozen, *training.pinned],
     )
     training.state.main.reserve_names()
     training.reasons, training.has_low_ops = plan.reasons, bool(plan.low_ops)
@@ -53,8 +51,6 @@ def lower(training: TrainingProgram) -> None:
 
 
 RATES = (set_learning_rate, set_table_optimizer, add_schedule)
-# A split puts its own cut before `lower`, and its own exchange in place of `guard_update`.
-UNSPLIT = (plain_form, *RATES, lower, guard_update)
 
 
 def _add_master_weights(training: TrainingProgram) -> None:

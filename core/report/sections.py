@@ -52,6 +52,8 @@ class ShardEntry(TypedDict):
 
 
 class _Sometimes(TypedDict, total=False):
+    # A hash table, whose shards are those of its declared size, and start with no row.
+    hashed: bool
     unit: str
     # Its owner, who is also the server of its one shard.
     party: str

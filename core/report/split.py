@@ -83,7 +83,10 @@ def _entry(split: Split, p: Placement, whole: str | None) -> PlacedEntry:
         )
         for s in p.shards
     ]
-    return PlacedEntry(name=p.name, shape=[*p.shape], sparse=p.sparse, whole=whole, shards=shards)
+    entry = PlacedEntry(name=p.name, shape=[*p.shape], sparse=p.sparse, whole=whole, shards=shards)
+    if p.hashing:
+        entry["hashed"] = True
+    return entry
 
 
 def _traffic(split: Split, every: int) -> Traffic:
@@ -96,7 +99,7 @@ def _traffic(split: Split, every: int) -> Traffic:
             count, size = 0, math.prod(parameter.shape)
             if parameter.sparse:
                 looked_up = every * sum(map(elements_at_batch, split.ids(number, name)))
-                count = min(looked_up, parameter.shape[0])
+                count = looked_up if parameter.hashing else min(looked_up, parameter.shape[0])
                 size = count * parameter.shape[1]
             down, up = task.pulls[name], task.pushes.get(name)
             if split.plan.mode == "geo":

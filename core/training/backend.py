@@ -1,10 +1,10 @@
 """The interface through which `train` and `verify` step a job, wherever its roles run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from ..analysis.scoring import ScoreNames
 from ..data.batches import BatchSource, open_data
@@ -17,11 +17,15 @@ from ..partition.plan import Placement
 from .auc import ClassScores
 from .checkpoints import Checkpoint
 from .gradients import Gradient
+from .hashed.saved_rows import SavedRows
+from .hashed.store import HashStore
+from .hashed.stores import StoreSettings
 from .result import Details
 from .seeds import Seeds
 
 # Unscaled, by their parameters' names.
 Gradients = Mapping[str, Gradient]
+_Answer = TypeVar("_Answer")
 
 
 class LostError(RunError):
@@ -60,6 +64,7 @@ class Workload:
     last: int | None
     # None where nobody watches the scores.
     score_names: ScoreNames | None = None
+    stores: StoreSettings = field(default_factory=StoreSettings)
     # Where a generator's module and its relative paths are looked up.
     folder: Path = field(default_factory=Path.cwd)
 
@@ -81,6 +86,10 @@ class Backend(ABC):
     # What a checkpoint must hold, and the stored tensors that no step changes.
     weights: Sequence[Placement] = ()
     constants: Collection[str] = ()
+    # They are in neither `stored`, `parameters` nor `state`: `with_store` reaches their rows.
+    hash_tables: Sequence[Placement] = ()
+    # What the checkpoint beside the program holds of them, for those that --init lacks.
+    saved_rows: Sequence[SavedRows] = ()
     trainers: Sequence[str] = ("trainer",)
     # Where each role is started by hand: the job's other trainers, and whether this one saves.
     trainers_elsewhere, saves = 0, True
@@ -126,6 +135,12 @@ class Backend(ABC):
     def state(self) -> Iterator[tuple[str, Array]]:
         """Likewise every stored tensor that can be read."""
         return self.parameters()
+
+    def with_store(
+        self, table: str, server: int, action: Callable[[HashStore], _Answer]
+    ) -> _Answer:
+        """Between runs, has the role that is this server do that to its share of a hash table."""
+        raise NotImplementedError
 
     def write_pieces(self, folder: Path) -> None:
         """Has each role write its part of a checkpoint there, with `pieces.write_pieces`."""

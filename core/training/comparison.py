@@ -25,6 +25,10 @@ from ..progress import Progress
 from .backend import Backend, Gradients, Step, Workload
 from .deviations import Deviation, TrainingComparison
 from .gradients import aligned, dense, mean
+from .hashed.as_arrays import AsArrays
+from .hashed.saved_rows import SavedRows
+from .hashed.upkeep import load_rows
+from .init_files import Init, read_inits
 from .local.model import Model
 from .options import TrainOptions
 from .reference import Reference
@@ -45,6 +49,10 @@ class TrainingTrial:
     device: str
     reading: ReadingOptions = field(default_factory=ReadingOptions)
 
+    def read_init(self, backend: Backend) -> Init:
+        entries = [self.init] if self.init else []
+        return read_inits(entries, backend.stored, backend.hash_tables, backend.saved_rows)
+
 
 @dataclass(frozen=True)
 class Subject:
@@ -59,6 +67,7 @@ class Subject:
     is_geo: bool = False
     # Whether it starts from a checkpoint, whose rates need not be those of any startup program.
     resumes: bool = False
+    rows: Sequence[SavedRows] = ()
 
 
 class _Dealt:
@@ -77,7 +86,10 @@ def compare(subject: Subject, trial: TrainingTrial, progress: Progress) -> Train
     backend, trainers = subject.backend, len(subject.backend.trainers)
     dealt = _Dealt(_batches(trial, subject))
     backend.start(Workload(dealt, backend.seeding(0), 0, trial.steps), subject.given)
-    replay = _Replay(subject, trial)
+    load_rows(backend, backend.hash_tables, subject.rows)
+    ahead, dealt.copy = tee(dealt.copy)
+    replay = _Replay(subject, trial, islice(ahead, trial.steps * trainers))
+    del ahead
     with progress.task("Training both", trial.steps) as advance:
         for number, steps in enumerate(backend.run(trial.steps), 1):
             replay.follow(number, steps, list(islice(dealt.copy, trainers)))
@@ -86,12 +98,15 @@ def compare(subject: Subject, trial: TrainingTrial, progress: Progress) -> Train
 
 
 class _Replay:
-    def __init__(self, subject: Subject, trial: TrainingTrial) -> None:
+    def __init__(self, subject: Subject, trial: TrainingTrial, batches: Iterator[Batch]) -> None:
         self._subject, self._schedule, graph = subject, trial.schedule, subject.original.graph
-        self._reference = reference = Reference(subject.original, trial.device)
+        backend, read = subject.backend, subject.original.main.persistables()
+        tables = [table for table in backend.hash_tables if table.name in read]
+        self._reference = reference = Reference(subject.original, trial.device, tables)
+        self._tables = AsArrays(backend, tables, reference.tables, reference.session, batches)
         self.found = TrainingComparison(subject.backend.emulated)
         # The one copy of the conversion's state, as it was before its last step.
-        self._state = {name: np.array(array) for name, array in subject.backend.state()}
+        self._state = {name: np.array(array) for name, array in self._read_state()}
         reference.start({n: array for n, array in self._state.items() if n in reference.stored})
         changed = {v.name for op in graph.update for v in written(op) if v.is_float}
         ports = {value.name: port for p in graph.parameters for port, value in p.state.items()}
@@ -130,7 +145,7 @@ class _Replay:
     def follow(self, number: int, steps: list[Step], batches: list[Batch]) -> None:
         """Repeats the step that the conversion has just made."""
         reference, found, is_geo = self._reference, self.found, self._subject.is_geo
-        state = self._state
+        state, steps = self._state, list(map(self._tables.step, steps))
         if (all if is_geo else any)(step.skipped for step in steps):
             found.skipped += 1
             # Paddle's own AMP lets an optimizer run on zeros, and merged gradients may be due.
@@ -147,7 +162,8 @@ class _Replay:
                 continue
             reference.load(before)
             reference.session.seed(seeds.step(number, step.rank, self._subject.task))
-            repeated.append(reference.step_with(batch, step.gradients if is_geo else joint))
+            feeds = self._tables.feeds(batch)
+            repeated.append(reference.step_with(feeds, step.gradients if is_geo else joint))
             if is_geo:
                 ends.append({name: reference.get(name) for name in self._counted})
         applied = [step for step in steps if not step.skipped]
@@ -161,12 +177,18 @@ class _Replay:
 
         self._catch_up(self._counted, averaged if is_geo else reference.peek)
 
+    def _read_state(self) -> Iterator[tuple[str, Array]]:
+        return chain(self._subject.backend.state(), self._tables.state())
+
     def _catch_up(self, counted: Mapping[str, Deviation], expected: Callable[[str], Array]) -> None:
         """Judges the conversion's new state and takes it over, one tensor at a time."""
-        for name, array in self._subject.backend.state():
+        for name, array in self._read_state():
             before = self._state.get(name)
             if before is not None and name in counted:
-                counted[name].add_change(before, expected(name), array)
+                if (judged := self._tables.judged.get(name)) is None:
+                    counted[name].add_change(before, expected(name), array)
+                else:
+                    counted[name].add_change(before[judged], expected(name)[judged], array[judged])
             if before is not None and before.shape == array.shape:
                 np.copyto(before, array)
             else:

@@ -5,6 +5,8 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
+from itertools import chain
+from pathlib import Path
 
 from ..analysis.scoring import chosen_scorings
 from ..execution.stopping import stop_request
@@ -13,10 +15,13 @@ from ..report.units import counted
 from .backend import Backend, LostError, Workload
 from .checkpoint_folder import write_checkpoint
 from .evaluation import EvalData
+from .hashed.stores import StoreSettings
+from .hashed.upkeep import Upkeep
 from .history import History
+from .init_files import read_inits
 from .monitor import Monitor
 from .options import TrainOptions
-from .parameter_files import only_finite, read_init, write_save
+from .parameter_files import only_finite, write_save
 from .result import Details, TrainResult
 from .resuming import Start, first_start, restart
 
@@ -37,8 +42,11 @@ class Driver:
         chosen_scorings(backend.main, options.score_names)
         evaluates = options.eval_data and backend.saves
         self._eval_data = EvalData(backend, options) if evaluates else None
-        self._given = read_init(options.init, backend.stored) if options.init else {}
-        self._fresh = Start(0, data, self._given)
+        self._tables = Upkeep(backend, backend.hash_tables, options)
+        self._init = read_inits(
+            options.init, backend.stored, backend.hash_tables, backend.saved_rows
+        )
+        self._fresh = Start(0, data, self._init.given, self._init.rows)
         self._start = self._first_start = start = first_start(backend, options, self._fresh)
         left = start.data.steps(None, len(backend.trainers) + backend.trainers_elsewhere)
         self._last = options.steps
@@ -81,12 +89,15 @@ class Driver:
     def _attempt(self) -> TrainResult:
         backend, options, history = self._backend, self._options, self._history
         start, data, checkpoint = self._start.step, self._start.data, self._start.checkpoint
-        workload = Workload(
-            data, backend.seeding(options.seed), start, self._last, options.score_names
+        seeds, stores = (
+            backend.seeding(options.seed),
+            StoreSettings(options.seed, options.table_dir),
         )
+        workload = Workload(data, seeds, start, self._last, options.score_names, stores)
         stop_request.patience = 0
         with self._progress.task("Starting"):
             backend.start(workload, self._start.given, checkpoint)
+            self._tables.fill(self._start.rows)
         if checkpoint:
             checkpoint.close()
         history.go_back(start)
@@ -100,6 +111,9 @@ class Driver:
                 stop_request.patience = math.inf
                 if is_end or keeps:
                     backend.settle()
+                self._tables.agree()
+                if is_end and not stop_request.is_made:
+                    self._end_run()
                 self._bad_lines = data.bad_lines(marks := backend.marks())
                 if keeps and (root := options.checkpoint):
                     position, write = data.position(marks), backend.write_pieces
@@ -111,15 +125,22 @@ class Driver:
         if stop_request.is_made:
             return self._result()
         # A fault in the held-out data must not cost the weights, so they are saved first.
-        if options.save and backend.saves:
-            finite = only_finite(backend.parameters(), backend.constants, options.save)
-            write_save(options.save, finite)
+        for path, is_delta in ((options.save, False), (options.save_delta, True)):
+            if path and backend.saves:
+                finite = only_finite(backend.parameters(), backend.constants, path)
+                write_save(path, chain(finite, self._tables.saved(path, is_delta)))
         if self._eval_data:
             with self._progress.task("Evaluating") as advance:
                 self._evaluate(advance)
         stop_request.patience = 0
         backend.finish()
         return self._result()
+
+    def _end_run(self) -> None:
+        """A run is a day of the hash tables, unless it resumes one that had ended."""
+        if self._start is self._fresh or self._history.reached > self._start.step:
+            self._tables.end_day()
+        self._tables.note_save()
 
     def _stops(self, start: int) -> Iterator[int | None]:
         """The steps at which all trainers wait for a checkpoint or an evaluation, and the last."""
@@ -171,6 +192,8 @@ class Driver:
     def _result(self) -> TrainResult:
         backend, done = self._backend, self._steps_done()
         details = backend.details() | done.details
+        if backend.hash_tables:
+            details["tables"] = self._tables.counts()
         return replace(done, loss_scale=backend.loss_scale(), details=details)
 
     def _steps_done(self) -> TrainResult:
@@ -182,7 +205,12 @@ class Driver:
             for name, steps in zip(backend.trainers, counts, strict=True)
             if steps < len(losses) and not (stop_request.is_made or backend.round_steps)
         ]
-        notes = [*self._first_start.notes, *ran_out, *(evaluated.notes() if evaluated else ())]
+        notes = [
+            *self._init.notes,
+            *self._first_start.notes,
+            *ran_out,
+            *(evaluated.notes() if evaluated else ()),
+        ]
         return TrainResult(
             losses=losses,
             first_step=history.first,
@@ -206,9 +234,12 @@ class Driver:
             yield _nothing_left(options.steps, self._history.first)
         if self._bad_lines:
             yield f"skipped {counted(self._bad_lines, 'bad line')}"
-        lacking = [name for name in self._backend.parameter_names if name not in self._given]
+        yield from (*self._init.warnings, *self._tables.warnings(self._first_start.rows))
+        given = self._init.names()
+        lacking = [name for name in self._backend.parameter_names if name not in given]
         if options.init and lacking:
-            yield f"{options.init.name} lacks {len(lacking)} parameters, such as {lacking[0]}"
+            name = Path(options.init[0]).name
+            yield f"{name} lacks {len(lacking)} parameters, such as {lacking[0]}"
         yield from self._history.warnings()
         if has_ended and options.steps and not options.resume and steps < options.steps:
             yield f"the data ended after {steps:,} of {options.steps:,} steps"

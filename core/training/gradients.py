@@ -27,6 +27,13 @@ def dense(gradient: Gradient) -> Array:
     return whole
 
 
+def under_keys(gradient: Gradient, keys: Array) -> Rows:
+    """The gradient of a tensor that holds the rows of these keys."""
+    if isinstance(gradient, Rows):
+        return gradient._replace(rows=keys[gradient.rows])
+    return Rows(keys, gradient[: len(keys)], len(keys))
+
+
 def aligned(first: Gradient, second: Gradient) -> tuple[Array, Array]:
     """Both as flat arrays of one length. A table's rows that neither has are left out."""
     if isinstance(first, Rows) and isinstance(second, Rows):

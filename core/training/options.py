@@ -9,7 +9,7 @@ from ..analysis.scoring import ScoreNames
 from ..data.reading_options import ReadingOptions
 from ..errors import InputError
 from ..options import DEVICES
-from ..validation import choice, count, flag, option, path, text
+from ..validation import choice, count, flag, number, option, path, text
 
 
 def _places(given: Any) -> tuple[str, ...]:
@@ -23,6 +23,19 @@ def _texts(given: Any) -> tuple[str, ...]:
     return tuple(map(text, given if isinstance(given, list | tuple) else [given]))
 
 
+def _paths(given: Any) -> tuple[str, ...]:
+    paths = [given] if isinstance(given, str | os.PathLike) else given
+    if not (
+        isinstance(paths, list | tuple) and all(isinstance(p, str | os.PathLike) for p in paths)
+    ):
+        raise ValueError("Give a path, or a list of them.")
+    return tuple(map(os.fspath, paths))
+
+
+_share = number(float, "a number above 0, up to 1", lambda n: 0 < n <= 1)
+_score = number(float, "a number from 0 up", lambda n: n >= 0)
+
+
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(ReadingOptions):
     """Each field is the flag of the same name."""
@@ -31,7 +44,7 @@ class TrainOptions(ReadingOptions):
     batch_size: int = option(64, count(1))
     # Counted from the start of training, also on resuming. None is where the data ends.
     steps: int | None = option(None, count(0))
-    init: Path | None = option(None, path)  # noqa: RUF009
+    init: tuple[str, ...] = option((), _paths)
     save: Path | None = option(None, path)  # noqa: RUF009
     id_column: str | None = option(None, text)
     device: str = option("cpu", choice(DEVICES))
@@ -47,6 +60,12 @@ class TrainOptions(ReadingOptions):
     checkpoint_every: int = option(100, count(1))
     resume: bool = option(False, flag)
 
+    save_delta: Path | None = option(None, path)  # noqa: RUF009
+    table_dir: Path | None = option(None, path)  # noqa: RUF009
+    show_click_decay: float | None = option(None, _share)
+    evict_below: float | None = option(None, _score)
+    evict_after_days: int | None = option(None, count(1, 2**16 - 2))
+
     address: str | None = option(None, str)
     resources: tuple[str, ...] | None = option(None, _texts)
     max_restarts: int = option(0, count(0))
@@ -60,8 +79,9 @@ class TrainOptions(ReadingOptions):
             raise InputError(f"{given} needs --checkpoint.", "Name the checkpoint's folder.")
         if self.eval_every and not self.eval_data:
             raise InputError("--eval-every needs --eval-data.", "Name the held-out data.")
-        if self.save and (self.save.suffix not in (".npz", ".pdparams") or self.save.is_dir()):
-            raise InputError(f"--save cannot write {self.save}.", "Name an .npz or .pdparams file.")
+        for name, file in (("--save", self.save), ("--save-delta", self.save_delta)):
+            if file and (file.suffix not in (".npz", ".pdparams") or file.is_dir()):
+                raise InputError(f"{name} cannot write {file}.", "Name an .npz or .pdparams file.")
 
     @property
     def score_names(self) -> ScoreNames:

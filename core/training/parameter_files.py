@@ -11,6 +11,7 @@ from ..errors import CheckError, InputError
 from ..formats.arrays import read_arrays
 from ..formats.checkpoints import SUFFIXES, fitted, read_checkpoint, write_checkpoint
 from ..formats.output import replacing
+from ..formats.streamed import Streamed
 from ..formats.tensors import Array, numpy_dtype
 from ..ir.dtypes import FP32, LOW
 from ..ir.model import Program, Value
@@ -21,12 +22,15 @@ def read_init(path: Path, stored: Mapping[str, Value]) -> dict[str, Array]:
     arrays = read_checkpoint(path, stored) if path.suffix in SUFFIXES else read_arrays(path)
     found = matching(arrays, stored, path)
     if not found:
-        some = ", ".join(list(stored)[:3])
-        raise InputError(
-            f"{path} holds none of the program's parameters.",
-            f"Name its arrays as the program does, such as {some}.",
-        )
+        raise holds_none(path, list(stored))
     return found
+
+
+def holds_none(path: Path, names: Sequence[str]) -> InputError:
+    return InputError(
+        f"{path} holds none of the program's parameters.",
+        f"Name its arrays as the program does, such as {', '.join(names[:3])}.",
+    )
 
 
 def matching(
@@ -97,13 +101,16 @@ def with_fused(
         yield name, np.concatenate([kept[part].ravel() for part in fused[name]])
 
 
-def write_save(path: Path, arrays: Iterable[tuple[str, Array]]) -> None:
+def write_save(path: Path, arrays: Iterable[tuple[str, Array | Streamed]]) -> None:
     """Writes an .npz or a .pdparams, one array at a time, whole or not at all."""
     with replacing(path) as partial:
         if path.suffix in SUFFIXES:
             write_checkpoint(partial, arrays)
             return
         with zipfile.ZipFile(partial, "w") as archive:
-            for name, array in arrays:
+            for name, given in arrays:
+                array = Streamed.of(given)
+                header = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
                 with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-                    npy.write_array(member, np.asarray(array), allow_pickle=False)
+                    npy.write_array_header_1_0(member, header)
+                    array.write(member)

@@ -1,6 +1,6 @@
 """The original program, made to repeat one step of its conversion."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from ..execution.session import Rows, Tensor
 from ..ir.build import Builder
 from ..ir.edit import Copier, empty_like
 from ..ir.model import Program, Value
+from ..partition.plan import Placement
 from .backend import Gradients, Step
 from .gradients import Gradient, dense, scaled
 from .local.model import Model
@@ -27,9 +28,11 @@ def switch_off_dropout(program: Program) -> None:
 class Reference(StandaloneTrainer):
     """Returns the original's own gradients, but runs its update on those that it is given."""
 
-    def __init__(self, model: Model, device: str) -> None:
+    def __init__(self, model: Model, device: str, hashed: Sequence[Placement] = ()) -> None:
         avoid_sparse_adam(model.main)
-        super().__init__(model, device, keeps_gradients=True)
+        super().__init__(model, device, keeps_gradients=True, hashed=hashed)
+        # It is given the hash tables as arrays.
+        self.stored = self.model.main.persistables()
         self._cuts: dict[tuple[str, ...], tuple[Program, list[Value], dict[str, Value]]] = {}
 
     def step_with(self, batch: Batch, gradients: Gradients) -> Step:
@@ -41,7 +44,7 @@ class Reference(StandaloneTrainer):
         program, fetch, fed = self._cuts[names]
         scale = self._gradient_scale()
         feeds: dict[str, Tensor] = {
-            value.name: _in_form(scaled(gradients[name], scale), value)
+            value.name: _in_form(scaled(gradients[name], scale), value, name in self.tables.tensors)
             for name, value in fed.items()
         }
         return self._step(program, fetch, {**batch, **feeds})
@@ -70,9 +73,10 @@ def _with_fed(
     return copy, [own.get(value) or copier.values[value] for value in fetch], feeds
 
 
-def _in_form(gradient: Gradient, value: Value) -> Gradient:
+def _in_form(gradient: Gradient, value: Value, is_hashed: bool) -> Gradient:
     if value.form != "rows":
-        return dense(gradient).reshape(value.shape or ()) if value.size else dense(gradient)
+        has_shape = value.size and not is_hashed
+        return dense(gradient).reshape(value.shape or ()) if has_shape else dense(gradient)
     if isinstance(gradient, Rows):
         return gradient
     rows = np.flatnonzero(gradient.any(axis=1))
@@ -87,6 +91,8 @@ def avoid_sparse_adam(program: Program) -> None:
             for op in block.ops:
                 rows = op.input("grad") if op.kind in ("adam", "adamw") else None
                 if rows and rows.form == "rows" and not op.attrs.get("lazy_mode"):
-                    zeros = builder.full(0, str(rows.dtype), rows.shape or ())
+                    zeros = builder.call(
+                        "full_like", x=op.inputs["param"][0], value=0.0, dtype=rows.dtype
+                    )
                     op.inputs["grad"] = [builder.call("add_n", inputs=[zeros, rows])]
                 ops.append(op)

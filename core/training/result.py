@@ -24,6 +24,16 @@ class Evaluation(TypedDict):
     bad_lines: int
 
 
+class TableCounts(TypedDict):
+    """The keys of a hash table at the end of the run."""
+
+    rows: int
+    rows_by_server: list[int]
+    # Those that its entry has not admitted yet, and those that this run evicted.
+    waiting: int
+    evicted: int
+
+
 class Details(TypedDict, total=False):
     """The keys that only some back ends report."""
 
@@ -39,6 +49,7 @@ class Details(TypedDict, total=False):
     traffic: Traffic
     # What stages or parties sent each other, as the mean for one batch.
     crossing_bytes: int
+    tables: dict[str, TableCounts]
 
 
 class TrainReport(Details):

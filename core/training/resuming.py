@@ -12,6 +12,8 @@ from .backend import Backend
 from .checkpoint_folder import latest_checkpoint
 from .checkpoints import Checkpoint
 from .first_checkpoints import WholeCheckpoint
+from .hashed.saved_rows import SavedRows, rows_in_arrays
+from .init_files import no_hash_table
 from .options import TrainOptions
 from .parameter_files import matching
 
@@ -23,6 +25,8 @@ class Start:
     data: BatchSource
     # The tensors that the driver hands out whole, and what the roles read for themselves.
     given: dict[str, Array]
+    # What the driver loads into the hash tables.
+    rows: list[SavedRows]
     checkpoint: Checkpoint | None = None
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -50,6 +54,8 @@ def restart(backend: Backend, options: TrainOptions, fresh: Start) -> Start:
 def _resumed(backend: Backend, checkpoint: Checkpoint, fresh: Start) -> Start:
     step, path = checkpoint.step, checkpoint.path
     checkpoint.check(backend.stored)
+    if keyed := next(filter(checkpoint.is_keyed, backend.stored), None):
+        raise no_hash_table(path, keyed)
     needed = (weight.name for weight in backend.weights if weight.name not in backend.constants)
     if name := next((name for name in needed if name not in checkpoint), None):
         cause = f"{path} is no checkpoint of this program: it lacks {name}."
@@ -67,7 +73,11 @@ def _resumed(backend: Backend, checkpoint: Checkpoint, fresh: Start) -> Start:
     ]
     data = fresh.data.resumed(position)
     given = {name: array for name, array in fresh.given.items() if name not in checkpoint}
+    rows = [saved for saved in fresh.rows if saved.table not in checkpoint]
     if isinstance(checkpoint, WholeCheckpoint):
         given |= matching(checkpoint.arrays, backend.stored, path)
-        return Start(step, data, given, None, notes, warnings)
-    return Start(step, data, given, checkpoint, notes, warnings)
+        rows += filter(
+            None, (rows_in_arrays(path, t, checkpoint.arrays) for t in backend.hash_tables)
+        )
+        return Start(step, data, given, rows, None, notes, warnings)
+    return Start(step, data, given, rows, checkpoint, notes, warnings)

@@ -1,45 +1,103 @@
-"""The trained weights in a `--save` file or a checkpoint, as whole fp32 tensors."""
+"""The trained weights in `--save` files or a checkpoint: whole fp32 tensors, and hash tables."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from msgspec import structs
 
 from ..errors import InputError
-from ..formats.tensors import Array
+from ..formats.streamed import Streamed
+from ..formats.tensors import Array, numpy_dtype
 from ..ir.model import Value
-from ..partition.plan import SplitPlan
+from ..partition.placement import Shard
+from ..partition.plan import Placement, SplitPlan
 from .checkpoint_folder import INDEX_NAME, latest_checkpoint
 from .checkpoints import Checkpoint
 from .first_checkpoints import WholeCheckpoint
-from .parameter_files import matching, read_init
+from .hashed.ledger import slices
+from .hashed.saved_rows import rows_in_arrays
+from .hashed.store import HashStore
+from .hashed.stores import HashStores, StoreSettings, seed_of
+from .hashed.upkeep import load_rows
+from .init_files import Init, no_hash_table, read_inits
+from .parameter_files import matching
+
+
+@dataclass(frozen=True)
+class Trained:
+    arrays: dict[str, Array]
+    tables: Mapping[str, HashStore]
+    warnings: list[str]
 
 
 def read_trained(
-    path: Path, stored: Mapping[str, Value], plan: SplitPlan | None
-) -> dict[str, Array]:
+    paths: Sequence[Path],
+    stored: Mapping[str, Value],
+    tables: Sequence[Placement],
+    plan: SplitPlan | None,
+) -> Trained:
     """Every one of `stored`. Only a checkpoint of the first release may need the `plan`."""
-    root = path.parent if path.name == INDEX_NAME else path
-    if not root.is_dir():
-        arrays = read_init(path, stored)
+    path, tables = paths[0], list(map(_rows_alone, tables))
+    plain = {n: value for n, value in stored.items() if all(n != table.name for table in tables)}
+    root, stores = path.parent if path.name == INDEX_NAME else path, _stores(tables, 0)
+    if paths[1:] or not root.is_dir():
+        init = read_inits(paths, plain, tables)
+        found = init.names()
     elif checkpoint := latest_checkpoint(root, plan.parameters if plan else ()):
-        arrays = matching(_whole_tensors(checkpoint, stored), stored, path)
+        stores = _stores(tables, seed_of(checkpoint, tables[0].name) if tables else 0)
+        init = _from_checkpoint(checkpoint, plain, stores)
+        found = {*init.given, *(name for name in stores if name in checkpoint)}
     else:
         remedy = "Give --params the file of `train --save`, or the folder of `train --checkpoint`."
         raise InputError(f"{path} holds no checkpoint.", remedy)
-    if lacking := [name for name in stored if name not in arrays]:
+    if lacking := [name for name in stored if name not in found]:
         more = f" and {len(lacking) - 1} more tensors" if lacking[1:] else ""
         raise InputError(f"{path} lacks {lacking[0]}{more}.", "Give this program's own weights.")
-    for name, array in arrays.items():
+    for name, array in init.given.items():
         if np.isnan(array).any():
-            raise InputError(f"{path} holds NaN in {name}.", "Export from an earlier state.")
-    return arrays
+            raise InputError(f"{paths[-1]} holds NaN in {name}.", "Export from an earlier state.")
+    load_rows(stores, tables, init.rows)
+    return Trained(init.given, stores, init.warnings)
 
 
-def _whole_tensors(checkpoint: Checkpoint, stored: Mapping[str, Value]) -> dict[str, Array]:
+def served_rows(store: HashStore) -> tuple[Array, Streamed]:
+    """Its keys, rising as int64, and their rows behind one of zeros."""
+    (height, width), dtype = store.table.shape, numpy_dtype(store.table.dtype)
+    keys = np.sort(store.keys()) if store.is_keyed else np.arange(height)
+
+    def runs() -> Iterator[Array]:
+        yield np.zeros((1, width), dtype)
+        for part in slices(len(keys), store.keys_at_once):
+            yield store.read(keys[part], trains=False)
+
+    return keys, Streamed((len(keys) + 1, width), dtype, runs())
+
+
+def _rows_alone(table: Placement) -> Placement:
+    """In one process, and without the optimizer's state."""
+    assert table.hashing
+    hashing, shards = structs.replace(table.hashing, fills=()), (Shard(0, 0, table.shape[0]),)
+    return structs.replace(table, state=(), shards=shards, hashing=hashing)
+
+
+def _stores(tables: Sequence[Placement], seed: int) -> HashStores:
+    return HashStores(tables, 0, "", StoreSettings(seed))
+
+
+def _from_checkpoint(
+    checkpoint: Checkpoint, stored: Mapping[str, Value], stores: HashStores
+) -> Init:
+    path = checkpoint.path
     if isinstance(checkpoint, WholeCheckpoint):
-        return checkpoint.arrays
+        rows = (rows_in_arrays(path, store.table, checkpoint.arrays) for store in stores.values())
+        return Init(matching(checkpoint.arrays, stored, path), list(filter(None, rows)))
     checkpoint.check(stored)
+    if keyed := next(filter(checkpoint.is_keyed, stored), None):
+        raise no_hash_table(path, keyed)
     with closing(checkpoint):
-        return {name: checkpoint.whole(name) for name in stored if checkpoint.has(name)}
+        stores.restore(checkpoint)
+        arrays = {name: checkpoint.whole(name) for name in stored if checkpoint.has(name)}
+    return Init(matching(arrays, stored, path))

@@ -25,7 +25,7 @@ class Run:
     """A trainer that starts from the fixture's parameters, and takes its batches in turn."""
 
     def __init__(self, model, name, batch_size=64):
-        self.trainer = StandaloneTrainer(load_model(model))
+        self.trainer = StandaloneTrainer(load_model(model), hashed=())
         self.trainer.start(read_init(training_file(name, "init.npz"), self.trainer.stored))
         self.start = dict(self.trainer.parameters())
         feeds = needed_feeds(self.trainer.model.main)

@@ -9,14 +9,20 @@ from ...formats.tensors import numpy_dtype
 from ...ir.conventions import conventions
 from ...ir.dtypes import FP32
 from ...ir.model import Value
+from ...partition.hashed.finding import keep_hash_tables
+from ...passes.guard import guard_update
 from ...passes.masters import master_names
+from ...passes.plain import plain_form
 from ...passes.rates import last_values
 from ...passes.state import stored_inputs
-from ...passes.training import UNSPLIT
+from ...passes.training import RATES, lower
 from ...report.training import training_section
 from .job import Job
 from .preparation import Checkpoint, rewrite_of, saved_checkpoint, training_programs
 from .rewrite import Rewrite
+
+# A split puts its own cut before `lower`, and its own exchange in place of `guard_update`.
+UNSPLIT = (plain_form, *RATES, keep_hash_tables, lower, guard_update)
 
 
 def convert_training(job: Job) -> Rewrite:

@@ -13,6 +13,7 @@ from ...ir.dtypes import BF16, FP16
 from ...ir.model import Program
 from ...passes.plain import make_runnable
 from ...passes.schedule import recorded_schedule
+from ...passes.table_optimizer import adopt_table_optimizer
 from ...report.verdict import Verdict
 from ...training.comparison import TrainingTrial
 from ...training.deviations import TrainingComparison
@@ -32,6 +33,7 @@ def verify_training(trial: Trial) -> Verdict:
     run = training_trial(trial, new_path, [new])
     if failures := type_failures(new_path, new):
         return {"tolerance": tolerance, "failures": failures}
+    adopt_table_optimizer(old_path, old, None, run.options)
     if lost := sorted(old.persistables().keys() - new.persistables().keys()):
         return {
             "tolerance": tolerance,

@@ -39,7 +39,9 @@ class MultiSlotReader:
         if not given and len({field.shape for field in self._fields}) < len(self._fields):
             self.warnings = [f"without --slots, the slots were read as {listed(self._order)}"]
         self._places = schema.places(self._order)
-        if lacking := [name for name in schema.names if name not in (*self._order, SHOW)]:
+        if lacking := [
+            name for name in schema.names if name not in (*self._order, *schema.optional, SHOW)
+        ]:
             hint = did_you_mean(lacking[0], set(self._order) - set(schema.names))
             raise InputError(
                 f"--slots leaves out {listed(lacking)}.",
@@ -135,17 +137,18 @@ def _evident_order(path: Path, head: Lines, schema: Schema) -> Sequence[str]:
     probed = list(filter(None, map(slot_counts, head.texts[:_LINES_PROBED].to_pylist())))
     probed = [counts for counts in probed if len(counts) == len(probed[0])]
     slots = [set(counts) for counts in zip(*probed, strict=True)]
-    fixed = {field.name: field.width for field in schema.fields() if not field.is_ragged}
+    fields = [field for field in schema.fields() if field.name not in schema.optional]
+    fixed = {field.name: field.width for field in fields if not field.is_ragged}
     if len(schema.order) == len(slots) and all(
         fixed[name] in counts
         for name, counts in zip(schema.order, slots, strict=True)
         if name in fixed
     ):
         return schema.order
-    ragged = [name for name in schema.names if name not in fixed]
+    ragged = [field.name for field in fields if field.is_ragged]
     fitting = [[name for name in fixed if {fixed[name]} == counts] or ragged for counts in slots]
     order = [names[0] for names in fitting if len(names) == 1]
-    if len(order) == len(slots) and sorted(order) == sorted(schema.names):
+    if len(order) == len(slots) and sorted(order) == sorted([*fixed, *ragged]):
         return order
     raise InputError(
         f"{path} is MultiSlot, which does not name its slots, and their order is not evident.",

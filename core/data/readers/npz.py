@@ -19,6 +19,8 @@ from ..samples import FeedColumn, Samples
 from ..schema import Schema, feeds_by_slot
 from . import Faults, SampleBlock
 
+_IDS = "Check the ids, or convert with --hash-tables if they are hashed keys."
+
 
 class NpzReader:
     """Holds one whole file at a time."""
@@ -37,7 +39,7 @@ class NpzReader:
             if self._by_slot.get(slot, slot) != slot:
                 arrays[self._by_slot[slot] + suffix + level] = array
         tensors = checked_rows(str(path), arrays, self._schema)
-        feeds = self._schema.feeds
+        feeds = [feed for feed in self._schema.feeds if feed.name in tensors]
         whole = {v.name: tensors[v.name] for v in feeds if self._is_whole(tensors[v.name], v)}
         columns = {
             name: FeedColumn.of(tensor) for name, tensor in tensors.items() if name not in whole
@@ -70,15 +72,16 @@ def _taken(samples: Samples, first: int, rows: Array, faults: Faults) -> Samples
 
 def checked_rows(origin: str, given: Mapping[str, Any], schema: Schema) -> Feeds:
     """Any number of rows for each feed."""
-    wanted = {feed.name: _column_of(feed) for feed in schema.feeds}
     arrays = {str(key): held for key, held in given.items()}
+    lacking = schema.optional.keys() - arrays.keys()
+    wanted = {feed.name: _column_of(feed) for feed in schema.feeds if feed.name not in lacking}
     arrays |= {n: _array(origin, arrays[n], feed) for n, feed in wanted.items() if n in arrays}
     columns, limits = checked_feeds(origin, arrays, list(wanted.values())), schema.limits
     for name in sorted(limits.keys() & columns.keys()):
         ids = values_of(columns[name])
         if ids.size and not 0 <= ids.min() <= ids.max() < limits[name]:
             cause = f"{origin} holds {name} from {ids.min()} to {ids.max()}"
-            raise InputError(f"{cause}, for a table of {limits[name]:,} rows.", "Check the ids.")
+            raise InputError(f"{cause}, for a table of {limits[name]:,} rows.", _IDS)
     return columns
 
 
@@ -98,4 +101,6 @@ def _array(origin: str, held: Any, feed: Value) -> Array:
         array = array[..., None]
     if array.dtype.kind in ("biu" if feed.is_float else "b"):
         array = array.astype(numpy_dtype(str(feed.dtype)))
+    if array.dtype == np.uint64 and feed.dtype == "int64":
+        array = array.view(np.int64)  # keys from 2^63 up wrap around, as they do in text
     return array

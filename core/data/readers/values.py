@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from ...formats.tensors import Array
 from ..samples import FeedColumn, Samples, offsets_of
-from ..schema import SHOW, Field
+from ..schema import Field
 from . import Faults
 from .lines import as_numpy, buffers_of, quoted
 
@@ -75,7 +75,7 @@ def column_of(field: Field, parts: Sequence[tuple[pa.Array, Array]], faults: Fau
 def _filled(field: Field, values: Array, counts: Array, width: int) -> tuple[Array, Array]:
     """Gives each row that has no value `width` zeros."""
     places = np.repeat(offsets_of(counts)[:-1][counts == 0], width)
-    return np.insert(values, places, field.name == SHOW), np.where(counts, counts, width)
+    return np.insert(values, places, field.default), np.where(counts, counts, width)
 
 
 def _side_by_side(field: Field, parts: list[tuple[Array, Array]]) -> tuple[Array, Array]:

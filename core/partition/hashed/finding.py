@@ -11,8 +11,11 @@ from ...ir.dataflow import with_blocks
 from ...ir.dtypes import LOW
 from ...ir.model import Op, Program, Value
 from ...passes.counters import counter_readers
+from ...passes.pipeline import TrainingProgram
 from ...passes.rates import filled_numbers, last_values
 from ..elementwise import is_elementwise
+from ..placement import Shard
+from ..plan import Placement
 from ..tables import Embedding, find_tables, lookups_of
 from .entries import entry_of
 from .initialisers import initialiser_of
@@ -28,6 +31,13 @@ class HashTable:
     # The optimizer's tensors that have a row for each key.
     state: tuple[str, ...]
     hashing: Hashing
+
+    def placement(self) -> Placement:
+        """In one process, which is then server 0."""
+        value = self.embedding.value
+        shape, dtype = value.shape or (), str(value.dtype)
+        shards = (Shard(0, 0, shape[0]),)
+        return Placement(value.name, shape, dtype, True, self.state, shards, self.hashing)
 
 
 class _ObstacleError(Exception):
@@ -66,6 +76,36 @@ def find_hash_tables(
                 raise InputError(cause, "Mend that, or leave it out of --hash-tables.") from None
             warnings.append(f"{name} is no hash table and keeps its size, since {obstacle}")
     return found
+
+
+def keep_hash_tables(training: TrainingProgram) -> None:
+    """In one process the program stays as it is, and `train` finds these tables again."""
+    main, globs = training.main, training.options.hash_tables
+    check_globs(globs, [main])
+    found = find_hash_tables(main, training.graph, training.startup, globs, training.warnings)
+    for name, table in found.items():
+        training.pinned.append(table.embedding.value)
+        training.notes.append(hashing_note(name, table.hashing))
+        if not table.hashing.is_by_row:
+            training.warnings.append(slow_update(name))
+
+
+def hashing_note(name: str, hashing: Hashing) -> str:
+    parts = [f"{name} is a hash table, and takes any 64-bit key"]
+    if hashing.admit_count > 1:
+        parts.append(f"a key gets a row once it has occurred {hashing.admit_count:,} times")
+    if hashing.admit_probability < 1:
+        parts.append(f"each occurrence admits a key with the chance {hashing.admit_probability:g}")
+    if hashing.has_counters:
+        parts.append("columns 0 and 1 count its shows and clicks")
+    return "; ".join(parts)
+
+
+def slow_update(name: str) -> str:
+    return (
+        f"the update changes every row of {name} in each step, so it slows as the table grows; "
+        "--table-optimizer gives it one that changes only the batch's"
+    )
 
 
 def check_globs(globs: Sequence[str], programs: Iterable[Program]) -> None:

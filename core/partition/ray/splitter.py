@@ -13,12 +13,16 @@ from ...ir.build import OPTIMIZE, Builder
 from ...ir.edit import empty_like
 from ...ir.model import Program, Value
 from ...options import ConvertOptions
+from ...passes.counters import spare_counters
 from ...passes.lowering import has_mixed_precision
 from ...passes.pipeline import TrainingProgram
 from ...passes.plain import plain_form
+from ...passes.rates import filled_numbers
 from ...passes.scaling import VARIABLES, create_scaler, unless, update_scale
 from ...passes.state import State
 from ...passes.training import RATES, lower
+from ..hashed.finding import HashTable, check_globs, find_hash_tables, hashing_note, slow_update
+from ..hashed.spec import Hashing
 from ..modes import estimate, not_sgd
 from ..placement import Demand, Shard, place
 from ..plan import LOCAL, OVERFLOW_FEED, TRAINER, Mode, Placement, SplitPlan, Task, server_role
@@ -45,6 +49,7 @@ class _Main:
     training: TrainingProgram
     tables: dict[str, Embedding]
     update: Update
+    hashed: dict[str, HashTable]
 
     @property
     def program(self) -> Program:
@@ -95,6 +100,7 @@ def split_prepared(
     if problem := next(split.mismatches(), None):
         raise unsound(f"its shapes do not agree, so that {problem}")
     warnings += _table_warnings(mains, parameters, whole)
+    trainings[0].notes += [hashing_note(p.name, p.hashing) for p in parameters if p.hashing]
     if options.endpoints:
         warnings.append("--endpoints: ignored, since Ray places the servers")
     return Outcome(split, guess, whole)
@@ -124,11 +130,19 @@ def _with_tables(trainings: Sequence[TrainingProgram], warnings: list[str]) -> l
         for name in sparse & each.main.persistables().keys() - tables.keys():
             refused.setdefault(name, "another of the programs reads all of it")
     warnings += [f"every trainer holds all of {n}, since {refused[n]}" for n in sorted(refused)]
+    check_globs(globs := trainings[0].options.hash_tables, [each.main for each in trainings])
+    hashed = [
+        find_hash_tables(t.main, t.graph, t.startup, globs, warnings, refused) for t in trainings
+    ]
+    plain = {
+        n for (_, tables, _), own in zip(found, hashed, strict=True) for n in tables.keys() - own
+    }
     mains = []
-    for each, tables, _ in found:
+    for (each, tables, _), own in zip(found, hashed, strict=True):
         tables = {name: table for name, table in tables.items() if name not in refused}
         conditions = inline_branches(each)
-        mains.append(_Main(each, tables, analyse_update(each.main, each.graph, tables, conditions)))
+        update = analyse_update(each.main, each.graph, tables, conditions)
+        mains.append(_Main(each, tables, update, {n: own[n] for n in own if n not in plain}))
     return mains
 
 
@@ -152,8 +166,7 @@ def _geo_obstacle(mains: list[_Main]) -> str | None:
 def _table_warnings(
     mains: list[_Main], parameters: Sequence[Placement], whole: dict[str, str]
 ) -> Iterator[str]:
-    for name in _updated_whole(mains):
-        yield f"the update changes every row of {name} in each step, so it slows as the table grows"
+    yield from map(slow_update, _updated_whole(mains))
     for parameter in parameters:
         if parameter.sparse and parameter.name in whole:
             yield f"one server holds all of {parameter.name}, since {whole[parameter.name]}"
@@ -176,20 +189,36 @@ def _placed(
                 state.setdefault(owner, {})[name] = value
     values |= startup.unread_parameters([main.program for main in mains])
     tables = {name for main in mains for name in main.tables}
+    hashed = {name for main in mains for name in main.hashed}
     demands = []
     for name, value in values.items():
         startup.require(value)
         tensors = [value, *state.get(name, {}).values()]
         if not all(startup.can_slice(tensor.name) for tensor in tensors):
             whole.setdefault(name, "its initialiser makes all of it at once")
-        nbytes = sum(tensor.nbytes for tensor in tensors)
-        demands.append(Demand(name, value.shape or (), nbytes, name in tables, name in whole))
+        nbytes, shape = sum(tensor.nbytes for tensor in tensors), value.shape or ()
+        if name in hashed:
+            whole.pop(name, None)
+            demands.append(Demand(name, shape, 0, is_table=True, is_hashed=True))
+        else:
+            demands.append(Demand(name, shape, nbytes, name in tables, name in whole))
     shards = place(demands, options.servers or 1, options.min_block_size)
     parameters = tuple(
         Placement(n, v.shape or (), str(v.dtype), n in tables, (*state.get(n, ()),), (*shards[n],))
         for n, v in values.items()
     )
-    return parameters, whole
+    return tuple(structs.replace(p, hashing=_hashing(p, mains)) for p in parameters), whole
+
+
+def _hashing(table: Placement, mains: list[_Main]) -> Hashing | None:
+    """Several programs may each keep state for it, or update all its rows."""
+    found = next((main.hashed[table.name] for main in mains if table.name in main.hashed), None)
+    if found is None:
+        return None
+    numbers = filled_numbers(mains[0].training.startup)
+    fills = tuple(numbers[name] for name in table.state)
+    is_by_row = table.name not in _updated_whole(mains)
+    return structs.replace(found.hashing, fills=fills, is_by_row=is_by_row)
 
 
 def _whole_on(server: int, parameter: Placement) -> Placement:
@@ -205,8 +234,8 @@ def _updaters(
     tables = {parameter.name for parameter in plan.parameters if parameter.sparse}
     for server in range(plan.servers):
         held = [(p, shard) for p in plan.parameters if (shard := p.shard_on(server))]
-        shapes = {p.name: shard.shape(p.shape) for p, shard in held if p.name in trained}
-        wanted = {name: shard for p, shard in held for name in (p.name, *p.state)}
+        shapes = {p.name: p.stored_shape(shard) for p, shard in held if p.name in trained}
+        wanted = {n: shard for p, shard in held if not p.hashing for n in (p.name, *p.state)}
         if plan.mode == "geo":
             programs = {("main", 0): merge_program(mains[0].program, trained, shapes, tables)}
             programs["startup", 0] = startup.part(wanted)
@@ -233,7 +262,8 @@ def _update_programs(
         if main.update.norms:
             programs["norms", number] = norms_program(main.program, main.update, shapes)
     stored = (name for program in programs.values() for name in program.persistables())
-    part = startup.part({name: None for name in stored if name not in shapes} | shards)
+    lent = {name for main in mains for table in main.hashed.values() for name in table.state}
+    part = startup.part({n: None for n in stored if n not in shapes and n not in lent} | shards)
     for number in range(len(mains) if options.loss_scaling != "none" else 0):
         builder = Builder(programs["main", number], OPTIMIZE)
         update = builder.ops[:]
@@ -251,6 +281,7 @@ def _update_programs(
 def _add_trainer(plan: SplitPlan, files: dict[str, Program], number: int, main: _Main) -> Task:
     training, update = main.training, main.update
     by_row = tuple(update.tables_by_row())
+    spare_counters(main.program, {n: table.embedding.lookups for n, table in main.hashed.items()})
     lookups = localise(main.program, main.tables)
     for name, gradient in update.gradients.items():
         densify(name, gradient)

@@ -20,8 +20,8 @@ from ..backend import Backend, Batches, Step, Workload
 from ..checkpoints import Checkpoint
 from ..driver import Driver
 from ..evaluator import Evaluator, ScoreFetcher
+from ..init_files import read_inits
 from ..options import TrainOptions
-from ..parameter_files import read_init
 from ..result import Details, TrainResult
 from ..seeds import Seeds
 from . import network
@@ -133,7 +133,7 @@ class FleetBackend(Backend):
     def serve_alone(self, role: NamedRole) -> None:
         """Ends when a trainer stops the servers, or when none has been connected for too long."""
         options, group = self._options, self._group
-        given = read_init(options.init, self.stored) if options.init else {}
+        given = read_inits(options.init, self.stored).given
         _require_servers()
         endpoints = tuple(map(network.resolved, role.endpoints))
         try:

@@ -17,7 +17,6 @@ from ..checkpoints import Checkpoint
 from ..comparison import Subject, TrainingTrial, compare
 from ..deviations import TrainingComparison
 from ..local.model import Model, load_model
-from ..parameter_files import read_init
 from ..tables import Push, Tensors, tables_of
 from .geo import Intercepted, descend
 from .starting_values import started_session, starting_rows, whole_parameters
@@ -75,7 +74,7 @@ class _WithoutServers(Backend):
 def compare_with_fleet(trial: TrainingTrial, progress: Progress) -> TrainingComparison:
     split, original = read_fleet_split(trial.converted), load_model(trial.original)
     backend = _WithoutServers(split, original)
-    given = read_init(trial.init, backend.stored) if trial.init else {}
+    given = trial.read_init(backend).given
     return compare(Subject(backend, original, given), trial, progress)
 
 

@@ -1,6 +1,6 @@
 """One process's share of a hash table: its rows, their optimizer's state, and their keys."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +28,7 @@ class HashStore:
         assert table.hashing
         self.table, self.hashing, self._width = table, table.hashing, table.shape[1]
         self._tensors, self._dtype = (table.name, *table.state), numpy_dtype(table.dtype)
-        self._draws = Draws(table.name, table.hashing, self._width, seed)
+        self.seed, self._draws = seed, Draws(table.name, table.hashing, self._width, seed)
         self._data: Column = (
             DiskColumn(file, self._dtype, self._width)
             if file
@@ -37,21 +37,25 @@ class HashStore:
         self.ledger, self.waiting = Ledger({STATUS: np.uint8}), Waiting(self._draws)
         # The keys of the last save that have been evicted since.
         self.evicted: Array = np.zeros(0, np.int64)
-        # Whether it was given keys, or was asked to evict. If not, its keys may be plain ids.
+        # The decay of each day that has ended since then.
+        self.decays: list[float] = []
+        # Whether it has just been saved. Until it changes, the same delta can be written again.
+        self.is_saved = False
+        # If not, its keys may be plain ids, and it stands for an array of the declared size.
         self.is_keyed = not table.hashing.may_be_whole
-        self._is_within_height = True
+        self._saves_counts = table.hashing.has_counters
         self.keys_at_once = max(_VALUES_AT_ONCE // (self._width * len(self._tensors)), 1)
 
     def __len__(self) -> int:
         return len(self.ledger)
 
-    def stands_for_array(self) -> bool:
-        """Whether the rows are those of an array of the declared size, for all that it has seen."""
-        return not self.is_keyed and self._is_within_height
-
     def read(self, keys: Array, trains: bool = True) -> Array:
-        """A key without a row reads zeros, or in training the row that a push would give it."""
-        return self._read(keys, 1, trains or self.stands_for_array())[:, 0]
+        """A key without a row reads zeros, or in training the row that a push would give it.
+
+        An array has that row all the time.
+        """
+        is_array = not (self.is_keyed or self.hashing.filters)
+        return self._read(keys, 1, trains or (is_array and self._is_id(keys)))[:, 0]
 
     def read_rows(self, keys: Array) -> dict[str, Array]:
         """The rows as in training, and each tensor of their state."""
@@ -63,11 +67,13 @@ class HashStore:
 
         A key that read zeros starts from its first row once it is admitted.
         """
+        self._leave_save()
         slots, is_seen = self.ledger.index.find(keys), tally[:, 0] > 0
         is_new = (slots < 0) & is_seen
         if self.hashing.filters and is_new.any():
             waits = np.flatnonzero(is_new)[self._draws.occurrences_needed(keys[is_new]) > 1]
             is_new[waits] = False
+            self.is_keyed |= not self._is_id(keys[waits]).all()
             admitted, so_far = self.waiting.count(keys[waits], tally[waits])
             self.ledger.write(self._add(admitted, self._first(admitted)), so_far)
         old = np.flatnonzero(slots >= 0)
@@ -81,7 +87,7 @@ class HashStore:
             moved = (self._take(slots[unseen], 1)[:, 0] != data[unseen, 0]).any(axis=1)
             self._note_changes(slots[unseen[moved]])
             self._put(slots[old], data if len(old) == len(keys) else data[old])
-        if tensors is not None or self.hashing.has_counters:
+        if tensors is not None or self._saves_counts:
             self._note_changes(slots[old[is_seen[old]]])
         slots[is_new] = self._add(keys[is_new], fresh)
         self.ledger.count(slots[slots >= 0], tally[slots >= 0])
@@ -117,14 +123,17 @@ class HashStore:
         return np.asarray(self.evicted[self.ledger.index.find(self.evicted) < 0])
 
     def note_save(self) -> None:
-        self.ledger[STATUS][:] = SAVED
-        self.evicted = self.evicted[:0]
+        self.is_saved = True
 
-    def keep_keys(self) -> None:
+    def keep_keys(self, counts: bool = False) -> None:
+        """With `counts`, a key's shows and clicks are saved, so that they too make it changed."""
         self.is_keyed = True
+        self._saves_counts |= counts
 
     def end_day(self, ageing: Ageing) -> int:
         """Returns how many rows that evicts."""
+        self._leave_save()
+        self.decays.append(ageing.decay)
         ledger = self.ledger
         if self.hashing.has_counters and ageing.decay != 1:
             self._note_changes(np.flatnonzero((ledger[SHOWS] != 0) | (ledger[CLICKS] != 0)))
@@ -135,11 +144,22 @@ class HashStore:
         self._remove(going)
         return len(going)
 
-    def forget(self, keys: Array) -> None:
-        slots = self.ledger.index.find(keys)
+    def catch_up(self, decays: Sequence[float], evicted: Array) -> None:
+        """Does what a delta says of the days since its base, beside the rows that it changes."""
+        for decay in decays:
+            self.ledger.end_day(Ageing(decay))
+        slots = self.ledger.index.find(evicted)
         self._remove(slots[slots >= 0])
 
-    def _read(self, keys: Array, depth: int, fills: bool) -> Array:
+    def _leave_save(self) -> None:
+        if self.is_saved:
+            self.ledger[STATUS][:] = SAVED
+            self.evicted, self.decays, self.is_saved = self.evicted[:0], [], False
+
+    def _is_id(self, keys: Array) -> Array:
+        return np.asarray(keys.view(np.uint64) < self.table.shape[0])
+
+    def _read(self, keys: Array, depth: int, fills: bool | Array) -> Array:
         slots = self.ledger.index.find(keys)
         is_held = slots >= 0
         if is_held.all():
@@ -178,7 +198,7 @@ class HashStore:
         self._data.put(self._places(slots, len(self._tensors)), data.reshape(-1, self._width))
 
     def _add(self, keys: Array, data: Array) -> Array:
-        self._is_within_height &= bool((keys.view(np.uint64) < self.table.shape[0]).all())
+        self.is_keyed |= not self._is_id(keys).all()
         self._data.append(data.reshape(-1, self._width))
         return self.ledger.add(keys)
 

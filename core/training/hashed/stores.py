@@ -1,8 +1,9 @@
 """A role's share of every hash table: lent to its programs for a step, and kept in checkpoints."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,7 +19,11 @@ from .ledger import slices
 from .store import STATUS, HashStore
 
 # In a checkpoint, these follow a table's name.
-_WAITING, _EVICTED, _KEYED = "@waiting", "@evicted", "@keyed"
+_WAITING, _EVICTED, _DAYS = "@waiting", "@evicted", "@days"
+# These have no keys, and count by being there. The seed is the one key of its piece.
+_KEYED, _UNSAVED, _SEED = "@keyed", "@unsaved", "@seed"
+_DECAY = "@decay"
+_Answer = TypeVar("_Answer")
 
 
 class StoreSettings(NamedTuple):
@@ -40,6 +45,11 @@ class HashStores(dict[str, HashStore]):
                     folder.mkdir(parents=True, exist_ok=True)
                 file = folder and folder / f"{role}.table-{number}.rows"
                 self[table.name] = HashStore(table, seed, file)
+
+    def with_store(
+        self, table: str, server: int, action: Callable[[HashStore], _Answer]
+    ) -> _Answer:
+        return action(self[table])
 
     def lend(self, session: Session, keys: Mapping[str, Array]) -> dict[str, Array]:
         """Has each table and its state, in the session, be the rows of those keys.
@@ -77,8 +87,12 @@ class HashStores(dict[str, HashStore]):
                 yield KeyedRows(name + _WAITING, waiting.index.keys(part), columns)
             if len(store.evicted):
                 yield KeyedRows(name + _EVICTED, store.evicted, {})
-            if store.is_keyed:
-                yield KeyedRows(name + _KEYED, store.evicted[:0], {})
+            if days := len(store.decays):
+                yield KeyedRows(name + _DAYS, np.arange(days), {_DECAY: np.array(store.decays)})
+            for mark, holds in ((_KEYED, store.is_keyed), (_UNSAVED, not store.is_saved)):
+                if holds:
+                    yield KeyedRows(name + mark, store.evicted[:0], {})
+            yield KeyedRows(name + _SEED, np.array([store.seed]), {})
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Takes the keys that are its own, whichever role wrote them."""
@@ -92,6 +106,9 @@ class HashStores(dict[str, HashStore]):
             for keys, _ in self._own(store, checkpoint, None, checkpoint.keyed(name + _EVICTED)):
                 store.evicted = np.union1d(store.evicted, keys)
             store.is_keyed |= checkpoint.is_keyed(name + _KEYED)
+            store.is_saved = checkpoint.is_keyed(name) and not checkpoint.is_keyed(name + _UNSAVED)
+            for days in islice(checkpoint.keyed(name + _DAYS), 1):
+                store.decays = days.columns.get(_DECAY, np.zeros(0)).astype(float).ravel().tolist()
 
     def _own(
         self,
@@ -110,6 +127,11 @@ class HashStores(dict[str, HashStore]):
                 raise InputError(cause, "It is damaged, or another model's checkpoint.")
             own = next(r.places for r in Table(table).routes(keys) if r.server == self._server)
             yield keys[own], {name: column[own] for name, column in columns.items()}
+
+
+def seed_of(checkpoint: Checkpoint, table: str) -> int:
+    """The --seed of the job that wrote it."""
+    return next((int(n) for part in checkpoint.keyed(table + _SEED) for n in part.keys[:1]), 0)
 
 
 def _rows_of(checkpoint: Checkpoint, store: HashStore) -> Iterator[KeyedRows]:

@@ -8,9 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...data.schema import OptionalFeed
 from ...errors import InputError
 from ...formats.arrays import Lod, values_of
 from ...formats.tensors import Array
+from ...ir.dtypes import FP32
+from ...ir.model import Cell, Value
 from ...partition.hashed.spec import Hashing, Source
 from ...partition.plan import Placement
 
@@ -51,6 +54,16 @@ def tally_of(
         weights = numbers.take(samples) * (1 if counted is None else counted)
         columns.append(np.bincount(places, weights, count))
     return np.stack(columns, axis=1).astype(np.float32)
+
+
+def with_sources(feeds: Sequence[Value], tables: Sequence[Placement]) -> list[Value]:
+    """Also those feeds of shows and clicks that only an entry names."""
+    found = {feed.name: feed for feed in feeds}
+    for source in (s for table in tables if table.hashing for s in _sources(table.hashing)):
+        if source.feed and source.feed not in found and not source.column:
+            cell = Cell(source.feed)
+            found[cell.name] = OptionalFeed(cell, FP32, (-1, 1), default=source.default)
+    return list(found.values())
 
 
 def counts_shows_clicks(tally: Array) -> tuple[Array, Array, Array]:

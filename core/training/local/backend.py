@@ -1,8 +1,9 @@
 """Steps a program that is not split, in this process."""
 
-from collections.abc import Iterator, Mapping
-from itertools import islice, starmap
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain, islice, starmap
 from pathlib import Path
+from typing import TypeVar
 
 from ...data.batches import id_limits, needed_feeds
 from ...data.position import Mark
@@ -15,29 +16,41 @@ from ...passes.state import constants
 from ..backend import Backend, Batches, Step, Workload
 from ..checkpoints import Checkpoint
 from ..evaluator import batch_samples
+from ..hashed.saved_rows import rows_in_arrays
+from ..hashed.store import HashStore
+from ..hashed.tallies import with_sources
 from ..parameter_files import matching, with_fused
-from ..pieces import Piece, write_pieces
+from ..pieces import KeyedRows, Piece, write_pieces
 from ..screening import Screen
 from .model import Model
 from .standalone import StandaloneTrainer
 
+_Answer = TypeVar("_Answer")
+
 
 class LocalBackend(Backend):
     def __init__(self, trainer: StandaloneTrainer) -> None:
-        self._trainer, main = trainer, trainer.model.main
-        self.feeds, self.id_limits = needed_feeds(main), id_limits(main)
+        self._trainer, main = trainer, trainer.given_model.main
+        self.hash_tables = trainer.tables.placements
+        self.feeds = with_sources(needed_feeds(main), self.hash_tables)
+        self.id_limits = id_limits(main, trainer.tables.tensors)
         self.main, self.stored, self.emulated = main, trainer.stored, trainer.emulated
-        self.weights, self.constants = _weights(trainer.model), constants(main)
-        self._screen = Screen(main)
+        self.weights, self.constants = _weights(trainer.given_model), constants(main)
+        self._screen, model = Screen(main), trainer.model
+        beside = (rows_in_arrays(model.path, table, model.saved) for table in self.hash_tables)
+        self.saved_rows = list(filter(None, beside))
 
     def start(
         self, workload: Workload, given: Mapping[str, Array], checkpoint: Checkpoint | None = None
     ) -> None:
         trainer = self._trainer
         resumed = self._read(checkpoint) if checkpoint else {}
-        trainer.start({**given, **resumed}, workload.seeds.startup())
+        trainer.start({**given, **resumed}, workload.seeds.startup(), workload.stores)
+        stores = trainer.tables.stores
+        if checkpoint:
+            stores.restore(checkpoint)
         trainer.watch(workload.score_names)
-        self.parameter_names = trainer.parameter_names()
+        self.parameter_names = [*trainer.parameter_names(), *stores]
         self._seeds, self._done, self._batches = workload.seeds, workload.first, workload.batches()
         if trainer.assumed:
             self.warnings = [
@@ -66,10 +79,18 @@ class LocalBackend(Backend):
     def state(self) -> Iterator[tuple[str, Array]]:
         return self._trainer.state()
 
+    def with_store(
+        self, table: str, server: int, action: Callable[[HashStore], _Answer]
+    ) -> _Answer:
+        return action(self._trainer.tables.stores[table])
+
     def write_pieces(self, folder: Path) -> None:
         """A parameter is read from its master weight, which is therefore left out."""
         state = self._trainer.state(without=set(self._trainer.masters.values()))
-        write_pieces(folder / f"{TRAINER}.npz", starmap(Piece, state))
+        pieces = chain[Piece | KeyedRows](
+            starmap(Piece, state), self._trainer.tables.stores.pieces()
+        )
+        write_pieces(folder / f"{TRAINER}.npz", pieces)
 
     def loss_scale(self) -> float | None:
         return self._trainer.loss_scale()

@@ -5,7 +5,6 @@ from ...passes.state import stored_inputs
 from ...progress import Progress
 from ..comparison import Subject, TrainingTrial, compare
 from ..deviations import TrainingComparison
-from ..parameter_files import read_init
 from ..reference import avoid_sparse_adam
 from .backend import LocalBackend
 from .model import load_model
@@ -13,22 +12,23 @@ from .standalone import StandaloneTrainer
 
 
 def compare_unsplit(trial: TrainingTrial, progress: Progress) -> TrainingComparison:
-    original, converted = load_model(trial.original), load_model(trial.converted)
+    original, converted = load_model(trial.original, trial.options), load_model(trial.converted)
+    hashed = converted.hash_tables()
     avoid_sparse_adam(converted.main)
-    trainer = StandaloneTrainer(converted, trial.device, keeps_gradients=True)
+    trainer = StandaloneTrainer(converted, trial.device, keeps_gradients=True, hashed=hashed)
     backend = LocalBackend(trainer)
-    given, started = (
-        read_init(trial.init, backend.stored) if trial.init else {},
-        converted.started(),
-    )
+    init = trial.read_init(backend)
+    given, started = init.given, converted.started()
     # Converted without --startup, it takes what it lacks from the original's.
     if original.started() and any(v.name not in started for v in stored_inputs(converted.main)):
-        old = StandaloneTrainer(original, trial.device)
+        old = StandaloneTrainer(original, trial.device, hashed=())
         old.start({name: array for name, array in given.items() if name in old.stored})
         rates = {rate.name for rate in converted.graph.rates} & started
         given = {n: a for n, a in old.state() if n in backend.stored and n not in rates}
     resumes = bool(original.saved or converted.saved)
-    found = compare(Subject(backend, original, given, resumes=resumes), trial, progress)
+    found = compare(
+        Subject(backend, original, given, resumes=resumes, rows=init.rows), trial, progress
+    )
     found.stale = trainer.stale()
     found.underflowing = {
         p.name

@@ -1,6 +1,6 @@
 """A training program and its stored tensors in one Paddle session."""
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -16,12 +16,15 @@ from ...formats.tensors import Array, numpy_dtype
 from ...ir.dataflow import touched
 from ...ir.dtypes import FP32, LOW
 from ...ir.model import Op, Program, Value
+from ...partition.plan import Placement
 from ...passes.masters import master_names
 from ...passes.scaling import VARIABLES
 from ...passes.state import stored_inputs
 from ..backend import Step
 from ..evaluator import Evaluator, ScoreFetcher
-from ..gradients import scaled
+from ..gradients import scaled, under_keys
+from ..hashed.local import LocalTables
+from ..hashed.stores import StoreSettings
 from .model import Model
 
 _STARTS_AT_ZERO = frozenset(
@@ -33,9 +36,21 @@ _STARTS_AT_ZERO = frozenset(
 class StandaloneTrainer:
     """Tensors go in and come out in fp32, whatever the program stores."""
 
-    def __init__(self, model: Model, device: str = "cpu", keeps_gradients: bool = False) -> None:
-        self.model, self.session = model, Session(device)
-        self.stored = model.main.persistables()
+    def __init__(
+        self,
+        model: Model,
+        device: str = "cpu",
+        keeps_gradients: bool = False,
+        hashed: Sequence[Placement] | None = None,
+    ) -> None:
+        """Given `hashed`, those are its hash tables, whatever the model says."""
+        self.given_model, self.session = model, Session(device)
+        hashed = model.hash_tables() if hashed is None else hashed
+        self.model = model = model.copy() if hashed else model
+        self.tables = tables = LocalTables(model.main, model.startup, hashed)
+        self.stored = {
+            n: v for n, v in model.main.persistables().items() if n not in tables.tensors
+        }
         self.masters = master_names(model.main)
         self.emulated = is_emulated(device, model.main)
         self.assumed: list[str] = []
@@ -63,16 +78,20 @@ class StandaloneTrainer:
 
     def evaluate(self, batches: Iterator[Batch]) -> Iterator[Step]:
         evaluator = Evaluator(self.model.main, self._loss, self._fetcher, self._device)
-        for name in evaluator.stored:
-            give = evaluator.session.set if name in evaluator.written else evaluator.session.borrow
+        session, tables = evaluator.session, self.tables
+        for name in (name for name in evaluator.stored if name not in tables.tensors):
+            give = session.set if name in evaluator.written else session.borrow
             give(name, self.peek(name))
-        return (evaluator.step(0, batch) for batch in batches)
+        return (evaluator.step(0, batch, tables.evaluating(session, batch)) for batch in batches)
 
-    def start(self, given: Mapping[str, Array], seed: int = 0) -> None:
+    def start(
+        self, given: Mapping[str, Array], seed: int = 0, stores: StoreSettings | None = None
+    ) -> None:
         """Runs the startup program. The checkpoint wins over it, and `given` over both."""
         model = self.model
         known = model.saved | {self.masters[n]: a for n, a in given.items() if n in self.masters}
-        known |= given
+        known = {n: array for n, array in (known | dict(given)).items() if n in self.stored}
+        self.tables.start(stores or StoreSettings())
         if startup := model.startup:
             for value in stored_inputs(startup):
                 if value.name not in known:
@@ -84,7 +103,7 @@ class StandaloneTrainer:
         for parameter in model.graph.parameters:
             self._assume_state(parameter)
         for value in stored_inputs(model.main):
-            if not self.session.has(value.name):
+            if value.name in self.stored and not self.session.has(value.name):
                 raise self._lacks(value.name)
 
     def load(self, arrays: Mapping[str, Array]) -> None:
@@ -98,8 +117,11 @@ class StandaloneTrainer:
                 array = rounded(array, dtype) if self.emulated else array.astype(numpy_dtype(dtype))
             self.session.set(name, array)
 
-    def step(self, batch: Mapping[str, Tensor]) -> Step:
-        return self._step(self._runnable.program, self._fetch, batch)
+    def step(self, batch: Batch) -> Step:
+        with self.tables.training(self.session, batch) as (feeds, keys):
+            step = self._step(self._runnable.program, self._fetch, feeds)
+        keyed = {n: under_keys(g, keys[n]) for n, g in step.gradients.items() if n in keys}
+        return step._replace(gradients={**step.gradients, **keyed}) if keyed else step
 
     def _step(self, program: Program, fetch: list[Value], feeds: Mapping[str, Tensor]) -> Step:
         factor = 1 / self._gradient_scale() if self._gradients else 1
@@ -167,7 +189,11 @@ class StandaloneTrainer:
     def _assume_state(self, parameter: Parameter) -> None:
         """Without a startup program, an optimizer starts as Paddle starts it by default."""
         for port, value in parameter.state.items():
-            if parameter.optimizer and not self.session.has(value.name):
+            if (
+                parameter.optimizer
+                and value.name in self.stored
+                and not self.session.has(value.name)
+            ):
                 is_power = port.endswith("_pow")
                 number = constant(parameter.optimizer, port.removesuffix("_pow")) if is_power else 0
                 if number is not None and parameter.optimizer.kind in _STARTS_AT_ZERO:

@@ -19,6 +19,8 @@ from ...partition.split import Split
 from ...passes.state import constants
 from ..backend import Backend, Batches, Step, Workload
 from ..checkpoints import Checkpoint
+from ..hashed.store import HashStore
+from ..hashed.tallies import with_sources
 from ..parameter_files import mean_of_copies, with_fused
 from ..result import Details
 from ..seeds import HashedSeeds
@@ -40,12 +42,15 @@ class RayBackend(Backend):
     def __init__(self, split: Split, host: Host, device: str, verified: int | None = None) -> None:
         self._split, self._plan, self._host, self._device = split, split.plan, host, device
         plan, self._verified = split.plan, verified
-        self._cut = {name: p for p in plan.parameters for name in (p.name, *p.state)}
+        self._plain = [p for p in plan.parameters if not p.hashing]
+        self.hash_tables = [p for p in plan.parameters if p.hashing]
+        self._cut = {name: p for p in self._plain for name in (p.name, *p.state)}
         # Those that lead steps, and all the processes that are no servers.
         self.trainers = self._processes = plan.roles[0].processes()
         self.lockstep = plan.mode == "sync" or verified is not None
         self.emulated = is_emulated(device, *split.mains())
-        self.main, self.feeds = split.mains()[0], list(split.feeds().values())
+        self.main = split.mains()[0]
+        self.feeds = with_sources(list(split.feeds().values()), self.hash_tables)
         self.id_limits, self.stored = _id_limits(split), whole_tensors(split)
         self.parameter_names = [*(p.name for p in plan.parameters), *split.on_trainers()]
         pushed = {name for task in plan.tasks for name in task.pushes}
@@ -76,7 +81,9 @@ class RayBackend(Backend):
     def _server_makers(self, workload: Workload) -> dict[str, Callable[[], Server]]:
         plan, seeds = self._plan, workload.seeds
         return {
-            role: partial(start_server, plan, self._files(role), role, seeds.role(n))
+            role: partial(
+                start_server, plan, self._files(role), role, seeds.role(n), workload.stores
+            )
             for n, role in enumerate(map(server_role, range(plan.servers)))
         }
 
@@ -138,7 +145,7 @@ class RayBackend(Backend):
         return with_fused(self._parameters(), self._split.startups())
 
     def _parameters(self) -> Iterator[tuple[str, Array]]:
-        yield from ((p.name, self._whole(p, p.name)) for p in self._plan.parameters)
+        yield from ((p.name, self._whole(p, p.name)) for p in self._plain)
         yield from self._own_tensors().items()
 
     def _own_tensors(self) -> Tensors:
@@ -155,6 +162,9 @@ class RayBackend(Backend):
                     (rows,) = self._all([server], Server.read, name, 0, None)
                     yield name, rows.reshape(value.shape or ())
         yield from self._all(self._trainers[:1], Trainer.tensors)[0].items()
+
+    def with_store(self, table: str, server: int, action: Callable[[HashStore], Answer]) -> Answer:
+        return self._all([self._servers[server]], Server.with_store, table, action)[0]
 
     def write_pieces(self, folder: Path) -> None:
         servers = enumerate(self._servers)
@@ -214,10 +224,10 @@ class RayBackend(Backend):
 
 
 def whole_tensors(split: Split) -> dict[str, Value]:
-    """Every stored tensor, with the shape that it has in the original program."""
+    """Every stored tensor but the hash tables', with its shape in the original program."""
     programs = split.startups()
     found = {name: value for program in programs for name, value in program.persistables().items()}
-    for parameter in split.plan.parameters:
+    for parameter in (p for p in split.plan.parameters if not p.hashing):
         for name in (parameter.name, *parameter.state):
             found[name] = Value(Cell(name, True), found[name].dtype, parameter.shape)
     return found
@@ -225,10 +235,14 @@ def whole_tensors(split: Split) -> dict[str, Value]:
 
 def _id_limits(split: Split) -> dict[str, int]:
     """For each feed of ids, the bound of the smallest table in which it is looked up."""
-    tables = tables_of(split.plan)
+    tables = {n: table for n, table in tables_of(split.plan).items() if not table.placement.hashing}
     limits: dict[str, int] = {}
     for task, main in zip(split.plan.tasks, split.mains(), strict=True):
-        sparse = ((lookup.ids, tables[lookup.table].id_limit) for lookup in task.lookups)
+        sparse = (
+            (lookup.ids, tables[lookup.table].id_limit)
+            for lookup in task.lookups
+            if lookup.table in tables
+        )
         for name, limit in (*id_limits(main).items(), *sparse):
             limits[name] = min(limit, limits.get(name, limit))
     return limits

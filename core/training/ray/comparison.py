@@ -1,5 +1,7 @@
 """`verify` for a split for Ray: its roles step in this process. Runs in a child."""
 
+import math
+
 from ...errors import InputError
 from ...partition.folder import read_split
 from ...partition.plan import TRAINER
@@ -9,7 +11,6 @@ from ..comparison import Subject, TrainingTrial, compare
 from ..deviations import TrainingComparison
 from ..local.model import Model, load_model
 from ..options import TrainOptions
-from ..parameter_files import read_init
 from ..reference import switch_off_dropout
 from .backend import whole_tensors
 from .choice import split_backend
@@ -17,13 +18,13 @@ from .hosting import OneProcess
 
 
 def compare_split(trial: TrainingTrial, progress: Progress) -> TrainingComparison:
-    split, original = read_split(trial.converted), load_model(trial.original)
+    split, original = read_split(trial.converted), load_model(trial.original, trial.options)
     for program in (original.main, *split.programs.values()):
         switch_off_dropout(program)
     task = _task_of(split, original, trial)
     backend = split_backend(split, OneProcess(), TrainOptions(device=trial.device), task)
-    given = read_init(trial.init, backend.stored) if trial.init else {}
-    subject = Subject(backend, original, given, task, is_geo=split.plan.mode == "geo")
+    init, is_geo = trial.read_init(backend), split.plan.mode == "geo"
+    subject = Subject(backend, original, init.given, task, is_geo, rows=init.rows)
     return compare(subject, trial, progress)
 
 
@@ -31,6 +32,8 @@ def _task_of(split: Split, model: Model, trial: TrainingTrial) -> int:
     """Which of the split's main programs was made from this original."""
     original, graph = model.main, model.graph
     whole = {name: value.size for name, value in whole_tensors(split).items()}
+    for table in (p for p in split.plan.parameters if p.hashing):
+        whole |= dict.fromkeys((table.name, *table.state), math.prod(table.shape))
     read = {value.cell for op in original.walk() for value in op.operands()}
     stored = [value for value in original.persistables().values() if value.cell in read]
     fits = all(whole.get(value.name) == value.size for value in stored if value.producer is None)
