@@ -8,14 +8,14 @@ from ...analysis.graph import is_training
 from ...config import configured_target
 from ...data.reading_options import ReadingOptions
 from ...data.seeding import Shapes
-from ...errors import InputError, did_you_mean
+from ...errors import InputError
 from ...formats.folders import load_program
 from ...options import DEVICES, StrPath
 from ...partition.folder import is_split, main_program, read_plan
 from ...progress import Progress
 from ...report.verdict import Verdict
 from ...targets import target_named, target_of
-from ...validation import names_in_order
+from ...validation import choice, count, names_in_order, option, parse_fields
 from ...verification.goal import Goal, metric_choices
 from ..folders import FolderResult
 from ..inputs import as_given, opened_inputs
@@ -50,6 +50,16 @@ class VerifyResult:
         return self.report["agreement"]
 
 
+@dataclass(frozen=True)
+class _RunOptions:
+    device: str = option("cpu", choice(DEVICES))
+    steps: int | None = option(None, count(1))
+    batch_size: int | None = option(None, count(1))
+
+    def __post_init__(self) -> None:
+        parse_fields(self)
+
+
 def verify(
     original: StrPath,
     converted: StrPath,
@@ -75,10 +85,9 @@ def verify(
     reading = ReadingOptions(
         data_format=data_format, slots=names_in_order(slots), max_bad_lines=max_bad_lines
     )
-    _check_usage(inputs, shape, device)
-    for name, count in (("steps", steps), ("batch-size", batch_size)):
-        if count is not None and not 0 < count < 2**31:
-            raise InputError(f"{count!r} is not a valid {name}.", "Give a whole number above 0.")
+    run = _RunOptions(device, steps, batch_size)
+    if inputs and shape:
+        raise InputError("--shape is for seeded feeds.", "Leave it out, or leave out --inputs.")
 
     def verify_one(before: Path, after: Path, name: str | None) -> VerifyResult:
         old, (path, program) = load_program(before), load_program(main_program(after))
@@ -90,11 +99,11 @@ def verify(
             Path(inputs) if inputs else None,
             shape,
             goal.tolerance,
-            device.lower(),
+            run.device,
             progress or Progress(),
             target_named(named) if named else target_of(program, path.parent),
-            steps,
-            batch_size,
+            run.steps,
+            run.batch_size,
             Path(init) if init else None,
             after if is_split(after) else None,
             reading,
@@ -139,11 +148,3 @@ def _verified(trial: Trial, goal: Goal) -> Verdict:
             trial, trial.split
         )
     return verify_training(trial)
-
-
-def _check_usage(inputs: object, shape: object, device: str) -> None:
-    if inputs and shape:
-        raise InputError("--shape is for seeded feeds.", "Leave it out, or leave out --inputs.")
-    if device.lower() not in DEVICES:
-        remedy = f"{did_you_mean(device, DEVICES)}Use {' or '.join(DEVICES)}."
-        raise InputError(f"{device!r} is not a valid device.", remedy)
