@@ -54,6 +54,13 @@ def test_force_replaces_the_earlier_models_and_keeps_the_users_files(models, tmp
     assert not (models / "half" / "cls").exists()
 
 
+def test_force_replaces_models_whose_reports_are_gone(models):
+    assert ampify("convert", "ocr", "-o", "half").code == 0
+    for report in list((models.parent / "half").rglob("report.json")):
+        report.unlink()
+    assert ampify("convert", "ocr", "-o", "half", "--force").code == 0
+
+
 def test_each_failure_names_its_model_and_nothing_is_written(models, tmp_path):
     (models / "det" / "inference.pdiparams").write_bytes(bytes(20))
     before = snapshot(tmp_path)

@@ -12,7 +12,7 @@ from ...formats.output import Stage, check_replaceable, check_target, staged
 from ...report.document import REPORT_NAME, SCHEMA_VERSION, json_text, written_files
 from ..folders import FolderResult, ModelFolder
 from .result import ConvertResult
-from .writing import to_copy
+from .writing import earlier_files, to_copy
 
 # Takes a model's name, its folder, and where to write it.
 ConvertOne = Callable[[str, Path, Path], ConvertResult]
@@ -25,7 +25,6 @@ def convert_folder(
         return folder.each(lambda name, model: convert(name, model, output / name))
     check_target(output, force, folder.models.values())
     earlier = written_files(output)
-    earlier |= {f"{name}/{file}" for name in folder.models for file in written_files(output / name)}
     # Leaving the stage by an exception discards it.
     with suppress(_FailedError), staged(output, earlier) as stage:
 
@@ -36,6 +35,9 @@ def convert_folder(
         result = folder.each(into_stage)
         if not result.passed:
             raise _FailedError
+        for name, model in result.results.items():
+            ours = model.report["files"]
+            earlier |= {f"{name}/{file}" for file in earlier_files(output / name, ours)}
         result = _finish(result, folder, output, stage, earlier)
     written = {
         name: replace(model, output=output / name if result.passed else None)

@@ -3,13 +3,14 @@
 import shutil
 from collections import Counter
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 from ...config import CONFIG_NAME, config_text
 from ...errors import InputError
 from ...formats.companions import Companions, find_companions
 from ...formats.output import check_replaceable, staged
-from ...formats.programs import serialise_program
+from ...formats.programs import looks_like_program, read_program, serialise_program
 from ...report.document import REPORT_NAME, json_text, written_files
 from ...report.page import PAGE_NAME, render_page
 from ...report.schema import Report
@@ -17,6 +18,7 @@ from .job import Job
 from .rewrite import Rewrite
 
 _DIFF_NAME = "report.diff"
+_REPORTS = (REPORT_NAME, PAGE_NAME, _DIFF_NAME, CONFIG_NAME)
 
 
 def model_companions(job: Job, rewrite: Rewrite, target: Path) -> Companions:
@@ -35,8 +37,27 @@ def to_copy(companions: Companions, target: Path, earlier: Collection[str]) -> d
 
 
 def _own_files(rewrite: Rewrite) -> list[str]:
-    reports = [REPORT_NAME, PAGE_NAME, _DIFF_NAME, CONFIG_NAME]
-    return [*rewrite.programs, *rewrite.streamed, *rewrite.files, *reports]
+    return [*rewrite.programs, *rewrite.streamed, *rewrite.files, *_REPORTS]
+
+
+def earlier_files(target: Path, ours: Collection[str]) -> set[str]:
+    """What an earlier conversion wrote into `target`, where this one will write `ours`.
+
+    Its report lists them. If that is gone, a plan or a program shows whose the folder is.
+    """
+    if (listed := written_files(target)) or not target.is_dir():
+        return listed
+    from ...partition.folder import CLUSTER_NAME, is_split, read_split
+
+    present = {name for name in (*ours, *_REPORTS) if (target / name).is_file()}
+    with suppress(InputError):
+        if is_split(target):
+            split = read_split(target)
+            return {CLUSTER_NAME, *split.programs, *split.configs(), *present}
+        programs = (target / name for name in present if looks_like_program(target / name))
+        if any(op.added for path in programs for op in read_program(path).walk()):
+            return present
+    return set()
 
 
 def write_folder(
@@ -46,7 +67,7 @@ def write_folder(
     if clashes := [name for name, count in Counter(ours).items() if count > 1]:
         cause = f"the output would hold two files named {clashes[0]}."
         raise InputError(cause, "Rename that one of the input's files.")
-    earlier = written_files(target)
+    earlier = earlier_files(target, [*ours, *companions.carried])
     copied = to_copy(companions, target, earlier)
     report["files"] = sorted([*ours, *copied])
     read = [*job.originals, *rewrite.read, *copied.values()]

@@ -44,6 +44,27 @@ def test_force_does_not_replace_a_file_of_the_users(earlier):
     assert snapshot(earlier) == before
 
 
+def test_force_knows_a_conversion_without_its_report_but_spares_an_original(tmp_path):
+    folder = core.convert(MODEL, tmp_path / "out").output
+    (folder / "report.json").unlink()
+    assert core.convert(MODEL, folder, force=True, level="O2").passed
+
+    (folder / "report.json").unlink()
+    (folder / "inference.pdmodel").write_bytes((MODEL / "inference.pdmodel").read_bytes())
+    before = snapshot(folder)
+    with pytest.raises(InputError, match="in the way"):
+        core.convert(MODEL, folder, force=True)
+    assert snapshot(folder) == before
+
+
+def test_force_leaves_nothing_of_a_split_whose_report_is_gone(tmp_path):
+    main, startup = (SAMPLES / "ctr" / "desc" / f"{stem}.pdmodel" for stem in ("main", "startup"))
+    folder = core.convert(main, tmp_path / "out", startup=startup, servers=2).output
+    (folder / "report.json").unlink()
+    files = core.convert(main, folder, startup=startup, force=True).report["files"]
+    assert sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*")) == files
+
+
 def test_a_doctored_report_cannot_make_force_delete_outside(earlier):
     (earlier.parent / "precious").write_text("mine")
     (earlier / "report.json").write_text('{"schema_version": 1, "files": ["../precious"]}')
