@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from ampify import core
+from ampify.core.ir.conventions import CONVENTIONS
 from ampify.core.ir.dtypes import SHORT
 from ampify.core.report.schema import CastEntry, Inspection, Mention, OpEntry, Survey, Tensor
 from ampify.core.report.survey import each_program
@@ -98,7 +99,7 @@ def _tables(report: Inspection, with_ops: bool) -> list[_Table]:
 def _facts(report: Inspection) -> list[tuple[str, str]]:
     faults, programs = len(report["type_faults"]), each_program(report)
     return [
-        ("format", "PIR" if report["format"] == "pir" else "ProgramDesc"),
+        ("format", CONVENTIONS[report["format"]].title),
         target_row(report),
         ("ops", f"{sum(len(survey['ops']) for survey in programs):,}"),
         *_tensors("feeds", report["feeds"]),

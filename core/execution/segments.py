@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 
 from ..ir.build import Builder
+from ..ir.conventions import conventions
 from ..ir.dataflow import touched, written
 from ..ir.edit import Copier
 from ..ir.model import Cell, Op, Program, Value
@@ -77,7 +78,7 @@ def _uncopyable(program: Program) -> set[Cell]:
             if not (op.blocks or op.kind == "select_output") and port in MAIN_PORTS:
                 plain.update(value for value in values if value.form == "dense")
     cells = {value.cell for value in program.values() if value not in plain}
-    if program.format == "pir":
+    if not conventions(program).declares_variables:
         counts = Counter(value.cell for value in program.values())
         cells.update(cell for cell, count in counts.items() if count > 1 or cell.persistable)
     return cells - {value.cell for value in program.inputs if value.cell.persistable}
@@ -95,7 +96,7 @@ class _Cutter:
 
     def add(self, ops: list[Op], fetch: list[Value]) -> None:
         # A ProgramDesc's source would bring every variable of the whole program along.
-        source = self._program.source if self._program.format == "pir" else None
+        source = None if conventions(self._program).declares_variables else self._program.source
         part, copier = Program(self._program.format, source=source), Copier()
         segment, builder = Segment(part, {}), Builder(part)
         used = (value for op in ops for value in (*touched(op), *written(op)))

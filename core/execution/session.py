@@ -8,7 +8,7 @@ import warnings
 import weakref
 import zlib  # noqa: F401 - loaded after Paddle 2.6, it binds to Paddle's copy and crashes
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -24,6 +24,7 @@ from ..formats.desc_schema import DTYPES
 from ..formats.programs import serialise_program
 from ..formats.tensors import Array, numpy_dtype
 from ..ir.build import Builder
+from ..ir.conventions import conventions
 from ..ir.dtypes import BF16
 from ..ir.edit import Copier, feeds_as_inputs, remove_ops
 from ..ir.model import Format, Op, Program, Value
@@ -68,7 +69,7 @@ def load_paddle() -> Any:
 def _executing(format: Format, keeps_results: bool = False) -> Iterator[None]:
     """Paddle's executors read the format, and when to free a result, from global flags."""
     flags = load_paddle().base.core.globals()
-    wanted: dict[str, float] = dict.fromkeys(_FORMAT_FLAGS, format == "pir")
+    wanted: dict[str, float] = dict.fromkeys(_FORMAT_FLAGS, _DIALECTS[format].flags_on)
     wanted |= {_COLLECTOR_FLAG: -1.0} if keeps_results else {}
     before = {name: flags[name] for name in wanted}
     for name, setting in wanted.items():
@@ -240,7 +241,7 @@ class Session:
             self._compiled.pop(key, None)
 
     def _stays_compiled(self, program: Program, place: int) -> bool:
-        if program.format == "pir":
+        if not conventions(program).declares_variables:
             return True
         # No op empties a ProgramDesc tensor array, so a second run would append to the first's.
         return place < self._most_kept and all(value.form != "array" for value in program.values())
@@ -256,7 +257,8 @@ class Session:
     def _compile(self, segment: Segment, feeds: Iterable[str], is_one_of_many: bool) -> _Compiled:
         program = segment.program
         runnable, sources = _with_fetches(program, list(segment.fetch.values()))
-        if program.format == "desc" or is_one_of_many:
+        has_variables = conventions(program).declares_variables
+        if has_variables or is_one_of_many:
             # ProgramDesc looks only for persistable variables in the session's scope, and PIR
             # frees the others once they are read.
             fed = set(feeds)
@@ -270,10 +272,10 @@ class Session:
         self.update(fills)
         stored = runnable.persistables()
         self._rows.update(name for name, value in stored.items() if value.form == "rows")
-        if program.format == "pir" and stored.keys() - {value.name for value in runnable.inputs}:
+        if not has_variables and stored.keys() - {value.name for value in runnable.inputs}:
             # Storing a result replaces its variable, to which earlier executors still point.
             self._compiled.clear()
-        native = self._native(runnable)
+        native = _DIALECTS[program.format].load(serialise_program(runnable))
         core, place = self._core, self._core.Place()
         place.set_place(self._place)
         plan = core.Plan([core.Job("default")], {"default": native})
@@ -281,21 +283,19 @@ class Session:
         places = dict(zip(segment.fetch, sources, strict=True))
         return _Compiled(executor, places, fills, segment.empties, native)
 
-    def _native(self, program: Program) -> Any:
-        data = serialise_program(program)
-        if program.format == "desc":
-            return _with_gradient_defaults(native_desc(data))
-        if not hasattr(self._core, "deserialize_pir_program"):
-            raise RunError(
-                f"Paddle {self._paddle.__version__} cannot run a PIR program.",
-                "Install Paddle 3.3 or later.",
-            )
-        native = self._paddle.pir.Program()
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "program.json")
-            path.write_bytes(data)
-            self._core.deserialize_pir_program(str(path), native)
-        return native
+
+def _native_pir(data: bytes) -> Any:
+    paddle = load_paddle()
+    if not hasattr(paddle.base.core, "deserialize_pir_program"):
+        raise RunError(
+            f"Paddle {paddle.__version__} cannot run a PIR program.", "Install Paddle 3.3 or later."
+        )
+    native = paddle.pir.Program()
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "program.json")
+        path.write_bytes(data)
+        paddle.base.core.deserialize_pir_program(str(path), native)
+    return native
 
 
 def native_desc(data: bytes) -> Any:
@@ -322,6 +322,18 @@ def _with_gradient_defaults(native: Any) -> Any:
     return native
 
 
+class _Dialect(NamedTuple):
+    load: Callable[[bytes], Any]
+    # The setting of `_FORMAT_FLAGS` under which it runs.
+    flags_on: bool
+
+
+_DIALECTS: dict[Format, _Dialect] = {
+    "desc": _Dialect(lambda data: _with_gradient_defaults(native_desc(data)), flags_on=False),
+    "pir": _Dialect(_native_pir, flags_on=True),
+}
+
+
 def _release(compiled: dict[Any, Any], scope: Any) -> None:
     compiled.clear()
     scope._remove_from_pool()
@@ -331,7 +343,7 @@ def _with_fetches(program: Program, fetch: Sequence[Value]) -> tuple[Program, li
     """A copy that takes its feeds from the scope, and keeps each fetch as soon as it is made."""
     copier = Copier()
     copy = copier.program(program)
-    builder, is_desc = Builder(copy), program.format == "desc"
+    builder, has_variables = Builder(copy), conventions(program).declares_variables
     old_fetches = [op for op in copy.body.ops if op.kind == "fetch"]
     after: dict[Op | None, list[Op]] = defaultdict(list)
     top = {None, *copy.body.ops}
@@ -341,7 +353,7 @@ def _with_fetches(program: Program, fetch: Sequence[Value]) -> tuple[Program, li
         value = copier.values[original]
         name = f"ampify.fetch.{value.form}.{len(sources)}"
         with builder.into(after[value.producer if value.producer in top else copy.body.ops[-1]]):
-            if is_desc or value.form == "rows":
+            if has_variables or value.form == "rows":
                 kept = value.like(builder.cell(name, persistable=True))
                 sources[original] = builder.call("assign", kept, x=value).name
             else:
@@ -349,7 +361,7 @@ def _with_fetches(program: Program, fetch: Sequence[Value]) -> tuple[Program, li
                 builder.op("fetch", {}, x=value, col=column, name=name)
     copy.body.insert_after(after)
     remove_ops(copy, old_fetches)
-    if is_desc:
+    if has_variables:
         feeds_as_inputs(copy)
     return copy, [sources[value] for value in fetch]
 

@@ -17,6 +17,7 @@ class Conventions(NamedTuple):
     # What ends the type of an op that overwrites its operand.
     in_place: str
     runs_on_fleet: bool
+    read_by_openvino: bool
     # Whether an op states its `op_role`, and a cast the dtype that it reads.
     annotates_ops: bool
 
@@ -30,6 +31,7 @@ CONVENTIONS: dict[Format, Conventions] = {
         broadcasts_from_axis=True,
         in_place="",
         runs_on_fleet=True,
+        read_by_openvino=True,
         annotates_ops=True,
     ),
     "pir": Conventions(
@@ -40,6 +42,7 @@ CONVENTIONS: dict[Format, Conventions] = {
         broadcasts_from_axis=False,
         in_place="_",
         runs_on_fleet=False,
+        read_by_openvino=False,
         annotates_ops=False,
     ),
 }

@@ -2,6 +2,7 @@
 
 from typing import Any, TypedDict
 
+from ..ir.model import Format
 from .sections import SplitSection, TrainingSection
 from .verdict import Latency
 
@@ -85,7 +86,7 @@ class Survey(TypedDict):
     """One program."""
 
     program: str
-    format: str
+    format: Format
     coverage: float
     contractions: Contractions
     feeds: list[Tensor]

@@ -10,6 +10,7 @@ from .target import Fusion, Target
 
 # These kernels take their scale and bias in fp32 or in the input's own dtype.
 _EITHER_DTYPE = {"layer_norm": ("scale", "bias", "scale_grad", "bias_grad")}
+_CAST_DELETERS = {("desc", FP16): "Paddle-TensorRT"}
 
 
 class Gpu(Target):
@@ -38,7 +39,7 @@ class Gpu(Target):
         return gpu_fusions(program, dtype, stores_low)
 
     def deletes_casts(self, format: Format, dtype: str) -> str | None:
-        return "Paddle-TensorRT" if (format, dtype) == ("desc", FP16) else None
+        return _CAST_DELETERS.get((format, dtype))
 
     def folds_batch_norm(self, format: Format, dtype: str) -> bool:
         return dtype == BF16  # the Predictor's own folding knows only float32 and float16

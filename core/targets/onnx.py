@@ -18,7 +18,10 @@ _KINDS = frozenset(
     logsigmoid mish pixel_shuffle prelu selu sign softsign square tril tril_triu unbind
     """.split()  # noqa: SIM905
 )
-_DESC_KINDS = _KINDS | {"bicubic_interp", "bilinear_interp", "matmul_with_flatten", "softplus"}
+_FORMAT_KINDS: dict[Format, frozenset[str]] = {
+    "desc": _KINDS | {"bicubic_interp", "bilinear_interp", "matmul_with_flatten", "softplus"},
+    "pir": _KINDS,
+}
 
 
 class Onnx(Translating):
@@ -27,7 +30,7 @@ class Onnx(Translating):
     translation = "translation in paddle2onnx"
 
     def further_kinds(self, format: Format, dtype: str) -> frozenset[str]:
-        return _DESC_KINDS if format == "desc" else _KINDS
+        return _FORMAT_KINDS[format]
 
     def refuse(self, program: Program, options: ConvertOptions) -> None:
         if options.dtype != FP16:

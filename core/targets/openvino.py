@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ..errors import InputError
+from ..ir.conventions import conventions
 from ..ir.dtypes import FP16
 from ..ir.model import Format, Program
 from ..options import ConvertOptions
@@ -25,7 +26,7 @@ class OpenVino(Translating):
         return True
 
     def refuse(self, program: Program, options: ConvertOptions) -> None:
-        if program.format == "pir":
+        if not conventions(program).read_by_openvino:
             raise InputError(
                 "OpenVINO reads no PIR program (.json), only ProgramDesc (.pdmodel).",
                 "Export the model again with Paddle 2.6; FLAGS_enable_pir_api=0 serves in Paddle 3 "

@@ -8,6 +8,7 @@ from difflib import SequenceMatcher
 import numpy as np
 
 from ..formats.programs import source_line
+from ..ir.conventions import conventions
 from ..ir.dataflow import links, upstream
 from ..ir.dtypes import LARGEST, LOW, SMALLEST_NORMAL
 from ..ir.model import Op, Program, Value
@@ -28,8 +29,8 @@ def pair_ops(original: Program, converted: Program) -> dict[Op, Op]:
     def key(op: Op) -> tuple[str, ...]:
         return (op.kind, *sorted(value.name for value in op.results()))
 
-    counts = Counter(map(key, old))
-    named = {key(op): op for op in old if counts[key(op)] == 1 and original.format == "desc"}
+    counts = Counter(map(key, old) if conventions(original).declares_variables else ())
+    named = {key(op): op for op in old if counts[key(op)] == 1}
     pairs = {op: named[key(op)] for op in new if key(op) in named}
     taken = {*pairs, *pairs.values()}
     old, new = ([op for op in ops if op not in taken and op.kind != "cast"] for ops in (old, new))

@@ -14,6 +14,7 @@ from ...formats.streaming import write_weights
 from ...formats.tensors import Array, numpy_dtype
 from ...formats.vocabularies import vocabulary_names
 from ...formats.weights import Weights
+from ...ir.conventions import conventions
 from ...ir.dtypes import FP32, LOW
 from ...ir.model import Program
 
@@ -31,7 +32,7 @@ def saved(program: Program, weights: Weights) -> Iterator[tuple[str, str]]:
         if value.dtype in LOW and records[name].dtype == FP32
     }
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.json" if program.format == "pir" else "model.pdmodel")
+        path = Path(folder, f"model{conventions(program).suffix}")
         params = path.with_suffix(".pdiparams")
         path.write_bytes(serialise_program(program))
         write_weights(Weights(records, weights.combined), lambda _: params, lowered)
