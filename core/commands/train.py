@@ -51,6 +51,10 @@ def train(
     given = {k: v for k, v in known_keys(TrainOptions, options).items() if v is not None}
     given["data"] = data
     settings = TrainOptions(**given)
+    if not settings.data:
+        raise InputError(
+            "--data names nothing.", "Give files, folders or globs, or module:function."
+        )
     _check_outputs(settings)
     kept = settings.checkpoint
     with sole_writer(kept, "--checkpoint") if kept else nullcontext():

@@ -14,7 +14,7 @@ from ..validation import choice, count, flag, number, option, path, text
 
 def _places(given: Any) -> tuple[str, ...]:
     places = [given] if isinstance(given, str | os.PathLike) else given
-    if not (isinstance(places, list | tuple) and places and all(places)):
+    if not (isinstance(places, list | tuple) and all(places)):
         raise ValueError("Give files, folders or globs, or module:function.")
     return tuple(map(os.fspath, places))
 
