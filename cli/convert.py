@@ -98,6 +98,8 @@ _FLAGS = [
         flag("--k-steps", metavar="N", help="Local steps between merges in geo mode. [800]"),
         flag("--trainer-memory", metavar="SIZE", help="What auto mode may count on. [8GiB]"),
         flag("--min-block-size", metavar="N", help="The fewest elements in a slice. [81920]"),
+        flag("--cache-rows", metavar="N", help="Keep and update N table rows on each trainer."),
+        flag("--cache-staleness", metavar="N", help="Steps between trainers' write-backs. [100]"),
         flag("--runtime", type=Word(RUNTIMES), help="Ray, or Paddle's own servers. [ray]"),
         flag("--endpoints", metavar="HOST:PORT,...", help="Fleet's servers. [loopback]"),
     ),

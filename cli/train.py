@@ -165,6 +165,8 @@ def _rows(result: core.TrainResult) -> list[tuple[str, str]]:
         rows.append(("loss", f"{result.losses[0]:.4g} -> {result.losses[-1]:.4g}"))
     if result.samples and result.seconds:
         rows.append(("speed", f"{result.samples / result.seconds:,.0f} samples/s"))
+    if (hits := result.details.get("cache_hit_rate")) is not None:
+        rows.append(("cache hit rate", f"{hits:.1%}"))
     if found := result.eval:
         rows.append(("eval loss", f"{found['loss']:.4g} on {counted(found['samples'], 'sample')}"))
         aucs = {name: f"{auc:.4f}" for name, auc in found["aucs"].items() if auc is not None}

@@ -32,6 +32,7 @@ RUNTIMES = ("ray", "fleet")
 DEVICES = ("cpu", "gpu")
 MOST_ROLES = 1024
 MOST_MICRO_BATCHES = 256
+MOST_CACHED_ROWS = 2**31 - 1
 # It becomes the name of a folder.
 PARTY_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 
@@ -143,6 +144,8 @@ class ConvertOptions:
     k_steps: int = option(800, count(1))
     trainer_memory: int = option(8 * 2**30, byte_size)
     min_block_size: int = option(81920, count(1))
+    cache_rows: int | None = option(None, count(1, MOST_CACHED_ROWS))
+    cache_staleness: int | None = option(None, count(1))
     runtime: str = option("ray", choice(RUNTIMES))
     endpoints: str | None = option(None, lambda v: text(",".join(v) if _is_texts(v) else v))
     heter: bool | None = option(None, flag)

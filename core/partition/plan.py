@@ -3,14 +3,14 @@
 It holds no paths. Every program's file name follows from its role and its task.
 """
 
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from ..ir.conventions import CONVENTIONS
 from ..ir.dtypes import FLOATS
 from ..ir.model import Format
-from ..options import MOST_ROLES
+from ..options import MOST_CACHED_ROWS, MOST_ROLES
 from .hashed.spec import Hashing
 from .placement import Count, Shard
 
@@ -18,7 +18,7 @@ Mode = Literal["sync", "async", "geo"]
 Wire = Literal["float16", "bfloat16"]
 
 TRAINER = "trainer"
-# The prefix of the programs with which a geo trainer updates its own weights.
+# The prefix of the programs with which a trainer updates its own copy: geo's, or a cache.
 LOCAL = "local-"
 OVERFLOW_FEED = "ampify.overflow"
 
@@ -119,6 +119,15 @@ class Task(Struct, frozen=True):
         return sorted({padding for padding in own if padding is not None})
 
 
+class Caching(Struct, frozen=True):
+    """A trainer keeps up to `rows` rows of those tables, and updates them itself."""
+
+    rows: Annotated[int, Meta(ge=1, le=MOST_CACHED_ROWS)]
+    tables: tuple[str, ...]
+    # With several trainers: after how many steps each writes all its rows back, and drops them.
+    staleness: Annotated[int, Meta(ge=1)] | None
+
+
 class SplitPlan(Struct, frozen=True, kw_only=True):
     schema_version: Literal[1] = 1
     runtime: Literal["ray", "fleet"] = "ray"
@@ -131,6 +140,7 @@ class SplitPlan(Struct, frozen=True, kw_only=True):
     loss_scale: str | None
     parameters: tuple[Placement, ...]
     tasks: tuple[Task, ...]
+    cache: Caching | None = None
 
     @property
     def roles(self) -> list[Role]:
@@ -152,13 +162,14 @@ class SplitPlan(Struct, frozen=True, kw_only=True):
 
     def files(self, role: str) -> list[str]:
         is_geo = self.mode == "geo"
+        has_copy = is_geo or self.cache is not None
         names = [self.file(role, "startup")]
-        if role == TRAINER and is_geo:
+        if role == TRAINER and has_copy:
             names.append(self.file(role, f"{LOCAL}startup"))
         for number, task in enumerate(self.tasks):
             if role == TRAINER:
-                stems = {"main": True, "ids": task.computes_ids, f"{LOCAL}main": is_geo}
-                stems[f"{LOCAL}norms"] = is_geo and bool(task.norms)
+                stems = {"main": True, "ids": task.computes_ids, f"{LOCAL}main": has_copy}
+                stems[f"{LOCAL}norms"] = has_copy and bool(task.norms)
             else:
                 stems = {"main": not (is_geo and number), "norms": bool(task.norms) and not is_geo}
             names += [self.file(role, stem, number) for stem, exists in stems.items() if exists]
@@ -181,6 +192,11 @@ class SplitPlan(Struct, frozen=True, kw_only=True):
             ):
                 raise ValueError(f"{name} is not the hash table that it describes")
         tables = {name for name, parameter in placed.items() if parameter.sparse}
+        if cache := self.cache:
+            is_alone = self.trainers == 1 and self.mode == "sync" and not cache.staleness
+            is_shared = self.mode == "async" and (self.trainers == 1 or cache.staleness)
+            if not ((is_alone or is_shared) and cache.tables and tables.issuperset(cache.tables)):
+                raise ValueError("its cache does not fit its mode, its trainers or its tables")
         for task in self.tasks:
             if not (task.pushes.keys() | task.by_row) <= task.pulls.keys() <= placed.keys():
                 raise ValueError("a task exchanges a tensor that no server holds")

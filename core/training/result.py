@@ -50,6 +50,8 @@ class Details(TypedDict, total=False):
     # What stages or parties sent each other, as the mean for one batch.
     crossing_bytes: int
     tables: dict[str, TableCounts]
+    # The share of the rows that steps needed which did not have to travel. None without a cache.
+    cache_hit_rate: float | None
 
 
 class TrainReport(Details):

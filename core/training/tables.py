@@ -12,9 +12,12 @@ from ..formats.tensors import Array, numpy_dtype
 from ..ir.dtypes import LOW
 from ..partition.plan import Placement, SplitPlan
 from .gradients import Gradient, scaled
+from .hashed.columns import MemoryColumn
 from .hashed.index import KeyIndex, mixed
 
 Tensors = dict[str, Array]
+
+_ROWS, _STATE, _TALLY = "@rows", "@state", "@tally"
 
 
 class Push(NamedTuple):
@@ -148,12 +151,27 @@ def unscaled(push: Push, plan: SplitPlan) -> dict[str, Gradient]:
 
 
 class RowCache:
-    """A trainer's copies of some rows. `state` is what it keeps beside each, to write it back."""
+    """A trainer's copies of some rows. `state` is what it keeps beside each, to write it back.
 
-    def __init__(self, table: Table) -> None:
+    It has a further column like each of `more`. A column is valid until rows are added.
+    """
+
+    def __init__(self, table: Table, more: Mapping[str, Array] | None = None) -> None:
         self._index = KeyIndex()
-        self.rows, self.state = table.zeros(0), table.zeros(0)
-        self._tally: Array = np.zeros((0, 1), np.float32)
+        self._columns: dict[str, MemoryColumn] = {}
+        for name, like in {_ROWS: table.zeros(0), **(more or {})}.items():
+            self._column(name, like)
+
+    def __getitem__(self, column: str) -> Array:
+        return self._columns[column].values
+
+    @property
+    def rows(self) -> Array:
+        return self[_ROWS]
+
+    @property
+    def state(self) -> Array:
+        return self._column(_STATE, self.rows).values
 
     def ids(self) -> Array:
         """In the order of their slots."""
@@ -165,22 +183,37 @@ class RowCache:
 
     def count(self, slots: Array, tally: Array) -> None:
         """Adds a batch's tally of a hash table's keys."""
-        if self._tally.shape != (len(self.rows), tally.shape[1]):
-            room = len(self.rows) - len(self._tally), tally.shape[1] - self._tally.shape[1]
-            self._tally = np.pad(self._tally, ((0, room[0]), (0, room[1])))
-        self._tally[slots] += tally
+        self._column(_TALLY, tally).values[slots] += tally
 
     def tally(self) -> Array:
         """The sum of those, for each of `ids`."""
-        return self._tally[: len(self._index)]
+        has_any = _TALLY in self._columns
+        return self[_TALLY] if has_any else np.zeros((len(self._index), 1), np.float32)
 
     def missing(self, ids: Array) -> Array:
         return np.unique(ids[self.find(ids) < 0])
 
-    def add(self, ids: Array, rows: Array, state: Array | float = 0) -> None:
-        start, stop = len(self._index), len(self._index) + len(ids)
-        if stop > len(self.rows):
-            room = ((0, 2 * stop - len(self.rows)), (0, 0))
-            self.rows, self.state = np.pad(self.rows, room), np.pad(self.state, room)
-        self.rows[start:stop], self.state[start:stop] = rows, state
+    def add(
+        self, ids: Array, rows: Array, state: Array | None = None, more: Tensors | None = None
+    ) -> None:
+        """The columns that are not given start at zero."""
+        given = {_ROWS: rows, **(more or {}), **({} if state is None else {_STATE: state})}
+        for name, values in given.items():
+            self._column(name, values).append(values)
         self._index.add(ids)
+        for name, column in self._columns.items():
+            self._column(name, column.values)
+
+    def remove(self, slots: Array) -> None:
+        """The other rows may get other slots."""
+        sources, holes = self._index.remove(slots)
+        for column in self._columns.values():
+            column.put(holes, column.take(sources))
+            column.truncate(len(self._index))
+
+    def _column(self, name: str, like: Array) -> MemoryColumn:
+        """With zeros for the rows that it lacks."""
+        column = self._columns.setdefault(name, MemoryColumn(like.dtype, like.shape[1:]))
+        if lacking := len(self._index) - len(column):
+            column.append(np.zeros((lacking, *like.shape[1:]), like.dtype))
+        return column

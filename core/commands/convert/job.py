@@ -98,6 +98,7 @@ def read_options(settings: dict[str, Any]) -> ConvertOptions:
     if not options.splits and (flags := changed_flags(options, SPLIT_OPTIONS)):
         raise InputError(f"{flags[0]} needs --servers.", "Say how many servers to split between.")
     _check_cut(options)
+    _check_cache(options)
     for key in ("tolerance", "min_agreement", "metric"):
         if key in settings and "inputs" not in settings:
             cause = f"--{key.replace('_', '-')} needs --inputs."
@@ -106,6 +107,29 @@ def read_options(settings: dict[str, Any]) -> ConvertOptions:
         cause = f"{settings['tolerance']!r} is not a valid tolerance."
         raise InputError(cause, "Give a number above 0, such as 1e-2.")
     return options
+
+
+def _check_cache(options: ConvertOptions) -> None:
+    if options.cache_staleness and not options.cache_rows:
+        raise InputError("--cache-staleness needs --cache-rows.", "Add it, or leave both out.")
+    if not options.cache_rows:
+        return
+    if options.runtime != "ray":
+        cause = "--cache-rows runs on Ray: Paddle's own servers do not hand out optimizer state."
+        raise InputError(cause, "Leave --runtime out.")
+    if flags := changed_flags(options, ("heter", "party")):
+        cause = f"--cache-rows is for a trainer that makes the whole step, and {flags[0]} cuts it."
+        raise InputError(cause, "Leave one of them out.")
+    if options.mode not in ("sync", "async", "auto"):
+        cause = (
+            f"--cache-rows does not apply: in {options.mode} mode a trainer has its rows already."
+        )
+        raise InputError(cause, "Leave it out, or use --mode async.")
+    if options.mode == "sync" and options.trainers > 1:
+        raise InputError(
+            "--cache-rows would hide a trainer's updates from the others, which sync mode forbids.",
+            "Use --mode async, or --trainers 1.",
+        )
 
 
 def _check_cut(options: ConvertOptions) -> None:

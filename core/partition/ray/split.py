@@ -46,6 +46,8 @@ class RaySplit(Split):
             received[channel.target].append({*channel.tensors})
         for server in range(plan.servers):
             yield from _server_problems(self, server, received[server_role(server)])
+        if plan.cache:
+            yield from _cache_problems(self, plan.cache.tables)
         holder = (TRAINER, f"{LOCAL}startup") if plan.mode == "geo" else (server_role(0), "startup")
         if plan.loss_scale and plan.loss_scale not in self.program(*holder).persistables():
             yield f"{plan.file(*holder)} does not create {plan.loss_scale}"
@@ -68,6 +70,21 @@ def _trainer_problems(split: Split, number: int, task: Task) -> Iterator[str]:
     if len(outputs) != 1 + len(expected) + bool(plan.loss_scale) or gradients != expected:
         yield f"{file} does not return the gradients that are pushed"
     yield from (f"{file} {problem}" for problem in _lookup_problems(split, number, task))
+
+
+def _cache_problems(split: Split, tables: tuple[str, ...]) -> Iterator[str]:
+    plan, numbers = split.plan, split.program(TRAINER, f"{LOCAL}startup").persistables().keys()
+    if not numbers <= split.startup(server_role(0)).persistables().keys():
+        yield f"{plan.file(TRAINER, f'{LOCAL}startup')} creates what server 0 does not keep"
+    for number, task in enumerate(plan.tasks):
+        trained = [p for p in plan.parameters if p.name in tables and p.name in task.pushes]
+        stored = split.program(TRAINER, f"{LOCAL}main", number).persistables().keys() - numbers
+        if (
+            not {p.name for p in trained}
+            <= stored
+            <= {n for p in trained for n in (p.name, *p.state)}
+        ):
+            yield f"{plan.file(TRAINER, f'{LOCAL}main', number)} does not update the cached tables"
 
 
 def _lookup_problems(split: Split, number: int, task: Task) -> Iterator[str]:

@@ -29,6 +29,7 @@ from ..plan import LOCAL, OVERFLOW_FEED, TRAINER, Mode, Placement, SplitPlan, Ta
 from ..split import Outcome
 from ..startup import Startup
 from ..tables import Embedding, find_tables
+from .caching import plan_cache
 from .plain_update import (
     detach_statistics,
     drop_feeds_and_fetches,
@@ -73,7 +74,7 @@ def split_prepared(
     """`homes` puts each parameter whole on one server: the first, unless it names another."""
     options, warnings = trainings[0].options, trainings[0].warnings
     mains = _with_tables(trainings, warnings)
-    obstacle = _geo_obstacle(mains)
+    obstacle = "--cache-rows is given" if options.cache_rows else _geo_obstacle(mains)
     guess = estimate([each.graph for each in trainings], options.trainer_memory, obstacle)
     mode = cast(Mode, guess.mode if options.mode == "auto" else options.mode)
     if mode == "geo" and obstacle:
@@ -91,6 +92,7 @@ def split_prepared(
         loss_scale=VARIABLES["scale"] if options.loss_scaling != "none" else None,
         parameters=with_wires(parameters, trainings),
         tasks=(),
+        cache=plan_cache(options, parameters, [main.update for main in mains], warnings),
     )
     # The servers' programs are copied first, since the trainer's are cut in place.
     updaters, files = dict(_updaters(plan, mains, startup, options)), dict[str, Program]()
@@ -229,7 +231,7 @@ def _whole_on(server: int, parameter: Placement) -> Placement:
 def _updaters(
     plan: SplitPlan, mains: list[_Main], startup: Startup, options: ConvertOptions
 ) -> Iterator[tuple[str, Program]]:
-    """The servers' programs and, in geo mode, those with which a trainer updates its own copy."""
+    """The servers' programs and those with which a trainer updates its own copy."""
     trained = {name: value for main in mains for name, value in main.update.parameters.items()}
     tables = {parameter.name for parameter in plan.parameters if parameter.sparse}
     for server in range(plan.servers):
@@ -245,7 +247,17 @@ def _updaters(
     if plan.mode == "geo":
         shapes = {p.name: p.pulled_shape for p in plan.parameters}
         programs = _update_programs(mains, shapes, startup, {}, options, keeps_scale=True)
-        yield from ((plan.file(TRAINER, LOCAL + s, n), p) for (s, n), p in programs.items())
+    elif plan.cache:
+        cached = [p for p in plan.parameters if p.name in plan.cache.tables]
+        shapes = {p.name: p.pulled_shape for p in cached if p.name in trained}
+        programs = _update_programs(mains, shapes, startup, {}, options, keeps_scale=False)
+        numbers = programs["startup", 0].persistables().keys() - {
+            n for p in cached for n in p.state
+        }
+        programs["startup", 0] = startup.part(dict.fromkeys(sorted(numbers)))
+    else:
+        return
+    yield from ((plan.file(TRAINER, LOCAL + s, n), p) for (s, n), p in programs.items())
 
 
 def _update_programs(

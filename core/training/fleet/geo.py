@@ -106,7 +106,7 @@ class LocalCopy:
     def flush(self) -> None:
         """Pushes this trainer's share of the mean delta, and forgets its rows."""
         ids = {name: own for name, cache in self._caches.items() if len(own := cache.ids())}
-        sums = self._dense | {n: self._caches[n].state[: len(own)] for n, own in ids.items()}
+        sums = self._dense | {n: self._caches[n].state for n in ids}
         share = 1 / self._plan.trainers
         self._servers.push(Push({name: share * total for name, total in sums.items()}, ids))
         self._servers.flush()

@@ -91,10 +91,12 @@ class RayBackend(Backend):
         return {n: serialise_program(self._split.programs[n]) for n in self._plan.files(role)}
 
     def run(self, until: int | None) -> Iterator[list[Step]]:
-        if not self.lockstep:
+        # A cache's trainer tells the servers itself when to update, as in async mode.
+        is_free = not self.lockstep or bool(self._plan.cache and self._verified is None)
+        if is_free:
             turn = self._host.turn_seconds
             yield from ([s] for s in self._freely(lambda t: t.call(Trainer.run, until, turn)))
-        while self.lockstep and self._done != until and (steps := self._step()):
+        while not is_free and self._done != until and (steps := self._step()):
             self._done += 1
             yield steps
             if self.is_stopping:
@@ -104,18 +106,18 @@ class RayBackend(Backend):
         """One step of all the trainers that still have a batch."""
         plan = self._plan
         tasks = range(len(plan.tasks)) if self._verified is None else [self._verified]
-        done: dict[int, list[Step]] = {}
+        done, has_copies = dict[int, list[Step]](), plan.mode == "geo" or plan.cache
         for position, task in enumerate(tasks):
             for step in filter(
                 None, self._all(self._trainers, Trainer.compute, task, not position)
             ):
                 done.setdefault(step.rank, []).append(step)
             is_sound = not any(steps[0].bad_feed for steps in done.values())
-            if (ranks := list(done)) and is_sound and plan.mode != "geo":
+            if (ranks := list(done)) and is_sound and not has_copies:
                 has_norms = plan.tasks[task].norms
                 norms = summed(self._all(self._servers, Server.measure, ranks) if has_norms else [])
                 self._all(self._servers, Server.apply, ranks, norms)
-        if plan.mode == "geo":
+        if has_copies:
             self._all(self._trainers, Trainer.flush)
         return list(map(joined, done.values()))
 
@@ -186,7 +188,12 @@ class RayBackend(Backend):
             "mode": self._plan.mode,
             "trainer_peak_bytes": max(peaks),
             "traffic": {"pull_bytes": down, "push_bytes": up},
+            "cache_hit_rate": self._hit_rate() if self._plan.cache else None,
         }
+
+    def _hit_rate(self) -> float:
+        needed, fetched = map(sum, zip(*self._all(self._trainers, Trainer.cache_use), strict=True))
+        return float(max(1 - fetched / needed, 0)) if needed else 0.0
 
     def stop(self) -> None:
         self._host.stop()

@@ -20,7 +20,7 @@ def summed(parts: Sequence[Tensors]) -> Tensors:
     return totals
 
 
-def _bytes(messages: Iterable[Tensors]) -> int:
+def message_bytes(messages: Iterable[Tensors]) -> int:
     return sum(array.nbytes for tensors in messages for array in tensors.values())
 
 
@@ -77,7 +77,7 @@ class SyncClient:
                 parts = [answers[shard.server][name] for shard in self._shards[name]]
                 whole = np.concatenate(parts) if len(parts) > 1 else parts[0]
                 pulled[name] = whole.astype(numpy_dtype(dtype), copy=False)
-        self.pulled_bytes += _bytes(answers) + sum(
+        self.pulled_bytes += message_bytes(answers) + sum(
             r.rows.nbytes for own in routes.values() for r in own
         )
         return pulled
@@ -98,7 +98,7 @@ class SyncClient:
                 for shard in (shards := self._shards[name]):
                     part = gradient[shard.rows] if len(shards) > 1 else gradient
                     parts[shard.server].gradients[name] = part
-        self.pushed_bytes += _bytes(
+        self.pushed_bytes += message_bytes(
             t for own in parts for t in (own.gradients, own.ids, own.tallies)
         )
         for request, own in zip(self._outbox, parts, strict=True):
@@ -121,11 +121,16 @@ class AsyncClient(SyncClient):
     """A push is applied on arrival. It travels with the next pull, which halves the messages."""
 
     def push(self, push: Push) -> None:
+        self._send(push, {})
+
+    def _send(self, push: Push, parts: Tensors) -> Tensors:
+        """Returns its norms, given the `parts` of them that no server has."""
         self._post(push)
         norms: Tensors = {}
         if self._plan.mode != "geo" and self._plan.tasks[push.task].norms:
             for request in self._outbox:
                 request.measures = True
-            norms = summed(self._exchange())
+            norms = summed([*self._exchange(), parts])
         for request in self._outbox:
             request.norms = norms
+        return norms

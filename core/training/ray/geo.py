@@ -60,7 +60,7 @@ class GeoClient:
         for name in filter(self._trained.__contains__, self._placed):
             if cache := self._caches.get(name):
                 ids[name] = cache.ids()
-                deltas[name] = (cache.rows - cache.state)[: len(ids[name])]
+                deltas[name] = cache.rows - cache.state
             elif name in self._dense:
                 deltas[name] = self._session.view(name) - self._dense[name]
             else:

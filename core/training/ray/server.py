@@ -77,8 +77,15 @@ class Server:
             return self._hashed[table].read_rows(rows)
         return {name: self._rows(name, rows) for name in (table, *self._placed[table].state)}
 
-    def write_rows(self, table: str, rows: Array, tensors: Tensors, tally: Array | None) -> None:
-        """Takes them back, updated elsewhere. A hash table needs the `tally` of those steps."""
+    def write_rows(
+        self, table: str, rows: Array, tensors: Tensors, tally: Array | None, adds: bool
+    ) -> None:
+        """Takes them back, updated elsewhere. A hash table needs the `tally` of those steps.
+
+        With `adds`, the table's own tensor holds how far each row has moved.
+        """
+        if adds:
+            tensors = tensors | {table: self._rows(table, rows) + tensors[table]}
         if table in self._hashed:
             assert tally is not None
             self._hashed[table].write_rows(rows, tensors, tally)

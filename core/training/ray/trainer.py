@@ -29,10 +29,12 @@ from ..evaluator import ScoreFetcher, batch_samples
 from ..pieces import write_pieces
 from ..screening import Screen
 from ..tables import Push, TableClient, Tensors, unscaled
+from .caching import CacheClient
 from .client import AsyncClient, SyncClient
 from .evaluation import SplitEvaluator
 from .geo import GeoClient
 from .hosting import Handle
+from .lookahead import Lookahead
 from .lookups import Lookups
 from .server import Server
 from .store import Store
@@ -78,11 +80,19 @@ class Trainer:
         with suppress(OSError):
             os.chdir(workload.folder)
         self._step, self._batches = workload.first, workload.batches(rank, plan.trainers)
+        self._cache: tuple[Store, Lookahead] | None = None
+        if plan.cache:
+            self._batches = ahead = Lookahead(self._batches, self._lookups)
+            self._cache = Store(plan, files, TRAINER, seed, LOCAL), ahead
 
     def begin(self, servers: Sequence[Handle[Server]], lockstep: bool) -> None:
         plan, local, self._servers = self._plan, self._local, servers
         kind = SyncClient if lockstep and not local else AsyncClient
-        self._remote = remote = kind(plan, servers, self._rank)
+        self._remote = remote = (
+            CacheClient(plan, servers, self._rank, *self._cache)
+            if self._cache
+            else kind(plan, servers, self._rank)
+        )
         self._client: TableClient = GeoClient(plan, remote, local) if local else remote
 
     def compute(self, number: int, takes_batch: bool) -> Step | None:
@@ -95,7 +105,11 @@ class Trainer:
         if skipped := self._screen.skipped(self._batch, self._rank):
             return skipped._replace(samples=batch_samples(self._batch))
         task, main, session = self._plan.tasks[number], self._mains[number], self._store.session
-        rows, feeds, tallies = self._lookups[number].needs(self._batch)
+        rows, feeds, tallies = (
+            self._cache[1].needs()[0][number]
+            if self._cache
+            else self._lookups[number].needs(self._batch)
+        )
         pulled = self._client.pull(rows, number)
         for table in rows:
             if count := len(task.paddings(table)):
@@ -174,6 +188,11 @@ class Trainer:
     def usage(self) -> Usage:
         steps, remote = self._step - self._workload.first, self._remote
         return Usage(steps, remote.pulled_bytes, remote.pushed_bytes, _peak_memory())
+
+    def cache_use(self) -> tuple[int, int]:
+        """How many rows of the cached tables its steps needed, and how many it fetched."""
+        assert isinstance(self._remote, CacheClient)
+        return self._remote.needed_rows, self._remote.fetched_rows
 
     def tensors(self) -> Tensors:
         return {name: array for store in self._stores() for name, array in store.tensors()}
