@@ -16,13 +16,18 @@ WIDTH, ROWS = 4, 30
 DEVICES = [None, "cpu", "gpu", "gpu:0", "gpu:1"]
 
 
-def summed(x, axis):
-    """Paddle 3.3's own `sum` no longer builds a ProgramDesc op."""
-    if paddle.framework.use_pir_api():
-        return x.sum(axis)
-    out = (helper := LayerHelper("sum")).create_variable_for_type_inference(x.dtype)
-    helper.append_op(type="reduce_sum", inputs={"X": x}, outputs={"Out": out}, attrs={"dim": axis})
+def appended(kind, inputs, **attrs):
+    out = (helper := LayerHelper(kind)).create_variable_for_type_inference("float32")
+    helper.append_op(type=kind, inputs=inputs, outputs={"Out": out}, attrs=attrs)
     return out
+
+
+def restore_legacy_functions():
+    """In Paddle 3.3 these no longer build ProgramDesc ops, though its clipping calls them."""
+    paddle.sqrt = lambda x: appended("sqrt", {"X": x})
+    paddle.maximum = lambda x, y: appended("elementwise_max", {"X": x, "Y": y})
+    paddle.divide = lambda x, y: appended("elementwise_div", {"X": x, "Y": y})
+    paddle.sum = lambda x, axis: appended("reduce_sum", {"X": x}, dim=axis)
 
 
 def entry(random, name):
@@ -32,7 +37,7 @@ def entry(random, name):
     table = nn.Embedding(ROWS, WIDTH, random.choice([None, 0]), sparse=random.random() < 0.8)
     rows = table(ids if random.random() < 0.7 else ids % 7)
     if random.random() < 0.5:
-        return summed(rows, [1])
+        return paddle.sum(rows, [1])
     return nn.Linear(2 * WIDTH, WIDTH)(rows.flatten(1))
 
 
@@ -81,13 +86,15 @@ def build(random):
         score = nn.Linear(WIDTH * len(unused), 1)(paddle.concat(unused, 1))
     with paddle.static.device_guard(random.choice(DEVICES)):
         errors = (score - paddle.static.data("label", [-1, 1], "float32")).square()
-        loss = errors.mean() if random.random() < 0.7 else summed(errors, [0, 1]) * 0.05
+        loss = errors.mean() if random.random() < 0.7 else paddle.sum(errors, [0, 1]) * 0.05
     optimizer(random).minimize(loss)
 
 
 if __name__ == "__main__":
     paddle.enable_static()
     suffix = ".json" if paddle.framework.use_pir_api() else ".pdmodel"
+    if suffix == ".pdmodel":
+        restore_legacy_functions()
     for seed in range(int(sys.argv[2])):
         programs = {"main": paddle.static.Program(), "startup": paddle.static.Program()}
         with paddle.static.program_guard(*programs.values()), paddle.utils.unique_name.guard():

@@ -30,12 +30,12 @@ from ..client import summed
 from ..hosting import Answer, Call, Handle, Host, results
 from ..server import Server
 from ..trainer import Trainer
-from .messages import Receipt, Report
+from .messages import Completion, Receipt
 from .outputs import with_watched
-from .worker import Post, Worker
+from .worker import PartWorker, Post
 
 # The reports on one batch of each of some ranks. A rank whose data has ended is left out.
-_Round = dict[int, list[Report]]
+_Round = dict[int, list[Completion]]
 
 
 class CutBackend(RayBackend):
@@ -69,7 +69,7 @@ class CutBackend(RayBackend):
     ) -> None:
         super().start(workload, given, checkpoint)
         self._reached = [workload.first] * len(self.trainers)
-        self._all(self._workers, Worker.meet, self._peers, self._servers)
+        self._all(self._workers, PartWorker.meet, self._peers, self._servers)
 
     def _start_roles(
         self, workload: Workload
@@ -82,7 +82,7 @@ class CutBackend(RayBackend):
         servers = [] if plan.has_parties else self._host.start(makers)
         screen, keeps = Screen(self.main), self._verified is not None
         id_column = self._ids_of(workload.data)
-        workers: dict[str, Callable[[], Worker]] = {}
+        workers: dict[str, Callable[[], PartWorker]] = {}
         for number, (main, columns) in enumerate(with_watched(split, self._fetcher.values)):
             part = plan.cut.parts[number]
             programs = split.side(part).programs | {plan.file(TRAINER, "main"): main}
@@ -94,7 +94,7 @@ class CutBackend(RayBackend):
             device = self._device if part.takes_gpu else "cpu"
             for worker, name in enumerate(plan.roles[number].processes()):
                 post = Post(plan, number, worker, columns, feeds, screen, id_column, own_server)
-                workers[name] = partial(Worker, post, files, own, device, keeps)
+                workers[name] = partial(PartWorker, post, files, own, device, keeps)
         self._workers = self._host.start(workers)
         handles = iter(self._workers)
         self._peers = [[next(handles) for _ in range(part.workers)] for part in plan.cut.parts]
@@ -125,7 +125,7 @@ class CutBackend(RayBackend):
         own, ids = self._own_tensors(), self._ids_of(data)
         calls = [
             worker.call(
-                Worker.begin_scoring, self._data_of(part, data), ids, {n: own[n] for n in names}
+                PartWorker.begin_scoring, self._data_of(part, data), ids, {n: own[n] for n in names}
             )
             for part, names in enumerate(self._own_names())
             for worker in self._peers[part]
@@ -134,7 +134,7 @@ class CutBackend(RayBackend):
         groups = [[rank] for rank in range(len(self.trainers))]
         for _, reports in self._rounds(groups, lambda _: True, trains=False):
             yield from map(self._joined, reports.values())
-        yield from self._all(self._peers[0], Worker.held_out_mark)
+        yield from self._all(self._peers[0], PartWorker.held_out_mark)
 
     def _rounds(
         self, groups: list[list[int]], goes_on: Callable[[int], bool], trains: bool
@@ -146,7 +146,7 @@ class CutBackend(RayBackend):
         def begin(number: int) -> None:
             if all(map(goes_on, groups[number])):
                 leaders = (self._peers[0][rank] for rank in groups[number])
-                pending.update((own.call(Worker.lead, trains), number) for own in leaders)
+                pending.update((own.call(PartWorker.lead, trains), number) for own in leaders)
 
         for number in range(len(groups)):
             begin(number)
@@ -167,7 +167,7 @@ class CutBackend(RayBackend):
             return call, call.result()
         except LostError:
             # A call also fails when the worker that made it is lost. This names the right one.
-            self._all(self._workers, Worker.mark)
+            self._all(self._workers, PartWorker.mark)
             raise
 
     def _update(self, reports: _Round) -> list[Step]:
@@ -181,11 +181,11 @@ class CutBackend(RayBackend):
             norms = summed(self._all(servers, Server.measure, ranks) if has_norms else [])
             calls += [server.call(Server.apply, ranks, norms) for server in servers]
         if any(step.skipped for step in steps):
-            calls += [worker.call(Worker.take_back) for worker in self._workers]
+            calls += [worker.call(PartWorker.take_back) for worker in self._workers]
         results(self._host, calls)
         return steps
 
-    def _joined(self, reports: list[Report]) -> Step:
+    def _joined(self, reports: list[Completion]) -> Step:
         """One batch's step, from the shares of it."""
         reports = sorted(reports, key=lambda report: report.sender)
         header = reports[0].header
@@ -208,11 +208,11 @@ class CutBackend(RayBackend):
 
     def state(self) -> Iterator[tuple[str, Array]]:
         yield from super().state()
-        for own in self._all([workers[0] for workers in self._peers[1:]], Worker.tensors):
+        for own in self._all([workers[0] for workers in self._peers[1:]], PartWorker.tensors):
             yield from own.items()
 
     def marks(self) -> list[Mark]:
-        return self._all(self._peers[0], Worker.mark)
+        return self._all(self._peers[0], PartWorker.mark)
 
     def _own_names(self) -> list[list[str]]:
         """For each part, the stored tensors that no server holds."""
@@ -220,13 +220,13 @@ class CutBackend(RayBackend):
 
     def _own_tensors(self) -> Tensors:
         copies = defaultdict(list)
-        for own in self._all(self._workers, Worker.tensors):
+        for own in self._all(self._workers, PartWorker.tensors):
             for name, array in own.items():
                 copies[name].append(array)
         return {name: mean_of_copies(own) for name, own in copies.items()}
 
     def details(self) -> Details:
-        usages, sent = zip(*self._all(self._workers, Worker.traffic), strict=True)
+        usages, sent = zip(*self._all(self._workers, PartWorker.traffic), strict=True)
         steps = max(sum(usage.steps for usage in usages), 1)
         pulled, pushed = sum(u.pulled_bytes for u in usages), sum(u.pushed_bytes for u in usages)
         return {
@@ -246,11 +246,11 @@ class _NoData:
 class _OwnServer:
     """The server that a party has in its own process."""
 
-    party: Handle[Worker]
+    party: Handle[PartWorker]
 
     def call(self, method: Callable[..., Answer], *args: Any, **kwargs: Any) -> Call[Answer]:
         return self.party.call(_on_server, method, args, kwargs)
 
 
-def _on_server(party: Worker, method: Callable[..., Answer], args: Any, kwargs: Any) -> Answer:
+def _on_server(party: PartWorker, method: Callable[..., Answer], args: Any, kwargs: Any) -> Answer:
     return method(party.server, *args, **kwargs)

@@ -7,7 +7,7 @@ from ...tables import Push
 from ..hosting import Call
 
 
-class Header(NamedTuple):
+class Dispatch(NamedTuple):
     """Goes with every tensor of a batch, so that any message can be a worker's first."""
 
     # The worker of the first part that has read the batch, and how many it has begun.
@@ -22,10 +22,10 @@ class Header(NamedTuple):
     digest: bytes = b""
 
 
-class Report(NamedTuple):
+class Completion(NamedTuple):
     """A worker has finished its share of a batch, and the servers have its gradients."""
 
-    header: Header
+    header: Dispatch
     # The number under which it has pushed.
     sender: int
     # Its micro-batches' part of the batch's loss.
@@ -41,5 +41,5 @@ class Report(NamedTuple):
 class Receipt(NamedTuple):
     """The answer to a message. The driver must also wait for the `calls` that it has set off."""
 
-    reports: list[Report]
+    reports: list[Completion]
     calls: list[Call["Receipt"]]

@@ -12,7 +12,7 @@ from ....formats.tensors import Array
 from ....ir.model import Value
 from ....partition.cut.plan import Cut
 from ...tables import Push, Tensors
-from .messages import Header
+from .messages import Dispatch
 
 
 @dataclass
@@ -28,8 +28,8 @@ class MicroBatch:
 
 
 @dataclass(eq=False)
-class Share:
-    header: Header
+class Assignment:
+    header: Dispatch
     # By their numbers, which rise. Each is dropped when its last turn has run.
     micro_batches: dict[int, MicroBatch]
     # The dense parameters and the loss scale, as they were when the share began.

@@ -34,12 +34,12 @@ from ..client import SyncClient
 from ..hosting import Answered, Call, Direct, Handle
 from ..server import Server
 from ..trainer import Trainer, Usage, without_paddings
-from .messages import Header, Receipt, Report
+from .messages import Completion, Dispatch, Receipt
 from .outputs import Columns, scoring_pass
-from .shares import MicroBatch, Share, divided, micro_sizes, worker_of
+from .shares import Assignment, MicroBatch, divided, micro_sizes, worker_of
 from .turns import Turn, turns_of
 
-Peers = Sequence[Sequence[Handle["Worker"]]]
+Peers = Sequence[Sequence[Handle["PartWorker"]]]
 
 
 @dataclass(frozen=True)
@@ -72,10 +72,10 @@ class _Pass:
     turns: list[Turn]
     columns: Sequence[int]
     # Whose parameters the session has.
-    loaded: Share | None = None
+    loaded: Assignment | None = None
 
 
-class Worker(Trainer):
+class PartWorker(Trainer):
     def __init__(
         self,
         post: Post,
@@ -95,7 +95,7 @@ class Worker(Trainer):
         changed = self._store.stored.keys() - constants(main.program)
         self._statistics = [name for name in changed if self._store.stored[name].is_float]
         self._last_sound: Tensors = {}
-        self._shares: dict[int, Share] = {}
+        self._shares: dict[int, Assignment] = {}
         self._clients: dict[int | None, SyncClient] = {}
         self._serial = self._sent_bytes = 0
         self._is_working = False
@@ -137,7 +137,7 @@ class Worker(Trainer):
         self._step += trains and batch is not None
         count = self._cut.micro_batches if trains else 1
         sizes = () if batch is None else micro_sizes(batch_samples(batch), count)
-        header = Header(self._rank, self._serial, self._step if trains else None, sizes)
+        header = Dispatch(self._rank, self._serial, self._step if trains else None, sizes)
         pulled = self._pull_dense(header, self._plan.loss_scale if trains else None)
         if scale := pulled.get(self._plan.loss_scale or ""):
             header = header._replace(scale=scale.item())
@@ -151,7 +151,7 @@ class Worker(Trainer):
         }
         return self._work([(peer, header) for peer in others])
 
-    def take(self, header: Header, number: int, tensors: Mapping[str, Tensor]) -> Receipt:
+    def take(self, header: Dispatch, number: int, tensors: Mapping[str, Tensor]) -> Receipt:
         """Some tensors of a micro-batch, or none: the news that the batch has begun."""
         known = self._shares.get(header.rank)
         if not known or known.header.serial < header.serial:
@@ -171,7 +171,7 @@ class Worker(Trainer):
         pulled, pushed = sum(c.pulled_bytes for c in own), sum(c.pushed_bytes for c in own)
         return self.usage()._replace(pulled_bytes=pulled, pushed_bytes=pushed), self._sent_bytes
 
-    def _aligned(self, header: Header) -> Batch | None:
+    def _aligned(self, header: Dispatch) -> Batch | None:
         """A party's own columns of the rows that the first one has."""
         if not self._post.feeds:
             return None
@@ -188,10 +188,12 @@ class Worker(Trainer):
             raise misaligned(f"in {when}, {first} and {own} differ in {ids}")
         return batch
 
-    def _open(self, header: Header, batch: Batch | None, pulled: Tensors) -> Share:
+    def _open(self, header: Dispatch, batch: Batch | None, pulled: Tensors) -> Assignment:
         post, numbers = self._post, range(len(header.sizes))
         own = (n for n in numbers if worker_of(self._cut, post.part, header.rank, n) == post.worker)
-        share = self._shares[header.rank] = Share(header, {n: MicroBatch() for n in own}, pulled)
+        share = self._shares[header.rank] = Assignment(
+            header, {n: MicroBatch() for n in own}, pulled
+        )
         share.is_reported = not share.micro_batches
         if header.scale and self._plan.loss_scale:
             pulled[self._plan.loss_scale] = np.array([header.scale], np.float32)
@@ -206,14 +208,14 @@ class Worker(Trainer):
             self._last_sound = statistics
         return share
 
-    def _work(self, news: Sequence[tuple[Handle["Worker"], Header]] = ()) -> Receipt:
+    def _work(self, news: Sequence[tuple[Handle["PartWorker"], Dispatch]] = ()) -> Receipt:
         """In one process a call comes back at once, and must leave the work to the first."""
         receipt = Receipt([], [])
         if self._is_working:
             return receipt
         self._is_working = True
         try:
-            receipt.calls.extend(peer.call(Worker.take, header, 0, {}) for peer, header in news)
+            receipt.calls.extend(peer.call(PartWorker.take, header, 0, {}) for peer, header in news)
             while ready := next(self._ready(), None):
                 receipt.calls.extend(self._run_turn(*ready))
             done = [s for s in self._shares.values() if not (s.micro_batches or s.is_reported)]
@@ -222,7 +224,7 @@ class Worker(Trainer):
             self._is_working = False
         return receipt
 
-    def _ready(self) -> Iterator[tuple[Share, int]]:
+    def _ready(self) -> Iterator[tuple[Assignment, int]]:
         """No micro-batch overtakes another, so that every run adds them in the same order."""
         for share in self._shares.values():
             turns, ahead = self._pass_of(share.header).turns, None
@@ -231,7 +233,7 @@ class Worker(Trainer):
                     yield share, number
                 ahead = own.turn
 
-    def _run_turn(self, share: Share, number: int) -> list[Call[Receipt]]:
+    def _run_turn(self, share: Assignment, number: int) -> list[Call[Receipt]]:
         header, own = share.header, share.micro_batches[number]
         current = self._pass_of(header)
         session, turn = current.session, current.turns[own.turn]
@@ -255,7 +257,7 @@ class Worker(Trainer):
             self._add_up(share, share.micro_batches.pop(number))
         return calls
 
-    def _look_up(self, share: Share, number: int) -> None:
+    def _look_up(self, share: Assignment, number: int) -> None:
         own, emulation = share.micro_batches[number], self._pass_of(share.header).emulation
         own.ids, feeds, own.tallies = self._lookups[0].needs(share.batches[number])
         own.held.update(emulation.tensors(feeds.items()))
@@ -265,7 +267,7 @@ class Worker(Trainer):
             own.rows[table] = emulation.tensor(table, padded)
 
     def _send(
-        self, header: Header, number: int, outputs: Mapping[int, Array | Lod]
+        self, header: Dispatch, number: int, outputs: Mapping[int, Array | Lod]
     ) -> list[Call[Receipt]]:
         sends, names = self._post.columns.sends, [part.name for part in self._cut.parts]
         messages: dict[int, dict[str, Tensor]] = {}
@@ -276,11 +278,11 @@ class Worker(Trainer):
                     self._sent_bytes += values_of(made).nbytes
                 messages.setdefault(names.index(c.target), {})[c.name] = made
         return [
-            self._peer(part, header, number).call(Worker.take, header, number, tensors)
+            self._peer(part, header, number).call(PartWorker.take, header, number, tensors)
             for part, tensors in messages.items()
         ]
 
-    def _keep(self, share: Share, number: int, outputs: Mapping[int, Array | Lod]) -> None:
+    def _keep(self, share: Assignment, number: int, outputs: Mapping[int, Array | Lod]) -> None:
         columns, own, sizes = self._post.columns, share.micro_batches[number], share.header.sizes
         arrays = {column: values_of(tensor) for column, tensor in outputs.items()}
         part = sizes[number] / sum(sizes)
@@ -295,14 +297,14 @@ class Worker(Trainer):
                 gradient = without_paddings(gradient, own.ids[name], self._part.task.paddings(name))
             own.gradients[name] = gradient if weight == 1 else np.asarray(scaled(gradient, weight))
 
-    def _add_up(self, share: Share, own: MicroBatch) -> None:
+    def _add_up(self, share: Assignment, own: MicroBatch) -> None:
         """Dense gradients are added as they come, and a table's rows all at once."""
         dense = {n: gradient for n, gradient in own.gradients.items() if n not in own.ids}
         rows = {n: gradient for n, gradient in own.gradients.items() if n in own.ids}
         share.pushes[:1] = [added([*share.pushes[:1], Push(dense, {})])]
         share.pushes.append(Push(rows, own.ids, tallies=own.tallies))
 
-    def _finish(self, share: Share) -> Report:
+    def _finish(self, share: Assignment) -> Completion:
         header, share.is_reported, push, overflow = share.header, True, None, False
         if header.step is not None:
             push, wire = added(share.pushes), self._part.task.pushes
@@ -312,33 +314,33 @@ class Worker(Trainer):
             self._client_of(header).push(push)
         share.pushes.clear()
         sender, kept = self._post.sender(header.rank), push if self._keeps_gradients else None
-        return Report(header, sender, share.loss, overflow, share.bad_feed, share.watched, kept)
+        return Completion(header, sender, share.loss, overflow, share.bad_feed, share.watched, kept)
 
-    def _pull_dense(self, header: Header, scale: str | None = None) -> Tensors:
+    def _pull_dense(self, header: Dispatch, scale: str | None = None) -> Tensors:
         names = [n for n in self._part.task.pulls if header.sizes and not self._placed[n].sparse]
         return self._pull(header, {}, names, scale)
 
     def _pull(
-        self, header: Header, ids: Tensors, dense: Sequence[str] = (), scale: str | None = None
+        self, header: Dispatch, ids: Tensors, dense: Sequence[str] = (), scale: str | None = None
     ) -> Tensors:
         trains, wire = header.step is not None, self._part.task.pulls
         dtypes = {n: wire[n] if trains else self._placed[n].dtype for n in (*dense, *ids)}
         return self._client_of(header).fetch(dtypes, ids, scale, trains)
 
-    def _client_of(self, header: Header) -> SyncClient:
+    def _client_of(self, header: Dispatch) -> SyncClient:
         rank = None if header.step is None else header.rank
         if rank not in self._clients:
             sender = self._post.sender(header.rank)
             self._clients[rank] = SyncClient(self._plan, self._servers, sender)
         return self._clients[rank]
 
-    def _id_column(self, header: Header) -> str | None:
+    def _id_column(self, header: Dispatch) -> str | None:
         return self._held_out_ids if header.step is None else self._post.id_column
 
-    def _pass_of(self, header: Header) -> _Pass:
+    def _pass_of(self, header: Dispatch) -> _Pass:
         return self._scoring if header.step is None else self._training
 
-    def _peer(self, part: int, header: Header, number: int) -> Handle["Worker"]:
+    def _peer(self, part: int, header: Dispatch, number: int) -> Handle["PartWorker"]:
         return self._peers[part][worker_of(self._cut, part, header.rank, number)]
 
 
