@@ -1,8 +1,12 @@
 """Hash tables in the fixtures, and data with 64-bit keys for them."""
 
 import numpy as np
+from msgspec import structs
 
 from ampify import core
+from ampify.core.partition.hashed.spec import Hashing, Initialiser
+from ampify.core.partition.placement import Shard
+from ampify.core.partition.plan import Placement
 
 from .paths import ROOT
 from .splitting import DATA, INIT, load, programs, train_here
@@ -62,3 +66,10 @@ def assert_same(got, expected, atol=0):
             np.testing.assert_array_equal(got[name], array, err_msg=name)
         else:
             np.testing.assert_allclose(got[name], array, rtol=0, atol=atol, err_msg=name)
+
+
+def placement(width=3, **changes):
+    """A table in one process, without optimizer state."""
+    hashing = Hashing(initialiser=Initialiser("uniform", (-1.0, 1.0)), fills=())
+    table = Placement("table", (64, width), "float32", True, (), (Shard(0, 0, 64),), hashing)
+    return structs.replace(table, **changes)

@@ -7,7 +7,8 @@ from ...errors import InputError
 from ...ir.build import Builder
 from ...ir.dtypes import FP32
 from ...ir.model import Op, Program, Value
-from ..tables import SUMS, Embedding
+from ...passes.counters import counter_readers
+from ..tables import SUMS, Embedding, lookups_of
 from .plan import FleetTable
 from .remote_ops import LOOKUP, NO_PADDING, look_up
 
@@ -31,8 +32,22 @@ def check_complete(embedding: Embedding) -> None:
             raise InputError(cause, "The program is damaged; save it again.")
 
 
+def unhonoured(program: Program) -> Iterator[str]:
+    """What the program asks of a hash table, which a table on Paddle's servers does not do."""
+    lookups = lookups_of(program)
+    counted = counter_readers(program, lookups)
+    for name, ops in lookups.items():
+        faults = {
+            "takes only ids within its size": any(op.attrs.get("is_distributed") for op in ops),
+            "ignores its entry": any((op.attrs.get("entry") or "none") != "none" for op in ops),
+            "has its shows and clicks trained as weights": name in counted,
+        }
+        if found := [fault for fault, holds in faults.items() if holds]:
+            yield f"here {name} {', and '.join(found)}; --runtime ray makes it a hash table"
+
+
 class LookupRewriter:
-    """Replaces embedding ops. LookupRewriter of fed ids in one table become a single request."""
+    """Replaces embedding ops. Lookups of fed ids in one table become a single request."""
 
     def __init__(self, builder: Builder) -> None:
         self._builder = builder

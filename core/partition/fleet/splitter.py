@@ -23,7 +23,7 @@ from ..split import Outcome
 from ..startup import Startup
 from ..tables import Embedding, find_tables
 from . import updates
-from .embeddings import check_complete
+from .embeddings import check_complete, unhonoured
 from .plan import SHARE, FleetPlan, FleetTable, Rule, default_endpoints, parse_endpoints
 from .remote_ops import listen
 from .split import FleetSplit
@@ -75,6 +75,7 @@ def split_for_fleet(trainings: Sequence[TrainingProgram]) -> Outcome:
     warnings += _adam_warnings(rules, mode, schedule)
     embeddings, whole = _embeddings(main, graph, startup)
     warnings += [f"each trainer holds all of {name}, since {why}" for name, why in whole.items()]
+    warnings += unhonoured(main)
     if options.min_block_size != ConvertOptions().min_block_size:
         warnings.append(
             "--min-block-size: ignored, since Paddle cuts dense tables into equal parts"
