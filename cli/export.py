@@ -25,10 +25,16 @@ _SHOWN = 6
 )
 @click.option("--fetch", multiple=True, metavar="NAMES", help="The results. [the prediction]")
 @click.option("-o", "--output", required=True, type=PATH, metavar="OUT", help="The model's folder.")
+@click.option("--client", type=int, metavar="N", help="Whose private parameters. [the first]")
 @click.option("--force", is_flag=True, help="Replace an earlier export.")
 @common_options
 def command(
-    folder: Path, params: tuple[Path, ...], fetch: tuple[str, ...], output: Path, force: bool
+    folder: Path,
+    params: tuple[Path, ...],
+    fetch: tuple[str, ...],
+    output: Path,
+    client: int | None,
+    force: bool,
 ) -> None:
     """Write a trained program as an inference model.
 
@@ -37,7 +43,7 @@ def command(
       ampify export main_amp --params trained.npz -o served
       ampify export main_amp --params run --fetch sigmoid_0.tmp_0 -o served
     """
-    report = core.export(folder, params, output, fetch=fetch, force=force).report
+    report = core.export(folder, params, output, fetch=fetch, client=client, force=force).report
     warn(report["warnings"])
     if console.json:
         print_json(report)

@@ -24,6 +24,11 @@ def split_rows(split: SplitSection) -> list[tuple[str, str]]:
     rows = [
         ("split", f"{roles} on {split['runtime']}, {split['mode']}{merges}{_pipelining(split)}")
     ]
+    if clients := split.get("clients_per_round"):
+        rows.append(("rounds", f"each averages {clients} of the {split['trainers']} trainers"))
+    for kept in ("private", "remote"):
+        names = [p["name"] for p in split["parameters"] if p.get("kept") == kept]
+        rows += labelled(kept, names[:_PARAMETERS_SHOWN], len(names))
     if (estimate := choice_of_auto(split)) and not kinds["stage"]:
         needed, memory = size(estimate["needed_bytes"]), size(estimate["trainer_memory"])
         rows.append(("auto mode", f"{estimate['mode']}: {estimate['reason']}"))
@@ -59,7 +64,9 @@ def _channels(split: SplitSection) -> list[tuple[str, str]]:
     """Those of a plain split say no more than its traffic does."""
     kinds = {role["name"]: role["kind"] for role in split["roles"]}
     lines, width = [], max(map(len, kinds))
-    for channel in split["channels"] if "trainer" not in kinds else ():
+    for channel in (
+        split["channels"] if "trainer" not in kinds or "clients_per_round" in split else ()
+    ):
         source, target, tensors = channel["source"], channel["target"], channel["tensors"]
         arrow = f"{source:<{width}} --> {target:<{width}}"
         lines.append(f"{arrow}  {size(channel['bytes'])} in {counted(len(tensors), 'tensor')}")
@@ -72,7 +79,8 @@ def _channels(split: SplitSection) -> list[tuple[str, str]]:
         lines += (
             [f"  and {len(tensors) - len(shown)} more"] if 0 < len(shown) < len(tensors) else []
         )
-    head = [f"in a step, at batch {split['traffic']['batch']:,}"] if lines else []
+    when = "a round" if split["k_steps"] else "a step"
+    head = [f"in {when}, at batch {split['traffic']['batch']:,}"] if lines else []
     return labelled("channels", head + lines, len(head + lines))
 
 
@@ -84,6 +92,8 @@ def _placement(parameters: list[PlacedEntry]) -> list[tuple[str, str]]:
 
 def _where(parameter: PlacedEntry) -> str:
     shards = parameter["shards"]
+    if not shards:
+        return "on each trainer alone"
     if len(shards) == 1:
         why = f" ({parameter['whole']})" if parameter["whole"] else ""
         return f"on server-{shards[0]['server']}{why}"

@@ -75,6 +75,11 @@ _FLAGS = [
         flag("--resume", is_flag=True, help="Go on from the checkpoint."),
     ),
     *group(
+        "A federated split",
+        flag("--clients-per-round", type=int, metavar="N", help="Drawn by --seed. [as converted]"),
+        flag("--client", type=int, metavar="N", help="Whose private parameters to --save. [0]"),
+    ),
+    *group(
         "Where it runs",
         flag("--device", type=Word(DEVICES), help="A CPU emulates low precision. [cpu]"),
         flag("--address", metavar="HOST:PORT", help="The Ray cluster for a split. [a local one]"),

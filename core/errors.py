@@ -1,6 +1,6 @@
 """The ways a command can fail, each with its exit code."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 
@@ -52,3 +52,9 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
     close = get_close_matches(word, sorted(known), n=1)
     return f"Did you mean {close[0]}? " if close else ""
+
+
+def listed(names: Sequence[str], most: int = 8) -> str:
+    """The first of them, for a message."""
+    more = len(names) - most
+    return ", ".join(names[:most]) + (f" and {more:,} more" if more > 0 else "")

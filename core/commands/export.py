@@ -15,7 +15,7 @@ from ..analysis.scoring import (
     needed_by,
     predictions,
 )
-from ..errors import CheckError, InputError
+from ..errors import CheckError, InputError, listed
 from ..formats.folders import load_program
 from ..formats.locks import sole_writer
 from ..formats.output import check_replaceable, check_target, staged
@@ -26,6 +26,7 @@ from ..ir.conventions import CONVENTIONS, conventions
 from ..ir.model import Program, Value
 from ..ir.ports import has_trait
 from ..options import StrPath
+from ..partition.federated.plan import FederatedPlan
 from ..partition.folder import is_split, read_split
 from ..partition.joining import joined_main
 from ..partition.plan import Placement, SplitPlan
@@ -54,6 +55,7 @@ class ExportReport(TypedDict):
     feeds: list[TensorReport]
     fetches: list[TensorReport]
     weight_bytes: int
+    client: int | None
     notes: list[str]
     warnings: list[str]
 
@@ -72,11 +74,12 @@ def export(
     output: StrPath,
     *,
     fetch: str | Sequence[str] = (),
+    client: int | None = None,
     force: bool = False,
 ) -> ExportResult:
     """Writes the fp32 forward pass of the training program in `folder`, with the weights in
     `params`: a checkpoint, or a file and then its deltas. `fetch` names its results;
-    by default, the prediction.
+    by default, the prediction. `client` says whose private parameters a checkpoint gives.
     """
     source, target = Path(folder), Path(output)
     paths = [Path(params)] if isinstance(params, str | PathLike) else list(map(Path, params))
@@ -91,12 +94,12 @@ def export(
         make_servable(model)
         stored, plan = model.persistables(), split.plan if split else None
         tables = [table for table in _hash_tables(source, plan) if table.name in stored]
-        trained = read_trained(paths, stored, tables, plan)
+        trained = read_trained(paths, stored, tables, plan, client)
         weights = {name: Streamed.of(array) for name, array in trained.arrays.items()}
         for name, store in trained.tables.items():
             keys, weights[name] = served_rows(store)
-            label, listed = look_up_keys(model, name, keys)
-            weights[label] = Streamed.of(listed)
+            label, sorted_keys = look_up_keys(model, name, keys)
+            weights[label] = Streamed.of(sorted_keys)
         if faults := type_faults(model):
             cause = (
                 f"the exported model would be ill-typed: {faults[0].describe(model.numbered())}."
@@ -112,6 +115,13 @@ def export(
         f"{name} has rows for {counted(weights[name].shape[0] - 1, 'key')}; others read zeros"
         for name in trained.tables
     ]
+    if isinstance(plan, FederatedPlan) and (
+        own := [n for n in plan.federation.private if n in stored]
+    ):
+        whose = (
+            f"as {paths[-1]} has them" if trained.client is None else f"of client {trained.client}"
+        )
+        notes.append(f"the model has the private {listed(own)} {whose}")
     if split and split.plan.tasks[1:]:
         notes.append(f"this is the first of the split's {len(split.plan.tasks)} main programs")
     random = (op for op in model.walk() if has_trait(op, "random") and "is_test" not in op.attrs)
@@ -122,6 +132,7 @@ def export(
         feeds=[_described(feed.name, feed) for feed in model.feeds()],
         fetches=[_described(name, value) for name, value in model.fetches()],
         weight_bytes=sum(array.nbytes for array in weights.values()),
+        client=trained.client,
         notes=notes,
         warnings=trained.warnings
         + [

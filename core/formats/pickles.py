@@ -34,7 +34,7 @@ _LITERALS = frozenset(
     UNICODE BINUNICODE SHORT_BINUNICODE BINUNICODE8 BINBYTES SHORT_BINBYTES BINBYTES8
     BYTEARRAY8""".split()  # noqa: SIM905
 )
-_DTYPES = frozenset({"b1", "i1", "i2", "i4", "i8", "u1", "u2", "f2", "f4", "f8", "c8", "c16"})
+_DTYPES = frozenset({"b1", "i1", "i2", "i4", "i8", "u1", "u2", "u8", "f2", "f4", "f8", "c8", "c16"})
 
 
 @dataclass(eq=False)

@@ -11,6 +11,8 @@ from ..formats.files import read_bounded
 from ..formats.programs import read_program
 from .cut.plan import CutPlan
 from .cut.split import CutSplit
+from .federated.plan import FederatedPlan
+from .federated.split import FederatedSplit
 from .fleet.plan import FleetPlan
 from .fleet.split import FleetSplit
 from .plan import SplitPlan
@@ -19,9 +21,12 @@ from .split import Split
 
 CLUSTER_NAME = "cluster.json"
 
-_RUNTIMES: dict[str, tuple[type[SplitPlan], type[Split]]] = {
-    "ray": (SplitPlan, RaySplit),
-    "fleet": (FleetPlan, FleetSplit),
+_RUNTIMES: dict[str, type[SplitPlan]] = {"ray": SplitPlan, "fleet": FleetPlan}
+_SPLITS: dict[type[SplitPlan], type[Split]] = {
+    SplitPlan: RaySplit,
+    FleetPlan: FleetSplit,
+    CutPlan: CutSplit,
+    FederatedPlan: FederatedSplit,
 }
 _AGAIN = "Run `ampify convert --servers` again, and keep its files together."
 _MOST_BYTES = 2**26
@@ -51,8 +56,10 @@ def read_plan(folder: Path) -> SplitPlan:
         match document := json.loads(read_bounded(path, _MOST_BYTES).decode("utf-8-sig")):
             case {"schema_version": 1, "runtime": "ray", "cut": _}:
                 return msgspec.convert(document, CutPlan).checked()
+            case {"schema_version": 1, "runtime": "ray", "federation": _}:
+                return msgspec.convert(document, FederatedPlan).checked()
             case {"schema_version": 1, "runtime": str(runtime)} if runtime in _RUNTIMES:
-                return msgspec.convert(document, _RUNTIMES[runtime][0]).checked()
+                return msgspec.convert(document, _RUNTIMES[runtime]).checked()
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise InputError(f"{path} is not valid: {error}.", _AGAIN) from None
     raise InputError(
@@ -74,7 +81,7 @@ def read_split(folder: Path) -> Split:
         programs[name] = read_program(path)
         if programs[name].format != plan.format:
             raise mismatch(f"{name} is in another format")
-    split = (CutSplit if isinstance(plan, CutPlan) else _RUNTIMES[plan.runtime][1])(plan, programs)
+    split = _SPLITS[type(plan)](plan, programs)
     if problem := next(split.mismatches(), None):
         raise mismatch(problem)
     # Paddle runs the commands that a table config may name, so only a generated one is used.

@@ -14,11 +14,11 @@ from ..options import MOST_CACHED_ROWS, MOST_ROLES
 from .hashed.spec import Hashing
 from .placement import Count, Shard
 
-Mode = Literal["sync", "async", "geo"]
+Mode = Literal["sync", "async", "geo", "federated"]
 Wire = Literal["float16", "bfloat16"]
 
 TRAINER = "trainer"
-# The prefix of the programs with which a trainer updates its own copy: geo's, or a cache.
+# The prefix of the programs with which a trainer updates its own weights, or its cached rows.
 LOCAL = "local-"
 OVERFLOW_FEED = "ampify.overflow"
 
@@ -136,11 +136,16 @@ class SplitPlan(Struct, frozen=True, kw_only=True):
     servers: int
     trainers: int
     k_steps: Count | None
-    # The stored loss scale: on server 0, or in geo mode on each trainer.
+    # The stored loss scale: on server 0, or on each trainer that updates its own weights.
     loss_scale: str | None
     parameters: tuple[Placement, ...]
     tasks: tuple[Task, ...]
     cache: Caching | None = None
+
+    @property
+    def merges(self) -> bool:
+        """Whether trainers update weights of their own, which the servers merge."""
+        return self.mode in ("geo", "federated")
 
     @property
     def roles(self) -> list[Role]:
@@ -161,8 +166,8 @@ class SplitPlan(Struct, frozen=True, kw_only=True):
         return f"{role}/{stem}{f'-{task}' if task else ''}{CONVENTIONS[self.format].suffix}"
 
     def files(self, role: str) -> list[str]:
-        is_geo = self.mode == "geo"
-        has_copy = is_geo or self.cache is not None
+        merges = self.merges
+        has_copy = merges or self.cache is not None
         names = [self.file(role, "startup")]
         if role == TRAINER and has_copy:
             names.append(self.file(role, f"{LOCAL}startup"))
@@ -171,15 +176,17 @@ class SplitPlan(Struct, frozen=True, kw_only=True):
                 stems = {"main": True, "ids": task.computes_ids, f"{LOCAL}main": has_copy}
                 stems[f"{LOCAL}norms"] = has_copy and bool(task.norms)
             else:
-                stems = {"main": not (is_geo and number), "norms": bool(task.norms) and not is_geo}
+                stems = {"main": not (merges and number), "norms": bool(task.norms) and not merges}
             names += [self.file(role, stem, number) for stem, exists in stems.items() if exists]
         return names
 
     def checked(self) -> "SplitPlan":
         """The plan as it was read, or a ValueError that says where it contradicts itself."""
         check_roles(self)
-        if (self.mode == "geo") != bool(self.k_steps):
-            raise ValueError("k_steps must be given in geo mode, and only there")
+        if self.mode == "federated":
+            raise ValueError("federated mode needs its federation")
+        if self.merges != bool(self.k_steps):
+            raise ValueError("k_steps must be given in geo and federated mode, and only there")
         placed = {parameter.name: parameter for parameter in self.parameters}
         if len(placed) < len(self.parameters) or not placed or not self.tasks:
             raise ValueError("it must list at least one task and parameter, and each once")

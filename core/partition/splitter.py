@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ..passes.pipeline import TrainingProgram
 from .cut.splitter import split_and_cut
+from .federated.splitter import split_federated
 from .fleet.splitter import split_for_fleet
 from .ray.splitter import split_for_ray
 from .split import Outcome
@@ -14,4 +15,6 @@ _SPLITTERS = {"ray": split_for_ray, "fleet": split_for_fleet}
 def split_programs(trainings: Sequence[TrainingProgram]) -> Outcome:
     """They share their options and startup program. Each main program becomes the trainer's."""
     options = trainings[0].options
+    if options.mode == "federated":
+        return split_federated(trainings)
     return (split_and_cut if options.cuts else _SPLITTERS[options.runtime])(trainings)

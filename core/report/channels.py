@@ -1,12 +1,15 @@
 """What each role of a split sends another, with its bytes."""
 
 import math
+import sys
 from collections import defaultdict
 
 from ..ir.dtypes import ITEM_SIZE
 from ..ir.model import Cell, Value
 from ..partition.cut.plan import Crossing, CutPlan
+from ..partition.federated.plan import FederatedPlan
 from ..partition.modes import bytes_at_batch, elements_at_batch
+from ..partition.placement import Shard
 from ..partition.plan import Placement, server_role
 from ..partition.split import Split
 from .sections import ChannelEntry, TravellingEntry
@@ -32,6 +35,21 @@ def channel_entries(split: Split, every: int) -> list[ChannelEntry]:
     ]
 
 
+def rows_moved(
+    split: Split, task: int, table: Placement, every: int, shard: Shard | None = None
+) -> int:
+    """The most that one trainer exchanges in `every` steps: with one shard, or with all."""
+    plan, looked_up = split.plan, sum(map(elements_at_batch, split.ids(task, table.name)))
+    height = sys.maxsize if table.hashing else shard.height if shard else table.shape[0]
+
+    def within(steps: int) -> int:
+        return min(-(-steps * looked_up // (len(table.shards) if shard else 1)), height)
+
+    if isinstance(plan, FederatedPlan) and not table.hashing:
+        return every * within(1) if table in plan.remote else height
+    return within(every)
+
+
 def _of_crossing(c: Crossing) -> TravellingEntry:
     nbytes = bytes_at_batch(Value(Cell(c.tensor), c.dtype, c.shape))
     entry = TravellingEntry(name=c.tensor, dtype=c.dtype, shape=[*c.shape], bytes=nbytes)
@@ -46,8 +64,7 @@ def _of_parameter(
     assert shard
     shape, ids = shard.shape(parameter.shape), 0
     if parameter.sparse:
-        looked_up = every * sum(map(elements_at_batch, split.ids(task, name)))
-        ids = min(-(-looked_up // len(parameter.shards)), shard.height)
+        ids = rows_moved(split, task, parameter, every, shard)
         shape = (ids, *shape[1:])
     elif split.plan.runtime == "fleet":
         shape = (shard.height,)  # its shards are of the elements

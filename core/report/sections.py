@@ -57,6 +57,8 @@ class _Sometimes(TypedDict, total=False):
     unit: str
     # Its owner, who is also the server of its one shard.
     party: str
+    # In federated mode: "averaged", "remote", or "private" for one that has no shards.
+    kept: str
 
 
 class PlacedEntry(_Sometimes):
@@ -114,7 +116,11 @@ class ChannelEntry(TypedDict):
     bytes: int
 
 
-class SplitSection(TypedDict):
+class _Federated(TypedDict, total=False):
+    clients_per_round: int
+
+
+class SplitSection(_Federated):
     runtime: str
     mode: str
     trainers: int

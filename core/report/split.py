@@ -8,12 +8,13 @@ import msgspec
 
 from ..ir.dtypes import ITEM_SIZE
 from ..partition.cut.plan import CutPlan
+from ..partition.federated.plan import FederatedPlan
 from ..partition.fleet.plan import FleetPlan
-from ..partition.modes import BATCH, Estimate, elements_at_batch
+from ..partition.modes import BATCH, Estimate
 from ..partition.plan import Placement
 from ..partition.split import Split
 from ..passes.schedule import COUNTER
-from .channels import channel_entries
+from .channels import channel_entries, rows_moved
 from .sections import PlacedEntry, RoleEntry, ServerEntry, ShardEntry, SplitSection, Traffic
 
 
@@ -45,14 +46,14 @@ def split_section(
             server["endpoint"] = endpoint
         for entry in parameters:
             entry["unit"] = "rows" if entry["sparse"] else "elements"
-    k_steps = plan.k_steps if plan.mode == "geo" else None
+    k_steps = plan.k_steps if plan.merges else None
     traffic = _traffic(split, k_steps or 1)
     if isinstance(plan, CutPlan) and plan.has_parties:
         servers = []
         traffic.update({"gradient_dtype": None, "pull_bytes": 0, "push_bytes": 0})
         for entry in parameters:
             entry["party"] = plan.cut.parts[entry["shards"][0]["server"]].name
-    return {
+    section: SplitSection = {
         "runtime": plan.runtime,
         "mode": plan.mode,
         "trainers": plan.trainers,
@@ -66,6 +67,13 @@ def split_section(
         "channels": channel_entries(split, k_steps or 1),
         "micro_batches": plan.cut.micro_batches if isinstance(plan, CutPlan) else 1,
     }
+    if isinstance(plan, FederatedPlan):
+        section["clients_per_round"] = plan.federation.clients_per_round
+        remote = {table.name for table in plan.remote}
+        for entry in parameters:
+            shared = "remote" if entry["name"] in remote else "averaged"
+            entry["kept"] = shared if entry["shards"] else "private"
+    return section
 
 
 def described_again(split: Split, reported: object) -> SplitSection:
@@ -96,13 +104,14 @@ def _traffic(split: Split, every: int) -> Traffic:
     dtypes = []
     for number, task in enumerate(split.plan.tasks):
         for name, parameter in ((name, placed[name]) for name in task.pulls):
+            if not parameter.shards:
+                continue
             count, size = 0, math.prod(parameter.shape)
             if parameter.sparse:
-                looked_up = every * sum(map(elements_at_batch, split.ids(number, name)))
-                count = looked_up if parameter.hashing else min(looked_up, parameter.shape[0])
+                count = rows_moved(split, number, parameter, every)
                 size = count * parameter.shape[1]
             down, up = task.pulls[name], task.pushes.get(name)
-            if split.plan.mode == "geo":
+            if split.plan.merges:
                 down, up = parameter.dtype, up and parameter.dtype
             if parameter.wire:
                 down, up = parameter.wire, up and parameter.wire

@@ -31,6 +31,9 @@ _Answer = TypeVar("_Answer")
 class LostError(RunError):
     """A role's process has died, or no longer answers."""
 
+    # Its name, where that is known.
+    role: str | None = None
+
 
 class Step(NamedTuple):
     """What one trainer made of one batch."""
@@ -90,6 +93,10 @@ class Backend(ABC):
     hash_tables: Sequence[Placement] = ()
     # What the checkpoint beside the program holds of them, for those that --init lacks.
     saved_rows: Sequence[SavedRows] = ()
+    # The parameters that never leave their trainers.
+    private: Sequence[str] = ()
+    # Whose of them `parameters` has given.
+    client: int | None = None
     trainers: Sequence[str] = ("trainer",)
     # Where each role is started by hand: the job's other trainers, and whether this one saves.
     trainers_elsewhere, saves = 0, True

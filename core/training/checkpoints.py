@@ -1,12 +1,14 @@
 """A checkpoint, from which a role of any layout reads just the rows that it holds."""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from msgspec import structs
 
 from ..data.position import Position
 from ..errors import InputError
@@ -18,6 +20,8 @@ from .parameter_files import mean_of_copies
 from .pieces import Contents, KeyedEntry, KeyedRows, PieceEntry
 
 _Found = list[tuple[Path, PieceEntry]]
+_Entry = TypeVar("_Entry", PieceEntry, KeyedEntry)
+_Test = Callable[[PieceEntry | KeyedEntry], bool]
 _DTYPES = frozenset(np.dtype(code).name for code in "?bBhHiIlLfdFD")
 
 
@@ -63,7 +67,24 @@ class Checkpoint:
 
     def owners(self, name: str) -> list[int]:
         """The trainers that have a private copy of this tensor."""
-        return sorted({e.trainer or 0 for _, e in self._pieces.get(name, ()) if e.private})
+        found = (*self._pieces.get(name, ()), *self._keyed.get(name, ()))
+        return sorted({entry.trainer or 0 for _, entry in found if entry.private})
+
+    def of_trainer(self, trainer: int) -> "Checkpoint":
+        """Only what that trainer wrote, for anyone to read."""
+        return self._with(lambda e: e.trainer == trainer, lambda e: True)
+
+    def with_private_of(self, trainer: int) -> "Checkpoint":
+        """That trainer's private tensors as everyone's, and no other's."""
+        return self._with(lambda e: e.trainer == trainer or not e.private, lambda e: e.private)
+
+    def _with(self, is_kept: _Test, is_public: _Test) -> "Checkpoint":
+        def kept(entries: list[_Entry]) -> list[_Entry]:
+            public = partial(structs.replace, trainer=None, private=False)
+            return [public(e) if is_public(e) else e for e in entries if is_kept(e)]
+
+        parts = {file: Contents(kept(c.pieces), kept(c.keyed)) for file, c in self.parts.items()}
+        return replace(self, parts=parts)
 
     def not_finite(self) -> list[str]:
         dense = (name for name, found in self._pieces.items() for _, e in found if not e.finite)
@@ -105,8 +126,10 @@ class Checkpoint:
         out[...] = mean_of_copies(filled)
 
     def keyed(self, table: str) -> Iterator[KeyedRows]:
-        """All of a hash table, as it was written: some rows at a time, in no order."""
+        """All of a hash table but trainers' copies: some rows at a time, in no order."""
         for path, entry in self._keyed.get(table, ()):
+            if entry.trainer is not None:
+                continue
             file = self._file(path)
             keys = file.read(entry.keys)
             columns = {name: file.read(array) for name, array in entry.columns.items()}

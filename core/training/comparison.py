@@ -19,6 +19,7 @@ from ..data.seeding import Shapes, index_limits, seeded_batches
 from ..formats.tensors import Array
 from ..ir.dataflow import written
 from ..options import ConvertOptions
+from ..partition.plan import Placement
 from ..passes.rates import filled_numbers
 from ..passes.schedule import COUNTER, Schedule
 from ..progress import Progress
@@ -82,13 +83,18 @@ class _Dealt:
         return Reading(Mark(), ((batch, Mark()) for batch in own))
 
 
-def compare(subject: Subject, trial: TrainingTrial, progress: Progress) -> TrainingComparison:
+def compare(
+    subject: Subject,
+    trial: TrainingTrial,
+    progress: Progress,
+    replaying: "type[Replay] | None" = None,
+) -> TrainingComparison:
     backend, trainers = subject.backend, len(subject.backend.trainers)
     dealt = _Dealt(_batches(trial, subject))
     backend.start(Workload(dealt, backend.seeding(0), 0, trial.steps), subject.given)
     load_rows(backend, backend.hash_tables, subject.rows)
     ahead, dealt.copy = tee(dealt.copy)
-    replay = _Replay(subject, trial, islice(ahead, trial.steps * trainers))
+    replay = (replaying or Replay)(subject, trial, islice(ahead, trial.steps * trainers))
     del ahead
     with progress.task("Training both", trial.steps) as advance:
         for number, steps in enumerate(backend.run(trial.steps), 1):
@@ -97,12 +103,12 @@ def compare(subject: Subject, trial: TrainingTrial, progress: Progress) -> Train
     return replay.found
 
 
-class _Replay:
+class Replay:
     def __init__(self, subject: Subject, trial: TrainingTrial, batches: Iterator[Batch]) -> None:
         self._subject, self._schedule, graph = subject, trial.schedule, subject.original.graph
         backend, read = subject.backend, subject.original.main.persistables()
         tables = [table for table in backend.hash_tables if table.name in read]
-        self._reference = reference = Reference(subject.original, trial.device, tables)
+        self._reference = reference = Reference(subject.original, trial.device, self._kept(tables))
         self._tables = AsArrays(backend, tables, reference.tables, reference.session, batches)
         self.found = TrainingComparison(subject.backend.emulated)
         # The one copy of the conversion's state, as it was before its last step.
@@ -123,6 +129,10 @@ class _Replay:
         self._rates = {name: self._asked_rate(name, rate, trial) for name, rate in own.items()}
         # With gradient merge, a step is not always an update.
         self._updates_each_step = set(graph.optimizers) <= set(graph.update)
+
+    def _kept(self, tables: list[Placement]) -> list[Placement]:
+        """The hash tables with all the state that their optimizers keep."""
+        return tables
 
     def _asked_rate(self, name: str, own: Array, trial: TrainingTrial) -> Array:
         """The conversion's `own` rate counts only where nothing says what it should be."""
@@ -185,10 +195,8 @@ class _Replay:
         for name, array in self._read_state():
             before = self._state.get(name)
             if before is not None and name in counted:
-                if (judged := self._tables.judged.get(name)) is None:
-                    counted[name].add_change(before, expected(name), array)
-                else:
-                    counted[name].add_change(before[judged], expected(name)[judged], array[judged])
+                judged = self._tables.judged.get(name, ...)
+                counted[name].add_change(before[judged], expected(name)[judged], array[judged])
             if before is not None and before.shape == array.shape:
                 np.copyto(before, array)
             else:

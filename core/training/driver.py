@@ -128,7 +128,8 @@ class Driver:
         for path, is_delta in ((options.save, False), (options.save_delta, True)):
             if path and backend.saves:
                 finite = only_finite(backend.parameters(), backend.constants, path)
-                write_save(path, chain(finite, self._tables.saved(path, is_delta)))
+                arrays = chain(finite, self._tables.saved(path, is_delta))
+                write_save(path, arrays, lambda: backend.client)
         if self._eval_data:
             with self._progress.task("Evaluating") as advance:
                 self._evaluate(advance)
@@ -190,8 +191,10 @@ class Driver:
                 self._monitor.evaluated(data.evaluate(step, unless_stopping))
 
     def _result(self) -> TrainResult:
-        backend, done = self._backend, self._steps_done()
-        details = backend.details() | done.details
+        # Asking for its details completes the back end's notes and warnings.
+        backend, details = self._backend, self._backend.details()
+        done = self._steps_done()
+        details |= done.details
         if backend.hash_tables:
             details["tables"] = self._tables.counts()
         return replace(done, loss_scale=backend.loss_scale(), details=details)

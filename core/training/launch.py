@@ -4,6 +4,7 @@ from pathlib import Path
 
 from ..analysis.graph import AFTER_MINIMIZE
 from ..errors import InputError
+from ..partition.federated.split import FederatedSplit
 from ..partition.fleet.split import FleetSplit
 from ..partition.folder import is_split, read_split
 from ..partition.split import Split
@@ -16,6 +17,7 @@ from .options import TrainOptions
 from .result import TrainResult
 
 _OF_RAY, _OF_FLEET = ("address", "max_restarts", "resources"), ("launch_barrier", "timeout")
+_OF_FEDERATION = ("client", "clients_per_round")
 
 
 def launch(folder: Path, options: TrainOptions, progress: Progress) -> TrainResult:
@@ -23,6 +25,9 @@ def launch(folder: Path, options: TrainOptions, progress: Progress) -> TrainResu
     if options.id_column and not (split and split.plan.roles[0].kind == "party"):
         cause = f"--id-column lines up the rows of parties, and {folder} has none."
         raise InputError(cause, "Leave the option out.")
+    if not isinstance(split, FederatedSplit) and (flag := options.among(*_OF_FEDERATION)):
+        cause = f"{flag} is for a federated split, and {folder} holds none."
+        raise InputError(cause, "Leave the option out, or convert with --mode federated.")
     if not split:
         return _in_one_process(folder, options, progress)
     # A split's back end is imported on demand: it is large, and some of it loads only on Unix.

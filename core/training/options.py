@@ -66,6 +66,10 @@ class TrainOptions(ReadingOptions):
     evict_below: float | None = option(None, _score)
     evict_after_days: int | None = option(None, count(1, 2**16 - 2))
 
+    # Of a federated split. None is the first client that is there, and what `convert` was given.
+    client: int | None = option(None, count(0))
+    clients_per_round: int | None = option(None, count(1))
+
     address: str | None = option(None, str)
     resources: tuple[str, ...] | None = option(None, _texts)
     max_restarts: int = option(0, count(0))

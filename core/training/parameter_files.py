@@ -1,7 +1,8 @@
 """The files of `--init` and `--save`: whole fp32 tensors under their names."""
 
+import re
 import zipfile
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -101,8 +102,15 @@ def with_fused(
         yield name, np.concatenate([kept[part].ravel() for part in fused[name]])
 
 
-def write_save(path: Path, arrays: Iterable[tuple[str, Array | Streamed]]) -> None:
-    """Writes an .npz or a .pdparams, one array at a time, whole or not at all."""
+def write_save(
+    path: Path,
+    arrays: Iterable[tuple[str, Array | Streamed]],
+    client: Callable[[], int | None] = lambda: None,
+) -> None:
+    """Writes an .npz or a .pdparams, one array at a time, whole or not at all.
+
+    `client` says afterwards whose private parameters were among them.
+    """
     with replacing(path) as partial:
         if path.suffix in SUFFIXES:
             write_checkpoint(partial, arrays)
@@ -114,3 +122,14 @@ def write_save(path: Path, arrays: Iterable[tuple[str, Array | Streamed]]) -> No
                 with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
                     npy.write_array_header_1_0(member, header)
                     array.write(member)
+            if (rank := client()) is not None:
+                archive.comment = b"client %d" % rank
+
+
+def saved_client(path: Path) -> int | None:
+    """Whose private parameters the file holds, if it says so."""
+    if not zipfile.is_zipfile(path):
+        return None
+    with zipfile.ZipFile(path) as archive:
+        found = re.fullmatch(rb"client (\d{1,9})", archive.comment)
+    return int(found[1]) if found else None

@@ -34,6 +34,9 @@ class KeyedRows(NamedTuple):
     table: str
     keys: Array
     columns: dict[str, Array]
+    # As for a piece.
+    trainer: int | None = None
+    private: bool = False
 
 
 class PieceEntry(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -54,6 +57,8 @@ class KeyedEntry(msgspec.Struct, frozen=True, omit_defaults=True):
     keys: str
     columns: dict[str, str]
     finite: bool = True
+    trainer: Count | None = None
+    private: bool = False
 
 
 class Contents(msgspec.Struct):
@@ -76,7 +81,8 @@ def write_pieces(path: Path, pieces: Iterable[Piece | KeyedRows]) -> None:
             if isinstance(piece, KeyedRows):
                 keys, columns = label(f"{piece.table}@KEYS"), {n: label(n) for n in piece.columns}
                 finite = all(map(is_finite, piece.columns.values()))
-                contents.keyed.append(KeyedEntry(piece.table, keys, columns, finite))
+                owner = piece.trainer, piece.private
+                contents.keyed.append(KeyedEntry(piece.table, keys, columns, finite, *owner))
                 yield keys, piece.keys
                 yield from ((columns[n], _portable(column)) for n, column in piece.columns.items())
             else:

@@ -52,6 +52,11 @@ class Details(TypedDict, total=False):
     tables: dict[str, TableCounts]
     # The share of the rows that steps needed which did not have to travel. None without a cache.
     cache_hit_rate: float | None
+    # Of a federated job: its averagings, the clients that were lost, and whose private
+    # parameters --save has.
+    rounds: int
+    dropped: list[int]
+    client: int | None
 
 
 class TrainReport(Details):

@@ -71,6 +71,7 @@ def _resumed(backend: Backend, checkpoint: Checkpoint, fresh: Start) -> Start:
         "which began as in a new job"
         for name in new[:1]
     ]
+    warnings += _private_warnings(backend, checkpoint)
     data = fresh.data.resumed(position)
     given = {name: array for name, array in fresh.given.items() if name not in checkpoint}
     rows = [saved for saved in fresh.rows if saved.table not in checkpoint]
@@ -81,3 +82,15 @@ def _resumed(backend: Backend, checkpoint: Checkpoint, fresh: Start) -> Start:
         )
         return Start(step, data, given, rows, None, notes, warnings)
     return Start(step, data, given, rows, checkpoint, notes, warnings)
+
+
+def _private_warnings(backend: Backend, checkpoint: Checkpoint) -> list[str]:
+    """A client's private parameter goes only to the client of its rank, and only as one."""
+    ranks = set(range(len(backend.trainers)))
+    return [
+        f"the checkpoint's {name} is private to its clients, so "
+        f"{'for the others' if name in backend.private else 'here'} it began as in a new job"
+        for name in (weight.name for weight in backend.weights)
+        if (owners := checkpoint.owners(name))
+        if name not in backend.private or not ranks.issubset(owners)
+    ][:1]

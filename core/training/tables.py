@@ -30,6 +30,8 @@ class Push(NamedTuple):
     overflow: bool = False
     # For each hash table, trained or not, how often the batch held each of its `ids`.
     tallies: Tensors = {}  # noqa: RUF012
+    # From a federated client: the counts by which its schedule goes.
+    counters: Tensors = {}  # noqa: RUF012
 
 
 def added(pushes: Sequence[Push]) -> Push:

@@ -23,7 +23,7 @@ from .hashed.store import HashStore
 from .hashed.stores import HashStores, StoreSettings, seed_of
 from .hashed.upkeep import load_rows
 from .init_files import Init, no_hash_table, read_inits
-from .parameter_files import matching
+from .parameter_files import matching, saved_client
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class Trained:
     arrays: dict[str, Array]
     tables: Mapping[str, HashStore]
     warnings: list[str]
+    # Whose private parameters are among them, where that is known.
+    client: int | None
 
 
 def read_trained(
@@ -38,6 +40,7 @@ def read_trained(
     stored: Mapping[str, Value],
     tables: Sequence[Placement],
     plan: SplitPlan | None,
+    client: int | None = None,
 ) -> Trained:
     """Every one of `stored`. Only a checkpoint of the first release may need the `plan`."""
     path, tables = paths[0], list(map(_rows_alone, tables))
@@ -45,14 +48,23 @@ def read_trained(
     root, stores = path.parent if path.name == INDEX_NAME else path, _stores(tables, 0)
     if paths[1:] or not root.is_dir():
         init = read_inits(paths, plain, tables)
-        found = init.names()
+        found, owner = init.names(), saved_client(paths[-1])
     elif checkpoint := latest_checkpoint(root, plan.parameters if plan else ()):
+        owners = sorted({owner for name in stored for owner in checkpoint.owners(name)})
+        owner = client if client in owners else next(iter(owners), None)
+        if owner is not None:
+            checkpoint = checkpoint.with_private_of(owner)
         stores = _stores(tables, seed_of(checkpoint, tables[0].name) if tables else 0)
         init = _from_checkpoint(checkpoint, plain, stores)
         found = {*init.given, *(name for name in stores if name in checkpoint)}
     else:
         remedy = "Give --params the file of `train --save`, or the folder of `train --checkpoint`."
         raise InputError(f"{path} holds no checkpoint.", remedy)
+    if client not in (None, owner):
+        raise InputError(
+            f"{paths[-1]} holds no private parameters that are known to be client {client}'s.",
+            f"Give a checkpoint with that client, or a file of `train --client {client} --save`.",
+        )
     if lacking := [name for name in stored if name not in found]:
         more = f" and {len(lacking) - 1} more tensors" if lacking[1:] else ""
         raise InputError(f"{path} lacks {lacking[0]}{more}.", "Give this program's own weights.")
@@ -60,7 +72,7 @@ def read_trained(
         if np.isnan(array).any():
             raise InputError(f"{paths[-1]} holds NaN in {name}.", "Export from an earlier state.")
     load_rows(stores, tables, init.rows)
-    return Trained(init.given, stores, init.warnings)
+    return Trained(init.given, stores, init.warnings, owner)
 
 
 def served_rows(store: HashStore) -> tuple[Array, Streamed]:

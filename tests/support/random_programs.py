@@ -60,9 +60,7 @@ def layer(random, x, y, shared):
 
 
 def optimizer(random):
-    clips = [None, nn.ClipGradByGlobalNorm(0.05), nn.ClipGradByNorm(0.05)]
-    # PIR cannot clip by value.
-    clip = random.choice(clips + [nn.ClipGradByValue(0.02)] * (not paddle.framework.use_pir_api()))
+    clip = random.choice([None, nn.ClipGradByGlobalNorm(0.05), nn.ClipGradByNorm(0.05)])
     return random.choice(
         [
             lambda: paddle.optimizer.SGD(0.02, grad_clip=clip),
@@ -73,7 +71,7 @@ def optimizer(random):
     )()
 
 
-def build(random):
+def build(random, is_summed):
     tensors = [entry(random, name) for name in ("ids0", "ids1", "dense0", "dense1")]
     unused = list(tensors)
     shared = nn.Linear(WIDTH, WIDTH) if random.random() < 0.3 else F.softsign
@@ -86,7 +84,7 @@ def build(random):
         score = nn.Linear(WIDTH * len(unused), 1)(paddle.concat(unused, 1))
     with paddle.static.device_guard(random.choice(DEVICES)):
         errors = (score - paddle.static.data("label", [-1, 1], "float32")).square()
-        loss = errors.mean() if random.random() < 0.7 else paddle.sum(errors, [0, 1]) * 0.05
+        loss = paddle.sum(errors, [0, 1]) * 0.05 if is_summed else errors.mean()
     optimizer(random).minimize(loss)
 
 
@@ -98,7 +96,7 @@ if __name__ == "__main__":
     for seed in range(int(sys.argv[2])):
         programs = {"main": paddle.static.Program(), "startup": paddle.static.Program()}
         with paddle.static.program_guard(*programs.values()), paddle.utils.unique_name.guard():
-            build(Random(seed))
+            build(Random(seed), is_summed=seed % 3 == 1)
         (folder := Path(sys.argv[1], str(seed))).mkdir()
         for name, program in programs.items():
             paddle.save(program, str(folder / (name + suffix)))

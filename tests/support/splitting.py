@@ -42,15 +42,16 @@ def laid_out(name, format, folder, servers, trainers, mode="sync", **options):
     return folder
 
 
-def train_here(folder, **options):
+def train_here(folder, host=None, **options):
     """The result, and the saved parameters."""
     saved = folder.with_suffix(".npz")
     settings = {"data": str(DATA), "batch_size": 32, "steps": 20, "save": saved} | options
+    settings = TrainOptions(**settings)
     if is_split(folder):
-        backend = split_backend(read_split(folder), OneProcess(), TrainOptions(**settings))
+        backend = split_backend(read_split(folder), host or OneProcess(), settings)
     else:
         backend = LocalBackend(StandaloneTrainer(load_model(folder)))
-    return Driver(backend, TrainOptions(**settings), Progress()).run(), load(saved)
+    return Driver(backend, settings, Progress()).run(), load(saved)
 
 
 def load(path):

@@ -20,9 +20,10 @@ from ...passes.casts import apply_plan
 from ...passes.folding import apply_folds, overflowing_peaks, wanted_folds
 from ...report.fusions import fusions_section
 from ...report.units import counted
-from .job import Job, changed_flags
+from .job import Job
 from .masks import clamped, report_masks
 from .rewrite import Rewrite
+from .split_options import changed_flags
 
 if TYPE_CHECKING:
     from ...verification.calibration import Calibration

@@ -49,14 +49,16 @@ def own_by_stage(
             stages[op] = 0 if op in first else chosen.get(op, max([stages[op], *before]))
     elif not devices[1:]:
         stages = _after_lookups(program, ops, lookups)
-    count = max(stages.values(), default=0) + 1
-    if count == 1:
+    used = sorted({0, *stages.values()})
+    if len(used) == 1:
         raise InputError("every op is in stage 0, so --heter has nowhere to cut.", _BY_REGION)
-    if empty := sorted(set(range(1, count)) - set(stages.values())):
+    if empty := sorted(set(range(max(chosen.values(), default=0))) - set(used)):
         raise InputError(f"no op is in stage {empty[0]}.", "Number the regions' stages in a row.")
-    labelled = [device != _CPU for device in devices] if devices[1:] else [False]
+    # A region may have taken all the ops of a device's stage.
+    stages = {op: used.index(stage) for op, stage in stages.items()}
+    on_cpu = {n for n, device in enumerate(devices) if device == _CPU} if devices[1:] else {0}
     inputs = [*program.feeds(), *(value for value in program.inputs if value.name in tables)]
-    return Owners(stages, dict.fromkeys(inputs, 0)), [*labelled, *[True] * count][:count]
+    return Owners(stages, dict.fromkeys(inputs, 0)), [stage not in on_cpu for stage in used]
 
 
 def _device(op: Op) -> str:

@@ -37,18 +37,20 @@ class RaySplit(Split):
         slots = {lookup.slots for lookup in self.plan.tasks[task].lookups if lookup.table == table}
         return [value for value in self.mains()[task].feeds() if value.name in slots]
 
+    def received(self, server: int) -> list[set[str]]:
+        """For each task, the parameters whose gradients the server's main program takes."""
+        held = {parameter.name for parameter in self.plan.parameters if parameter.shard_on(server)}
+        return [task.pushes.keys() & held for task in self.plan.tasks]
+
     def mismatches(self) -> Iterator[str]:
         plan = self.plan
         for number, task in enumerate(plan.tasks):
             yield from _trainer_problems(self, number, task)
-        received: dict[str, list[set[str]]] = {role.name: [] for role in plan.roles}
-        for channel in (c for number in range(len(plan.tasks)) for c in plan.channels(number)):
-            received[channel.target].append({*channel.tensors})
         for server in range(plan.servers):
-            yield from _server_problems(self, server, received[server_role(server)])
+            yield from _server_problems(self, server, self.received(server))
         if plan.cache:
             yield from _cache_problems(self, plan.cache.tables)
-        holder = (TRAINER, f"{LOCAL}startup") if plan.mode == "geo" else (server_role(0), "startup")
+        holder = (TRAINER, f"{LOCAL}startup") if plan.merges else (server_role(0), "startup")
         if plan.loss_scale and plan.loss_scale not in self.program(*holder).persistables():
             yield f"{plan.file(*holder)} does not create {plan.loss_scale}"
 
@@ -112,7 +114,6 @@ def _lookup_key(op: Op) -> tuple[str, str, int | None] | None:
 
 
 def _server_problems(split: Split, server: int, received: list[set[str]]) -> Iterator[str]:
-    """`received` names the parameters whose gradients each task sends this server."""
     plan, role = split.plan, server_role(server)
     made = split.program(role, "startup").persistables()
     # The rows of a hash table are lent to the programs, and none creates it.
@@ -130,14 +131,14 @@ def _server_problems(split: Split, server: int, received: list[set[str]]) -> Ite
                 yield f"{plan.file(role, 'startup')} creates other rows of {name}"
         if parameter.name in made and made[parameter.name].dtype != parameter.dtype:
             yield f"{plan.file(role, 'startup')} creates {parameter.name} in another dtype"
-    is_geo = plan.mode == "geo"
-    for number, task in enumerate(plan.tasks[: 1 if is_geo else None]):
+    merges = plan.merges
+    for number, task in enumerate(plan.tasks[: 1 if merges else None]):
         file, main = plan.file(role, "main", number), split.program(role, "main", number)
         for name, value in main.persistables().items():
             is_lent = lent.get(name) == (value.shape, value.dtype)
             if not is_lent and (name not in made or made[name].size != value.size):
                 yield f"{file} and its startup program differ on {name}"
-        pushed = set[str]().union(*received) if is_geo else received[number]
+        pushed = set[str]().union(*received) if merges else received[number]
         needed = set(map(gradient_feed, pushed))
         offered = {*needed, *map(rows_feed, pushed), *task.norms}
         offered.update([OVERFLOW_FEED] if plan.loss_scale else [])
@@ -145,7 +146,7 @@ def _server_problems(split: Split, server: int, received: list[set[str]]) -> Ite
             yield f"{file} does not take the gradients that are pushed"
         if unlisted := _unlisted_state(plan, main):
             yield f"{file} keeps {unlisted[0]}, which is not listed as a parameter's state"
-        if is_geo == any(op.inputs.get("param") for op in main.walk()) and pushed:
+        if merges == any(op.inputs.get("param") for op in main.walk()) and pushed:
             yield f"{file} was not written for {plan.mode} mode"
 
 

@@ -1,7 +1,7 @@
 """Splits one or more training programs between trainers and one set of servers."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
 
@@ -46,7 +46,7 @@ from .wire import with_wires
 
 
 @dataclass(frozen=True)
-class _Main:
+class AnalysedMain:
     training: TrainingProgram
     tables: dict[str, Embedding]
     update: Update
@@ -69,9 +69,14 @@ def prepare(training: TrainingProgram) -> None:
 
 
 def split_prepared(
-    trainings: Sequence[TrainingProgram], homes: Mapping[str, int] | None = None
+    trainings: Sequence[TrainingProgram],
+    homes: Mapping[str, int] | None = None,
+    arrange: Callable[[SplitPlan, list[AnalysedMain], Startup], RaySplit] | None = None,
 ) -> Outcome:
-    """`homes` puts each parameter whole on one server: the first, unless it names another."""
+    """`homes` puts each parameter whole on one server: the first, unless it names another.
+
+    `arrange` gives the split without its tasks and the trainer's programs for them.
+    """
     options, warnings = trainings[0].options, trainings[0].warnings
     mains = _with_tables(trainings, warnings)
     obstacle = "--cache-rows is given" if options.cache_rows else _geo_obstacle(mains)
@@ -82,23 +87,25 @@ def split_prepared(
     startup = Startup(trainings[0].startup)
     parameters, whole = _placed(mains, startup, options)
     if homes is not None:
-        parameters, whole = tuple(_whole_on(homes.get(p.name, 0), p) for p in parameters), {}
+        parameters, whole = tuple(whole_on(homes.get(p.name, 0), p) for p in parameters), {}
     plan = SplitPlan(
         format=startup.program.format,
         mode=mode,
         servers=options.servers or 1,
         trainers=options.trainers,
-        k_steps=options.k_steps if mode == "geo" else None,
+        k_steps=options.k_steps if mode in ("geo", "federated") else None,
         loss_scale=VARIABLES["scale"] if options.loss_scaling != "none" else None,
         parameters=with_wires(parameters, trainings),
         tasks=(),
         cache=plan_cache(options, parameters, [main.update for main in mains], warnings),
     )
     # The servers' programs are copied first, since the trainer's are cut in place.
-    updaters, files = dict(_updaters(plan, mains, startup, options)), dict[str, Program]()
+    split, files = (arrange or _on_servers)(plan, mains, startup), dict[str, Program]()
     tasks = tuple(_add_trainer(plan, files, number, main) for number, main in enumerate(mains))
     files[plan.file(TRAINER, "startup")] = _trainer_startup(plan, mains, startup)
-    split = RaySplit(structs.replace(plan, tasks=tasks), files | updaters)
+    split = replace(
+        split, plan=structs.replace(split.plan, tasks=tasks), programs=files | split.programs
+    )
     if problem := next(split.mismatches(), None):
         raise unsound(f"its shapes do not agree, so that {problem}")
     warnings += _table_warnings(mains, parameters, whole)
@@ -124,7 +131,7 @@ def _refuse_unsplittable(training: TrainingProgram) -> None:
         raise unsound("its loss was not found")
 
 
-def _with_tables(trainings: Sequence[TrainingProgram], warnings: list[str]) -> list[_Main]:
+def _with_tables(trainings: Sequence[TrainingProgram], warnings: list[str]) -> list[AnalysedMain]:
     found = [(each, *find_tables(each.main, each.graph)) for each in trainings]
     refused = {name: why for _, _, reasons in found for name, why in reasons.items()}
     sparse = {name for _, tables, _ in found for name in tables}
@@ -144,17 +151,17 @@ def _with_tables(trainings: Sequence[TrainingProgram], warnings: list[str]) -> l
         tables = {name: table for name, table in tables.items() if name not in refused}
         conditions = inline_branches(each)
         update = analyse_update(each.main, each.graph, tables, conditions)
-        mains.append(_Main(each, tables, update, {n: own[n] for n in own if n not in plain}))
+        mains.append(AnalysedMain(each, tables, update, {n: own[n] for n in own if n not in plain}))
     return mains
 
 
-def _updated_whole(mains: list[_Main]) -> list[str]:
+def _updated_whole(mains: list[AnalysedMain]) -> list[str]:
     """The tables whose update works through all their rows."""
     trained = ((name, m.update) for m in mains for name in m.tables if name in m.update.gradients)
     return sorted({name for name, update in trained if name not in update.tables_by_row()})
 
 
-def _geo_obstacle(mains: list[_Main]) -> str | None:
+def _geo_obstacle(mains: list[AnalysedMain]) -> str | None:
     dense = [f"each step changes every row of {name}" for name in _updated_whole(mains)]
     kept = [
         f"the update keeps {value.name} beside the parameter"
@@ -166,7 +173,7 @@ def _geo_obstacle(mains: list[_Main]) -> str | None:
 
 
 def _table_warnings(
-    mains: list[_Main], parameters: Sequence[Placement], whole: dict[str, str]
+    mains: list[AnalysedMain], parameters: Sequence[Placement], whole: dict[str, str]
 ) -> Iterator[str]:
     yield from map(slow_update, _updated_whole(mains))
     for parameter in parameters:
@@ -175,7 +182,7 @@ def _table_warnings(
 
 
 def _placed(
-    mains: list[_Main], startup: Startup, options: ConvertOptions
+    mains: list[AnalysedMain], startup: Startup, options: ConvertOptions
 ) -> tuple[tuple[Placement, ...], dict[str, str]]:
     values: dict[str, Value] = {}
     state: dict[str, dict[str, Value]] = {}
@@ -212,7 +219,7 @@ def _placed(
     return tuple(structs.replace(p, hashing=_hashing(p, mains)) for p in parameters), whole
 
 
-def _hashing(table: Placement, mains: list[_Main]) -> Hashing | None:
+def _hashing(table: Placement, mains: list[AnalysedMain]) -> Hashing | None:
     """Several programs may each keep state for it, or update all its rows."""
     found = next((main.hashed[table.name] for main in mains if table.name in main.hashed), None)
     if found is None:
@@ -223,13 +230,17 @@ def _hashing(table: Placement, mains: list[_Main]) -> Hashing | None:
     return structs.replace(found.hashing, fills=fills, is_by_row=is_by_row)
 
 
-def _whole_on(server: int, parameter: Placement) -> Placement:
+def whole_on(server: int, parameter: Placement) -> Placement:
     height = parameter.shape[0] if parameter.shape else 1
     return structs.replace(parameter, shards=(Shard(server, 0, height),))
 
 
+def _on_servers(plan: SplitPlan, mains: list[AnalysedMain], startup: Startup) -> RaySplit:
+    return RaySplit(plan, dict(_updaters(plan, mains, startup, mains[0].training.options)))
+
+
 def _updaters(
-    plan: SplitPlan, mains: list[_Main], startup: Startup, options: ConvertOptions
+    plan: SplitPlan, mains: list[AnalysedMain], startup: Startup, options: ConvertOptions
 ) -> Iterator[tuple[str, Program]]:
     """The servers' programs and those with which a trainer updates its own copy."""
     trained = {name: value for main in mains for name, value in main.update.parameters.items()}
@@ -242,15 +253,15 @@ def _updaters(
             programs = {("main", 0): merge_program(mains[0].program, trained, shapes, tables)}
             programs["startup", 0] = startup.part(wanted)
         else:
-            programs = _update_programs(mains, shapes, startup, wanted, options, server == 0)
+            programs = update_programs(mains, shapes, startup, wanted, options, server == 0)
         yield from ((plan.file(server_role(server), *key), p) for key, p in programs.items())
     if plan.mode == "geo":
         shapes = {p.name: p.pulled_shape for p in plan.parameters}
-        programs = _update_programs(mains, shapes, startup, {}, options, keeps_scale=True)
+        programs = update_programs(mains, shapes, startup, {}, options, keeps_scale=True)
     elif plan.cache:
         cached = [p for p in plan.parameters if p.name in plan.cache.tables]
         shapes = {p.name: p.pulled_shape for p in cached if p.name in trained}
-        programs = _update_programs(mains, shapes, startup, {}, options, keeps_scale=False)
+        programs = update_programs(mains, shapes, startup, {}, options, keeps_scale=False)
         numbers = programs["startup", 0].persistables().keys() - {
             n for p in cached for n in p.state
         }
@@ -260,8 +271,8 @@ def _updaters(
     yield from ((plan.file(TRAINER, LOCAL + s, n), p) for (s, n), p in programs.items())
 
 
-def _update_programs(
-    mains: list[_Main],
+def update_programs(
+    mains: list[AnalysedMain],
     shapes: Shapes,
     startup: Startup,
     shards: dict[str, Shard],
@@ -290,7 +301,9 @@ def _update_programs(
     return programs | {("startup", 0): part}
 
 
-def _add_trainer(plan: SplitPlan, files: dict[str, Program], number: int, main: _Main) -> Task:
+def _add_trainer(
+    plan: SplitPlan, files: dict[str, Program], number: int, main: AnalysedMain
+) -> Task:
     training, update = main.training, main.update
     by_row = tuple(update.tables_by_row())
     spare_counters(main.program, {n: table.embedding.lookups for n, table in main.hashed.items()})
@@ -298,8 +311,8 @@ def _add_trainer(plan: SplitPlan, files: dict[str, Program], number: int, main: 
     for name, gradient in update.gradients.items():
         densify(name, gradient)
     training.sent = sent = dict(update.gradients)
-    # A geo trainer applies its own gradients, so that they do not travel.
-    training.run(lower, partial(return_gradients, narrows=plan.mode != "geo"))
+    # A trainer that is merged applies its own gradients, so that they do not travel.
+    training.run(lower, partial(return_gradients, narrows=not plan.merges))
     pushes = {name: str(gradient.dtype) for name, gradient in sent.items()}
     files[plan.file(TRAINER, "main", number)] = main.program
     if lookups.program:
@@ -310,7 +323,7 @@ def _add_trainer(plan: SplitPlan, files: dict[str, Program], number: int, main: 
     return Task(pulls, pushes, lookups.entries, lookups.program is not None, norms, by_row)
 
 
-def _trainer_startup(plan: SplitPlan, mains: list[_Main], startup: Startup) -> Program:
+def _trainer_startup(plan: SplitPlan, mains: list[AnalysedMain], startup: Startup) -> Program:
     pulled = {plan.loss_scale, *(parameter.name for parameter in plan.parameters)}
     inputs = (value for main in mains for value in main.program.inputs)
     own = [value for value in inputs if value.cell.persistable and value.name not in pulled]

@@ -65,6 +65,8 @@ def split_section(split: SplitSection) -> Html:
     mode = split["mode"]
     if split["k_steps"]:
         mode += f", merging every {counted(split['k_steps'], 'step')}"
+    if clients := split.get("clients_per_round"):
+        mode += f" from {counted(clients, 'trainer')}"
     if split["micro_batches"] > 1:
         mode += f", in {split['micro_batches']} micro-batches"
     workers: Counter[str] = Counter()
@@ -134,6 +136,8 @@ def _placement(parameters: list[PlacedEntry]) -> Html:
 def _shards(parameter: PlacedEntry) -> Html:
     if "party" in parameter:
         return tag("div", f"with {parameter['party']}")
+    if not parameter["shards"]:
+        return tag("div", "private: on each trainer alone")
     unit = parameter.get("unit", "rows")
 
     def place(shard: ShardEntry) -> str:
@@ -147,4 +151,6 @@ def _shards(parameter: PlacedEntry) -> Html:
         places = [tag("div", f"whole, on server {shards[0]['server']}")]
     rest = places[_SHARDS_SHOWN:]
     remark = "sparse: only a batch's rows travel" if parameter["sparse"] else parameter["whole"]
+    if parameter.get("kept") == "averaged":
+        remark = "averaged after each round"
     return joined([*places[:_SHARDS_SHOWN], folded(len(rest), *rest), tag("small", remark or "")])

@@ -1,6 +1,7 @@
 """For `verify`: each hash table as a plain array, with a row for every key of the trial."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 
 import numpy as np
 
@@ -39,6 +40,13 @@ class AsArrays:
             # The padding's key leads in each batch, and so keeps its place.
             for name, keys in original.look_up(session, batch).keys.items():
                 self._rows[name].add(keys[self._rows[name].find(keys) < 0])
+
+    def held_by(self, host: StoreHost, tables: Sequence[Placement]) -> "AsArrays":
+        """Another's copies of some of the tables, with the rows in the same order."""
+        other = copy(self)
+        other._tables = [ShardedTable(table, host) for table in tables if table.name in self._rows]
+        other._held, other.judged = {}, {}
+        return other
 
     def state(self) -> Iterator[tuple[str, Array]]:
         for table in self._tables:

@@ -75,8 +75,8 @@ class HashStores(dict[str, HashStore]):
                 tally = np.pad(tally, ((0, len(keys) - len(tally)), (0, 0)))
             store.write_rows(keys, tensors, tally)
 
-    def pieces(self) -> Iterator[KeyedRows]:
-        for name, store in self.items():
+    def pieces(self, names: Iterable[str] | None = None) -> Iterator[KeyedRows]:
+        for name, store in ((name, self[name]) for name in names or self):
             for part in slices(len(store), store.keys_at_once):
                 slots = np.arange(part.start, part.stop)
                 yield KeyedRows(name, store.ledger.index.keys(part), store.columns(slots))
@@ -94,9 +94,9 @@ class HashStores(dict[str, HashStore]):
                     yield KeyedRows(name + mark, store.evicted[:0], {})
             yield KeyedRows(name + _SEED, np.array([store.seed]), {})
 
-    def restore(self, checkpoint: Checkpoint) -> None:
+    def restore(self, checkpoint: Checkpoint, names: Iterable[str] | None = None) -> None:
         """Takes the keys that are its own, whichever role wrote them."""
-        for name, store in self.items():
+        for name, store in ((name, self[name]) for name in names or self):
             for keys, columns in self._own(store, checkpoint, name, _rows_of(checkpoint, store)):
                 store.load(keys, columns)
             waiting = store.waiting.ledger
@@ -118,7 +118,7 @@ class HashStores(dict[str, HashStore]):
         parts: Iterable[KeyedRows],
     ) -> Iterator[tuple[Array, dict[str, Array]]]:
         table = store.table
-        for _, given, columns in parts:
+        for _, given, columns, *_ in parts:
             keys = given.astype(np.int64)
             widths = {n: () if n.startswith("@") else table.shape[1:] for n in columns}
             fits = all(c.shape[1:] == widths[n] and c.dtype.kind != "c" for n, c in columns.items())

@@ -110,8 +110,8 @@ def load_rows(host: StoreHost, tables: Sequence[Placement], rows: Sequence[Saved
             table.each(HashStore.keep_keys)
         if saved.is_delta:
             table.each(partial(HashStore.catch_up, decays=saved.decays, evicted=saved.evicted))
-        for _, keys, columns in saved.parts():
-            table.load(keys, columns)
+        for part in saved.parts():
+            table.load(part.keys, part.columns)
 
 
 def is_array(table: ShardedTable) -> bool:

@@ -17,7 +17,7 @@ from ...errors import AmpifyError, InputError, RunError
 from ...execution.child import die_with_parent
 from ...execution.failures import SEE_LOG, as_ampify_error
 from ..backend import LostError
-from .hosting import Answer, Call, Handle, Hosted
+from .hosting import Answer, Call, Handle, Hosted, overriding
 from .resources import Demands, actor_options, check_offered, local_resources
 from .tuning import choose_matmul_kernels, role_environment
 
@@ -142,14 +142,16 @@ class _Actor:
         self.hosted = make()
 
     def forward(self, method: Callable[..., object], args: Any, kwargs: Any) -> object:
-        return method(self.hosted, *args, **kwargs)
+        return overriding(self.hosted, method)(*args, **kwargs)
 
     def ping(self) -> None:
         pass
 
 
 def _lost(name: str, how: str) -> LostError:
-    return LostError(f"{name} was lost: {how}.", _RESTART)
+    error = LostError(f"{name} was lost: {how}.", _RESTART)
+    error.role = name
+    return error
 
 
 @dataclass(frozen=True, eq=False)
@@ -221,6 +223,12 @@ class RayHost:
 
     def first(self, calls: Sequence[Any]) -> Call[Answer]:
         return self._wait(calls, _STALL_SECONDS, "it did not finish a step")
+
+    def release(self, name: str) -> None:
+        for role in [role for role in self._roles if role.name == name]:
+            self._ray.kill(role.actor)
+            self._roles.remove(role)
+        self._starts[:] = [call for call in self._starts if call.name != name]
 
     def stop(self) -> None:
         """Waits for their end: Ray kills later, and not at all if it is shut down first."""

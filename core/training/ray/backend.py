@@ -78,11 +78,13 @@ class RayBackend(Backend):
         makers = {name: partial(trainer, rank) for rank, name in enumerate(self.trainers)}
         return servers, self._host.start(makers)
 
-    def _server_makers(self, workload: Workload) -> dict[str, Callable[[], Server]]:
+    def _server_makers(
+        self, workload: Workload, kind: type[Server] = Server
+    ) -> dict[str, Callable[[], Server]]:
         plan, seeds = self._plan, workload.seeds
         return {
             role: partial(
-                start_server, plan, self._files(role), role, seeds.role(n), workload.stores
+                start_server, plan, self._files(role), role, seeds.role(n), workload.stores, kind
             )
             for n, role in enumerate(map(server_role, range(plan.servers)))
         }

@@ -87,7 +87,7 @@ class CacheClient(AsyncClient):
             for tensors in (push.gradients, push.ids, push.tallies)
         )
         rest = push._replace(gradients=gradients, ids=ids, tallies=tallies)
-        norms = self._send(rest, self._local.measure([0]) if measures else {})
+        norms = self.push_beside(rest, self._local.measure([0]) if measures else {})
         if lent:
             self._local.apply([0], norms)
         for name, slots in lent.items():

@@ -1,10 +1,12 @@
 """Which back end steps a split for Ray."""
 
 from ...partition.cut.split import CutSplit
+from ...partition.federated.split import FederatedSplit
 from ...partition.split import Split
 from ..options import TrainOptions
 from .backend import RayBackend
 from .cut.backend import CutBackend
+from .federated.backend import FederatedBackend
 from .hosting import Host
 
 
@@ -13,4 +15,6 @@ def split_backend(
 ) -> RayBackend:
     if isinstance(split, CutSplit):
         return CutBackend(split, host, options.device, verified, options.id_column)
+    if isinstance(split, FederatedSplit):
+        return FederatedBackend(split, host, options, verified)
     return RayBackend(split, host, options.device, verified)

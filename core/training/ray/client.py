@@ -121,16 +121,15 @@ class AsyncClient(SyncClient):
     """A push is applied on arrival. It travels with the next pull, which halves the messages."""
 
     def push(self, push: Push) -> None:
-        self._send(push, {})
+        self.push_beside(push, {})
 
-    def _send(self, push: Push, parts: Tensors) -> Tensors:
-        """Returns its norms, given the `parts` of them that no server has."""
+    def push_beside(self, push: Push, norms: Tensors) -> Tensors:
+        """`norms` are the parts of the gradients that are not pushed. Returns the whole ones."""
         self._post(push)
-        norms: Tensors = {}
         if self._plan.mode != "geo" and self._plan.tasks[push.task].norms:
             for request in self._outbox:
                 request.measures = True
-            norms = summed([*self._exchange(), parts])
+            norms = summed([norms, *self._exchange()])
         for request in self._outbox:
             request.norms = norms
         return norms

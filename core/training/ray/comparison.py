@@ -3,6 +3,7 @@
 import math
 
 from ...errors import InputError
+from ...partition.federated.plan import FederatedPlan
 from ...partition.folder import read_split
 from ...partition.plan import TRAINER
 from ...partition.split import Split
@@ -14,6 +15,7 @@ from ..options import TrainOptions
 from ..reference import switch_off_dropout
 from .backend import whole_tensors
 from .choice import split_backend
+from .federated.comparison import FederatedReplay
 from .hosting import OneProcess
 
 
@@ -25,14 +27,16 @@ def compare_split(trial: TrainingTrial, progress: Progress) -> TrainingCompariso
     backend = split_backend(split, OneProcess(), TrainOptions(device=trial.device), task)
     init, is_geo = trial.read_init(backend), split.plan.mode == "geo"
     subject = Subject(backend, original, init.given, task, is_geo, rows=init.rows)
-    return compare(subject, trial, progress)
+    is_federated = split.plan.mode == "federated"
+    return compare(subject, trial, progress, FederatedReplay if is_federated else None)
 
 
 def _task_of(split: Split, model: Model, trial: TrainingTrial) -> int:
     """Which of the split's main programs was made from this original."""
     original, graph = model.main, model.graph
     whole = {name: value.size for name, value in whole_tensors(split).items()}
-    for table in (p for p in split.plan.parameters if p.hashing):
+    copies = split.plan.federation.local if isinstance(split.plan, FederatedPlan) else ()
+    for table in (p for p in (*split.plan.parameters, *copies) if p.hashing):
         whole |= dict.fromkeys((table.name, *table.state), math.prod(table.shape))
     read = {value.cell for op in original.walk() for value in op.operands()}
     stored = [value for value in original.persistables().values() if value.cell in read]

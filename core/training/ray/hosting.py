@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
 
 Arguments = ParamSpec("Arguments")
@@ -38,8 +39,16 @@ class Host(Protocol):
     def first(self, calls: Sequence[Call[Answer]]) -> Call[Answer]:
         """Waits for one of the calls to end. Raises LostError if any role is lost meanwhile."""
 
+    def release(self, name: str) -> None:
+        """Ends one role, whose loss then raises only in the calls to it."""
+
     def stop(self) -> None:
         """Ends every role."""
+
+
+def overriding(hosted: object, method: Callable[..., Answer]) -> Callable[..., Answer]:
+    """Bound to the role, whose class may have a method of its own in place of this one."""
+    return partial(getattr(type(hosted), method.__name__, method), hosted)
 
 
 def results(host: Host, calls: Sequence[Call[Answer]]) -> list[Answer]:
@@ -64,7 +73,7 @@ class Direct:
     hosted: object
 
     def call(self, method: Callable[..., Answer], *args: Any, **kwargs: Any) -> Call[Answer]:
-        return Answered(method(self.hosted, *args, **kwargs))
+        return Answered(overriding(self.hosted, method)(*args, **kwargs))
 
 
 class OneProcess:
@@ -80,6 +89,9 @@ class OneProcess:
 
     def first(self, calls: Sequence[Call[Answer]]) -> Call[Answer]:
         return calls[0]
+
+    def release(self, name: str) -> None:
+        pass
 
     def stop(self) -> None:
         pass

@@ -205,7 +205,8 @@ def start_server(
     role: str,
     seed: int,
     settings: StoreSettings = StoreSettings(),  # noqa: B008
+    kind: type[Server] = Server,
 ) -> Server:
     number = [*map(server_role, range(plan.servers))].index(role)
     hashed = HashStores(plan.parameters, number, role, settings)
-    return Server(plan, Store(plan, files, role, seed), hashed)
+    return kind(plan, Store(plan, files, role, seed), hashed)

@@ -1,6 +1,7 @@
 """A role's programs and stored tensors, and its part of a checkpoint."""
 
 from collections.abc import Iterator, Mapping
+from copy import copy
 
 from ...execution.session import Session
 from ...formats.programs import parse_program
@@ -46,6 +47,12 @@ class Store:
             if stem != "startup":
                 self.session.keep_results(program)
         return self._programs[stem, task]
+
+    def under(self, prefix: str) -> "Store":
+        """The same tensors, with the role's programs that have this prefix."""
+        other = copy(self)
+        other._prefix, other._programs = prefix, {}
+        return other
 
     def tensors(self) -> Iterator[tuple[str, Array]]:
         return ((name, self.session.get(name)) for name in self.stored)

@@ -176,8 +176,10 @@ class Trainer:
     def _evaluator(self) -> SplitEvaluator:
         plan, names = self._plan, self._workload.score_names
         mains = [self._store.program("main", task) for task in range(len(plan.tasks))]
-        client = SyncClient(plan, self._servers, self._rank)
-        return SplitEvaluator(plan, mains, names, self._device, client)
+        return SplitEvaluator(plan, mains, names, self._device, self._reader())
+
+    def _reader(self) -> SyncClient:
+        return SyncClient(self._plan, self._servers, self._rank)
 
     def flush(self) -> None:
         self._client.flush()

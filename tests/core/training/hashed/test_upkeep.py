@@ -23,7 +23,7 @@ def day(folder, number):
 
 @layouts
 def test_shows_and_clicks_decay_and_a_low_score_evicts(layout, tmp_path):
-    folder = converted("plain", tmp_path / "out", **layout)
+    folder = converted("show_click", tmp_path / "out", **layout)
     data = clicks(tmp_path / "data.npz", [BIG, 7, 7, 7, 7, 8, 9, 9], [1, 0, 0, 0, 0, 0, 0, 0])
     result, got = one_pass(folder, data, show_click_decay=0.5, evict_below=0.1)
     assert got["table.keys"].tolist() == [7, 9, BIG]
@@ -57,8 +57,8 @@ def test_running_a_finished_day_again_ages_nothing_and_writes_the_same_delta(tmp
     [
         ("plain", {}, {}, "init"),
         ("plain", SPLIT, {"evict_after_days": 1}, "checkpoint"),
-        ("count", {}, {"show_click_decay": 0.5, "evict_below": 0.6}, "checkpoint"),
-        ("count", SPLIT, {"show_click_decay": 0.5, "evict_below": 0.6}, "init"),
+        ("count", {}, {"show_click_decay": 0.5, "evict_below": 0.1}, "checkpoint"),
+        ("count", SPLIT, {"show_click_decay": 0.5, "evict_below": 0.1}, "init"),
     ],
 )
 def test_a_base_and_its_deltas_equal_a_full_save(name, layout, ageing, by, tmp_path):
@@ -78,7 +78,9 @@ def test_a_base_and_its_deltas_equal_a_full_save(name, layout, ageing, by, tmp_p
     assert bool(evicted) == bool(ageing)
     core.export(folder, files, tmp_path / "joined")
     core.export(folder, saved(tmp_path / "full.npz", **full), tmp_path / "full")
-    joined, whole = ((tmp_path / n / "inference.pdiparams").read_bytes() for n in ("joined", "full"))
+    joined, whole = (
+        (tmp_path / n / "inference.pdiparams").read_bytes() for n in ("joined", "full")
+    )
     assert joined == whole
     ageing.pop("checkpoint", None)
     expected = one_pass(folder, data, steps=0, init=tmp_path / "full.npz", **ageing)[1]

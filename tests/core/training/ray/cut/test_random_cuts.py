@@ -53,7 +53,9 @@ def test_stages_equal_one_process(seed, saved, format, tmp_path):
     if format == "pir" or seed % 3 == 2:
         stages, options["region"] = regions(saved(seed)[0], random)
         if format == "pir":
-            options["stage_workers"] = [random.randint(1, 2) for _ in range(stages)]
+            # Trainers' gradients are averaged, which for a summed loss is not the joined batch's.
+            first = 1 if seed % 3 == 1 else random.randint(1, 2)
+            options["stage_workers"] = [first, *(random.randint(1, 2) for _ in range(1, stages))]
     assert error(saved(seed), tmp_path, random, servers=2, heter=True, **options) < 1e-4
     assert plan_of(tmp_path / "cut")["crossings"]
 

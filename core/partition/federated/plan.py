@@ -1,0 +1,84 @@
+"""The plan of a federated split: which parameters are averaged, private or remote."""
+
+from msgspec import Struct, structs
+
+from ..placement import Count
+from ..plan import TRAINER, Placement, SplitPlan
+
+# The prefix of the programs with which a server updates the remote tables.
+REMOTE = "remote-"
+
+
+class Federation(Struct, frozen=True):
+    # The parameters of which each client has a whole copy, with the state of its own optimizer.
+    local: tuple[Placement, ...]
+    # Those among them, and among a trainer's other stored tensors, that are never averaged.
+    private: tuple[str, ...]
+    # What the update counts in, as for a schedule. A push to a remote table brings its client's.
+    counters: tuple[str, ...]
+    clients_per_round: Count
+
+
+class FederatedPlan(SplitPlan, frozen=True, kw_only=True):
+    """A private parameter has no shards, and an averaged one has no state on the servers."""
+
+    federation: Federation
+
+    @property
+    def remote(self) -> list[Placement]:
+        local = {parameter.name for parameter in self.federation.local}
+        return [parameter for parameter in self.parameters if parameter.name not in local]
+
+    @property
+    def averaged(self) -> list[Placement]:
+        local = {parameter.name for parameter in self.federation.local}
+        return [p for p in self.parameters if p.name in local and p.shards]
+
+    def private_tensors(self) -> set[str]:
+        """With their optimizer's state."""
+        private = set(self.federation.private)
+        return private.union(*(p.state for p in self.federation.local if p.name in private))
+
+    def of_client(self) -> SplitPlan:
+        """The plan in which a client is its own, only server."""
+        return structs.replace(self._plain(), servers=1, parameters=self.federation.local)
+
+    def of_remote_tables(self) -> SplitPlan:
+        remote = tuple(self.remote)
+        return structs.replace(self._plain(), mode="async", k_steps=None, parameters=remote)
+
+    def _plain(self) -> SplitPlan:
+        return SplitPlan(**{name: getattr(self, name) for name in SplitPlan.__struct_fields__})
+
+    def files(self, role: str) -> list[str]:
+        names = super().files(role)
+        for number, task in enumerate(self.tasks if self.remote and role != TRAINER else ()):
+            stems = ("main", "norms") if task.norms else ("main",)
+            names += [self.file(role, REMOTE + stem, number) for stem in stems]
+        return names
+
+    def checked(self) -> "FederatedPlan":
+        own, placed = self.federation, {p.name: p for p in self.parameters}
+        if self.mode != "federated" or not 1 <= own.clients_per_round <= self.trainers:
+            raise ValueError("its mode must be federated, with some of its trainers in each round")
+        for copy in own.local:
+            p = placed.get(copy.name)
+            if not p or _kind(p) != _kind(copy) or p.state:
+                raise ValueError(f"the clients' {copy.name} is not the one among its parameters")
+            if bool(p.shards) == (p.name in own.private):
+                raise ValueError(f"{p.name} must be either private or on the servers")
+        if unfit := [p.name for p in self.remote if not p.sparse or p.name in own.private]:
+            raise ValueError(f"{unfit[0]} cannot be a remote table")
+        copies = {p.name: p for p in own.local}
+        for parameters in (
+            tuple(p if p.shards else copies.get(p.name, p) for p in self.parameters),
+            (*own.local, *self.remote),
+        ):
+            structs.replace(self._plain(), mode="geo", parameters=parameters).checked()
+        if any([shard.server for shard in p.shards] != [0] for p in own.local):
+            raise ValueError("a client must hold each of its parameters whole")
+        return self
+
+
+def _kind(parameter: Placement) -> tuple[object, ...]:
+    return parameter.shape, parameter.dtype, parameter.sparse, bool(parameter.hashing)

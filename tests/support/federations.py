@@ -1,0 +1,70 @@
+"""Clients with files of their own, and federated averaging written out plainly."""
+
+import numpy as np
+
+from ampify.core.training.local.model import load_model
+from ampify.core.training.local.standalone import StandaloneTrainer
+from ampify.core.training.reference import avoid_sparse_adam
+
+from .splitting import DATA, INIT, distance, load, programs, split, train_here
+
+BATCH = 32
+# Uneven, so that the clients' weights differ, and their data ends within a round.
+ROWS = (300, 150, 70)
+
+
+def federated(name, format, folder, **options):
+    split(name, format, folder, **{"mode": "federated", "trainers": 3, "k_steps": 4} | options)
+    return folder
+
+
+def client_rows():
+    arrays, edges = load(DATA), np.cumsum((0, *ROWS))
+    return [{n: a[edges[rank] : edges[rank + 1]] for n, a in arrays.items()} for rank in range(3)]
+
+
+def own_files(folder):
+    """The options with which each client reads its rows once."""
+    for rank, rows in enumerate(client_rows()):
+        np.savez(folder / f"client-{rank}.npz", **rows)
+    return {"data": str(folder / "client-{client}.npz"), "steps": None, "init": INIT}
+
+
+def train_clients(folder, **options):
+    return train_here(folder, **own_files(folder.parent) | options)
+
+
+def plain_averaging(name, format, rounds, private=(), remote=(), k=4):
+    """Each client runs the original program. `rounds` lists each round's clients.
+
+    Returns every client's parameters. `remote` tensors pass from step to step, whoever makes it.
+    """
+    clients, batches, model = [], [], load(INIT)
+    for rows in client_rows():
+        original = load_model(programs(name, format)[0].parent)
+        avoid_sparse_adam(original.main)
+        clients.append(StandaloneTrainer(original))
+        clients[-1].start(model)
+        starts = range(0, len(rows["label"]), BATCH)
+        batches.append([{n: a[at : at + BATCH] for n, a in rows.items()} for at in starts])
+    shared = {n: array for n, array in model.items() if n not in (*private, *remote)}
+    tables = {n: clients[0].get(n) for n in remote}
+    for members in rounds:
+        samples = dict.fromkeys(members, 0)
+        for rank in members:
+            clients[rank].load(shared)
+        for rank in (rank for _ in range(k) for rank in members if batches[rank]):
+            clients[rank].load(tables)
+            clients[rank].step(batch := batches[rank].pop(0))
+            samples[rank] += len(batch["label"])
+            tables = {n: clients[rank].get(n) for n in remote}
+        for n in shared:
+            copies = [clients[rank].get(n) for rank in members]
+            shared[n] = np.average(copies, 0, list(samples.values())).astype(np.float32)
+    tables = {n: array for n, array in tables.items() if n in model}
+    return [shared | tables | {n: client.get(n) for n in private} for client in clients]
+
+
+def apart(found, expected):
+    """As a share of the weights' movement."""
+    return distance(found, expected) / distance(expected, load(INIT))
