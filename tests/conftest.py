@@ -3,6 +3,7 @@ from hypothesis import HealthCheck, settings
 
 from ampify.core.passes.pipeline import CHECKS
 from ampify.core.targets.check import type_faults
+from ampify.core.training.tuning import choose_matmul_kernels
 
 from support.paths import FORMATS
 
@@ -22,6 +23,8 @@ def check_types(training):
 
 
 CHECKS.append(check_types)
+# As `train` does, so that a job in this process equals the command's to the bit.
+choose_matmul_kernels()
 
 
 @pytest.fixture(params=FORMATS, scope="session")

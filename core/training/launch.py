@@ -15,12 +15,14 @@ from .local.model import load_model
 from .local.standalone import StandaloneTrainer
 from .options import TrainOptions
 from .result import TrainResult
+from .tuning import choose_matmul_kernels
 
 _OF_RAY, _OF_FLEET = ("address", "max_restarts", "resources"), ("launch_barrier", "timeout")
 _OF_FEDERATION = ("client", "clients_per_round")
 
 
 def launch(folder: Path, options: TrainOptions, progress: Progress) -> TrainResult:
+    choose_matmul_kernels()
     split = read_split(folder) if is_split(folder) else None
     if options.id_column and not (split and split.plan.roles[0].kind == "party"):
         cause = f"--id-column lines up the rows of parties, and {folder} has none."

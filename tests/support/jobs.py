@@ -29,7 +29,7 @@ def roles(folder):
     return {
         title.removeprefix("ray::").partition(".")[0].strip("\0 "): pid
         for pid, title in titles
-        if title.startswith(("ray::server", "ray::trainer"))
+        if title.startswith(("ray::server", "ray::trainer", "ray::stage", "ray::party"))
     }
 
 

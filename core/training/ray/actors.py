@@ -17,9 +17,9 @@ from ...errors import AmpifyError, InputError, RunError
 from ...execution.child import die_with_parent
 from ...execution.failures import SEE_LOG, as_ampify_error
 from ..backend import LostError
+from ..tuning import choose_matmul_kernels, role_environment
 from .hosting import Answer, Call, Handle, Hosted, overriding
 from .resources import Demands, actor_options, check_offered, local_resources
-from .tuning import choose_matmul_kernels, role_environment
 
 _POLL_SECONDS = 1.0
 # A role that answers no ping for this long is frozen, or its machine is gone.

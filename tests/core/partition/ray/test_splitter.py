@@ -18,6 +18,7 @@ from ampify.core.partition.placement import Demand, place
 from ampify.core.passes.rates import last_values
 
 from support.command import ampify
+from support.cutting import PARTIES
 from support.damage import damaged_json, fuzzing
 from support.splitting import DATA, programs, split
 
@@ -229,10 +230,19 @@ def test_an_edit_that_would_change_the_training_is_refused(name, edit, format, t
     assert (outcome.code, "does not match its programs" in outcome.err) == (2, True)
 
 
-@pytest.fixture(scope="module")
-def written(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("split")
-    split("lookups", "pir", folder, level="O1")
+PLANS = {
+    "plain": ("lookups", {}),
+    "cached": ("ctr", {"hash_tables": "*", "cache_rows": 9, "mode": "async", "target": "cpu"}),
+    "stages": ("ctr", {"heter": True, "micro_batches": 2}),
+    "parties": ("ctr", {"servers": None, "trainers": 1, **PARTIES}),
+    "federated": ("adam", {"mode": "federated", "private": "fc3.*"}),
+}
+
+
+@pytest.fixture(scope="module", params=PLANS)
+def written(request, tmp_path_factory):
+    folder, (name, options) = tmp_path_factory.mktemp("split"), PLANS[request.param]
+    split(name, "pir", folder, level="O1", **options)
     return folder, (folder / "cluster.json").read_bytes()
 
 

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
+from ampify import core
 from ampify.core.errors import InputError
 
+from support.exact_auc import exact_auc
 from support.hash_tables import (
     KEY_OF,
     LAYOUTS,
@@ -16,7 +18,8 @@ from support.hash_tables import (
     rows_by_key,
     saved,
 )
-from support.splitting import INIT, distance, load, train_here
+from support.serving import served
+from support.splitting import DATA, INIT, distance, load, train_here
 
 layouts = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 BIG = 2**63 + 5
@@ -169,3 +172,48 @@ def test_keys_for_a_plain_table_are_refused_with_the_flag_that_takes_them(tmp_pa
         with pytest.raises(InputError) as refusal:
             train_here(folder, **options)
         assert "--hash-tables" in refusal.value.remedy
+
+
+@layouts
+def test_the_served_model_finds_each_keys_row_and_zeros_for_others(layout, format, tmp_path):
+    folder = converted("adam", tmp_path / "out", format, **layout)
+    hashed = converted("ctr", tmp_path / "hashed", format, hash_tables="*", **layout)
+    data, _ = keyed_ctr(tmp_path)
+    result, got = train_here(hashed, data=str(data), steps=2, eval_data=str(data), batch_size=64)
+    core.export(hashed, hashed.with_suffix(".npz"), tmp_path / "by_key")
+    rows = rows_by_key(got, TABLE)
+    assert len(rows) < len(KEY_OF)
+    got[TABLE] = np.stack([rows.get(key, np.zeros(8, np.float32)) for key in KEY_OF.tolist()])
+    del got[f"{TABLE}.keys"]
+    core.export(folder, saved(tmp_path / "by_id.npz", **got), tmp_path / "by_id")
+    batch = load(DATA)
+    (scores,) = served(tmp_path / "by_key", batch | {"ids": KEY_OF[batch["ids"]].view(np.int64)})
+    np.testing.assert_allclose(scores, served(tmp_path / "by_id", batch)[0], atol=1e-6)
+    auc = exact_auc(scores, batch["label"])
+    assert result.evals[-1]["auc"] == pytest.approx(auc, abs=1e-3)
+
+
+@layouts
+def test_a_table_has_its_own_optimizer(layout, format, tmp_path):
+    def moved(name, **options):
+        folder = converted("adam_lazy", tmp_path / name, format, **layout, **options)
+        got = train_here(folder, init=INIT, steps=1)[1]
+        return {name: array - got[name] for name, array in load(INIT).items()}
+
+    own, adam = moved("sgd", table_optimizer="sgd:learning_rate=100"), moved("adam")
+    gradient = own.pop(TABLE) / 100
+    assert_same(own, {name: adam[name] for name in own})
+    adagrad = moved(
+        "adagrad", table_optimizer="adagrad:learning_rate=1,initial_accumulator_value=0.01"
+    )
+    np.testing.assert_allclose(adagrad[TABLE], gradient / np.sqrt(0.01 + gradient**2), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["plain", "show_click"])
+def test_a_row_cache_changes_nothing(name, tmp_path):
+    (data := tmp_path / "data.txt").write_text(
+        "".join(f"ids:{2**64 - 1 - n * n % 23} click:{n % 2}\n" for n in range(96))
+    )
+    expected = one_pass(converted(name, tmp_path / "plain", **SPLIT), data)[1]
+    cached = converted(name, tmp_path / "cached", cache_rows=6, **SPLIT)
+    assert_same(one_pass(cached, data)[1], expected, atol=1e-6)

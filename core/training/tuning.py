@@ -1,4 +1,4 @@
-"""Settings of the libraries under a role, each of which is worth a good part of its speed."""
+"""Settings of the libraries under a training process, each of which is worth a good part of its speed."""
 
 import os
 from contextlib import suppress
