@@ -29,8 +29,11 @@ SAMPLES, HELD_OUT = 100_000, 50_000
 
 
 class Outcome(NamedTuple):
+    """The first epoch is start-up, and is not timed."""
+
     samples_a_second: float
-    auc: float
+    first_auc: float
+    last_auc: float
 
 
 def write_data(folder: Path) -> None:
@@ -48,17 +51,21 @@ def split(folder: Path, python: str, hidden: str) -> None:
     run([AMPIFY, "convert", *programs, *roles, "--level", "O0", "-o", folder / hidden])
 
 
-def on_ray(folder: Path, hidden: str, epochs: int) -> Outcome:
+def ray_job(folder: Path, hidden: str, epochs: int) -> tuple[float, float]:
     data = ["--data", folder / "train", "--eval-data", folder / "held-out", "--slots", SLOT_ORDER]
     length = ["--batch-size", str(BATCH), "--epochs", str(epochs)]
-    command = [AMPIFY, "train", folder / hidden, *data, *length, "--json"]
+    command = [AMPIFY, "train", folder / hidden, *data, *length, "--json", "--quiet"]
     report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     assert report["samples"] == TRAINERS * SAMPLES * epochs
-    return Outcome(report["samples"] / report["seconds"], report["eval"]["auc"])
+    return report["seconds"], report["eval"]["auc"]
+
+
+def on_ray(folder: Path, hidden: str, epochs: int) -> Outcome:
+    (began, first), (ended, last) = (ray_job(folder, hidden, n) for n in (1, epochs))
+    return Outcome(TRAINERS * SAMPLES * (epochs - 1) / (ended - began), first, last)
 
 
 def on_fleet(folder: Path, python: str, hidden: str, epochs: int) -> Outcome:
-    """Its first epoch, in which the servers create the rows, is not timed."""
     endpoints = free_endpoints(SERVERS)
     common = {
         "PADDLE_PSERVERS_IP_PORT_LIST": ",".join(endpoints),
@@ -86,10 +93,15 @@ def on_fleet(folder: Path, python: str, hidden: str, epochs: int) -> Outcome:
                 os.write(trainer.stdin.fileno(), b"\n")
             return time.perf_counter()
 
-        began, ended, _ = meet(), meet(), meet()
+        _, began, ended, _ = (meet() for _ in range(4))
+    aucs = (auc_of(folder, name) for name in ("first", "last"))
+    return Outcome(TRAINERS * SAMPLES * (epochs - 1) / (ended - began), *aucs)
+
+
+def auc_of(folder: Path, name: str) -> float:
     auc, labels = Auc(), np.load(folder / "held-out.npz")["label"]
-    auc.add(by_label(np.load(folder / "logits.npy"), labels, is_logit=True))
-    return Outcome(TRAINERS * SAMPLES * (epochs - 1) / (ended - began), auc.value())
+    auc.add(by_label(np.load(folder / f"{name}.npy"), labels, is_logit=True))
+    return auc.value()
 
 
 def compare(folder: Path, python: str, hidden: str, epochs: int, rounds: int) -> list[str]:
@@ -98,9 +110,16 @@ def compare(folder: Path, python: str, hidden: str, epochs: int, rounds: int) ->
         (*on_ray(folder, hidden, epochs), *on_fleet(folder, python, hidden, epochs))
         for _ in range(rounds)
     ]
-    ours, our_auc, theirs, their_auc = map(statistics.median, zip(*runs, strict=True))
-    speeds = f"{ours:,.0f} / {theirs:,.0f}"
-    return [hidden, speeds, f"{ours / theirs:.2f}", f"{our_auc:.4f} / {their_auc:.4f}"]
+    medians = list(map(statistics.median, zip(*runs, strict=True)))
+    (ours, theirs), *aucs = zip(medians[:3], medians[3:], strict=True)
+    ratios = [run[0] / run[3] for run in runs]
+    faster = f"{ours / theirs:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    return [
+        hidden,
+        f"{ours:,.0f} / {theirs:,.0f}",
+        faster,
+        *(f"{a:.4f} / {b:.4f}" for a, b in aucs),
+    ]
 
 
 def main() -> None:
@@ -108,7 +127,7 @@ def main() -> None:
     parser.add_argument("python", help="an interpreter with Paddle 2.6.2 and protobuf 4.25")
     parser.add_argument("hidden", nargs="*", default=["32,16", "400,400,400"])
     parser.add_argument("--epochs", type=int, default=3, choices=range(2, 100), metavar="N")
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         sys.exit("Fleet opens ports on the host's address: run this under `unshare -rn`.")
@@ -117,8 +136,8 @@ def main() -> None:
         write_data(folder := Path(scratch))
         python = str(Path(given.python).absolute())
         rows = [compare(folder, python, own, given.epochs, given.rounds) for own in given.hidden]
-    header = ["Hidden layers", "Samples a second, ampify / fleet", "Times faster", "Held-out AUC"]
-    print_table(header, rows)
+    header = ["Hidden layers", "Samples a second, ampify / fleet", "Times faster"]
+    print_table([*header, "Held-out AUC after one epoch", f"After {given.epochs}"], rows)
 
 
 if __name__ == "__main__":

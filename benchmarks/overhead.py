@@ -15,7 +15,7 @@ HERE = Path(__file__).resolve().parent
 FLOOR = """
 import sys, click, numpy, google.protobuf.message
 with open(sys.argv[1], "rb") as weights, open(sys.argv[2], "wb") as output:
-    while chunk := weights.read(2**20):
+    while chunk := weights.read(int(sys.argv[3])):
         output.write(memoryview(chunk)[: len(chunk) // 2])
 """
 RELEASE = (
@@ -50,13 +50,16 @@ def main() -> None:
         floor = [sys.executable, "-c", FLOOR, bert / "inference.pdiparams", output]
         release = unpacked(given.release, scratch / "release")
         options = ["--level", "O2", "-o", output]
-        for label, model, against, other in (
-            ("BERT-base", bert, "the floor", floor),
-            ("ProgramDesc, 30,000 ops", long, given.release, [*release, "convert", long, *options]),
-        ):
-            commands = [[AMPIFY, "convert", model, *options], other]
-            ours, theirs = (cost.seconds for cost in alternate(commands, given.rounds, output))
-            rows.append([label, against, f"{ours:.2f} s / {theirs:.2f} s", f"{ours / theirs:.2f}"])
+        floors = {
+            "the floor, read whole": [*floor, "-1"],
+            "the floor, in chunks": [*floor, "1048576"],
+        }
+        for label, model, others in (("BERT-base", bert, floors), ("30,000 ops", long, {})):
+            others[given.release] = [*release, "convert", model, *options]
+            commands = [[AMPIFY, "convert", model, *options], *others.values()]
+            ours, *times = (cost.seconds for cost in alternate(commands, given.rounds, output))
+            for name, theirs in zip(others, times, strict=True):
+                rows.append([label, name, f"{ours:.2f} s / {theirs:.2f} s", f"{ours / theirs:.2f}"])
     print_table(["Model", "Against", "Time", "Ratio"], rows)
 
 

@@ -16,7 +16,7 @@ from ..analysis.scoring import (
     predictions,
 )
 from ..errors import CheckError, InputError, listed
-from ..formats.folders import load_program
+from ..formats.folders import is_split, load_program
 from ..formats.locks import sole_writer
 from ..formats.output import check_replaceable, check_target, staged
 from ..formats.programs import serialise_program
@@ -27,7 +27,7 @@ from ..ir.model import Program, Value
 from ..ir.ports import has_trait
 from ..options import StrPath
 from ..partition.federated.plan import FederatedPlan
-from ..partition.folder import is_split, read_split
+from ..partition.folder import read_split
 from ..partition.joining import joined_main
 from ..partition.plan import Placement, SplitPlan
 from ..passes.pruning import forward_pass

@@ -9,8 +9,7 @@ from typing import Generic, Protocol, TypedDict, TypeVar
 
 from ..errors import AmpifyError, CheckError, InputError
 from ..formats.files import unreadable
-from ..formats.folders import archive_stem, holds_model
-from ..partition.folder import is_split
+from ..formats.folders import archive_stem, holds_model, is_split
 from ..report.document import read_report
 
 _MOST_DEPTH = 4

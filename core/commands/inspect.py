@@ -6,10 +6,10 @@ from pathlib import Path
 from ..amp.plan import Reason
 from ..analysis.graph import is_training
 from ..config import configured_target
-from ..formats.folders import load_program
+from ..formats.folders import is_split, load_program
 from ..ir.model import Op, Program
 from ..options import ConvertOptions, StrPath
-from ..partition.folder import is_split, main_programs, read_split
+from ..partition.folder import main_programs, read_split
 from ..report.document import REPORT_NAME, StoredReport, read_report, reported_reasons
 from ..report.gates import gate_failures
 from ..report.schema import Inspection, Sections

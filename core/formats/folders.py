@@ -10,9 +10,15 @@ from ..ir.model import Program
 from .files import unreadable
 from .programs import looks_like_program, read_program
 
+CLUSTER_NAME = "cluster.json"
+
 _GENERIC_STEMS = ("inference", "__model__")
 _OWN_NAME = re.compile(r".*\.(pdmodel|pdiparams)|__model__|inference\.json")
 _ARCHIVE_NAME = re.compile(r"(\.*[^.].*?)\.(?:tar|tar\.gz|tgz)", re.IGNORECASE)
+
+
+def is_split(folder: Path) -> bool:
+    return os.path.lexists(folder / CLUSTER_NAME)
 
 
 def find_program(model: Path) -> Path:

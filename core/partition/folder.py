@@ -1,13 +1,13 @@
 """Reads a split's folder, for any runtime, and checks that its files belong together."""
 
 import json
-import os
 from pathlib import Path
 
 import msgspec
 
 from ..errors import InputError
 from ..formats.files import read_bounded
+from ..formats.folders import CLUSTER_NAME, is_split
 from ..formats.programs import read_program
 from .cut.plan import CutPlan
 from .cut.split import CutSplit
@@ -19,8 +19,6 @@ from .plan import SplitPlan
 from .ray.split import RaySplit
 from .split import Split
 
-CLUSTER_NAME = "cluster.json"
-
 _RUNTIMES: dict[str, type[SplitPlan]] = {"ray": SplitPlan, "fleet": FleetPlan}
 _SPLITS: dict[type[SplitPlan], type[Split]] = {
     SplitPlan: RaySplit,
@@ -30,10 +28,6 @@ _SPLITS: dict[type[SplitPlan], type[Split]] = {
 }
 _AGAIN = "Run `ampify convert --servers` again, and keep its files together."
 _MOST_BYTES = 2**26
-
-
-def is_split(folder: Path) -> bool:
-    return os.path.lexists(folder / CLUSTER_NAME)
 
 
 def main_program(model: Path) -> Path:

@@ -18,6 +18,7 @@ REPORT_NAME = "report.json"
 SCHEMA_VERSION = 1
 _MOST_BYTES = 2**29
 _ENCODER = json.JSONEncoder(allow_nan=False, check_circular=False)
+_FILE_ENCODER = msgspec.json.Encoder(enc_hook=lambda number: number.item())
 
 
 def json_line(value: Any) -> str:
@@ -28,13 +29,22 @@ def json_line(value: Any) -> str:
         return _ENCODER.encode(_finite(value))
 
 
+def json_for_file(value: Any) -> str:
+    """As `json_line` in a fifth of the time, but not only ASCII."""
+    try:
+        return msgspec.json.format(_FILE_ENCODER.encode(value), indent=0).decode()
+    except UnicodeEncodeError:
+        # A file's name that is not UTF-8 has lone surrogates.
+        return json_line(value)
+
+
 def json_text(document: Mapping[str, object]) -> str:
     """One key a line, and one line for each item of a list, so that grep and diff work on it."""
 
     def entry(value: Any) -> str:
         if isinstance(value, list) and value and isinstance(value[0], dict):
-            return "[\n    " + ",\n    ".join(map(json_line, value)) + "\n  ]"
-        return json_line(value)
+            return "[\n    " + ",\n    ".join(map(json_for_file, value)) + "\n  ]"
+        return json_for_file(value)
 
     lines = (f"  {json.dumps(key)}: {entry(value)}" for key, value in document.items())
     return "{\n" + ",\n".join(lines) + "\n}\n"

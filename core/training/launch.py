@@ -4,9 +4,10 @@ from pathlib import Path
 
 from ..analysis.graph import AFTER_MINIMIZE
 from ..errors import InputError
+from ..formats.folders import is_split
 from ..partition.federated.split import FederatedSplit
 from ..partition.fleet.split import FleetSplit
-from ..partition.folder import is_split, read_split
+from ..partition.folder import read_split
 from ..partition.split import Split
 from ..progress import Progress
 from .driver import Driver

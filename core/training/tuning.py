@@ -1,12 +1,13 @@
-"""Settings of the libraries under a training process, each of which is worth a good part of its speed."""
+"""Settings of the libraries under a training process, each worth a good part of its speed."""
 
 import os
 from contextlib import suppress
 from pathlib import Path
 
 # By default glibc hands a large block back when it is freed, and each message would pay for its
-# pages anew. Huge pages make a table's scattered rows cheaper to reach.
-_MALLOC = {"mmap_threshold": 2**25, "trim_threshold": 2**26, "hugetlb": 1}
+# pages anew. Huge pages make a table's scattered rows cheaper to reach, and glibc gives them
+# only to its first arena.
+_MALLOC = {"mmap_threshold": 2**25, "trim_threshold": 2**26, "hugetlb": 1, "arena_max": 1}
 
 
 def role_environment() -> dict[str, str]:

@@ -3,7 +3,8 @@
 import numpy as np
 
 from ampify import core
-from ampify.core.partition.folder import is_split, read_split
+from ampify.core.formats.folders import is_split
+from ampify.core.partition.folder import read_split
 from ampify.core.progress import Progress
 from ampify.core.training.driver import Driver
 from ampify.core.training.local.backend import LocalBackend

@@ -6,7 +6,7 @@ import msgspec
 
 from ...errors import InputError
 from ...formats.checkpoints import checkpoint_files
-from ...partition.folder import CLUSTER_NAME
+from ...formats.folders import CLUSTER_NAME
 from ...partition.splitter import split_programs
 from ...report.document import json_text
 from ...report.split import split_section

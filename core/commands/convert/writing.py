@@ -9,6 +9,7 @@ from pathlib import Path
 from ...config import CONFIG_NAME, config_text
 from ...errors import InputError
 from ...formats.companions import Companions, find_companions
+from ...formats.folders import CLUSTER_NAME, is_split
 from ...formats.output import check_replaceable, staged
 from ...formats.programs import looks_like_program, read_program, serialise_program
 from ...report.document import REPORT_NAME, json_text, written_files
@@ -47,7 +48,7 @@ def earlier_files(target: Path, ours: Collection[str]) -> set[str]:
     """
     if (listed := written_files(target)) or not target.is_dir():
         return listed
-    from ...partition.folder import CLUSTER_NAME, is_split, read_split
+    from ...partition.folder import read_split
 
     present = {name for name in (*ours, *_REPORTS) if (target / name).is_file()}
     with suppress(InputError):

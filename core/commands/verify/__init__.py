@@ -9,9 +9,9 @@ from ...config import configured_target
 from ...data.reading_options import ReadingOptions
 from ...data.seeding import Shapes
 from ...errors import InputError
-from ...formats.folders import load_program
+from ...formats.folders import is_split, load_program
 from ...options import DEVICES, StrPath
-from ...partition.folder import is_split, main_program, read_plan
+from ...partition.folder import main_program, read_plan
 from ...progress import Progress
 from ...report.verdict import Verdict
 from ...targets import target_named, target_of

@@ -11,7 +11,7 @@ import pytest
 
 from support.command import installed_ampify
 from support.cutting import PARTIES, STAGES, cut
-from support.jobs import CHECKPOINTS, paused_job, processes, roles, wait_until
+from support.jobs import CHECKPOINTS, PAUSING, paused_job, processes, roles, wait_until
 from support.splitting import DATA, INIT, equal, load, split, train_here
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
@@ -25,7 +25,8 @@ def test_a_killed_server_ends_the_job_and_resuming_reaches_the_same_weights(tmp_
     assert (job.returncode, "server-1 was lost" in error) == (3, True)
     assert wait_until(lambda: not processes(tmp_path), 5)
 
-    options = ["--data", DATA, "--batch-size", 32, "--steps", 20, "--save", "end.npz", "--json"]
+    (tmp_path / "resumed").touch()
+    options = ["--data", PAUSING, "--steps", 20, "--save", "end.npz", "--json"]
     outcome = installed_ampify("train", "split", *options, *CHECKPOINTS, "--resume", cwd=tmp_path)
     assert outcome.json["first_step"] == 10
     assert equal(load(tmp_path / "end.npz"), train_here(tmp_path / "split", init=INIT)[1])
