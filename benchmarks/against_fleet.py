@@ -65,7 +65,8 @@ def on_ray(folder: Path, hidden: str, epochs: int) -> Outcome:
     return Outcome(TRAINERS * SAMPLES * (epochs - 1) / (ended - began), first, last)
 
 
-def on_fleet(folder: Path, python: str, hidden: str, epochs: int) -> Outcome:
+def fleet_job(folder: Path, python: str, hidden: str, epochs: int) -> tuple[float, float]:
+    """The seconds of all epochs but the first, and the AUC."""
     endpoints = free_endpoints(SERVERS)
     common = {
         "PADDLE_PSERVERS_IP_PORT_LIST": ",".join(endpoints),
@@ -93,15 +94,15 @@ def on_fleet(folder: Path, python: str, hidden: str, epochs: int) -> Outcome:
                 os.write(trainer.stdin.fileno(), b"\n")
             return time.perf_counter()
 
-        _, began, ended, _ = (meet() for _ in range(4))
-    aucs = (auc_of(folder, name) for name in ("first", "last"))
-    return Outcome(TRAINERS * SAMPLES * (epochs - 1) / (ended - began), *aucs)
-
-
-def auc_of(folder: Path, name: str) -> float:
+        began, ended, _ = meet(), meet(), meet()
     auc, labels = Auc(), np.load(folder / "held-out.npz")["label"]
-    auc.add(by_label(np.load(folder / f"{name}.npy"), labels, is_logit=True))
-    return auc.value()
+    auc.add(by_label(np.load(folder / "logits.npy"), labels, is_logit=True))
+    return ended - began, auc.value()
+
+
+def on_fleet(folder: Path, python: str, hidden: str, epochs: int) -> Outcome:
+    (_, first), (seconds, last) = (fleet_job(folder, python, hidden, n) for n in (1, epochs))
+    return Outcome(TRAINERS * SAMPLES * (epochs - 1) / seconds, first, last)
 
 
 def compare(folder: Path, python: str, hidden: str, epochs: int, rounds: int) -> list[str]:

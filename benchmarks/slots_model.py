@@ -63,14 +63,15 @@ def play_role(folder: str, hidden: str, epochs: str) -> None:
     dataset = paddle.distributed.QueueDataset()
     dataset.init(batch_size=BATCH, thread_num=1, use_var=model.feeds, pipe_command="cat")
     dataset.set_filelist([f"{folder}/train/part-{fleet.worker_index()}"])
-    for name, count in (("first", 1), ("last", int(epochs) - 1)):
+    for count in (1, int(epochs) - 1):
         for _ in range(count):
             executor.train_from_dataset(main, dataset)
         wait_for_the_others()
-        if fleet.is_first_worker():
-            forward, feeds = main._prune([model.logits]), dict(np.load(f"{folder}/held-out.npz"))
-            np.save(f"{folder}/{name}.npy", executor.run(forward, feeds, [model.logits])[0])
-        wait_for_the_others()
+    if fleet.is_first_worker():
+        forward = main._prune([model.logits])
+        (logits,) = executor.run(forward, dict(np.load(f"{folder}/held-out.npz")), [model.logits])
+        np.save(f"{folder}/logits.npy", logits)
+    wait_for_the_others()
     os._exit(0)
 
 

@@ -19,7 +19,7 @@ Advance = Callable[[int], None]
 Result = TypeVar("Result")
 
 # Small enough to stay in a core's cache between the read and the cast.
-_CHUNK_BYTES = 2**19
+_CHUNK_BYTES = 2**20
 _TASK_BYTES = 2**23
 _MOST_THREADS = 8
 

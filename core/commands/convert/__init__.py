@@ -98,7 +98,7 @@ def _converted(job: Job, folder: Path, is_dry: bool) -> ConvertResult:
     failures = tuple(gate_failures(report, job.options))
     if failures or is_dry:
         return ConvertResult(report, None, failures, tuple(companions.left_out))
-    write_folder(folder, job, rewrite, report, diff_of(rewrite, before), companions)
+    write_folder(folder, job, rewrite, report, lambda: diff_of(rewrite, before), companions)
     return ConvertResult(report, folder, (), tuple(companions.left_out))
 
 

@@ -2,7 +2,8 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -62,7 +63,12 @@ def earlier_files(target: Path, ours: Collection[str]) -> set[str]:
 
 
 def write_folder(
-    target: Path, job: Job, rewrite: Rewrite, report: Report, diff: str, companions: Companions
+    target: Path,
+    job: Job,
+    rewrite: Rewrite,
+    report: Report,
+    diff_of: Callable[[], str],
+    companions: Companions,
 ) -> None:
     ours = _own_files(rewrite)
     if clashes := [name for name, count in Counter(ours).items() if count > 1]:
@@ -74,17 +80,21 @@ def write_folder(
     read = [*job.originals, *rewrite.read, *copied.values()]
     check_replaceable(target, report["files"], earlier, read)
 
-    files = dict(rewrite.files)
-    files |= {name: serialise_program(program) for name, program in rewrite.programs.items()}
-    files[_DIFF_NAME] = _encoded(diff)
-    files[CONFIG_NAME] = _config(job, report)
-    files[REPORT_NAME] = _encoded(json_text(report))
-    files[PAGE_NAME] = _encoded(render_page(report, diff))
-    with staged(target, earlier) as stage:
+    def files() -> Iterator[tuple[str, bytes]]:
+        yield from rewrite.files.items()
+        yield from ((name, serialise_program(own)) for name, own in rewrite.programs.items())
+        yield _DIFF_NAME, _encoded(diff := diff_of())
+        yield CONFIG_NAME, _config(job, report)
+        yield REPORT_NAME, _encoded(json_text(report))
+        yield PAGE_NAME, _encoded(render_page(report, diff))
+
+    # Each file is written while the next is made.
+    with staged(target, earlier) as stage, ThreadPoolExecutor(1) as disk:
+        writes = [disk.submit(stage.path(name).write_bytes, data) for name, data in files()]
         if rewrite.stream:
             rewrite.stream(stage)
-        for name, data in files.items():
-            stage.path(name).write_bytes(data)
+        for write in writes:
+            write.result()
         for name, path in copied.items():
             shutil.copyfile(path, stage.path(name))
 
