@@ -169,6 +169,23 @@ class Session:
         memory = (ctypes.c_char * nbytes).from_address(tensor._ptr()) if nbytes else b""
         return np.frombuffer(memory, kind).reshape(tensor.shape())
 
+    @contextmanager
+    def only_rows(self, name: str, rows: Array, keeps: bool = True) -> Iterator[None]:
+        """Meanwhile a CPU table is just those distinct rows. What is done to them, it `keeps`."""
+        whole, tensor = self.view(name), self._scope.find_var(name).get_tensor()
+        aside = type(tensor)()
+        aside._share_data_with(tensor)
+        tensor._clear()
+        try:
+            self.set(name, whole.take(rows, axis=0))
+            yield
+            if keeps:
+                # As records, which NumPy copies in a fraction of the time.
+                record = np.dtype((np.void, whole[:1].nbytes))
+                whole.view(record).put(rows, self.view(name).view(record))
+        finally:
+            self._scope.find_var(name).get_tensor()._share_data_with(aside)
+
     def peek(self, name: str) -> Array:
         """A dense tensor to read before the next `set` or `run`: on a CPU, without a copy."""
         is_here = self.has(name) and isinstance(self._place, self._core.CPUPlace)

@@ -1,7 +1,7 @@
 """A parameter server: hands out its shards, and runs its programs on the pushed gradients."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -120,7 +120,7 @@ class Server:
         program = self._store.program("main", pushes[0].task)
         feeds = {**self._feeds(pushes), **norms}
         feeds[OVERFLOW_FEED] = np.array([any(push.overflow for push in pushes)])
-        with self._lending(pushes, feeds), self._sparing_first_rows(pushes):
+        with self._lending(pushes, feeds), self._gathering(pushes, feeds):
             if program.body.ops:
                 self._session.run(program, feeds)
 
@@ -175,16 +175,21 @@ class Server:
             self._hashed.take_back(self._session, lent, tallies)
 
     @contextmanager
-    def _sparing_first_rows(self, pushes: list[Push]) -> Iterator[None]:
-        """A lazy optimizer must not move the row that stands in where no rows were pushed."""
-        by_row = self._plan.tasks[pushes[0].task].by_row
-        tables = [name for name in by_row if name in pushes[0].ids and name not in self._hashed]
-        idle = [name for name in tables if not any(len(push.ids[name]) for push in pushes)]
-        tensors = (tensor for name in idle for tensor in (name, *self._placed[name].state))
-        before = {name: self.read(name, 0, 1) for name in tensors}
-        yield
-        for name, row in before.items():
-            self.write(name, 0, row)
+    def _gathering(self, pushes: list[Push], feeds: Tensors) -> Iterator[None]:
+        """An update by row finds the pushed rows side by side, on which it is twice as fast.
+
+        The row that stands in where none was pushed is not put back: a lazy optimizer moves it.
+        """
+        by_row, stored = self._plan.tasks[pushes[0].task].by_row, self._store.stored
+        with ExitStack() as stack:
+            for table in (name for name in by_row if rows_feed(name) in feeds):
+                if table not in self._hashed:
+                    rows = feeds[rows_feed(table)]
+                    is_pushed = any(len(push.ids[table]) for push in pushes)
+                    for name in filter(stored.__contains__, (table, *self._placed[table].state)):
+                        stack.enter_context(self._session.only_rows(name, rows, is_pushed))
+                    feeds[rows_feed(table)] = np.arange(len(rows))
+            yield
 
 
 def _divided(gradient: Array, divisor: float, dtype: np.dtype[Any]) -> Array:
