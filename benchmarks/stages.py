@@ -14,7 +14,7 @@ MODEL = Path(__file__).with_name("slots_model.py")
 HIDDEN, BATCH, STEPS, PARTS = "512,512,512,512", 4096, 40, (1, 2, 4, 8)
 CUTS = {
     "after the second layer": '[[region]]\nvars = ["linear_2.w_0"]\nstage = 1\n',
-    "after the lookups": "",
+    "after the lookups": "region = []\n",
 }
 
 
@@ -25,7 +25,7 @@ def step_seconds(folder: Path, config: str, parts: int) -> float:
     output = ["--config", folder / "cut.toml", "-o", folder / "cut", "--force"]
     run([AMPIFY, "convert", *programs, *cut, *output])
     data = ["--data", folder / "data", "--slots", SLOT_ORDER, "--batch-size", str(BATCH)]
-    command = [AMPIFY, "train", folder / "cut", *data, "--json"]
+    command = [AMPIFY, "train", folder / "cut", *data, "--json", "--quiet"]
     report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     return report["seconds"] / report["steps"]
 

@@ -8,8 +8,10 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
+from multiprocessing.connection import Connection
 from pathlib import Path
+from threading import Lock
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -18,7 +20,8 @@ from ...execution.child import die_with_parent
 from ...execution.failures import SEE_LOG, as_ampify_error
 from ..backend import LostError
 from ..tuning import choose_matmul_kernels, role_environment
-from .hosting import Answer, Call, Handle, Hosted, overriding
+from .hosting import EACH_STEP, Answer, Call, Handle, Hosted, overriding
+from .links import Endpoint, connect, listen
 from .resources import Demands, actor_options, check_offered, local_resources
 
 _POLL_SECONDS = 1.0
@@ -28,6 +31,8 @@ _START_SECONDS = 300
 # The longest that one step, checkpoint or batch of a generator may take.
 _STALL_SECONDS = 900
 _CONNECT_SECONDS = _STOP_SECONDS = 5
+
+_DIED = "its process or machine died"
 
 _LOOPBACK = "127.0.0.1"
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -124,9 +129,14 @@ def _joining(address: str) -> dict[str, Any]:
 class _Actor:
     """Returns errors, since Ray would wrap a raised one in a class and a traceback of its own."""
 
+    def __init__(self) -> None:
+        self._lock = Lock()
+        self._endpoint: Endpoint | None = None
+
     def call(self, name: str, work: Callable[["_Actor"], object]) -> object:
         try:
-            return work(self)
+            with self._lock:
+                return work(self)
         except AmpifyError as error:
             return error
         except Exception as error:
@@ -143,6 +153,13 @@ class _Actor:
 
     def forward(self, method: Callable[..., object], args: Any, kwargs: Any) -> object:
         return overriding(self.hosted, method)(*args, **kwargs)
+
+    def endpoint(self, name: str) -> Endpoint:
+        import ray
+
+        host = ray.util.get_node_ip_address()
+        self._endpoint = self._endpoint or listen(host, partial(self.call, name))
+        return self._endpoint
 
     def ping(self) -> None:
         pass
@@ -171,8 +188,23 @@ class _RayCall:
             answer = ray.get(self.reference)
         except ray.exceptions.RayError as error:
             is_memory = isinstance(error, ray.exceptions.OutOfMemoryError)
-            how = "its machine ran out of memory" if is_memory else "its process or machine died"
+            how = "its machine ran out of memory" if is_memory else _DIED
             raise _lost(self.name, how) from None
+        if isinstance(answer, AmpifyError):
+            raise answer
+        return answer
+
+
+@dataclass(frozen=True, eq=False)
+class _LinkCall:
+    name: str
+    link: Connection
+
+    def result(self) -> Any:
+        try:
+            answer = self.link.recv()
+        except (OSError, EOFError):
+            raise _lost(self.name, _DIED) from None
         if isinstance(answer, AmpifyError):
             raise answer
         return answer
@@ -183,14 +215,25 @@ class _RayHandle:
     name: str
     actor: Any
 
-    def call(self, method: Callable[..., object], *args: Any, **kwargs: Any) -> _RayCall:
-        return self.send(partial(_Actor.forward, method=method, args=args, kwargs=kwargs))
+    def call(self, method: Callable[..., object], *args: Any, **kwargs: Any) -> Call[Any]:
+        work = partial(_Actor.forward, method=method, args=args, kwargs=kwargs)
+        if method not in EACH_STEP or not (link := _link_to(self)):
+            return self.send(work)
+        # The loss of the role is told by the result, as for any call.
+        with suppress(OSError):
+            link.send(work)
+        return _LinkCall(self.name, link)
 
     def send(self, work: Callable[[_Actor], object]) -> _RayCall:
         return _RayCall(self.name, self.actor.call.remote(self.name, work))
 
     def ping(self) -> _RayCall:
         return _RayCall(self.name, self.actor.ping.options(concurrency_group="ping").remote())
+
+
+@cache
+def _link_to(role: _RayHandle) -> Connection | None:
+    return connect(role.send(partial(_Actor.endpoint, name=role.name)).result())
 
 
 class RayHost:

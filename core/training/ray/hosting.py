@@ -6,10 +6,14 @@ from functools import partial
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
 
 Arguments = ParamSpec("Arguments")
+_Method = TypeVar("_Method", bound=Callable[..., object])
 Answer = TypeVar("Answer")
 Hosted = TypeVar("Hosted")
 _Answer = TypeVar("_Answer", covariant=True)
 _Hosted = TypeVar("_Hosted", covariant=True)
+
+
+EACH_STEP: set[Callable[..., object]] = set()
 
 
 class Call(Protocol[_Answer]):
@@ -44,6 +48,12 @@ class Host(Protocol):
 
     def stop(self) -> None:
         """Ends every role."""
+
+
+def each_step(method: _Method) -> _Method:
+    """Marks a method whose callers take each answer before they call that role again."""
+    EACH_STEP.add(method)
+    return method
 
 
 def overriding(hosted: object, method: Callable[..., Answer]) -> Callable[..., Answer]:

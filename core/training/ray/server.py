@@ -17,6 +17,7 @@ from ..hashed.stores import HashStores, StoreSettings
 from ..pieces import write_pieces
 from ..tables import Push, Tensors, added, summed_rows
 from ..wire import narrowed
+from .hosting import each_step
 from .store import Store
 
 _Answer = TypeVar("_Answer")
@@ -50,6 +51,7 @@ class Server:
         self._placed = {parameter.name: parameter for parameter in plan.parameters}
         self._pushes: dict[int, Push] = {}
 
+    @each_step
     def serve(self, request: Request) -> Tensors:
         if request.push:
             self.receive(request.rank, request.push)
