@@ -78,20 +78,25 @@ def mean_of_copies(copies: Sequence[Array]) -> Array:
     return np.asarray(np.mean(copies, axis=0, dtype=np.float64), copies[0].dtype)
 
 
-def with_fused(
-    arrays: Iterable[tuple[str, Array]], programs: Iterable[Program]
-) -> Iterator[tuple[str, Array]]:
-    """Joins each fused parameter from its parts, as an LSTM's startup program does.
-
-    They share their memory in the original, so that loading a stale one would undo the training.
-    """
-    fused = {
+def fused_parts(programs: Iterable[Program]) -> dict[str, list[str]]:
+    """The parameters that a startup program makes of others, whose memory they then share."""
+    return {
         whole.name: [part.name for part in op.outputs["output"]]
         for program in programs
         for op in program.body.ops
         if op.kind == "coalesce_tensor" and not op.attrs.get("use_align")
         for whole in op.outputs["fused_output"]
     }
+
+
+def with_fused(
+    arrays: Iterable[tuple[str, Array]], programs: Iterable[Program]
+) -> Iterator[tuple[str, Array]]:
+    """Joins each fused parameter from its parts, as an LSTM's startup program does.
+
+    Loading a stale one into the original would undo the training.
+    """
+    fused = fused_parts(programs)
     wanted, kept = set(fused).union(*fused.values()), {}
     for name, array in arrays:
         if name in wanted:

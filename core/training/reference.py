@@ -14,6 +14,7 @@ from .backend import Gradients, Step
 from .gradients import Gradient, dense, scaled
 from .local.model import Model
 from .local.standalone import StandaloneTrainer
+from .parameter_files import fused_parts
 
 _DROPOUT_RATES = ("p", "dropout", "dropout_prob", "dropout_probability")
 
@@ -31,8 +32,9 @@ class Reference(StandaloneTrainer):
     def __init__(self, model: Model, device: str, hashed: Sequence[Placement] = ()) -> None:
         avoid_sparse_adam(model.main)
         super().__init__(model, device, keeps_gradients=True, hashed=hashed)
-        # It is given the hash tables as arrays.
-        self.stored = self.model.main.persistables()
+        # It is given the hash tables as arrays, and a fused parameter through its parts.
+        fused = fused_parts(filter(None, [model.startup]))
+        self.stored = {n: v for n, v in self.model.main.persistables().items() if n not in fused}
         self._cuts: dict[tuple[str, ...], tuple[Program, list[Value], dict[str, Value]]] = {}
 
     def step_with(self, batch: Batch, gradients: Gradients) -> Step:

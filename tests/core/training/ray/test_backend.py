@@ -172,6 +172,11 @@ def test_a_parameter_that_no_op_reads_is_saved_too(format, tmp_path):
         assert np.array_equal(saved["lstm_0.w_0"], np.concatenate(parts))
 
 
+def test_verify_gives_the_original_no_stale_fused_weight(format, tmp_path):
+    split("recurrent", format, tmp_path / "split")
+    assert core.verify(programs("recurrent", format)[0], tmp_path / "split", steps=3).error < 1e-4
+
+
 def test_float64_gradients_are_unscaled_too(format, tmp_path):
     assert 0 < error_against_one_process("doubles", format, tmp_path, 2, "O1") < 0.05
 
