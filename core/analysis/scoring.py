@@ -12,7 +12,7 @@ from ..ir.ports import is_gradient
 _SCORE_PORTS = ("input", "x", "logits")
 _TAKES_LOGITS = ("cross_entropy_with_softmax", "sigmoid_cross_entropy_with_logits")
 _METRICS = ("auc", "accuracy")
-_OF_AN_ERROR = ("square", "pow", "abs")
+_OF_AN_ERROR = ("square", "pow", "elementwise_pow", "abs")
 _ACTIVATIONS = ("softmax", "sigmoid")
 _BEFORE_A_LOG = ("cast", "clip", "scale", "add", "subtract", "reshape", "squeeze")
 _CHOICES_SHOWN = 12

@@ -4,11 +4,18 @@ from collections import Counter
 
 from ..ir.build import Builder
 from ..ir.conventions import conventions
+from ..ir.dataflow import readers
 from ..ir.dtypes import FP32, LOW
 from ..ir.edit import feeds_as_inputs, remove_ops
 from ..ir.model import Cell, Op, Program, Value
 
 _OF_SERVERS = ("is_distributed", "remote_prefetch")
+# Paddle 3.3 has these in place, and not in oneDNN.
+_OVERWRITING = frozenset(
+    """acos acosh asin asinh atan atanh ceil cos cosh cumprod cumsum digamma erf erfinv expm1 floor
+    floor_divide hardtanh index_add lerp lgamma log log10 log1p log2 logit pow reciprocal remainder
+    rsqrt scatter silu sin sinh square tan thresholded_relu trunc where""".split()  # noqa: SIM905
+)
 
 
 def restore_fp32(program: Program) -> None:
@@ -59,6 +66,22 @@ def make_servable(program: Program) -> None:
             op.attrs |= {name: False for name in _OF_SERVERS if op.attrs.get(name)}
     if conventions(program).declares_variables:
         _add_feed_ops(program)
+    else:
+        _copy_for_overwriters(program)
+
+
+def _copy_for_overwriters(program: Program) -> None:
+    """The Predictor takes the plain view of a oneDNN result for a copy, and lets an op work on it
+    in place. That spoils it for other readers, as `square` does in a factorisation machine.
+    """
+    builder, read_by = Builder(program, scope=""), readers(program)
+    with builder.rewriting(program.body) as ops:
+        for op in program.body.ops:
+            x = op.input("x") if op.kind in _OVERWRITING else None
+            if x and x.dtype == FP32 and x.producer and len(read_by[x]) > 1:
+                # The Predictor would remove a plainer copy.
+                op.inputs["x"] = [builder.call("maximum", x=x, y=x)]
+            ops.append(op)
 
 
 def _add_feed_ops(program: Program) -> None:
