@@ -22,6 +22,7 @@ MANUAL = "\n".join(page.read_text() for page in PAGES)
 WITH_COMMANDS = [page for page in PAGES if page.stem != "fleet" and list(commands(page))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", WITH_COMMANDS, ids=lambda page: page.name)
 def test_the_commands_on_a_page_run(page, tmp_path):
     assert run_page(page, tmp_path) > 0

@@ -38,7 +38,8 @@ def segments(program: Program, fetch: Sequence[Value], sizes: Mapping[Value, int
     for value in dict.fromkeys(fetch):
         fetched[places.get(value.producer, -1)].append(value)
     cuts = list(_cuts(program, ops, fetched, sizes))
-    if not cuts:
+    # The gradient of a loop or branch finds that one's tensors only within a single run.
+    if not cuts or any(op.blocks and op.type.endswith("_grad") for op in ops):
         return [Segment(program, {value: value for value in fetch})]
     cutter = _Cutter(program)
     for start, stop in pairwise([0, *cuts, len(ops)]):

@@ -5,6 +5,7 @@ import pytest
 
 from ampify import core
 from ampify.core.commands.verify import split as verify_split
+from ampify.core.execution import segments
 from ampify.core.progress import Progress
 from ampify.core.training.launch import launch
 from ampify.core.training.options import TrainOptions
@@ -175,6 +176,12 @@ def test_a_parameter_that_no_op_reads_is_saved_too(format, tmp_path):
 def test_verify_gives_the_original_no_stale_fused_weight(format, tmp_path):
     split("recurrent", format, tmp_path / "split")
     assert core.verify(programs("recurrent", format)[0], tmp_path / "split", steps=3).error < 1e-4
+
+
+def test_a_long_program_keeps_a_loop_with_its_gradient(tmp_path, monkeypatch):
+    monkeypatch.setattr(segments, "_MOST_OPS", 2)
+    split("backward_while", "desc", tmp_path / "split")
+    assert core.verify(programs("backward_while", "desc")[0], tmp_path / "split").error < 1e-4
 
 
 def test_float64_gradients_are_unscaled_too(format, tmp_path):
