@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,25 +18,17 @@ from ..ir.ports import precision
 REPORT_NAME = "report.json"
 SCHEMA_VERSION = 1
 _MOST_BYTES = 2**29
-_ENCODER = json.JSONEncoder(allow_nan=False, check_circular=False)
-_FILE_ENCODER = msgspec.json.Encoder(enc_hook=lambda number: number.item())
+_ENCODER = msgspec.json.Encoder(enc_hook=lambda number: number.item())
 
 
 def json_line(value: Any) -> str:
-    """A number that is not finite becomes null."""
-    try:
-        return _ENCODER.encode(value)
-    except ValueError:
-        return _ENCODER.encode(_finite(value))
-
-
-def json_for_file(value: Any) -> str:
-    """As `json_line` in a fifth of the time, but not only ASCII."""
-    try:
-        return msgspec.json.format(_FILE_ENCODER.encode(value), indent=0).decode()
-    except UnicodeEncodeError:
-        # A file's name that is not UTF-8 has lone surrogates.
-        return json_line(value)
+    """In printable ASCII. A number that is not finite becomes null."""
+    # msgspec takes a fifth of the time, and escapes only what JSON requires.
+    with suppress(UnicodeEncodeError):
+        line = msgspec.json.format(_ENCODER.encode(value), indent=0)
+        if line.isascii() and b"\x7f" not in line:
+            return line.decode()
+    return json.dumps(_finite(value))
 
 
 def json_text(document: Mapping[str, object]) -> str:
@@ -43,8 +36,8 @@ def json_text(document: Mapping[str, object]) -> str:
 
     def entry(value: Any) -> str:
         if isinstance(value, list) and value and isinstance(value[0], dict):
-            return "[\n    " + ",\n    ".join(map(json_for_file, value)) + "\n  ]"
-        return json_for_file(value)
+            return "[\n    " + ",\n    ".join(map(json_line, value)) + "\n  ]"
+        return json_line(value)
 
     lines = (f"  {json.dumps(key)}: {entry(value)}" for key, value in document.items())
     return "{\n" + ",\n".join(lines) + "\n}\n"

@@ -4,7 +4,7 @@ from pathlib import Path
 from string import Template
 
 from ...ir.dtypes import LARGEST, SMALLEST, SMALLEST_NORMAL
-from ..document import json_for_file
+from ..document import json_line
 from ..schema import Report
 from .markup import Html, joined
 from .summary import heading, links, summary
@@ -51,4 +51,4 @@ def _asset(name: str) -> str:
 
 def _embedded(document: object) -> Html:
     """Only `<` can end a script element early, or keep it from ending."""
-    return Html(json_for_file(document).replace("<", "\\u003c"))
+    return Html(json_line(document).replace("<", "\\u003c"))

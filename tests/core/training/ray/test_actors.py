@@ -14,7 +14,10 @@ from support.cutting import PARTIES, STAGES, cut
 from support.jobs import CHECKPOINTS, PAUSING, paused_job, processes, roles, wait_until
 from support.splitting import DATA, INIT, equal, load, split, train_here
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc"),
+]
 
 
 def test_a_killed_server_ends_the_job_and_resuming_reaches_the_same_weights(tmp_path):
