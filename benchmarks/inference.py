@@ -52,6 +52,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     compile_ampify()
+    # So that the warm-up leaves the peer's bytecode, which the Makefile installs it without.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     with tempfile.TemporaryDirectory() as scratch:
         built = arguments.models or Path(scratch)
         if not arguments.models:
