@@ -194,7 +194,9 @@ class _Reader:
             if count := len(names := port.arguments):
                 self.budget.spend(values=count)
                 parameter = port.parameter
-                values = found[renames.get(parameter) or _text(parameter)] = []
+                if (key := renames.get(parameter) or _text(parameter)) in found:
+                    raise MalformedError(f"an op has the port {parameter!r} twice")
+                values = found[key] = []
                 for name in names[:]:
                     values.append(access(self._find(name, scopes, parameter)))
         return found

@@ -150,6 +150,11 @@ def _untyped(message):
     message.blocks[0].vars[0].ClearField("type")
 
 
+def _port_twice(message):
+    op = message.blocks[0].ops[1]
+    op.outputs.append(op.outputs[0])
+
+
 def _missing_block(message):
     del message.blocks[1]
 
@@ -162,6 +167,7 @@ def _missing_block(message):
         (_undeclared, "does not declare"),
         (_fetches_into_a_tensor, "does not join one tensor"),
         (_feeds_through_another_port, "does not join one tensor"),
+        (_port_twice, "has the port 'Out' twice"),
         (_missing_block, "does not exist"),
         (_untyped, "has no type"),
     ],
