@@ -19,7 +19,7 @@ from ..partition.plan import Placement
 from .checkpoints import Checkpoint
 from .first_checkpoints import STATE_NAME, WholeCheckpoint, sharded_checkpoint
 from .parameter_files import not_finite
-from .pieces import Contents
+from .pieces import Manifest
 
 _T = TypeVar("_T")
 
@@ -92,8 +92,8 @@ def write_checkpoint(
             shutil.rmtree(path, ignore_errors=True)
 
 
-def _parts(folder: Path, names: Sequence[str]) -> dict[Path, Contents]:
-    return {folder / f"{name}.npz": _read(folder / f"{name}.json", Contents) for name in names}
+def _parts(folder: Path, names: Sequence[str]) -> dict[Path, Manifest]:
+    return {folder / f"{name}.npz": _read(folder / f"{name}.json", Manifest) for name in names}
 
 
 def _read(path: Path, kind: type[_T]) -> _T:

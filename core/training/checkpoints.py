@@ -17,7 +17,7 @@ from ..formats.checkpoints import fitted
 from ..formats.tensors import Array
 from ..ir.model import Value
 from .parameter_files import mean_of_copies
-from .pieces import Contents, KeyedEntry, KeyedRows, PieceEntry
+from .pieces import KeyedEntry, KeyedRows, Manifest, PieceEntry
 
 _Found = list[tuple[Path, PieceEntry]]
 _Entry = TypeVar("_Entry", PieceEntry, KeyedEntry)
@@ -32,7 +32,7 @@ class Checkpoint:
     step: int
     path: Path
     # By each role's .npz.
-    parts: Mapping[Path, Contents] = field(default_factory=dict)
+    parts: Mapping[Path, Manifest] = field(default_factory=dict)
     # None in the first release's, whose `trainers` had each taken `step` batches.
     position: Position | None = None
     trainers: int = 1
@@ -83,7 +83,7 @@ class Checkpoint:
             public = partial(structs.replace, trainer=None, private=False)
             return [public(e) if is_public(e) else e for e in entries if is_kept(e)]
 
-        parts = {file: Contents(kept(c.pieces), kept(c.keyed)) for file, c in self.parts.items()}
+        parts = {file: Manifest(kept(c.pieces), kept(c.keyed)) for file, c in self.parts.items()}
         return replace(self, parts=parts)
 
     def not_finite(self) -> list[str]:

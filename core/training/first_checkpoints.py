@@ -19,7 +19,7 @@ from ..formats.tensors import Array, numpy_dtype
 from ..partition.placement import Demand, place_blocks
 from ..partition.plan import TRAINER, Placement, server_role
 from .checkpoints import Checkpoint
-from .pieces import Contents, PieceEntry
+from .pieces import Manifest, PieceEntry
 
 STATE_NAME, _STEPS_DONE = "state.pdparams", "ampify.steps_done"
 _PLACEMENT_KEYS = ("name", "shape", "dtype", "sparse", "state", "shards")
@@ -65,14 +65,14 @@ def sharded_checkpoint(
     cut = {name: parameter for parameter in placed for name in (parameter.name, *parameter.state)}
     parts = {}
     for server, (path, held) in enumerate(servers):
-        parts[path] = Contents()
+        parts[path] = Manifest()
         for name, (shape, dtype) in held.items():
             rows = (0, shape[0] if shape else 1, 1)
             if name in cut and (shard := cut[name].shard_on(server)):
                 shape, rows = cut[name].shape, (shard.start, shard.stop, shard.step)
             parts[path].pieces.append(PieceEntry(name, name, dtype, shape, rows))
     for rank, (path, held) in enumerate(trainers):
-        parts[path] = Contents(
+        parts[path] = Manifest(
             [
                 PieceEntry(name, name, dtype, shape, (0, shape[0] if shape else 1, 1), rank)
                 for name, (shape, dtype) in held.items()

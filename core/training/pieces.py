@@ -61,7 +61,7 @@ class KeyedEntry(msgspec.Struct, frozen=True, omit_defaults=True):
     private: bool = False
 
 
-class Contents(msgspec.Struct):
+class Manifest(msgspec.Struct):
     """The .json beside a role's .npz."""
 
     pieces: list[PieceEntry] = []
@@ -70,7 +70,7 @@ class Contents(msgspec.Struct):
 
 def write_pieces(path: Path, pieces: Iterable[Piece | KeyedRows]) -> None:
     """Writes the .npz `path`, a piece at a time, and then its contents beside it."""
-    contents, uses = Contents(), Counter[str]()
+    contents, uses = Manifest(), Counter[str]()
 
     def label(name: str) -> str:
         uses[name] += 1

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import TypedDict, cast
 
 
-class Traffic(TypedDict):
+class MeanTraffic(TypedDict):
     """The mean for one trainer and step."""
 
     pull_bytes: int
@@ -46,7 +46,7 @@ class Details(TypedDict, total=False):
     trainer_steps: list[int]
     restarts: int
     trainer_peak_bytes: int
-    traffic: Traffic
+    traffic: MeanTraffic
     # What stages or parties sent each other, as the mean for one batch.
     crossing_bytes: int
     tables: dict[str, TableCounts]

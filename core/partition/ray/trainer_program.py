@@ -19,7 +19,7 @@ LOSS_OUTPUT = "ampify.loss"
 
 
 @dataclass(frozen=True)
-class Lookups:
+class FoundLookups:
     entries: tuple[Lookup, ...]
     # Computes the ids, where they are not feeds as they stand.
     program: Program | None
@@ -41,7 +41,7 @@ def densify(name: str, gradient: Value) -> None:
             op.attrs |= {"sparse": False, "padding_idx": -1}
 
 
-def localise(program: Program, tables: Mapping[str, Embedding]) -> Lookups:
+def localise(program: Program, tables: Mapping[str, Embedding]) -> FoundLookups:
     """Each table shrinks to the batch's rows, and its lookups read their places among those."""
     lookups = read_slots(program, tables)
     for table in tables.values():
@@ -50,7 +50,7 @@ def localise(program: Program, tables: Mapping[str, Embedding]) -> Lookups:
     return lookups
 
 
-def read_slots(program: Program, tables: Mapping[str, Embedding]) -> Lookups:
+def read_slots(program: Program, tables: Mapping[str, Embedding]) -> FoundLookups:
     """Has the lookups read feeds of places, among rows of which the paddings' come first."""
     keys = {op: _key(name, op) for name, t in tables.items() for op in _indexed(t)}
     ids = list(dict.fromkeys(ids for _, ids, _ in keys.values()))
@@ -74,7 +74,7 @@ def read_slots(program: Program, tables: Mapping[str, Embedding]) -> Lookups:
         if padding is not None:
             paddings = {p for table, _, p in slots if table == name and p is not None}
             op.attrs["padding_idx"] = sorted(paddings).index(padding)
-    return Lookups(tuple(entries), ids_program)
+    return FoundLookups(tuple(entries), ids_program)
 
 
 def _indexed(table: Embedding) -> list[Op]:

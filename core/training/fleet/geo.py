@@ -79,7 +79,7 @@ def _pieces(program: Program, kept: Collection[str]) -> list[Program | Op]:
     return pieces
 
 
-class LocalCopy:
+class GeoCopy:
     """Applies SGD here. Its delta is the rate times the summed gradient, so `flush` sends that."""
 
     def __init__(self, plan: FleetPlan, session: Session, servers: TableClient) -> None:

@@ -20,7 +20,7 @@ from ..screening import Screen
 from ..tables import Table, tables_of
 from .barrier import Barrier
 from .client import FleetClient
-from .geo import Intercepted, LocalCopy
+from .geo import GeoCopy, Intercepted
 from .network import ServerWatch
 from .processes import Saved, Tell
 from .starting_values import started_session
@@ -124,7 +124,7 @@ class Worker:
     def _locally(self, batches: Iterator[Batch]) -> Iterator[Step]:
         watched = [value.name for value in self._fetcher.values]
         program = Intercepted(self._main, self._plan, self._session, watched)
-        local = LocalCopy(self._plan, self._session, self._client)
+        local = GeoCopy(self._plan, self._session, self._client)
         self._pull()
         for step, batch in enumerate(batches, 1):
             self._session.update(batch)

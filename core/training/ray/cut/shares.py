@@ -28,7 +28,7 @@ class MicroBatch:
 
 
 @dataclass(eq=False)
-class Assignment:
+class StageStep:
     header: Dispatch
     # By their numbers, which rise. Each is dropped when its last turn has run.
     micro_batches: dict[int, MicroBatch]

@@ -36,7 +36,7 @@ from ..server import Server
 from ..trainer import Trainer, Usage, without_paddings
 from .messages import Completion, Dispatch, Receipt
 from .outputs import Columns, scoring_pass
-from .shares import Assignment, MicroBatch, divided, micro_sizes, worker_of
+from .shares import MicroBatch, StageStep, divided, micro_sizes, worker_of
 from .turns import Turn, turns_of
 
 Peers = Sequence[Sequence[Handle["PartWorker"]]]
@@ -72,7 +72,7 @@ class _Pass:
     turns: list[Turn]
     columns: Sequence[int]
     # Whose parameters the session has.
-    loaded: Assignment | None = None
+    loaded: StageStep | None = None
 
 
 class PartWorker(Trainer):
@@ -95,7 +95,7 @@ class PartWorker(Trainer):
         changed = self._store.stored.keys() - constants(main.program)
         self._statistics = [name for name in changed if self._store.stored[name].is_float]
         self._last_sound: Tensors = {}
-        self._shares: dict[int, Assignment] = {}
+        self._shares: dict[int, StageStep] = {}
         self._clients: dict[int | None, SyncClient] = {}
         self._serial = self._sent_bytes = 0
         self._is_working = False
@@ -188,10 +188,10 @@ class PartWorker(Trainer):
             raise misaligned(f"in {when}, {first} and {own} differ in {ids}")
         return batch
 
-    def _open(self, header: Dispatch, batch: Batch | None, pulled: Tensors) -> Assignment:
+    def _open(self, header: Dispatch, batch: Batch | None, pulled: Tensors) -> StageStep:
         post, numbers = self._post, range(len(header.sizes))
         own = (n for n in numbers if worker_of(self._cut, post.part, header.rank, n) == post.worker)
-        share = self._shares[header.rank] = Assignment(
+        share = self._shares[header.rank] = StageStep(
             header, {n: MicroBatch() for n in own}, pulled
         )
         share.is_reported = not share.micro_batches
@@ -224,7 +224,7 @@ class PartWorker(Trainer):
             self._is_working = False
         return receipt
 
-    def _ready(self) -> Iterator[tuple[Assignment, int]]:
+    def _ready(self) -> Iterator[tuple[StageStep, int]]:
         """No micro-batch overtakes another, so that every run adds them in the same order."""
         for share in self._shares.values():
             turns, ahead = self._pass_of(share.header).turns, None
@@ -233,7 +233,7 @@ class PartWorker(Trainer):
                     yield share, number
                 ahead = own.turn
 
-    def _run_turn(self, share: Assignment, number: int) -> list[Call[Receipt]]:
+    def _run_turn(self, share: StageStep, number: int) -> list[Call[Receipt]]:
         header, own = share.header, share.micro_batches[number]
         current = self._pass_of(header)
         session, turn = current.session, current.turns[own.turn]
@@ -257,7 +257,7 @@ class PartWorker(Trainer):
             self._add_up(share, share.micro_batches.pop(number))
         return calls
 
-    def _look_up(self, share: Assignment, number: int) -> None:
+    def _look_up(self, share: StageStep, number: int) -> None:
         own, emulation = share.micro_batches[number], self._pass_of(share.header).emulation
         own.ids, feeds, own.tallies = self._lookups[0].needs(share.batches[number])
         own.held.update(emulation.tensors(feeds.items()))
@@ -282,7 +282,7 @@ class PartWorker(Trainer):
             for part, tensors in messages.items()
         ]
 
-    def _keep(self, share: Assignment, number: int, outputs: Mapping[int, Array | Lod]) -> None:
+    def _keep(self, share: StageStep, number: int, outputs: Mapping[int, Array | Lod]) -> None:
         columns, own, sizes = self._post.columns, share.micro_batches[number], share.header.sizes
         arrays = {column: values_of(tensor) for column, tensor in outputs.items()}
         part = sizes[number] / sum(sizes)
@@ -297,14 +297,14 @@ class PartWorker(Trainer):
                 gradient = without_paddings(gradient, own.ids[name], self._part.task.paddings(name))
             own.gradients[name] = gradient if weight == 1 else np.asarray(scaled(gradient, weight))
 
-    def _add_up(self, share: Assignment, own: MicroBatch) -> None:
+    def _add_up(self, share: StageStep, own: MicroBatch) -> None:
         """Dense gradients are added as they come, and a table's rows all at once."""
         dense = {n: gradient for n, gradient in own.gradients.items() if n not in own.ids}
         rows = {n: gradient for n, gradient in own.gradients.items() if n in own.ids}
         share.pushes[:1] = [added([*share.pushes[:1], Push(dense, {})])]
         share.pushes.append(Push(rows, own.ids, tallies=own.tallies))
 
-    def _finish(self, share: Assignment) -> Completion:
+    def _finish(self, share: StageStep) -> Completion:
         header, share.is_reported, push, overflow = share.header, True, None, False
         if header.step is not None:
             push, wire = added(share.pushes), self._part.task.pushes
