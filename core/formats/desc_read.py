@@ -194,8 +194,9 @@ class _Reader:
             if count := len(names := port.arguments):
                 self.budget.spend(values=count)
                 parameter = port.parameter
-                if (key := renames.get(parameter) or _text(parameter)) in found:
-                    raise MalformedError(f"an op has the port {parameter!r} twice")
+                # The IR keeps "@" for the attributes that name variables.
+                if (key := renames.get(parameter) or _text(parameter)) in found or key[:1] == "@":
+                    raise MalformedError(f"an op's port {parameter!r} is repeated or misnamed")
                 values = found[key] = []
                 for name in names[:]:
                     values.append(access(self._find(name, scopes, parameter)))

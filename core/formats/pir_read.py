@@ -237,7 +237,10 @@ class _Reader:
 
 
 def attributes(op: Json) -> dict[str, Any]:
-    return {str(attr["N"]): decode_attr(attr["AT"]) for attr in op["A"]}
+    found = {attr["N"]: decode_attr(attr["AT"]) for attr in op["A"] if isinstance(attr["N"], str)}
+    if len(found) < len(op["A"]):
+        raise MalformedError("an attribute is repeated, or has no name")
+    return found
 
 
 def unpacked(op: Json, members: list[Value]) -> list[Value]:

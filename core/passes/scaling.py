@@ -100,6 +100,9 @@ def scale_seeds(builder: Builder, graph: TrainingGraph, scale: Value) -> None:
             ops.append(op)
             for port, results in op.outputs.items():
                 if results and (seed := results[0]) in seeds and seed.form != "none":
+                    if not seed.is_float:
+                        cause = f"the backward pass starts from {seed.name}, which holds no floats."
+                        raise InputError(cause, "The program is damaged; save it again.")
                     op.set_output(port, plain := successor(builder, seed))
                     _times(builder, plain, scale, seed)
 

@@ -36,7 +36,7 @@ class ParquetReader:
             if len(wanted) < len(header.used):
                 raise InputError(f"{path} has two columns of one name.", "Rename one of them.")
             for group in range(file.num_row_groups):
-                rows = size // (_VALUE_BYTES * _row_values(path, file.metadata.row_group(group)))
+                rows = size // (_VALUE_BYTES * _row_values(path, file, group))
                 for table in file.iter_batches(rows + 1, [group], wanted, use_threads=False):
                     table.validate(full=True)
                     numbers = np.arange(first, first + len(table))
@@ -50,8 +50,11 @@ def _parsed(
     return header.samples(lambda place: table[names[place]].take(rows), len(rows), faults)
 
 
-def _row_values(path: Path, group: pq.RowGroupMetaData) -> int:
+def _row_values(path: Path, file: pq.ParquetFile, number: int) -> int:
     """How many values the mean row has. A few bytes of Parquet can hold billions."""
+    # On damaged metadata `column` aborts the process, while a read of no rows raises.
+    next(file.reader.iter_batches(0, [number], use_threads=False), None)
+    group = file.metadata.row_group(number)
     values: int = sum(group.column(place).num_values for place in range(group.num_columns))
     if values > ROW_VALUES * max(group.num_rows, 1):
         cause = f"{path} has more than {ROW_VALUES:,} values a row, which is ampify's limit."

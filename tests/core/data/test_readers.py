@@ -235,6 +235,14 @@ def test_a_line_past_the_limit_is_refused(file, monkeypatch):
         read(file(gzip.compress(b"label:1\n" + b"x" * 10**6)))
 
 
+def test_parquet_with_damaged_column_metadata_is_refused(tmp_path):
+    pq.write_table(pa.table({"label": [1]}), path := tmp_path / "part")
+    # In the footer's schema, an optional column becomes a required one, which has fewer levels.
+    path.write_bytes(path.read_bytes().replace(b"\x25\x02\x18\x05label", b"\x25\x00\x18\x05label"))
+    with pytest.raises(InputError, match="not a valid Parquet file"):
+        read(tmp_path, FEEDS[:1])
+
+
 def test_parquet_rows_past_the_limit_are_refused(tmp_path):
     tags = pa.ListArray.from_arrays([0, 2**22 + 1], np.zeros(2**22 + 1, np.int8))
     pq.write_table(pa.table({"tags": tags}), tmp_path / "part")

@@ -4,12 +4,14 @@ import shutil
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ampify import core
+from ampify.core.passes import pipeline
 
 from support.damage import JSON_VALUES, damaged_bytes, damaged_json, damaged_program, fuzzing
 from support.paths import SAMPLES, SUFFIX, training_programs
@@ -26,7 +28,9 @@ def copy_with(path, data):
 
 def assert_whole_or_refused(model, output, **options):
     try:
-        result = core.convert(model, output, **options)
+        # The input may be ill-typed already, which convert's own check has to find.
+        with patch.object(pipeline, "CHECKS", []):
+            result = core.convert(model, output, **options)
     except (core.InputError, core.CheckError) as error:
         assert error.remedy
         assert not output.exists()
@@ -54,6 +58,13 @@ def test_a_damaged_training_program(options, format, data):
         assert_whole_or_refused(
             folder / main.name, output, startup=folder / startup.name, **options
         )
+
+
+def test_a_loss_gradient_of_no_known_type_is_refused():
+    main, startup = training_programs("sgd_sparse_clip", "pir")
+    data = main.read_bytes().replace(b'{"%":31,"TT":{"#":"0.t_dtensor"', b'{"%":31,"TT":{"#":"?"')
+    with copy_with(main, data) as (copy, output), pytest.raises(core.InputError, match="no floats"):
+        core.convert(copy, output, startup=startup)
 
 
 @fuzzing

@@ -155,6 +155,10 @@ def _port_twice(message):
     op.outputs.append(op.outputs[0])
 
 
+def _reserved_port(message):
+    message.blocks[0].ops[1].outputs[0].parameter = "@Out"
+
+
 def _missing_block(message):
     del message.blocks[1]
 
@@ -167,7 +171,8 @@ def _missing_block(message):
         (_undeclared, "does not declare"),
         (_fetches_into_a_tensor, "does not join one tensor"),
         (_feeds_through_another_port, "does not join one tensor"),
-        (_port_twice, "has the port 'Out' twice"),
+        (_port_twice, "port 'Out' is repeated"),
+        (_reserved_port, "port '@Out' is repeated or misnamed"),
         (_missing_block, "does not exist"),
         (_untyped, "has no type"),
     ],
@@ -176,6 +181,14 @@ def test_a_malformed_program_desc_is_refused(damage, cause, tmp_path):
     message = ProgramDesc.FromString(serialise_program(program_of(SMALL)))
     damage(message)
     assert cause in refusal(message.SerializeToString(), tmp_path)
+
+
+@pytest.mark.parametrize("name", ["name", []])
+def test_a_pir_attribute_without_a_name_of_its_own_is_refused(name, tmp_path):
+    document = json.loads(serialise_program(program_of(SMALL, "pir")))
+    attrs = document["program"]["regions"][0]["blocks"][0]["ops"][-1]["A"]
+    attrs.append({**attrs[0], "N": name})
+    assert "is repeated, or has no name" in refusal(json.dumps(document).encode(), tmp_path)
 
 
 def test_an_undefined_pir_value_is_refused(tmp_path):
