@@ -23,8 +23,8 @@ from ampify.core.execution.runtime import Runner, Runtime
 from ampify.core.formats.arrays import read_arrays
 from ampify.core.formats.folders import load_program
 from ampify.core.formats.weights import require_weights
-from ampify.core.verification.latency import median_milliseconds
-from ampify.core.verification.measures import error
+from ampify.core.verification.inference.latency import median_milliseconds
+from ampify.core.verification.inference.measures import error
 
 TOLERANCES = (2e-2, 1e-2)
 SECONDS = 4

@@ -1,1 +1,1 @@
-"""Runs inference programs: to compare a conversion with its original, and to calibrate one."""
+"""Runs a conversion beside its original, and judges how far apart they are."""

@@ -26,7 +26,7 @@ from .rewrite import Rewrite
 from .split_options import changed_flags
 
 if TYPE_CHECKING:
-    from ...verification.calibration import Calibration
+    from ...verification.inference.calibration import Calibration
 
 
 def convert_inference(job: Job) -> Rewrite:
@@ -99,9 +99,9 @@ def _calibration(
     from ...data.feeds import checked_files
     from ...execution.child import run_in_child
     from ...execution.deployed import runtime_for
-    from ...verification.calibration import calibrate
-    from ...verification.comparison import SavedModel
-    from ...verification.goal import Goal, metric_choices
+    from ...verification.inference.calibration import calibrate
+    from ...verification.inference.comparison import SavedModel
+    from ...verification.inference.goal import Goal, metric_choices
 
     goal = Goal(job.tolerance, job.min_agreement, metric_choices(job.metric))
     files = checked_files(job.inputs, job.main.feeds())

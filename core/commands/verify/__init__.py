@@ -16,7 +16,7 @@ from ...progress import Progress
 from ...report.verdict import Verdict
 from ...targets import target_named, target_of
 from ...validation import choice, count, names_in_order, option, parse_fields
-from ...verification.goal import Goal, metric_choices
+from ...verification.inference.goal import Goal, metric_choices
 from ..folders import FolderResult
 from ..inputs import as_given, opened_inputs
 from .folder import verify_each

@@ -17,10 +17,10 @@ from ...options import ConvertOptions
 from ...report.units import counted, share
 from ...report.verdict import OutputEntry, Verdict
 from ...targets import GPU
-from ...verification.comparison import Comparison, SavedModel, compare
-from ...verification.goal import Goal
-from ...verification.graph_passes import compare_and_judge
-from ...verification.measures import TOLERANCES
+from ...verification.inference.comparison import Comparison, SavedModel, compare
+from ...verification.inference.goal import Goal
+from ...verification.inference.graph_passes import compare_and_judge
+from ...verification.inference.measures import TOLERANCES
 from .trial import Trial, type_failures
 
 

@@ -3,7 +3,7 @@ import pytest
 
 from ampify.core import InputError, convert, verify
 from ampify.core.execution import segments
-from ampify.core.verification import probes
+from ampify.core.verification.inference import probes
 
 from support.in_process import in_process  # noqa: F401
 from support.paths import CORPUS_INFERENCE, FORMATS, SAMPLES, corpus_program

@@ -7,7 +7,7 @@ from ampify.core.formats.arrays import read_arrays
 from ampify.core.formats.desc_schema import DTYPES, ProgramDesc, tensor_of
 from ampify.core.formats.programs import read_program
 from ampify.core.formats.weights import require_weights
-from ampify.core.verification.measures import error
+from ampify.core.verification.inference.measures import error
 
 from support.command import ampify
 from support.converting import convert_text

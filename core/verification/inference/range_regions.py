@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 
-from ..ir.dataflow import Groups, readers
-from ..ir.dtypes import LARGEST, SMALLEST_NORMAL
-from ..ir.model import Op, Program, Value
-from ..ir.ports import CARRIERS, role
-from ..options import Region
+from ...ir.dataflow import Groups, readers
+from ...ir.dtypes import LARGEST, SMALLEST_NORMAL
+from ...ir.model import Op, Program, Value
+from ...ir.ports import CARRIERS, role
+from ...options import Region
+from .candidates import Conversion, fp32_region
 from .probes import Range
-from .trials import Conversion, fp32_region
 
 # Inputs that were not measured may give values this many times larger, or smaller.
 _HEADROOM = 4

@@ -7,13 +7,13 @@ from difflib import SequenceMatcher
 
 import numpy as np
 
-from ..formats.programs import source_line
-from ..ir.conventions import conventions
-from ..ir.dataflow import links, upstream
-from ..ir.dtypes import LARGEST, LOW, SMALLEST_NORMAL
-from ..ir.model import Op, Program, Value
-from ..ir.ports import has_trait
-from ..report.verdict import CulpritEntry
+from ...formats.programs import source_line
+from ...ir.conventions import conventions
+from ...ir.dataflow import links, upstream
+from ...ir.dtypes import LARGEST, LOW, SMALLEST_NORMAL
+from ...ir.model import Op, Program, Value
+from ...ir.ports import has_trait
+from ...report.verdict import CulpritEntry
 from .measures import error
 from .probes import Range, Sight
 

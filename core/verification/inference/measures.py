@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from ..formats.tensors import Array
-from ..ir.dtypes import BF16, FP16
+from ...formats.tensors import Array
+from ...ir.dtypes import BF16, FP16
 
 TOLERANCES = {FP16: 1e-2, BF16: 1e-1}
 

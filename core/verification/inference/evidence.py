@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ..formats.tensors import Array
+from ...formats.tensors import Array
 from .agreement import OutputScorer, widened
+from .answers import Metric
 from .boxes import has_boxes
 from .measures import sample
-from .metrics import Metric
-from .outputs import SIGMOIDS, Output
+from .output_kinds import SIGMOIDS, Output
 
 _SAMPLE = 4096
 _CONSTANT = 1e-6

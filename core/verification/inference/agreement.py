@@ -8,12 +8,12 @@ from operator import add
 
 import numpy as np
 
-from ..formats.tensors import Array
-from ..ir.model import Program
+from ...formats.tensors import Array
+from ...ir.model import Program
 from .boxes import Matching, Pair, same_order
 from .goal import MetricChoice
 from .measures import deviation, error, flaw, sample
-from .outputs import chosen_metrics, outputs_of
+from .output_kinds import chosen_metrics, outputs_of
 
 _DEVIATION_SAMPLE = 2**18
 

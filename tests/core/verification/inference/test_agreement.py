@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from ampify.core import InputError
-from ampify.core.verification.agreement import OutputScorer
-from ampify.core.verification.goal import metric_choices
+from ampify.core.verification.inference.agreement import OutputScorer
+from ampify.core.verification.inference.goal import metric_choices
 
 from support.text_programs import program_of
 

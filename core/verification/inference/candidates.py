@@ -7,19 +7,19 @@ from pathlib import Path
 
 import numpy as np
 
-from ..amp.hazards import CAUTION_CODES
-from ..amp.plan import Context, Plan
-from ..amp.planner import make_plan
-from ..data.feeds import read_feeds
-from ..execution.runtime import Runner, Runtime
-from ..formats.arrays import read_arrays
-from ..formats.tensors import Array
-from ..formats.weights import Weights
-from ..ir.edit import copy_program
-from ..ir.model import Program
-from ..ir.ports import has_trait
-from ..options import ConvertOptions, Region
-from ..passes.casts import apply_plan
+from ...amp.hazards import CAUTION_CODES
+from ...amp.plan import Context, Plan
+from ...amp.planner import make_plan
+from ...data.feeds import read_feeds
+from ...execution.runtime import Runner, Runtime
+from ...formats.arrays import read_arrays
+from ...formats.tensors import Array
+from ...formats.weights import Weights
+from ...ir.edit import copy_program
+from ...ir.model import Program
+from ...ir.ports import has_trait
+from ...options import ConvertOptions, Region
+from ...passes.casts import apply_plan
 from .agreement import OutputScorer, Scores, total, widened
 from .boxes import Pair
 

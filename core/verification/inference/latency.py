@@ -3,9 +3,9 @@
 import statistics
 import time
 
-from ..data.feeds import Feeds
-from ..execution.runtime import Runner
-from ..report.verdict import Latency
+from ...data.feeds import Feeds
+from ...execution.runtime import Runner
+from ...report.verdict import Latency
 
 _SECONDS = 1.0
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 50

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..data.feeds import Feeds, feed_shapes
-from ..execution.executor import ExecutorRunner, Variant
-from ..formats.tensors import Array
-from ..ir.build import Builder
-from ..ir.dataflow import readers
-from ..ir.dtypes import FP32
-from ..ir.model import Op, Program, Value
-from ..ir.ports import MAIN_PORTS
+from ...data.feeds import Feeds, feed_shapes
+from ...execution.executor import ExecutorRunner, Variant
+from ...formats.tensors import Array
+from ...ir.build import Builder
+from ...ir.dataflow import readers
+from ...ir.dtypes import FP32
+from ...ir.model import Op, Program, Value
+from ...ir.ports import MAIN_PORTS
 from .measures import sample
 
 # Up to this many elements in all, a run's tensors are fetched without asking for their sizes.

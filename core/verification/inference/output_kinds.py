@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..errors import InputError, did_you_mean
-from ..formats.tensors import Array
-from ..ir.dataflow import upstream, with_blocks
-from ..ir.model import Op, Program, Value
-from ..ir.ports import compute_inputs, has_trait
+from ...errors import InputError, did_you_mean
+from ...formats.tensors import Array
+from ...ir.dataflow import upstream, with_blocks
+from ...ir.model import Op, Program, Value
+from ...ir.ports import compute_inputs, has_trait
+from .answers import Metric, metric_named
 from .goal import MetricChoice
 from .measures import is_integer
-from .metrics import Metric, metric_named
 
 SIGMOIDS = ("sigmoid", "hardsigmoid")
 _NMS = frozenset(

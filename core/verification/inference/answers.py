@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError, did_you_mean
-from ..formats.tensors import Array
-from ..formats.user_functions import UserFunction
+from ...errors import InputError, did_you_mean
+from ...formats.tensors import Array
+from ...formats.user_functions import UserFunction
 from .measures import is_integer
 
 # Each metric with the default of its one setting.

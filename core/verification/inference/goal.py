@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..errors import InputError
-from ..validation import number, option, parse_fields
-from .metrics import Metric, parse_metric
+from ...errors import InputError
+from ...validation import number, option, parse_fields
+from .answers import Metric, parse_metric
 
 
 class MetricChoice(NamedTuple):

@@ -6,19 +6,19 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from ..data.feeds import Feeds, expected_feeds, feed_shapes, read_feeds
-from ..data.seeding import Shapes, seeded_feeds
-from ..errors import AmpifyError, CheckError, InputError, RunError
-from ..execution.executor import Executor, ExecutorRunner
-from ..execution.failures import REFUSALS, paddle_cause
-from ..execution.runtime import Runner, Runtime
-from ..formats.programs import read_program
-from ..formats.tensors import Array
-from ..formats.weights import Weights
-from ..ir.model import Program, Value
-from ..progress import Progress
-from ..report.units import counted
-from ..report.verdict import CulpritEntry, Latency, PassesEntry
+from ...data.feeds import Feeds, expected_feeds, feed_shapes, read_feeds
+from ...data.seeding import Shapes, seeded_feeds
+from ...errors import AmpifyError, CheckError, InputError, RunError
+from ...execution.executor import Executor, ExecutorRunner
+from ...execution.failures import REFUSALS, paddle_cause
+from ...execution.runtime import Runner, Runtime
+from ...formats.programs import read_program
+from ...formats.tensors import Array
+from ...formats.weights import Weights
+from ...ir.model import Program, Value
+from ...progress import Progress
+from ...report.units import counted
+from ...report.verdict import CulpritEntry, Latency, PassesEntry
 from .agreement import OutputScorer, Scores
 from .blame import Contrast, pair_ops
 from .evidence import Evidence

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Container, Iterator
 
-from ..data.feeds import Feeds
-from ..execution.executor import ExecutorRunner, Variant
-from ..ir.build import Builder
-from ..ir.dtypes import FP32
-from ..ir.model import Op, Program, Value
+from ...data.feeds import Feeds
+from ...execution.executor import ExecutorRunner, Variant
+from ...ir.build import Builder
+from ...ir.dtypes import FP32
+from ...ir.model import Op, Program, Value
 from .probes import watched_values
 
 SOFTMAXES = ("softmax", "log_softmax", "gumbel_softmax")

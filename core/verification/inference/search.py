@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..ir.dataflow import readers
-from ..options import Region
-from ..progress import Advance, Progress
+from ...ir.dataflow import readers
+from ...options import Region
+from ...progress import Advance, Progress
 from .agreement import Scores, total
+from .candidates import Conversion, Trials, fp32_region
 from .sensitivity import Sensitivity, Stretch
-from .trials import Conversion, Trials, fp32_region
 
 # The runs spent on ranking, for each doubling of the number of ops.
 _RUNS_A_DOUBLING = 4

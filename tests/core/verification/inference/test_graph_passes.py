@@ -1,7 +1,7 @@
 import pytest
 
 from ampify.core import convert, verify
-from ampify.core.verification import graph_passes
+from ampify.core.verification.inference import graph_passes
 
 from support.in_process import in_process  # noqa: F401
 from support.paths import FORMATS, SAMPLES

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..formats.tensors import Array
+from ...formats.tensors import Array
 from .measures import is_integer
 
 # Boxes grow by this share of the picture, so that one without area still overlaps itself.

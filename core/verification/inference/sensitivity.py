@@ -12,10 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ..formats.tensors import Array
-from ..ir.ports import has_trait
-from ..progress import Advance
-from .trials import Conversion, Trials, fp32_region
+from ...formats.tensors import Array
+from ...ir.ports import has_trait
+from ...progress import Advance
+from .candidates import Conversion, Trials, fp32_region
 
 # What keeping a stretch costs in casts, beside the one for each convolution or matmul in it.
 _CASTS_COST = 0.4

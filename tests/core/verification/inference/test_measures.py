@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from ampify.core.verification.measures import error
+from ampify.core.verification.inference.measures import error
 
 
 @pytest.mark.parametrize(

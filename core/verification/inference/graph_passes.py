@@ -5,16 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..execution.gpu_passes import apply_gpu_passes
-from ..formats.programs import parse_program, read_program, serialise_program
-from ..ir.build import Builder
-from ..ir.dataflow import touched, with_blocks
-from ..ir.edit import drop_unread_inputs
-from ..ir.model import Program
-from ..progress import Progress
-from ..report.verdict import PassesEntry
-from ..targets import GPU
-from ..targets.check import type_faults
+from ...execution.gpu_passes import apply_gpu_passes
+from ...formats.programs import parse_program, read_program, serialise_program
+from ...ir.build import Builder
+from ...ir.dataflow import touched, with_blocks
+from ...ir.edit import drop_unread_inputs
+from ...ir.model import Program
+from ...progress import Progress
+from ...report.verdict import PassesEntry
+from ...targets import GPU
+from ...targets.check import type_faults
 from .comparison import Comparison, SavedModel
 
 _FAULTS_SHOWN = 3

@@ -8,30 +8,30 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..amp.plan import Context
-from ..data.feeds import read_feeds
-from ..errors import CheckError
-from ..execution.executor import Executor
-from ..execution.runtime import Runtime
-from ..formats.programs import read_program
-from ..ir.model import Program, Value
-from ..ir.ports import has_trait
-from ..options import ConvertOptions, Region
-from ..progress import Progress
-from ..report.schema import DataSection, HeldOut, OpMeasure
-from ..report.units import counted
-from ..report.verdict import Latency
+from ...amp.plan import Context
+from ...data.feeds import read_feeds
+from ...errors import CheckError
+from ...execution.executor import Executor
+from ...execution.runtime import Runtime
+from ...formats.programs import read_program
+from ...ir.model import Program, Value
+from ...ir.ports import has_trait
+from ...options import ConvertOptions, Region
+from ...progress import Progress
+from ...report.schema import DataSection, HeldOut, OpMeasure
+from ...report.units import counted
+from ...report.verdict import Latency
 from .agreement import OutputScorer, Scores, total
 from .blame import Contrast
+from .candidates import Conversion, Trials
 from .comparison import SavedModel, load_original, run_on_file
 from .evidence import Evidence
 from .goal import Goal
 from .latency import latency
 from .measures import TOLERANCES
 from .probes import Observer, Range
-from .ranges import range_regions
+from .range_regions import range_regions
 from .search import Limits, UnreachableError, search
-from .trials import Conversion, Trials
 
 # One file in this many is held out of the search.
 _HOLD_OUT = 4

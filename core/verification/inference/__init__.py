@@ -1,0 +1,1 @@
+"""Runs inference programs: to compare a conversion with its original, and to calibrate one."""
