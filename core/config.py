@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import InputError
-from .formats.files import read_bounded
+from .files.inputs import read_bounded
 from .options import SPLIT_OPTIONS, TRAINING_OPTIONS, ConvertOptions
 from .validation import known_keys
 

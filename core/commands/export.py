@@ -15,10 +15,11 @@ from ..analysis.scoring import (
     needed_by,
     predictions,
 )
+from ..checkpoint.trained import read_trained, served_rows
 from ..errors import CheckError, InputError, listed
+from ..files.locks import sole_writer
+from ..files.output import check_replaceable, check_target, staged
 from ..formats.folders import is_split, load_program
-from ..formats.locks import sole_writer
-from ..formats.output import check_replaceable, check_target, staged
 from ..formats.programs import serialise_program
 from ..formats.streamed import Streamed
 from ..formats.tensors import header
@@ -36,7 +37,6 @@ from ..passes.serving import make_servable, restore_fp32
 from ..report.units import counted
 from ..targets.check import type_faults
 from ..training.local.model import load_model
-from ..training.trained import read_trained, served_rows
 from ..validation import names_in_order
 
 _STEM, _WEIGHTS = "inference", "inference.pdiparams"

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Generic, Protocol, TypedDict, TypeVar
 
 from ..errors import AmpifyError, CheckError, InputError
-from ..formats.files import unreadable
+from ..files.inputs import unreadable
 from ..formats.folders import archive_stem, holds_model, is_split
 from ..report.document import read_report
 

@@ -8,13 +8,13 @@ from pathlib import Path
 from signal import SIGINT, SIGTERM, Signals
 from typing import Any
 
+from ..checkpoint.run_folder import checkpoint_step
 from ..errors import InputError
 from ..execution.child import run_in_child
 from ..execution.stopping import StopSignals
-from ..formats.locks import sole_writer
+from ..files.locks import sole_writer
 from ..options import StrPath
 from ..progress import Progress
-from ..training.checkpoint_folder import checkpoint_step
 from ..training.launch import launch
 from ..training.options import TrainOptions
 from ..training.result import TrainResult

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..errors import InputError
-from ..formats.files import require_file, unreadable
+from ..files.inputs import require_file, unreadable
 
 _PROBES = 16
 _PROBE_BYTES = 2**14

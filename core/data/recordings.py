@@ -8,8 +8,8 @@ import msgspec
 
 from ..analysis.graph import is_training
 from ..errors import InputError
+from ..files.inputs import read_bounded, unreadable
 from ..formats.arrays import array_files, read_arrays
-from ..formats.files import read_bounded, unreadable
 from ..ir.model import Program
 from ..recording.identity import Identity
 from ..recording.writer import MANIFEST_NAME

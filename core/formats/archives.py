@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 from ..errors import InputError, RunError, renaming
+from ..files.inputs import inside_folder, require_file, unreadable
 from . import limits
-from .files import inside_folder, require_file, unreadable
 from .folders import archive_stem
 
 _MOST_MEMBERS = 20_000

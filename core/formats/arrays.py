@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from ..errors import InputError
-from .files import require_file, unreadable
+from ..files.inputs import require_file, unreadable
 from .limits import most_expanded
 from .tensors import Array
 

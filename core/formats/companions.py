@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .files import unreadable
+from ..files.inputs import unreadable
 from .folders import holds_model
 from .programs import looks_like_program
 

@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 
 from ..errors import InputError
+from ..files.inputs import unreadable
 from ..ir.completeness import undefined_values
 from ..ir.model import Program
-from .files import unreadable
 from .programs import looks_like_program, read_program
 
 CLUSTER_NAME = "cluster.json"

@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 
 from ..errors import InputError
+from ..files.inputs import read_bounded
 from ..ir.model import Op, Program
 from . import limits
-from .files import read_bounded
 
 _RESAVE = "Give the program file that Paddle saved (.pdmodel, __model__ or .json), or its folder."
 _RECOPY = "If it is a Paddle program, it is cut short or damaged; copy or download it again."

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import AmpifyError, InputError, did_you_mean
-from .files import require_file
+from ..files.inputs import require_file
 
 
 @dataclass(frozen=True)

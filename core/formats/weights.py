@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import InputError
+from ..files.inputs import inside_folder, unreadable
 from ..ir.model import Program, Value
-from .files import inside_folder, unreadable
 from .tensors import Array, Record, read_record
 from .vocabularies import read_vocabulary, vocabulary_names
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from ..errors import InputError
-from ..formats.files import read_bounded
+from ..files.inputs import read_bounded
 from ..formats.folders import CLUSTER_NAME, is_split
 from ..formats.programs import read_program
 from .cut.plan import CutPlan

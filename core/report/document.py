@@ -11,7 +11,7 @@ import msgspec
 
 from ..amp.plan import Reason
 from ..errors import InputError
-from ..formats.files import inside_folder, read_bounded
+from ..files.inputs import inside_folder, read_bounded
 from ..ir.model import Op, Program
 from ..ir.ports import precision
 

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
 from ..analysis.scoring import ScoreNames
+from ..checkpoint.loading import Checkpoint
+from ..checkpoint.saved_rows import SavedRows
 from ..data.batches import BatchSource, open_data
 from ..data.position import Mark, Reading
 from ..data.reading_options import ReadingOptions
@@ -15,9 +17,7 @@ from ..formats.tensors import Array
 from ..ir.model import Program, Value
 from ..partition.plan import Placement
 from .auc import ClassScores
-from .checkpoints import Checkpoint
 from .gradients import Gradient
-from .hashed.saved_rows import SavedRows
 from .hashed.store import HashStore
 from .hashed.stores import StoreSettings
 from .result import Details

@@ -11,6 +11,8 @@ from statistics import fmean
 
 import numpy as np
 
+from ..checkpoint.init_files import Init, read_inits
+from ..checkpoint.saved_rows import SavedRows
 from ..data.batches import Batch, BatchSource, open_data
 from ..data.position import Mark, Reading
 from ..data.readers.detection import binary_format
@@ -27,9 +29,7 @@ from .backend import Backend, Gradients, Step, Workload
 from .deviations import Deviation, TrainingComparison
 from .gradients import aligned, dense, mean
 from .hashed.as_arrays import AsArrays
-from .hashed.saved_rows import SavedRows
 from .hashed.upkeep import load_rows
-from .init_files import Init, read_inits
 from .local.model import Model
 from .options import TrainOptions
 from .reference import Reference

@@ -9,21 +9,21 @@ from itertools import chain
 from pathlib import Path
 
 from ..analysis.scoring import chosen_scorings
+from ..checkpoint.init_files import read_inits
+from ..checkpoint.parameter_files import only_finite, write_save
+from ..checkpoint.resuming import Start, first_start, restart
+from ..checkpoint.run_folder import write_checkpoint
 from ..execution.stopping import stop_request
 from ..progress import Advance, Progress
 from ..report.units import counted
 from .backend import Backend, LostError, Workload
-from .checkpoint_folder import write_checkpoint
 from .evaluation import EvalData
 from .hashed.stores import StoreSettings
 from .hashed.upkeep import Upkeep
 from .history import History
-from .init_files import read_inits
 from .monitor import Monitor
 from .options import TrainOptions
-from .parameter_files import only_finite, write_save
 from .result import Details, TrainResult
-from .resuming import Start, first_start, restart
 
 # How long a job that is asked to stop waits for its step, beyond the length of the last one.
 _PATIENCE_SECONDS = 20

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from ..checkpoint.parameter_files import fused_parts
 from ..data.batches import Batch
 from ..execution.session import Rows, Tensor
 from ..ir.build import Builder
@@ -14,7 +15,6 @@ from .backend import Gradients, Step
 from .gradients import Gradient, dense, scaled
 from .local.model import Model
 from .local.standalone import StandaloneTrainer
-from .parameter_files import fused_parts
 
 _DROPOUT_RATES = ("p", "dropout", "dropout_prob", "dropout_probability")
 

@@ -2,13 +2,13 @@
 
 import math
 
+from ..checkpoint.parameter_files import is_finite
 from ..data.batches import Batch
 from ..formats.arrays import values_of
 from ..ir.dataflow import readers
 from ..ir.model import Op, Program, Value
 from ..ir.ports import has_trait
 from .backend import Step
-from .parameter_files import is_finite
 
 _TESTS = ("isfinite", "isinf", "isnan")
 _MASKED = ("softmax", "attn", "attention")

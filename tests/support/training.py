@@ -3,11 +3,11 @@
 import numpy as np
 
 from ampify import core
+from ampify.core.checkpoint.parameter_files import read_init
 from ampify.core.data.batches import needed_feeds, open_data
 from ampify.core.formats.programs import read_program
 from ampify.core.training.local.model import load_model
 from ampify.core.training.local.standalone import StandaloneTrainer
-from ampify.core.training.parameter_files import read_init
 
 from .paths import training_file, training_programs
 

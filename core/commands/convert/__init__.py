@@ -10,9 +10,9 @@ from typing import Any
 from ...analysis.graph import is_training
 from ...config import FILE_KEYS, read_config
 from ...errors import CheckError, InputError
+from ...files.locks import sole_writer
+from ...files.output import check_target
 from ...formats.folders import model_name
-from ...formats.locks import sole_writer
-from ...formats.output import check_target
 from ...options import ConvertOptions, StrPath
 from ...progress import Progress
 from ...report.diff import keyed_listing

@@ -10,7 +10,7 @@ from ...amp.planner import make_plan
 from ...analysis.folds import find_folds
 from ...analysis.graph import AFTER_MINIMIZE
 from ...errors import InputError
-from ...formats.output import Stage
+from ...files.output import Stage
 from ...formats.programs import serialise_program
 from ...formats.streaming import peaks, write_weights
 from ...formats.weights import Weights, find_weights, require_weights

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...analysis.graph import is_training
 from ...errors import InputError
-from ...formats.checkpoints import Contents, checkpoint_files, fitted, read_contents
+from ...formats.pdparams import Contents, checkpoint_files, fitted, read_contents
 from ...formats.streaming import finite_peak
 from ...ir.edit import empty_like
 from ...ir.model import Program, Value

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...amp.plan import Reason
-from ...formats.output import Stage
+from ...files.output import Stage
 from ...ir.model import Op, Program
 from ...options import ConvertOptions
 from ...report.schema import Sections

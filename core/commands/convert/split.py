@@ -5,8 +5,8 @@ from dataclasses import replace
 import msgspec
 
 from ...errors import InputError
-from ...formats.checkpoints import checkpoint_files
 from ...formats.folders import CLUSTER_NAME
+from ...formats.pdparams import checkpoint_files
 from ...partition.splitter import split_programs
 from ...report.document import json_text
 from ...report.split import split_section

@@ -3,8 +3,8 @@
 import numpy as np
 
 from ...analysis.op_roles import is_optimizer
-from ...formats.checkpoints import write_checkpoint
-from ...formats.output import Stage
+from ...files.output import Stage
+from ...formats.pdparams import write_checkpoint
 from ...formats.tensors import numpy_dtype
 from ...ir.conventions import conventions
 from ...ir.dtypes import FP32

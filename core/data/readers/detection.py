@@ -6,7 +6,7 @@ from importlib import import_module
 from pathlib import Path
 
 from ...errors import InputError, RunError
-from ...formats.files import unreadable
+from ...files.inputs import unreadable
 from ..schema import Schema, feeds_by_slot
 from . import Reader
 from .npz import NpzReader

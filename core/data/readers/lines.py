@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from ...errors import InputError
-from ...formats.files import unreadable
+from ...files.inputs import unreadable
 from ...formats.tensors import Array
 from ..samples import Samples
 from . import Faults, SampleBlock

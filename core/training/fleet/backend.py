@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 
+from ...checkpoint.init_files import read_inits
+from ...checkpoint.loading import Checkpoint
 from ...data.batches import needed_feeds
 from ...data.position import Mark
 from ...errors import RunError
@@ -17,10 +19,8 @@ from ...partition.fleet.updates import refusal
 from ...partition.joining import joined_main
 from ...progress import Progress
 from ..backend import Backend, Batches, Step, Workload
-from ..checkpoints import Checkpoint
 from ..driver import Driver
 from ..evaluator import Evaluator, ScoreFetcher
-from ..init_files import read_inits
 from ..options import TrainOptions
 from ..result import Details, TrainResult
 from ..seeds import Seeds

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from ...checkpoint.loading import Checkpoint
 from ...data.batches import id_limits, needed_feeds
 from ...errors import InputError
 from ...formats.tensors import Array
@@ -13,7 +14,6 @@ from ...partition.folder import read_fleet_split
 from ...passes.rates import filled_numbers
 from ...progress import Progress
 from ..backend import Backend, Step, Workload
-from ..checkpoints import Checkpoint
 from ..comparison import Subject, TrainingTrial, compare
 from ..deviations import TrainingComparison
 from ..local.model import Model, load_model

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from ...checkpoint.parameter_files import with_fused
 from ...data.batches import Batch
 from ...errors import InputError
 from ...execution.failures import blaming_data
@@ -15,7 +16,6 @@ from ...partition.plan import TRAINER
 from ..backend import Step, Workload
 from ..evaluator import ScoreFetcher, batch_samples
 from ..options import TrainOptions
-from ..parameter_files import with_fused
 from ..screening import Screen
 from ..tables import Table, tables_of
 from .barrier import Barrier

@@ -7,12 +7,12 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from ...checkpoint.loading import Checkpoint
+from ...checkpoint.pieces import KeyedRows
 from ...errors import InputError
 from ...execution.session import Session
 from ...formats.tensors import Array
 from ...partition.plan import Placement
-from ..checkpoints import Checkpoint
-from ..pieces import KeyedRows
 from ..tables import Table
 from .admission import OCCURRENCES
 from .ledger import slices

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
+from ...checkpoint.parameter_files import is_finite, not_finite
+from ...checkpoint.saved_rows import COUNTS, DECAYS, EVICTED, KEYS, SavedRows
 from ...errors import InputError
 from ...formats.streamed import Streamed
 from ...formats.tensors import Array, numpy_dtype
 from ...partition.plan import Placement
 from ..options import TrainOptions
-from ..parameter_files import is_finite, not_finite
 from ..result import TableCounts
 from .ledger import Ageing, slices
-from .saved_rows import COUNTS, DECAYS, EVICTED, KEYS, SavedRows
 from .sharded import ShardedTable, StoreHost
 from .store import HashStore
 

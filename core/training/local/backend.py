@@ -5,6 +5,10 @@ from itertools import chain, islice, starmap
 from pathlib import Path
 from typing import TypeVar
 
+from ...checkpoint.loading import Checkpoint
+from ...checkpoint.parameter_files import matching, with_fused
+from ...checkpoint.pieces import KeyedRows, Piece, write_pieces
+from ...checkpoint.saved_rows import rows_in_arrays
 from ...data.batches import id_limits, needed_feeds
 from ...data.position import Mark
 from ...formats.tensors import Array
@@ -14,13 +18,9 @@ from ...partition.tables import find_tables
 from ...passes.masters import master_names
 from ...passes.state import constants
 from ..backend import Backend, Batches, Step, Workload
-from ..checkpoints import Checkpoint
 from ..evaluator import batch_samples
-from ..hashed.saved_rows import rows_in_arrays
 from ..hashed.store import HashStore
 from ..hashed.tallies import with_sources
-from ..parameter_files import matching, with_fused
-from ..pieces import KeyedRows, Piece, write_pieces
 from ..screening import Screen
 from .model import Model
 from .standalone import StandaloneTrainer

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...analysis.graph import AFTER_MINIMIZE, TrainingGraph, analyse, is_training
+from ...checkpoint.parameter_files import matching
 from ...config import recorded_options
 from ...errors import InputError
-from ...formats.checkpoints import checkpoint_files, read_checkpoint
 from ...formats.folders import load_program
+from ...formats.pdparams import checkpoint_files, read_checkpoint
 from ...formats.programs import looks_like_program, read_program
 from ...formats.tensors import Array
 from ...ir.edit import copy_program
@@ -20,7 +21,6 @@ from ...partition.plan import Placement
 from ...passes.plain import make_runnable
 from ...passes.rates import last_values
 from ...passes.table_optimizer import adopt_table_optimizer
-from ..parameter_files import matching
 
 
 @dataclass(frozen=True)

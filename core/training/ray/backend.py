@@ -8,6 +8,8 @@ from typing import Concatenate
 
 import numpy as np
 
+from ...checkpoint.loading import Checkpoint
+from ...checkpoint.parameter_files import mean_of_copies, with_fused
 from ...data.batches import id_limits
 from ...data.position import Mark
 from ...execution.emulation import is_emulated
@@ -18,10 +20,8 @@ from ...partition.plan import TRAINER, Placement, server_role
 from ...partition.split import Split
 from ...passes.state import constants
 from ..backend import Backend, Batches, Step, Workload
-from ..checkpoints import Checkpoint
 from ..hashed.store import HashStore
 from ..hashed.tallies import with_sources
-from ..parameter_files import mean_of_copies, with_fused
 from ..result import Details
 from ..seeds import HashedSeeds
 from ..tables import Tensors, tables_of

@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ...checkpoint.loading import Checkpoint
+from ...checkpoint.pieces import write_pieces
 from ...formats.tensors import Array, numpy_dtype
 from ...partition.plan import OVERFLOW_FEED, SplitPlan, gradient_feed, rows_feed, server_role
-from ..checkpoints import Checkpoint
 from ..hashed.store import HashStore
 from ..hashed.stores import HashStores, StoreSettings
-from ..pieces import write_pieces
 from ..tables import Push, Tensors, added, summed_rows
 from ..wire import narrowed
 from .hosting import each_step

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Mapping
 from copy import copy
 
+from ...checkpoint.loading import Checkpoint
+from ...checkpoint.pieces import Piece
 from ...execution.session import Session
 from ...formats.programs import parse_program
 from ...formats.tensors import Array
 from ...ir.model import Program
 from ...partition.plan import SplitPlan, server_role
-from ..checkpoints import Checkpoint
-from ..pieces import Piece
 
 
 class Store:

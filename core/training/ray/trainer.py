@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...checkpoint.loading import Checkpoint
+from ...checkpoint.pieces import write_pieces
 from ...data.batches import Batch
 from ...data.position import Mark
 from ...execution.emulation import Emulation, for_device
@@ -24,9 +26,7 @@ from ...ir.ports import has_trait
 from ...partition.plan import LOCAL, TRAINER, SplitPlan
 from ...passes.biases import fuse_biases
 from ..backend import Batches, Step, Workload
-from ..checkpoints import Checkpoint
 from ..evaluator import ScoreFetcher, batch_samples
-from ..pieces import write_pieces
 from ..screening import Screen
 from ..tables import Push, TableClient, Tensors, unscaled
 from .caching import CacheClient

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from ampify.core.formats.checkpoints import read_checkpoint, write_checkpoint
+from ampify.core.formats.pdparams import read_checkpoint, write_checkpoint
 from ampify.core.formats.programs import read_program
 
 from support.paths import ROOT, SUFFIX, training_file, training_programs

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from ampify import core
-from ampify.core.training.checkpoint_folder import latest_checkpoint
+from ampify.core.checkpoint.run_folder import latest_checkpoint
 from ampify.core.training.screening import Screen
 
 from support.splitting import DATA, INIT, equal, laid_out, load, train_here

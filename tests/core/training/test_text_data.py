@@ -4,7 +4,7 @@ import pytest
 from ampify import core
 from ampify.core.commands import train
 from ampify.core.commands.verify import training
-from ampify.core.formats.locks import sole_writer
+from ampify.core.files.locks import sole_writer
 
 from support.command import ampify
 from support.data_files import samples_of, write_samples

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from ....checkpoint.loading import Checkpoint
+from ....checkpoint.parameter_files import mean_of_copies
 from ....data.batches import BatchSource
 from ....data.parties import PartyColumns, PartyData, data_by_party
 from ....data.position import Mark, Reading
@@ -19,9 +21,7 @@ from ....ir.model import Cell
 from ....partition.cut.split import CutSplit
 from ....partition.plan import TRAINER
 from ...backend import Batches, LostError, Step, Workload
-from ...checkpoints import Checkpoint
 from ...evaluator import ScoreFetcher
-from ...parameter_files import mean_of_copies
 from ...result import Details
 from ...screening import Screen
 from ...tables import Tensors, added, unscaled

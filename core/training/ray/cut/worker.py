@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ....checkpoint.parameter_files import is_finite
 from ....data.batches import Batch
 from ....data.parties import id_digest, misaligned
 from ....data.position import Mark
@@ -27,7 +28,6 @@ from ....passes.state import constants
 from ...backend import Batches, Workload
 from ...evaluator import batch_samples
 from ...gradients import scaled
-from ...parameter_files import is_finite
 from ...screening import Screen
 from ...tables import Push, Tensors, added
 from ..client import SyncClient

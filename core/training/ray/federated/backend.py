@@ -6,17 +6,17 @@ from functools import partial
 from pathlib import Path
 from typing import Concatenate, cast
 
+from ....checkpoint.loading import Checkpoint
+from ....checkpoint.parameter_files import mean_of_copies
+from ....checkpoint.pieces import KeyedEntry, PieceEntry
 from ....data.position import Mark
 from ....errors import InputError, RunError, listed
 from ....formats.tensors import Array
 from ....partition.federated.split import FederatedSplit
 from ....partition.plan import TRAINER, server_role
 from ...backend import Batches, LostError, Step, Workload
-from ...checkpoints import Checkpoint
 from ...hashed.store import HashStore
 from ...options import TrainOptions
-from ...parameter_files import mean_of_copies
-from ...pieces import KeyedEntry, PieceEntry
 from ...result import Details
 from ...tables import Tensors
 from ..backend import RayBackend

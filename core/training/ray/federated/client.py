@@ -4,14 +4,14 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ....checkpoint.loading import Checkpoint
+from ....checkpoint.pieces import KeyedRows, Piece, write_pieces
 from ....data.position import Mark
 from ....partition.federated.plan import FederatedPlan
 from ....partition.plan import LOCAL, TRAINER
 from ...backend import Batches, Step, Workload
-from ...checkpoints import Checkpoint
 from ...hashed.store import HashStore
 from ...hashed.stores import HashStores
-from ...pieces import KeyedRows, Piece, write_pieces
 from ...tables import Tensors
 from ..client import SyncClient
 from ..hosting import Answer, Handle

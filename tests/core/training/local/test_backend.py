@@ -6,7 +6,7 @@ import pytest
 
 from ampify import core
 from ampify.core.errors import InputError
-from ampify.core.formats.checkpoints import read_checkpoint
+from ampify.core.formats.pdparams import read_checkpoint
 from ampify.core.progress import Progress
 from ampify.core.training.launch import launch
 from ampify.core.training.options import TrainOptions

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from ampify import core
+from ampify.core.checkpoint.run_folder import latest_checkpoint
 from ampify.core.training.backend import LostError
-from ampify.core.training.checkpoint_folder import latest_checkpoint
 from ampify.core.training.ray.federated.rounds import drawn
 from ampify.core.training.ray.hosting import OneProcess
 

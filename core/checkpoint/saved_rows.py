@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ...errors import InputError
-from ...formats.arrays import ArrayFile
-from ...formats.tensors import Array
-from ...partition.plan import Placement
-from ..parameter_files import is_finite
-from ..pieces import KeyedRows
-from .ledger import AGE, CLICKS, OLDEST, SHOWS
+from ..errors import InputError
+from ..formats.arrays import ArrayFile
+from ..formats.tensors import Array
+from ..partition.plan import Placement
+from ..training.hashed.ledger import AGE, CLICKS, OLDEST, SHOWS
+from .parameter_files import is_finite
+from .pieces import KeyedRows
 
 # What follows a table's name. Only a delta has the last two.
 KEYS, EVICTED, DECAYS = ".keys", ".evicted", ".decays"

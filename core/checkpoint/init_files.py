@@ -8,12 +8,12 @@ from pathlib import Path
 
 from ..errors import InputError, did_you_mean
 from ..formats.arrays import ArrayFile
-from ..formats.checkpoints import SUFFIXES, read_checkpoint
+from ..formats.pdparams import SUFFIXES, read_checkpoint
 from ..formats.tensors import Array
 from ..ir.model import Value
 from ..partition.plan import Placement
-from .hashed.saved_rows import KEYS, SavedRows, rows_in_arrays, rows_in_npz
 from .parameter_files import holds_none, matching
+from .saved_rows import KEYS, SavedRows, rows_in_arrays, rows_in_npz
 
 
 @dataclass
@@ -97,7 +97,7 @@ def _table_named(name: str, tables: Sequence[Placement]) -> Placement:
 
 def _add_fleet(init: Init, root: Path, tables: Sequence[Placement]) -> None:
     # Imported on demand, since it needs pyarrow.
-    from .hashed.fleet_tables import fleet_rows, table_folders
+    from .fleet_tables import fleet_rows, table_folders
 
     folders = table_folders(root)
     if not folders:

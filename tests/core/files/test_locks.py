@@ -4,14 +4,14 @@ import sys
 import pytest
 
 from ampify import core
-from ampify.core.formats.locks import sole_writer
+from ampify.core.files.locks import sole_writer
 
 from support.paths import SAMPLES
 
 MODEL = SAMPLES / "cnn" / "desc"
 HOLDER = """
 import pathlib, sys
-from ampify.core.formats.locks import sole_writer
+from ampify.core.files.locks import sole_writer
 with sole_writer(pathlib.Path(sys.argv[1]), "-o"):
     print(flush=True)
     input()

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.lib import format as npy
 
 from ..errors import CheckError, InputError
+from ..files.output import replacing
 from ..formats.arrays import read_arrays
-from ..formats.checkpoints import SUFFIXES, fitted, read_checkpoint, write_checkpoint
-from ..formats.output import replacing
+from ..formats.pdparams import SUFFIXES, fitted, read_checkpoint, write_checkpoint
 from ..formats.streamed import Streamed
 from ..formats.tensors import Array, numpy_dtype
 from ..ir.dtypes import FP32, LOW

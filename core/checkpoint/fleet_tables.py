@@ -16,13 +16,13 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ...data.readers.lines import Lines, Words, as_numpy, read_lines
-from ...errors import InputError
-from ...formats.files import unreadable
-from ...formats.tensors import Array
-from ...partition.plan import Placement
-from ..pieces import KeyedRows
-from .ledger import AGE, CLICKS, OLDEST, SHOWS
+from ..data.readers.lines import Lines, Words, as_numpy, read_lines
+from ..errors import InputError
+from ..files.inputs import unreadable
+from ..formats.tensors import Array
+from ..partition.plan import Placement
+from ..training.hashed.ledger import AGE, CLICKS, OLDEST, SHOWS
+from .pieces import KeyedRows
 from .saved_rows import SavedRows
 
 _PART = re.compile(r"part-\d+-\d+(\.gz)?")

@@ -14,11 +14,11 @@ from msgspec import structs
 
 from ..errors import InputError
 from ..formats.arrays import ArrayFile
-from ..formats.checkpoints import read_checkpoint
+from ..formats.pdparams import read_checkpoint
 from ..formats.tensors import Array, numpy_dtype
 from ..partition.placement import Demand, place_blocks
 from ..partition.plan import TRAINER, Placement, server_role
-from .checkpoints import Checkpoint
+from .loading import Checkpoint
 from .pieces import Manifest, PieceEntry
 
 STATE_NAME, _STEPS_DONE = "state.pdparams", "ampify.steps_done"

@@ -8,7 +8,7 @@ from typing import Annotated, NamedTuple
 import msgspec
 import numpy as np
 
-from ..formats.output import replacing
+from ..files.output import replacing
 from ..formats.tensors import Array
 from ..ir.dtypes import FP32, LOW
 from ..partition.placement import Count

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from hypothesis import given
 
+from ampify.core.checkpoint.fleet_tables import fleet_rows
 from ampify.core.errors import InputError
-from ampify.core.training.hashed.fleet_tables import fleet_rows
 
 from support.damage import damaged_bytes, fuzzing
 from support.hash_tables import LAYOUTS, clicks, converted, one_pass, placement, rows_by_key

@@ -14,16 +14,16 @@ from ..formats.tensors import Array, numpy_dtype
 from ..ir.model import Value
 from ..partition.placement import Shard
 from ..partition.plan import Placement, SplitPlan
-from .checkpoint_folder import INDEX_NAME, latest_checkpoint
-from .checkpoints import Checkpoint
-from .first_checkpoints import WholeCheckpoint
-from .hashed.ledger import slices
-from .hashed.saved_rows import rows_in_arrays
-from .hashed.store import HashStore
-from .hashed.stores import HashStores, StoreSettings, seed_of
-from .hashed.upkeep import load_rows
+from ..training.hashed.ledger import slices
+from ..training.hashed.store import HashStore
+from ..training.hashed.stores import HashStores, StoreSettings, seed_of
+from ..training.hashed.upkeep import load_rows
 from .init_files import Init, no_hash_table, read_inits
+from .loading import Checkpoint
+from .migrations import WholeCheckpoint
 from .parameter_files import matching, saved_client
+from .run_folder import INDEX_NAME, latest_checkpoint
+from .saved_rows import rows_in_arrays
 
 
 @dataclass(frozen=True)

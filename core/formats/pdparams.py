@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import InputError
+from ..files.inputs import require_file, unreadable
 from ..ir.dtypes import BF16
 from ..ir.model import Value
 from . import pickles
-from .files import require_file, unreadable
 from .limits import MalformedError
 from .streamed import Streamed
 from .tensors import Array, numpy_dtype

@@ -13,7 +13,7 @@ from msgspec import structs
 from ..data.position import Position
 from ..errors import InputError
 from ..formats.arrays import ArrayFile
-from ..formats.checkpoints import fitted
+from ..formats.pdparams import fitted
 from ..formats.tensors import Array
 from ..ir.model import Value
 from .parameter_files import mean_of_copies

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from ampify.core import CheckError, InputError
+from ampify.core.checkpoint.pieces import KeyedRows, Piece, write_pieces
+from ampify.core.checkpoint.run_folder import latest_checkpoint, write_checkpoint
 from ampify.core.data.position import Deal, Mark, Position
-from ampify.core.training.checkpoint_folder import latest_checkpoint, write_checkpoint
-from ampify.core.training.pieces import KeyedRows, Piece, write_pieces
 
 POSITION = Position("day", 1, (Deal(8, (Mark(samples=8),)),))
 

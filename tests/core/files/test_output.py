@@ -9,7 +9,7 @@ import pytest
 
 from ampify import core
 from ampify.core import InputError, RunError
-from ampify.core.formats import output
+from ampify.core.files import output
 
 from support.paths import SAMPLES
 from support.snapshots import snapshot

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from ampify import core
+from ampify.core.checkpoint.run_folder import latest_checkpoint
 from ampify.core.training.backend import LostError
-from ampify.core.training.checkpoint_folder import latest_checkpoint
 from ampify.core.training.ray.server import Server
 
 from support.paths import training_file

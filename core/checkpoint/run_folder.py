@@ -12,12 +12,12 @@ import msgspec
 
 from ..data.position import Position
 from ..errors import InputError, RunError
-from ..formats.files import read_bounded
-from ..formats.output import replacing
+from ..files.inputs import read_bounded
+from ..files.output import replacing
 from ..partition.placement import Count
 from ..partition.plan import Placement
-from .checkpoints import Checkpoint
-from .first_checkpoints import STATE_NAME, WholeCheckpoint, sharded_checkpoint
+from .loading import Checkpoint
+from .migrations import STATE_NAME, WholeCheckpoint, sharded_checkpoint
 from .parameter_files import not_finite
 from .pieces import Manifest
 

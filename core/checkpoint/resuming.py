@@ -8,14 +8,14 @@ from ..formats.tensors import Array
 from ..passes.masters import master_names
 from ..passes.scaling import VARIABLES
 from ..report.units import counted
-from .backend import Backend
-from .checkpoint_folder import latest_checkpoint
-from .checkpoints import Checkpoint
-from .first_checkpoints import WholeCheckpoint
-from .hashed.saved_rows import SavedRows, rows_in_arrays
+from ..training.backend import Backend
+from ..training.options import TrainOptions
 from .init_files import no_hash_table
-from .options import TrainOptions
+from .loading import Checkpoint
+from .migrations import WholeCheckpoint
 from .parameter_files import matching
+from .run_folder import latest_checkpoint
+from .saved_rows import SavedRows, rows_in_arrays
 
 
 @dataclass(frozen=True)

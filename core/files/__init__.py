@@ -1,0 +1,1 @@
+"""Files on disk: bounded reading, atomic and durable output, locks, and what may be replaced."""
