@@ -27,10 +27,10 @@ from ..ir.conventions import CONVENTIONS, conventions
 from ..ir.model import Program, Value
 from ..ir.ports import has_trait
 from ..options import StrPath
-from ..partition.federated.plan import FederatedPlan
-from ..partition.folder import read_split
-from ..partition.joining import joined_main
+from ..partition.federated.federated_plan import FederatedPlan
 from ..partition.plan import Placement, SplitPlan
+from ..partition.split_folder import read_split
+from ..partition.unsplitting import joined_main
 from ..passes.pruning import forward_pass
 from ..passes.served_tables import look_up_keys
 from ..passes.serving import make_servable, restore_fp32

@@ -9,7 +9,7 @@ from ..config import configured_target
 from ..formats.folders import is_split, load_program
 from ..ir.model import Op, Program
 from ..options import ConvertOptions, StrPath
-from ..partition.folder import main_programs, read_split
+from ..partition.split_folder import main_programs, read_split
 from ..report.document import REPORT_NAME, StoredReport, read_report, reported_reasons
 from ..report.gates import gate_failures
 from ..report.schema import Inspection, Sections

@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ..ir.model import Cell, Program, Value
-from .modes import Estimate
+from .auto_mode import Estimate
 from .placement import Shard
 from .plan import TRAINER, Placement, SplitPlan
 

@@ -6,9 +6,9 @@ from collections import defaultdict
 
 from ..ir.dtypes import ITEM_SIZE
 from ..ir.model import Cell, Value
-from ..partition.cut.plan import Crossing, CutPlan
-from ..partition.federated.plan import FederatedPlan
-from ..partition.modes import bytes_at_batch, elements_at_batch
+from ..partition.auto_mode import bytes_at_batch, elements_at_batch
+from ..partition.cut.cut_plan import Crossing, CutPlan
+from ..partition.federated.federated_plan import FederatedPlan
 from ..partition.placement import Shard
 from ..partition.plan import Placement, server_role
 from ..partition.split import Split

@@ -7,10 +7,10 @@ from contextlib import suppress
 import msgspec
 
 from ..ir.dtypes import ITEM_SIZE
-from ..partition.cut.plan import CutPlan
-from ..partition.federated.plan import FederatedPlan
-from ..partition.fleet.plan import FleetPlan
-from ..partition.modes import BATCH, Estimate
+from ..partition.auto_mode import BATCH, Estimate
+from ..partition.cut.cut_plan import CutPlan
+from ..partition.federated.federated_plan import FederatedPlan
+from ..partition.fleet.fleet_plan import FleetPlan
 from ..partition.plan import Placement
 from ..partition.split import Split
 from ..passes.schedule import COUNTER

@@ -5,10 +5,10 @@ from pathlib import Path
 from ..analysis.graph import AFTER_MINIMIZE
 from ..errors import InputError
 from ..formats.folders import is_split
-from ..partition.federated.split import FederatedSplit
-from ..partition.fleet.split import FleetSplit
-from ..partition.folder import read_split
+from ..partition.federated.federated_split import FederatedSplit
+from ..partition.fleet.fleet_split import FleetSplit
 from ..partition.split import Split
+from ..partition.split_folder import read_split
 from ..progress import Progress
 from .driver import Driver
 from .local.backend import LocalBackend

@@ -4,7 +4,7 @@ import numpy as np
 
 from ampify import core
 from ampify.core.formats.folders import is_split
-from ampify.core.partition.folder import read_split
+from ampify.core.partition.split_folder import read_split
 from ampify.core.progress import Progress
 from ampify.core.training.driver import Driver
 from ampify.core.training.local.backend import LocalBackend

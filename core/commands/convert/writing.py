@@ -49,7 +49,7 @@ def earlier_files(target: Path, ours: Collection[str]) -> set[str]:
     """
     if (listed := written_files(target)) or not target.is_dir():
         return listed
-    from ...partition.folder import read_split
+    from ...partition.split_folder import read_split
 
     present = {name for name in (*ours, *_REPORTS) if (target / name).is_file()}
     with suppress(InputError):

@@ -11,7 +11,7 @@ from ...data.seeding import Shapes
 from ...errors import InputError
 from ...formats.folders import is_split, load_program
 from ...options import DEVICES, StrPath
-from ...partition.folder import main_program, read_plan
+from ...partition.split_folder import main_program, read_plan
 from ...progress import Progress
 from ...report.verdict import Verdict
 from ...targets import target_named, target_of

@@ -6,8 +6,8 @@ from ...analysis.graph import TrainingGraph, analyse
 from ...errors import InputError
 from ...execution.child import run_in_child
 from ...ir.model import Program
-from ...partition.fleet.plan import FleetPlan
-from ...partition.folder import read_fleet_split
+from ...partition.fleet.fleet_plan import FleetPlan
+from ...partition.split_folder import read_fleet_split
 from ...report.verdict import Verdict
 from ...training.fleet.comparison import compare_with_fleet
 from .training import judged, training_trial

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ...execution.child import run_in_child
 from ...execution.emulation import uses_low_precision
-from ...partition.folder import read_split
+from ...partition.split_folder import read_split
 from ...report.verdict import Verdict
 from ...training.ray.comparison import compare_split
 from .training import TOLERANCES, judged, training_trial

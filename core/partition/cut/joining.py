@@ -9,7 +9,7 @@ from ...ir.dataflow import touched
 from ...ir.edit import Copier
 from ...ir.model import Cell, Op, Program, Value
 from ...ir.ports import is_gradient
-from .plan import CutPlan
+from .cut_plan import CutPlan
 
 
 class Joiner:

@@ -9,7 +9,7 @@ from ...analysis.pairing import Pairing
 from ...ir.dataflow import touched, written
 from ...ir.dtypes import LOW
 from ...ir.model import Op, Program, Value
-from ..tables import SUMS
+from ..embeddings import SUMS
 
 
 @dataclass

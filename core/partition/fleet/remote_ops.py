@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ...ir.build import RPC, Builder
 from ...ir.dtypes import FP32
 from ...ir.model import Op, Value
-from .plan import FleetPlan
+from .fleet_plan import FleetPlan
 from .table_config import SERVER_THREADS
 
 LOOKUP, PUSH, SEND, LISTEN = (

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from .plan import FleetPlan, FleetTable, Rule
+from .fleet_plan import FleetPlan, FleetTable, Rule
 
 CONFIG_NAME = "tables.prototxt"
 

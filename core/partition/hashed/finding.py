@@ -14,9 +14,9 @@ from ...passes.counters import counter_readers
 from ...passes.pipeline import TrainingProgram
 from ...passes.rates import filled_numbers, last_values
 from ..elementwise import is_elementwise
+from ..embeddings import Embedding, find_tables, lookups_of
 from ..placement import Shard
 from ..plan import Placement
-from ..tables import Embedding, find_tables, lookups_of
 from .entries import entry_of
 from .initialisers import initialiser_of
 from .spec import Hashing

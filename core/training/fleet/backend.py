@@ -14,9 +14,9 @@ from ...data.position import Mark
 from ...errors import RunError
 from ...execution.session import load_paddle
 from ...formats.tensors import Array
-from ...partition.fleet.split import FleetSplit
-from ...partition.fleet.updates import refusal
-from ...partition.joining import joined_main
+from ...partition.fleet.fleet_split import FleetSplit
+from ...partition.fleet.server_rules import refusal
+from ...partition.unsplitting import joined_main
 from ...progress import Progress
 from ..backend import Backend, Batches, Step, Workload
 from ..driver import Driver

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from ...errors import RunError
-from ...partition.fleet.plan import FleetPlan
+from ...partition.fleet.fleet_plan import FleetPlan
 from .client import FleetClient
 
 _ABSENT, _FINISHED = 0, -1

@@ -16,7 +16,7 @@ from ...ir.build import Builder
 from ...ir.dtypes import FP32
 from ...ir.model import Program, Value
 from ...partition.fleet import remote_ops
-from ...partition.fleet.plan import FleetPlan, FleetTable, host_and_port
+from ...partition.fleet.fleet_plan import FleetPlan, FleetTable, host_and_port
 from ...partition.fleet.table_config import MOST_MESSAGE_BYTES, table_config
 from ..tables import Push, Tensors, tables_of
 

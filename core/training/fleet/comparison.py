@@ -8,9 +8,9 @@ from ...checkpoint.loading import Checkpoint
 from ...data.batches import id_limits, needed_feeds
 from ...errors import InputError
 from ...formats.tensors import Array
-from ...partition.fleet.plan import SHARE
-from ...partition.fleet.split import FleetSplit
-from ...partition.folder import read_fleet_split
+from ...partition.fleet.fleet_plan import SHARE
+from ...partition.fleet.fleet_split import FleetSplit
+from ...partition.split_folder import read_fleet_split
 from ...passes.rates import filled_numbers
 from ...progress import Progress
 from ..backend import Backend, Step, Workload

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ...errors import InputError
-from ...partition.fleet.plan import FleetPlan, host_and_port, parse_endpoints
+from ...partition.fleet.fleet_plan import FleetPlan, host_and_port, parse_endpoints
 
 _ROLE = "TRAINING_ROLE"
 _ENDPOINTS = "PADDLE_PSERVERS_IP_PORT_LIST"

@@ -10,7 +10,7 @@ from ...formats.tensors import Array
 from ...ir.dataflow import touched, written
 from ...ir.edit import copy_program
 from ...ir.model import Block, Cell, Op, Program, Value
-from ...partition.fleet.plan import FleetPlan, FleetTable
+from ...partition.fleet.fleet_plan import FleetPlan, FleetTable
 from ...partition.fleet.remote_ops import LOOKUP, PUSH, SEND
 from ..tables import Push, RowCache, TableClient, Tensors, tables_of
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from ...errors import RunError
-from ...partition.fleet.plan import host_and_port
+from ...partition.fleet.fleet_plan import host_and_port
 
 _LOOPBACK = "127.0.0.1"
 _CONNECT_SECONDS = 5

@@ -9,8 +9,8 @@ import numpy as np
 
 from ...execution.session import load_paddle
 from ...formats.tensors import Array
-from ...partition.fleet.plan import FleetTable, host_and_port
-from ...partition.fleet.split import FleetSplit
+from ...partition.fleet.fleet_plan import FleetTable, host_and_port
+from ...partition.fleet.fleet_split import FleetSplit
 from ...partition.fleet.table_config import table_config
 from ...partition.placement import Shard
 from ..seeds import Seeds

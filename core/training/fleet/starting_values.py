@@ -6,8 +6,8 @@ from ...execution.session import Session
 from ...formats.tensors import Array
 from ...ir.dtypes import FP32
 from ...ir.model import Cell, Value
-from ...partition.fleet.plan import FleetTable
-from ...partition.fleet.split import FleetSplit
+from ...partition.fleet.fleet_plan import FleetTable
+from ...partition.fleet.fleet_split import FleetSplit
 from ...partition.placement import Shard
 from ...partition.plan import TRAINER, server_role
 from ..seeds import Seeds

@@ -9,9 +9,9 @@ from ...data.batches import Batch
 from ...errors import InputError
 from ...execution.failures import blaming_data
 from ...formats.tensors import Array
-from ...partition.fleet.plan import SHARE
+from ...partition.fleet.fleet_plan import SHARE
+from ...partition.fleet.fleet_split import FleetSplit
 from ...partition.fleet.remote_ops import LOOKUP
-from ...partition.fleet.split import FleetSplit
 from ...partition.plan import TRAINER
 from ..backend import Step, Workload
 from ..evaluator import ScoreFetcher, batch_samples

@@ -13,9 +13,9 @@ from ...formats.tensors import Array
 from ...ir.dataflow import upstream
 from ...ir.edit import feeds_as_inputs, remove_ops
 from ...ir.model import Program
+from ...partition.embeddings import LOOKUP_GRADIENTS, Embedding
 from ...partition.plan import TRAINER, Lookup, Placement
-from ...partition.ray.trainer_program import read_slots
-from ...partition.tables import LOOKUP_GRADIENTS, Embedding
+from ...partition.servers.trainer_program import read_slots
 from ...passes.counters import spare_counters
 from ...passes.rates import last_values
 from .stores import HashStores, StoreSettings

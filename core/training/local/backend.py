@@ -13,8 +13,8 @@ from ...data.batches import id_limits, needed_feeds
 from ...data.position import Mark
 from ...formats.tensors import Array
 from ...ir.dtypes import FP32, LOW
+from ...partition.embeddings import find_tables
 from ...partition.plan import TRAINER, Placement
-from ...partition.tables import find_tables
 from ...passes.masters import master_names
 from ...passes.state import constants
 from ..backend import Backend, Batches, Step, Workload

@@ -1,7 +1,7 @@
 """Which back end steps a split for Ray."""
 
-from ...partition.cut.split import CutSplit
-from ...partition.federated.split import FederatedSplit
+from ...partition.cut.cut_split import CutSplit
+from ...partition.federated.federated_split import FederatedSplit
 from ...partition.split import Split
 from ..options import TrainOptions
 from .backend import RayBackend

@@ -3,10 +3,10 @@
 import math
 
 from ...errors import InputError
-from ...partition.federated.plan import FederatedPlan
-from ...partition.folder import read_split
+from ...partition.federated.federated_plan import FederatedPlan
 from ...partition.plan import TRAINER
 from ...partition.split import Split
+from ...partition.split_folder import read_split
 from ...progress import Progress
 from ..comparison import Subject, TrainingTrial, compare
 from ..deviations import TrainingComparison

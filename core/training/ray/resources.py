@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from ...errors import InputError, RunError, did_you_mean
-from ...partition.cut.plan import CutPlan
+from ...partition.cut.cut_plan import CutPlan
 from ...partition.plan import TRAINER, SplitPlan
 from ...validation import byte_size
 

@@ -8,7 +8,7 @@ from ampify.core import ops
 from ampify.core.analysis.graph import analyse
 from ampify.core.formats.programs import read_program, serialise_program
 from ampify.core.ir.build import Builder
-from ampify.core.partition.folder import read_split
+from ampify.core.partition.split_folder import read_split
 
 from support.paths import SUFFIX, training_programs
 from support.running import run_program

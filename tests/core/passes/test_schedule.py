@@ -6,7 +6,7 @@ import pytest
 from ampify import core
 from ampify.core.execution.session import load_paddle
 from ampify.core.formats.programs import read_program
-from ampify.core.partition.folder import read_split
+from ampify.core.partition.split_folder import read_split
 from ampify.core.passes.schedule import parse_schedule, recorded_schedule
 
 from support.paths import SUFFIX, training_programs

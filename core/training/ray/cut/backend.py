@@ -18,7 +18,7 @@ from ....data.schema import Schema
 from ....formats.programs import serialise_program
 from ....formats.tensors import Array
 from ....ir.model import Cell
-from ....partition.cut.split import CutSplit
+from ....partition.cut.cut_split import CutSplit
 from ....partition.plan import TRAINER
 from ...backend import Batches, LostError, Step, Workload
 from ...evaluator import ScoreFetcher

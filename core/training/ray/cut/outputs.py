@@ -8,7 +8,7 @@ from ....ir.build import Builder
 from ....ir.dataflow import touched, upstream
 from ....ir.edit import Copier, remove_ops
 from ....ir.model import Op, Program, Value
-from ....partition.cut.split import CutSplit
+from ....partition.cut.cut_split import CutSplit
 from ....passes.pruning import forward_pass
 from .turns import fetch_ops
 

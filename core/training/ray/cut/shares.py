@@ -10,7 +10,7 @@ from ....execution.session import Tensor
 from ....formats.arrays import Lod
 from ....formats.tensors import Array
 from ....ir.model import Value
-from ....partition.cut.plan import Cut
+from ....partition.cut.cut_plan import Cut
 from ...tables import Push, Tensors
 from .messages import Dispatch
 

@@ -22,7 +22,7 @@ from ....formats.arrays import Lod, values_of
 from ....formats.tensors import Array, numpy_dtype
 from ....ir.dtypes import LOW
 from ....ir.model import Value
-from ....partition.cut.plan import CutPlan
+from ....partition.cut.cut_plan import CutPlan
 from ....passes.serving import restore_fp32
 from ....passes.state import constants
 from ...backend import Batches, Workload

@@ -12,7 +12,7 @@ from ....checkpoint.pieces import KeyedEntry, PieceEntry
 from ....data.position import Mark
 from ....errors import InputError, RunError, listed
 from ....formats.tensors import Array
-from ....partition.federated.split import FederatedSplit
+from ....partition.federated.federated_split import FederatedSplit
 from ....partition.plan import TRAINER, server_role
 from ...backend import Batches, LostError, Step, Workload
 from ...hashed.store import HashStore

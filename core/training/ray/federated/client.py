@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ....checkpoint.loading import Checkpoint
 from ....checkpoint.pieces import KeyedRows, Piece, write_pieces
 from ....data.position import Mark
-from ....partition.federated.plan import FederatedPlan
+from ....partition.federated.federated_plan import FederatedPlan
 from ....partition.plan import LOCAL, TRAINER
 from ...backend import Batches, Step, Workload
 from ...hashed.store import HashStore

@@ -7,7 +7,7 @@ import numpy as np
 
 from ....formats.tensors import Array
 from ....ir.dtypes import FP32
-from ....partition.federated.plan import FederatedPlan
+from ....partition.federated.federated_plan import FederatedPlan
 from ....partition.plan import Placement
 from ...hashed.stores import HashStores
 from ...tables import Push, RowCache, Table, Tensors

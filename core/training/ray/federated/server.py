@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from ....formats.tensors import Array
-from ....partition.federated.plan import REMOTE, FederatedPlan
+from ....partition.federated.federated_plan import REMOTE, FederatedPlan
 from ...hashed.stores import HashStores
 from ..server import Server
 from ..store import Store

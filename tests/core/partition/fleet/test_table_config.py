@@ -1,4 +1,4 @@
-from ampify.core.partition.fleet.plan import FleetPlan, FleetTable, Rule
+from ampify.core.partition.fleet.fleet_plan import FleetPlan, FleetTable, Rule
 from ampify.core.partition.fleet.table_config import table_config
 
 

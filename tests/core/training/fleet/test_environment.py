@@ -1,7 +1,7 @@
 import pytest
 
 from ampify.core.errors import InputError
-from ampify.core.partition.fleet.plan import FleetPlan
+from ampify.core.partition.fleet.fleet_plan import FleetPlan
 from ampify.core.training.fleet.environment import NamedRole, named_role
 
 ROLES = {"mode": "sync", "servers": 2, "trainers": 2, "k_steps": 1, "endpoints": ("a:1", "b:1")}

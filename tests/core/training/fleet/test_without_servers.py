@@ -1,6 +1,6 @@
 import pytest
 
-from ampify.core.partition.folder import read_fleet_split
+from ampify.core.partition.split_folder import read_fleet_split
 
 from support.command import ampify
 from support.fleet import HAS_SERVERS, convert, programs_of

@@ -6,8 +6,8 @@ from ...errors import InputError
 from ...ir.build import Builder
 from ...ir.conventions import conventions
 from ...ir.model import Program
-from .cutter import Cutter
-from .split import CutSplit
+from ..cut.cut_split import CutSplit
+from ..cut.cutter import Cutter
 
 # The first pairs parameters with gradients, and the second quotes the model's source.
 _TELLING = ("op_role_var", "op_callstack")

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from ..plan import LOCAL, TRAINER, gradient_feed, server_role
-from ..ray.split import RaySplit
-from .plan import REMOTE, FederatedPlan
+from ..servers.server_split import ServerSplit
+from .federated_plan import REMOTE, FederatedPlan
 
 
-class FederatedSplit(RaySplit):
+class FederatedSplit(ServerSplit):
     plan: FederatedPlan
 
     def received(self, server: int) -> list[set[str]]:

@@ -8,8 +8,8 @@ from ...ir.conventions import conventions
 from ...ir.dataflow import touched, upstream, with_blocks, written
 from ...ir.edit import Copier, empty_like
 from ...ir.model import Op, Program, Value
+from ..embeddings import ROW_PLUMBING, open_height
 from ..plan import gradient_feed, rows_feed
-from ..tables import ROW_PLUMBING, open_height
 from .update import Update, norm_ops
 
 Shapes = Mapping[str, tuple[int, ...]]

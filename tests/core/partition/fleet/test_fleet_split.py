@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from ampify.core import inspect
 from ampify.core.errors import InputError
-from ampify.core.partition.folder import read_fleet_split
+from ampify.core.partition.split_folder import read_fleet_split
 
 from support.damage import damaged_json, fuzzing
 from support.fleet import convert

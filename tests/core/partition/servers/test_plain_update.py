@@ -7,7 +7,7 @@ from ampify import core
 from ampify.core.analysis.graph import analyse
 from ampify.core.formats.programs import serialise_program
 from ampify.core.ir.build import Builder
-from ampify.core.partition.folder import read_split
+from ampify.core.partition.split_folder import read_split
 
 from support.paths import training_programs
 from support.splitting import INIT, split, train_here

@@ -12,12 +12,12 @@ from ...options import ConvertOptions
 from ...passes.pipeline import TrainingProgram
 from ..placement import Shard
 from ..plan import LOCAL, TRAINER, Placement, SplitPlan, server_role
-from ..ray.server_programs import merge_program
-from ..ray.splitter import AnalysedMain, prepare, split_prepared, update_programs, whole_on
+from ..servers.planner import AnalysedMain, prepare, split_prepared, update_programs, whole_on
+from ..servers.server_programs import merge_program
 from ..split import Outcome
-from ..startup import Startup
-from .plan import REMOTE, FederatedPlan, Federation
-from .split import FederatedSplit
+from ..startup_parts import Startup
+from .federated_plan import REMOTE, FederatedPlan, Federation
+from .federated_split import FederatedSplit
 
 
 def split_federated(trainings: Sequence[TrainingProgram]) -> Outcome:

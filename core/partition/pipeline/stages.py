@@ -10,7 +10,7 @@ from ...errors import InputError
 from ...ir.dataflow import touched, upstream, with_blocks, written
 from ...ir.model import Op, Program, Value
 from ...options import Region
-from .owners import Owners, makers
+from ..cut.owners import Owners, makers
 
 _CPU = "cpu"
 # These pool or pack the rows that were looked up, so that fewer tensors cross after them.

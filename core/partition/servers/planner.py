@@ -21,15 +21,15 @@ from ...passes.rates import filled_numbers
 from ...passes.scaling import VARIABLES, create_scaler, unless, update_scale
 from ...passes.state import State
 from ...passes.training import RATES, lower
+from ..auto_mode import estimate, not_sgd
+from ..embeddings import Embedding, find_tables
 from ..hashed.finding import HashTable, check_globs, find_hash_tables, hashing_note, slow_update
 from ..hashed.spec import Hashing
-from ..modes import estimate, not_sgd
 from ..placement import Demand, Shard, place
 from ..plan import LOCAL, OVERFLOW_FEED, TRAINER, Mode, Placement, SplitPlan, Task, server_role
 from ..split import Outcome
-from ..startup import Startup
-from ..tables import Embedding, find_tables
-from .caching import plan_cache
+from ..startup_parts import Startup
+from .cached_tables import plan_cache
 from .plain_update import (
     detach_statistics,
     drop_feeds_and_fetches,
@@ -39,10 +39,10 @@ from .plain_update import (
     unmerge_optimizers,
 )
 from .server_programs import Shapes, merge_program, norm_name, norms_program, update_program
-from .split import RaySplit
+from .server_split import ServerSplit
 from .trainer_program import densify, localise, return_gradients
 from .update import Update, analyse_update, unsound
-from .wire import with_wires
+from .wire_dtypes import with_wires
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class AnalysedMain:
         return self.training.main
 
 
-def split_for_ray(trainings: Sequence[TrainingProgram]) -> Outcome:
+def split_for_servers(trainings: Sequence[TrainingProgram]) -> Outcome:
     for training in trainings:
         prepare(training)
     return split_prepared(trainings)
@@ -71,7 +71,7 @@ def prepare(training: TrainingProgram) -> None:
 def split_prepared(
     trainings: Sequence[TrainingProgram],
     homes: Mapping[str, int] | None = None,
-    arrange: Callable[[SplitPlan, list[AnalysedMain], Startup], RaySplit] | None = None,
+    arrange: Callable[[SplitPlan, list[AnalysedMain], Startup], ServerSplit] | None = None,
 ) -> Outcome:
     """`homes` puts each parameter whole on one server: the first, unless it names another.
 
@@ -235,8 +235,8 @@ def whole_on(server: int, parameter: Placement) -> Placement:
     return structs.replace(parameter, shards=(Shard(server, 0, height),))
 
 
-def _on_servers(plan: SplitPlan, mains: list[AnalysedMain], startup: Startup) -> RaySplit:
-    return RaySplit(plan, dict(_updaters(plan, mains, startup, mains[0].training.options)))
+def _on_servers(plan: SplitPlan, mains: list[AnalysedMain], startup: Startup) -> ServerSplit:
+    return ServerSplit(plan, dict(_updaters(plan, mains, startup, mains[0].training.options)))
 
 
 def _updaters(

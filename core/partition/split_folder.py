@@ -9,19 +9,19 @@ from ..errors import InputError
 from ..files.inputs import read_bounded
 from ..formats.folders import CLUSTER_NAME, is_split
 from ..formats.programs import read_program
-from .cut.plan import CutPlan
-from .cut.split import CutSplit
-from .federated.plan import FederatedPlan
-from .federated.split import FederatedSplit
-from .fleet.plan import FleetPlan
-from .fleet.split import FleetSplit
+from .cut.cut_plan import CutPlan
+from .cut.cut_split import CutSplit
+from .federated.federated_plan import FederatedPlan
+from .federated.federated_split import FederatedSplit
+from .fleet.fleet_plan import FleetPlan
+from .fleet.fleet_split import FleetSplit
 from .plan import SplitPlan
-from .ray.split import RaySplit
+from .servers.server_split import ServerSplit
 from .split import Split
 
 _RUNTIMES: dict[str, type[SplitPlan]] = {"ray": SplitPlan, "fleet": FleetPlan}
 _SPLITS: dict[type[SplitPlan], type[Split]] = {
-    SplitPlan: RaySplit,
+    SplitPlan: ServerSplit,
     FleetPlan: FleetSplit,
     CutPlan: CutSplit,
     FederatedPlan: FederatedSplit,

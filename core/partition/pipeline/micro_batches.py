@@ -1,7 +1,7 @@
 """Whether a step in micro-batches is the step of the whole batch."""
 
 from ...errors import InputError
-from .split import CutSplit
+from ..cut.cut_split import CutSplit
 
 _OVER_THE_BATCH = ("batch_norm", "data_norm")
 

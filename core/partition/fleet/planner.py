@@ -17,19 +17,19 @@ from ...passes.plain import plain_form
 from ...passes.rates import filled_numbers, refuse_zero_rate
 from ...passes.schedule import COUNTER, Schedule, parse_schedule, scheduled_rate
 from ...passes.state import State
-from .. import modes
+from .. import auto_mode
+from ..embeddings import Embedding, find_tables
 from ..plan import TRAINER, Mode, server_role
 from ..split import Outcome
-from ..startup import Startup
-from ..tables import Embedding, find_tables
-from . import updates
-from .embeddings import check_complete, unhonoured
-from .plan import SHARE, FleetPlan, FleetTable, Rule, default_endpoints, parse_endpoints
+from ..startup_parts import Startup
+from . import server_rules
+from .fleet_plan import SHARE, FleetPlan, FleetTable, Rule, default_endpoints, parse_endpoints
+from .fleet_split import FleetSplit
+from .remote_lookups import check_complete, unhonoured
 from .remote_ops import listen
-from .split import FleetSplit
+from .server_rules import refusal
 from .table_config import MOST_MESSAGE_BYTES
-from .trainer_program import TrainerRewrite
-from .updates import refusal
+from .trainer_rewrite import TrainerRewrite
 
 # The servers count updates by descending along -1 at this rate.
 _COUNTING = Rule("sgd", 1.0)
@@ -65,12 +65,14 @@ def split_for_fleet(trainings: Sequence[TrainingProgram]) -> Outcome:
     startup, schedule = Startup(started), _schedule(options)
     parameters = _trained(graph)
     rates = _stored_rates(graph, started, options)
-    rules = {name: updates.rule_for(parameter, rates) for name, parameter in parameters.items()}
-    estimate = modes.estimate([graph], options.trainer_memory)
+    rules = {
+        name: server_rules.rule_for(parameter, rates) for name, parameter in parameters.items()
+    }
+    estimate = auto_mode.estimate([graph], options.trainer_memory)
     mode = estimate.mode if options.mode == "auto" else options.mode
-    treatment = updates.treatment(graph, list(parameters.values()))
+    treatment = server_rules.treatment(graph, list(parameters.values()))
     if mode == "sync" and options.trainers > 1:
-        updates.check_commutes_with_mean(treatment, graph)
+        server_rules.check_commutes_with_mean(treatment, graph)
     warnings = training.warnings
     warnings += _adam_warnings(rules, mode, schedule)
     embeddings, whole = _embeddings(main, graph, startup)

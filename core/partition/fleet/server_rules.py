@@ -8,7 +8,7 @@ from ...errors import InputError
 from ...ir.dataflow import touched, upstream, written
 from ...ir.dtypes import FP32
 from ...ir.model import Op, Value
-from .plan import Rule
+from .fleet_plan import Rule
 
 _OPTIMIZERS = {"sgd": "sgd", "adam": "adam", "merged_adam": "adam"}
 _ADAM_SETTINGS = ("beta1", "beta2", "epsilon")

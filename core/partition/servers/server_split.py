@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from ...ir.model import Op, Program, Value
+from ..embeddings import padding_row
 from ..placement import Shard
 from ..plan import (
     LOCAL,
@@ -17,10 +18,9 @@ from ..plan import (
     server_role,
 )
 from ..split import Split
-from ..tables import padding_row
 
 
-class RaySplit(Split):
+class ServerSplit(Split):
     @cached_property
     def _stored(self) -> list[dict[str, Value]]:
         return [self.startup(server_role(n)).persistables() for n in range(self.plan.servers)]

@@ -12,19 +12,19 @@ from ...ir.edit import Copier, drop_unread_inputs
 from ...ir.model import Op, Program, Value
 from ...options import ConvertOptions
 from ...passes.pipeline import TrainingProgram
+from ..embeddings import find_tables
+from ..parties.party_ops import own_by_party
+from ..parties.secrecy import forget_others
+from ..pipeline.micro_batches import check_micro_batches
+from ..pipeline.stages import named_stages, own_by_stage
 from ..plan import TRAINER, Task
-from ..ray.splitter import prepare, split_prepared
+from ..servers.planner import prepare, split_prepared
 from ..split import Outcome, Split
-from ..startup import Startup
-from ..tables import find_tables
+from ..startup_parts import Startup
+from .cut_plan import Crossing, Cut, CutPlan, Part
+from .cut_split import CutSplit
 from .cutter import Cutter, Transfer
-from .micro_batches import check_micro_batches
 from .owners import Owners, own_backward, own_the_rest
-from .parties import own_by_party
-from .plan import Crossing, Cut, CutPlan, Part
-from .secrecy import forget_others
-from .split import CutSplit
-from .stages import named_stages, own_by_stage
 
 
 def split_and_cut(trainings: Sequence[TrainingProgram]) -> Outcome:

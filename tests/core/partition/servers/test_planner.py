@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from ampify import core
 from ampify.core.formats.programs import read_program, serialise_program
-from ampify.core.partition.folder import read_split
 from ampify.core.partition.placement import Demand, place
+from ampify.core.partition.split_folder import read_split
 from ampify.core.passes.rates import last_values
 
 from support.command import ampify

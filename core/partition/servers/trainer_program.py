@@ -11,8 +11,8 @@ from ...ir.model import Op, Program, Value
 from ...passes.pipeline import TrainingProgram
 from ...passes.scaling import VARIABLES, batch_statistics, scale_seeds, unscale
 from ...passes.snapshot import Snapshot
+from ..embeddings import LOOKUP_GRADIENTS, Embedding, gradient_makers, open_height, padding_row
 from ..plan import Lookup
-from ..tables import LOOKUP_GRADIENTS, Embedding, gradient_makers, open_height, padding_row
 from .update import unsound
 
 LOSS_OUTPUT = "ampify.loss"

@@ -10,8 +10,8 @@ from ...ir.dataflow import readers
 from ...ir.dtypes import FP32, LARGEST, SMALLEST_NORMAL
 from ...passes.counters import counter_readers
 from ...passes.pipeline import TrainingProgram
+from ..embeddings import lookups_of
 from ..plan import Placement, Wire
-from ..tables import lookups_of
 
 
 def with_wires(

@@ -4,8 +4,8 @@ from ..ir.build import Builder
 from ..ir.dataflow import upstream
 from ..ir.edit import Copier
 from ..ir.model import Cell, Program, Value
+from .fleet.fleet_split import FleetSplit
 from .fleet.remote_ops import LOOKUP
-from .fleet.split import FleetSplit
 from .plan import TRAINER
 from .split import Split
 

@@ -8,8 +8,8 @@ from ...ir.build import Builder
 from ...ir.dtypes import FP32
 from ...ir.model import Op, Program, Value
 from ...passes.counters import counter_readers
-from ..tables import SUMS, Embedding, lookups_of
-from .plan import FleetTable
+from ..embeddings import SUMS, Embedding, lookups_of
+from .fleet_plan import FleetTable
 from .remote_ops import LOOKUP, NO_PADDING, look_up
 
 _INT64 = "int64"

@@ -6,12 +6,12 @@ from functools import cached_property
 from ...ir.edit import Copier
 from ...ir.model import Program, Value
 from ..plan import TRAINER
-from ..ray.split import RaySplit
+from ..servers.server_split import ServerSplit
+from .cut_plan import CutPlan, Part
 from .joining import joined, side_by_side
-from .plan import CutPlan, Part
 
 
-class CutSplit(RaySplit):
+class CutSplit(ServerSplit):
     """Asked for the trainer's programs or a party's server's, it gives those of `uncut`."""
 
     plan: CutPlan
@@ -22,10 +22,10 @@ class CutSplit(RaySplit):
     def mains_of_parts(self) -> list[Program]:
         return [self.program(part.name, "main") for part in self.plan.cut.parts]
 
-    def side(self, part: Part) -> RaySplit:
+    def side(self, part: Part) -> ServerSplit:
         """The split in which this part is the trainer, and is fed what it receives."""
         files = self.plan.uncut_files(part.name).items()
-        return RaySplit(self.plan.uncut(part), {name: self.programs[own] for name, own in files})
+        return ServerSplit(self.plan.uncut(part), {name: self.programs[own] for name, own in files})
 
     def feeds_of(self, part: Part) -> dict[str, Value]:
         received = self.plan.cut.received_by(part.name)
@@ -36,7 +36,7 @@ class CutSplit(RaySplit):
         return joined(self.plan, self.mains_of_parts())
 
     @cached_property
-    def uncut(self) -> RaySplit:
+    def uncut(self) -> ServerSplit:
         """The same job with one trainer in place of the parts."""
         plan, parts = self.plan, self.plan.cut.parts
         files = (item for role in plan.roles for item in plan.uncut_files(role.name).items())
@@ -47,7 +47,7 @@ class CutSplit(RaySplit):
             if own:
                 each = [self.program(part.name, stem) for part in own]
                 programs[plan.file(TRAINER, stem)] = side_by_side(each)
-        return RaySplit(plan.uncut(), programs)
+        return ServerSplit(plan.uncut(), programs)
 
     def mismatches(self) -> Iterator[str]:
         plan = self.plan

@@ -11,7 +11,7 @@ from ...ir.dataflow import touched, upstream, written
 from ...ir.model import Op, Program, Value
 from ...ir.ports import has_trait
 from ...validation import expanded_range
-from .owners import Owners, makers
+from ..cut.owners import Owners, makers
 
 # Beside the ops that only move elements, these leave a feed's values plain to see.
 _TRANSPARENT = ("cast", "scale", "share_data")

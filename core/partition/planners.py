@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from ..passes.pipeline import TrainingProgram
-from .cut.splitter import split_and_cut
-from .federated.splitter import split_federated
-from .fleet.splitter import split_for_fleet
-from .ray.splitter import split_for_ray
+from .cut.planner import split_and_cut
+from .federated.planner import split_federated
+from .fleet.planner import split_for_fleet
+from .servers.planner import split_for_servers
 from .split import Outcome
 
-_SPLITTERS = {"ray": split_for_ray, "fleet": split_for_fleet}
+_SPLITTERS = {"ray": split_for_servers, "fleet": split_for_fleet}
 
 
 def split_programs(trainings: Sequence[TrainingProgram]) -> Outcome:

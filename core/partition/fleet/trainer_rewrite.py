@@ -8,11 +8,11 @@ from ...ir.build import BACKWARD, FORWARD, Builder
 from ...ir.dtypes import FP32
 from ...ir.edit import drop_unread_inputs
 from ...ir.model import ADDED_SCOPE, Op, Value
-from ..tables import ROW_PLUMBING, Embedding
-from .embeddings import LookupRewriter, RowGradient, joined, merged, row_gradient
-from .plan import FleetPlan
+from ..embeddings import ROW_PLUMBING, Embedding
+from .fleet_plan import FleetPlan
+from .remote_lookups import LookupRewriter, RowGradient, joined, merged, row_gradient
 from .remote_ops import push_rows, send
-from .updates import applied_gradient
+from .server_rules import applied_gradient
 
 
 class TrainerRewrite:

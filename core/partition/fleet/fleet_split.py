@@ -10,8 +10,8 @@ from ...passes.schedule import COUNTER
 from ..placement import Shard
 from ..plan import TRAINER, Placement, server_role
 from ..split import Split
-from .embeddings import ids_looked_up
-from .plan import FleetPlan, FleetTable
+from .fleet_plan import FleetPlan, FleetTable
+from .remote_lookups import ids_looked_up
 from .remote_ops import DISTRIBUTED_MODES, LISTEN, LOOKUP, PUSH, SEND
 from .table_config import CONFIG_NAME, table_config
 

@@ -1,0 +1,1 @@
+"""Pipeline stages: `--heter` cuts the trainer by device, and steps it in micro-batches."""

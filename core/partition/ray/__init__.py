@@ -1,1 +1,0 @@
-"""The split for ampify's own servers, which run the program's own update, hosted on Ray."""

@@ -1,0 +1,1 @@
+"""Trainers and parameter servers, where the servers run the program's own update."""
