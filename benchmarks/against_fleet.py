@@ -20,8 +20,8 @@ import numpy as np
 from click_data import BATCH, SLOT_ORDER, samples, write_multislot
 from measure import AMPIFY, compile_ampify, print_table, run
 
-from ampify.core.training.auc import Auc, by_label
 from ampify.core.training.fleet.network import free_endpoints
+from ampify.core.training.metrics.auc import Auc, by_label
 
 MODEL = Path(__file__).with_name("slots_model.py")
 SERVERS = TRAINERS = 2

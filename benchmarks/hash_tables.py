@@ -13,7 +13,7 @@ from measure import print_table
 from ampify.core.partition.hashed.spec import Hashing, Initialiser
 from ampify.core.partition.placement import Shard
 from ampify.core.partition.plan import Placement
-from ampify.core.training.hashed.store import HashStore
+from ampify.core.tables.hash_shard import HashStore
 
 WIDTH, BATCH, LOOKUPS = 8, 10_000, 5_000_000
 # An odd factor gives distinct numbers distinct keys, all over the 64 bits.

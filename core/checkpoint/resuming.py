@@ -8,7 +8,7 @@ from ..formats.tensors import Array
 from ..passes.masters import master_names
 from ..passes.scaling import VARIABLES
 from ..report.units import counted
-from ..training.backend import Backend
+from ..training.job import Backend
 from ..training.options import TrainOptions
 from .init_files import no_hash_table
 from .loading import Checkpoint

@@ -12,7 +12,7 @@ from ..errors import InputError
 from ..formats.arrays import ArrayFile
 from ..formats.tensors import Array
 from ..partition.plan import Placement
-from ..training.hashed.ledger import AGE, CLICKS, OLDEST, SHOWS
+from ..tables.eviction import AGE, CLICKS, OLDEST, SHOWS
 from .parameter_files import is_finite
 from .pieces import KeyedRows
 

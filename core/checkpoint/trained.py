@@ -14,10 +14,10 @@ from ..formats.tensors import Array, numpy_dtype
 from ..ir.model import Value
 from ..partition.placement import Shard
 from ..partition.plan import Placement, SplitPlan
-from ..training.hashed.ledger import slices
-from ..training.hashed.store import HashStore
-from ..training.hashed.stores import HashStores, StoreSettings, seed_of
-from ..training.hashed.upkeep import load_rows
+from ..tables.eviction import slices
+from ..tables.hash_shard import HashStore
+from ..tables.stores import HashStores, StoreSettings, seed_of
+from ..training.upkeep import load_rows
 from .init_files import Init, no_hash_table, read_inits
 from .loading import Checkpoint
 from .migrations import WholeCheckpoint

@@ -36,7 +36,7 @@ from ..passes.served_tables import look_up_keys
 from ..passes.serving import make_servable, restore_fp32
 from ..report.units import counted
 from ..targets.check import type_faults
-from ..training.local.model import load_model
+from ..training.model_files import load_model
 from ..validation import names_in_order
 
 _STEM, _WEIGHTS = "inference", "inference.pdiparams"

@@ -16,14 +16,14 @@ from ..checkpoint.run_folder import write_checkpoint
 from ..execution.stopping import stop_request
 from ..progress import Advance, Progress
 from ..report.units import counted
-from .backend import Backend, LostError, Workload
-from .evaluation import EvalData
-from .hashed.stores import StoreSettings
-from .hashed.upkeep import Upkeep
-from .history import History
-from .monitor import Monitor
+from ..tables.stores import StoreSettings
+from .job import Backend, LostError, Workload
+from .metrics.evaluation import EvalData
+from .metrics.history import History
+from .metrics.monitor import Monitor
 from .options import TrainOptions
 from .result import Details, TrainResult
+from .upkeep import Upkeep
 
 # How long a job that is asked to stop waits for its step, beyond the length of the last one.
 _PATIENCE_SECONDS = 20

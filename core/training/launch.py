@@ -11,11 +11,11 @@ from ..partition.split import Split
 from ..partition.split_folder import read_split
 from ..progress import Progress
 from .driver import Driver
-from .local.backend import LocalBackend
-from .local.model import load_model
-from .local.standalone import StandaloneTrainer
+from .model_files import load_model
 from .options import TrainOptions
 from .result import TrainResult
+from .roles.standalone import StandaloneTrainer
+from .strategies.one_process import LocalBackend
 from .tuning import choose_matmul_kernels
 
 _OF_RAY, _OF_FLEET = ("address", "max_restarts", "resources"), ("launch_barrier", "timeout")
@@ -35,7 +35,7 @@ def launch(folder: Path, options: TrainOptions, progress: Progress) -> TrainResu
         return _in_one_process(folder, options, progress)
     # A split's back end is imported on demand: it is large, and some of it loads only on Unix.
     if isinstance(split, FleetSplit):
-        from .fleet.backend import train_on_fleet
+        from .fleet.fleet_strategy import train_on_fleet
 
         return train_on_fleet(split, options, progress)
     if options.among(*_OF_FLEET):
@@ -56,9 +56,9 @@ def _in_one_process(folder: Path, options: TrainOptions, progress: Progress) -> 
 
 
 def _on_ray(split: Split, options: TrainOptions, progress: Progress) -> TrainResult:
-    from .ray.actors import RayHost, connected
-    from .ray.choice import split_backend
-    from .ray.resources import demands_of
+    from .hosts.ray_actors import RayHost, connected
+    from .hosts.ray_resources import demands_of
+    from .strategies.choice import split_backend
 
     demands = demands_of(split.plan, options.device, options.resources or ())
     backend = split_backend(split, RayHost(options.address, demands), options)

@@ -7,12 +7,12 @@ from ampify.core.formats.folders import is_split
 from ampify.core.partition.split_folder import read_split
 from ampify.core.progress import Progress
 from ampify.core.training.driver import Driver
-from ampify.core.training.local.backend import LocalBackend
-from ampify.core.training.local.model import load_model
-from ampify.core.training.local.standalone import StandaloneTrainer
+from ampify.core.training.hosts.host import OneProcess
+from ampify.core.training.model_files import load_model
 from ampify.core.training.options import TrainOptions
-from ampify.core.training.ray.choice import split_backend
-from ampify.core.training.ray.hosting import OneProcess
+from ampify.core.training.roles.standalone import StandaloneTrainer
+from ampify.core.training.strategies.choice import split_backend
+from ampify.core.training.strategies.one_process import LocalBackend
 
 from .paths import ROOT, SAMPLES, SUFFIX, training_programs
 

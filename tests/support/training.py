@@ -6,8 +6,8 @@ from ampify import core
 from ampify.core.checkpoint.parameter_files import read_init
 from ampify.core.data.batches import needed_feeds, open_data
 from ampify.core.formats.programs import read_program
-from ampify.core.training.local.model import load_model
-from ampify.core.training.local.standalone import StandaloneTrainer
+from ampify.core.training.model_files import load_model
+from ampify.core.training.roles.standalone import StandaloneTrainer
 
 from .paths import training_file, training_programs
 

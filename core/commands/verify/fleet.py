@@ -9,7 +9,7 @@ from ...ir.model import Program
 from ...partition.fleet.fleet_plan import FleetPlan
 from ...partition.split_folder import read_fleet_split
 from ...report.verdict import Verdict
-from ...training.fleet.comparison import compare_with_fleet
+from ...verification.training.fleet_stand_in import compare_with_fleet
 from .training import judged, training_trial
 from .trial import Trial, folder_type_failures
 

@@ -6,7 +6,7 @@ from ...execution.child import run_in_child
 from ...execution.emulation import uses_low_precision
 from ...partition.split_folder import read_split
 from ...report.verdict import Verdict
-from ...training.ray.comparison import compare_split
+from ...verification.training.splits import compare_split
 from .training import TOLERANCES, judged, training_trial
 from .trial import Trial, folder_type_failures
 

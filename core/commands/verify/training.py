@@ -15,9 +15,9 @@ from ...passes.plain import make_runnable
 from ...passes.schedule import recorded_schedule
 from ...passes.table_optimizer import adopt_table_optimizer
 from ...report.verdict import Verdict
-from ...training.comparison import TrainingTrial
-from ...training.deviations import TrainingComparison
-from ...training.local.comparison import compare_unsplit
+from ...verification.training.deviations import TrainingComparison
+from ...verification.training.replay import TrainingTrial
+from ...verification.training.unsplit import compare_unsplit
 from .trial import Trial, type_failures
 
 _STEPS = 20

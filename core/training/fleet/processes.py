@@ -16,7 +16,7 @@ from ...errors import AmpifyError, RunError
 from ...execution.child import die_with_parent
 from ...execution.failures import SEE_LOG, as_ampify_error, death, log_tail
 from ...formats.tensors import Array
-from ..backend import Step
+from ..job import Step
 
 
 class Saved(NamedTuple):

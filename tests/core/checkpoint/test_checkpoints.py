@@ -5,8 +5,8 @@ import pytest
 
 from ampify import core
 from ampify.core.checkpoint.run_folder import latest_checkpoint
-from ampify.core.training.backend import LostError
-from ampify.core.training.ray.server import Server
+from ampify.core.training.job import LostError
+from ampify.core.training.roles.server import Server
 
 from support.paths import training_file
 from support.splitting import (

@@ -7,8 +7,8 @@ from ampify.core.data.batches import needed_feeds
 from ampify.core.data.seeding import index_limits, seeded_batches
 from ampify.core.formats.programs import read_program
 from ampify.core.options import TARGETS
-from ampify.core.training.local.model import load_model
-from ampify.core.training.local.standalone import StandaloneTrainer
+from ampify.core.training.model_files import load_model
+from ampify.core.training.roles.standalone import StandaloneTrainer
 
 from support.command import ampify
 from support.paths import SAMPLES

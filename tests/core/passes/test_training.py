@@ -9,8 +9,8 @@ from ampify.core.formats.programs import read_program, serialise_program
 from ampify.core.ir.build import BACKWARD, OPTIMIZE, Builder
 from ampify.core.ir.ports import is_gradient, precision
 from ampify.core.targets.check import type_faults
-from ampify.core.training.local.model import load_model
-from ampify.core.training.local.standalone import StandaloneTrainer
+from ampify.core.training.model_files import load_model
+from ampify.core.training.roles.standalone import StandaloneTrainer
 
 from support.in_process import in_process  # noqa: F401
 from support.paths import SUFFIX, corpus_program, training_programs

@@ -1,0 +1,1 @@
+"""Embedding rows: where each lives, and how a step reaches and updates it."""

@@ -1,0 +1,95 @@
+"""Keys with how much, and how lately, each was seen: what eviction goes by."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..formats.tensors import Array
+from .columns import MemoryColumn
+from .key_index import KeyIndex
+from .tallies import counts_shows_clicks
+
+SHOWS, CLICKS, AGE = "@shows", "@clicks", "@age"
+_DTYPES = {SHOWS: np.float64, CLICKS: np.float64, AGE: np.uint16}
+OLDEST = 2**16 - 2
+# What a show without a click adds to the score, as in fleet. A click adds 1.
+_UNCLICKED = 0.1
+_KEYS_AT_ONCE = 2**18
+
+
+class Ageing(NamedTuple):
+    """What the end of a day does."""
+
+    decay: float = 1.0
+    least_score: float | None = None
+    most_days: int | None = None
+
+
+class Ledger:
+    """A key's age is the number of days that have ended since it was last seen."""
+
+    def __init__(self, more: Mapping[str, Any]) -> None:
+        self.index = KeyIndex()
+        self._columns = {name: MemoryColumn(dtype) for name, dtype in {**_DTYPES, **more}.items()}
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, column: str) -> Array:
+        """The column's own memory, until keys are added."""
+        return self._columns[column].values
+
+    def slots(self, keys: Array) -> Array:
+        """Adds those of these distinct keys that it lacks."""
+        slots = self.index.find(keys)
+        slots[slots < 0] = self.add(keys[slots < 0])
+        return slots
+
+    def add(self, keys: Array) -> Array:
+        for column in self._columns.values():
+            column.append(np.zeros(len(keys), np.uint8))
+        return self.index.add(keys)
+
+    def read(self, slots: Array) -> dict[str, Array]:
+        return {name: column.take(slots) for name, column in self._columns.items()}
+
+    def write(self, slots: Array, columns: Mapping[str, Array]) -> None:
+        """Takes the columns that are its own."""
+        for name in columns.keys() & self._columns.keys():
+            self._columns[name].put(slots, columns[name])
+
+    def count(self, slots: Array, tally: Array) -> None:
+        counts, shows, clicks = counts_shows_clicks(tally)
+        self[SHOWS][slots] += shows
+        if clicks.any():
+            self[CLICKS][slots] += clicks
+        self[AGE][slots[counts > 0]] = 0
+
+    def end_day(self, ageing: Ageing) -> Array:
+        """Returns the slots of the keys that are to go."""
+        going = [np.zeros(0, np.int64)]
+        for part in slices(len(self), _KEYS_AT_ONCE):
+            shows, clicks, ages = self[SHOWS][part], self[CLICKS][part], self[AGE][part]
+            shows *= ageing.decay
+            clicks *= ageing.decay
+            goes = ages >= (ageing.most_days or OLDEST + 1)
+            if ageing.least_score is not None:
+                # Rounding must not evict a key whose score is just the least.
+                goes |= _UNCLICKED * (shows - clicks) + clicks < ageing.least_score * (1 - 1e-9)
+            ages[ages < OLDEST] += 1
+            going.append(part.start + np.flatnonzero(goes))
+        return np.concatenate(going)
+
+    def remove(self, slots: Array) -> tuple[Array, Array]:
+        """As `KeyIndex.remove`."""
+        sources, holes = self.index.remove(slots)
+        for column in self._columns.values():
+            column.put(holes, column.take(sources))
+            column.truncate(len(self.index))
+        return sources, holes
+
+
+def slices(count: int, at_once: int) -> Iterator[slice]:
+    """At least one, so that what is empty is written too."""
+    return (slice(start, min(start + at_once, count)) for start in range(0, count or 1, at_once))

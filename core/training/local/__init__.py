@@ -1,1 +1,0 @@
-"""The back end for a program that is not split."""

@@ -1,0 +1,1 @@
+"""What a job measures and shows while it trains."""

@@ -1,0 +1,65 @@
+"""What the trainers have reported in this run, and the warnings that follow from it."""
+
+import math
+from collections.abc import Iterator
+
+from ...errors import CheckError
+from ..job import Step
+
+_STEPS_SHOWN = 5
+
+
+class History:
+    """Each trainer's loss in each step after `first`, and the steps whose update was skipped."""
+
+    def __init__(self, first: int, trainers: int, lockstep: bool) -> None:
+        self.first = self.reached = first
+        self._lockstep = lockstep
+        self._losses: list[dict[int, float]] = [{} for _ in range(trainers)]
+        self.skipped: list[int] = []
+        self._bad_feeds: list[tuple[int, str]] = []
+
+    def add(self, update: list[Step]) -> int:
+        """Returns the number of its step."""
+        own = self._losses[update[0].rank]
+        number = 1 + (self.reached if self._lockstep else self.first + len(own))
+        for step in update:
+            if math.isnan(step.loss) and not step.skipped:
+                raise CheckError(
+                    f"the loss is not finite in step {number:,}, so the job stopped. "
+                    "No checkpoint and no --save file was replaced by that state.",
+                    "Check the data for extreme values, and lower the learning rate.",
+                )
+            self._losses[step.rank][number] = step.loss
+            self._bad_feeds += [(number, step.bad_feed)] if step.bad_feed else []
+        self.reached = max(self.reached, number)
+        if any(step.skipped for step in update):
+            self.skipped.append(number)
+        return number
+
+    def go_back(self, step: int) -> None:
+        self.reached = step
+        self._losses = [{n: loss for n, loss in own.items() if n <= step} for own in self._losses]
+        self.skipped = [number for number in self.skipped if number <= step]
+        self._bad_feeds = [(number, feed) for number, feed in self._bad_feeds if number <= step]
+
+    def counts(self) -> list[int]:
+        return [len(own) for own in self._losses]
+
+    def mean_losses(self) -> list[float]:
+        steps = range(self.first + 1, self.reached + 1)
+        each = ([own[number] for own in self._losses if number in own] for number in steps)
+        return [sum(losses) / len(losses) for losses in each]
+
+    def warnings(self) -> Iterator[str]:
+        bad = sorted(set(self._bad_feeds))
+        for number, feed in bad[:_STEPS_SHOWN]:
+            yield f"step {number:,} was skipped: its batch holds NaN or infinity in {feed}"
+        if more := len(bad[_STEPS_SHOWN:]):
+            yield f"{more:,} more batches were skipped for that reason"
+        updates = self.reached - self.first if self._lockstep else sum(self.counts())
+        if updates and len(self.skipped) == updates > len(self._bad_feeds):
+            yield "every step overflowed and was skipped; try a lower --init-loss-scaling"
+        last = (own.get(self.reached, 0) for own in self._losses)
+        if not all(map(math.isfinite, last)) and self.reached not in dict(bad):
+            yield "the loss is not finite; check the data and the learning rate"

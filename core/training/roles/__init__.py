@@ -1,0 +1,1 @@
+"""The plain objects that run the written programs: trainers and servers."""

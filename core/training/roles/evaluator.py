@@ -1,0 +1,71 @@
+"""What a trainer does to score a batch: beside a training step, or on held-out data."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ...analysis.scoring import ScoreNames, chosen_scorings
+from ...data.batches import Batch
+from ...execution.emulation import Emulation
+from ...execution.failures import blaming_data
+from ...execution.session import Session, Tensor
+from ...formats.arrays import Lod
+from ...formats.tensors import Array
+from ...ir.dataflow import written
+from ...ir.dtypes import LOW
+from ...ir.model import Program, Value
+from ...passes.pruning import forward_pass
+from ...passes.serving import restore_fp32
+from ...passes.state import stored_inputs
+from ..job import Step
+from ..metrics.auc import ClassScores, by_label
+
+
+def batch_samples(batch: Batch) -> int:
+    """Most feeds have a row for each sample, but one may be the same for all."""
+    sizes = Counter(
+        len(given.offsets[0]) - 1 if isinstance(given, Lod) else len(given) if given.ndim else 1
+        for given in batch.values()
+    )
+    return max(sizes, key=lambda size: (sizes[size], size), default=0)
+
+
+class ScoreFetcher:
+    """Fetch `values` with the loss, and give their arrays to `scores`. Without `names`, none."""
+
+    def __init__(self, program: Program, names: ScoreNames | None) -> None:
+        found = [] if names is None else chosen_scorings(program, names)
+        # A score with a column for each of many classes has no AUC, and may be large.
+        self.scorings = [s for s in found if max((s.score.shape or ())[1:][-1:], default=1) <= 2]
+        self.values = [value for s in self.scorings for value in (s.score, s.label)]
+
+    def scores(self, fetched: Sequence[Array]) -> tuple[ClassScores | None, ...]:
+        triples = zip(fetched[::2], fetched[1::2], self.scorings, strict=True)
+        return tuple(by_label(score, label, s.is_logit) for score, label, s in triples)
+
+
+class Evaluator:
+    """The forward pass that `export` writes, in fp32 and in test mode, with its loss.
+
+    It has a session of its own, so that training is not touched. Set the tensors of `stored` in it.
+    """
+
+    def __init__(
+        self, main: Program, loss: Value, fetcher: ScoreFetcher, device: str = "cpu"
+    ) -> None:
+        self._fetcher, self.session = fetcher, Session(device)
+        program = forward_pass(main, [loss, *fetcher.values])
+        low = {feed.name: str(feed.dtype) for feed in program.feeds() if feed.dtype in LOW}
+        restore_fp32(program)
+        self._runnable = Emulation(program, {}, low)
+        self.stored = [value.name for value in stored_inputs(program)]
+        # Such as a counter of the forward passes.
+        self.written = {value.name for op in program.body.ops for value in written(op)}
+
+    def step(self, rank: int, batch: Batch, more: Mapping[str, Tensor] | None = None) -> Step:
+        feeds = dict(self._runnable.tensors({**batch, **(more or {})}.items()))
+        with blaming_data("the evaluation"):
+            loss, *fetched = self.session.run(self._runnable.program, feeds)
+        mean, scores = float(np.mean(loss, dtype=np.float64)), self._fetcher.scores(fetched)
+        return Step(rank, mean, samples=batch_samples(batch), scores=scores)

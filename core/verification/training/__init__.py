@@ -1,0 +1,1 @@
+"""Holds a converted training program to its original, step by step."""

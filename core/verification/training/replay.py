@@ -1,0 +1,233 @@
+"""Steps a conversion, and has the original repeat each step from the same state. Runs in a child.
+
+So rounding cannot compound: a step's gradients are compared, and then the update made from them.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, cycle, islice, tee
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+
+from ...checkpoint.init_files import Init, read_inits
+from ...checkpoint.saved_rows import SavedRows
+from ...data.batches import Batch, BatchSource, open_data
+from ...data.position import Mark, Reading
+from ...data.readers.detection import binary_format
+from ...data.reading_options import ReadingOptions
+from ...data.seeding import Shapes, index_limits, seeded_batches
+from ...formats.tensors import Array
+from ...ir.dataflow import written
+from ...options import ConvertOptions
+from ...partition.plan import Placement
+from ...passes.rates import filled_numbers
+from ...passes.schedule import COUNTER, Schedule
+from ...progress import Progress
+from ...training.gradients import aligned, dense, mean
+from ...training.job import Backend, Gradients, Step, Workload
+from ...training.model_files import Model
+from ...training.options import TrainOptions
+from ...training.upkeep import load_rows
+from .as_arrays import AsArrays
+from .deviations import Deviation, TrainingComparison
+from .reference import Reference
+
+
+@dataclass(frozen=True)
+class TrainingTrial:
+    original: Path
+    converted: Path
+    files: list[Path]
+    shapes: Shapes
+    init: Path | None
+    steps: int
+    batch_size: int | None
+    schedule: Schedule | None
+    # What the conversion was made with, if its ampify.toml is there.
+    options: ConvertOptions | None
+    device: str
+    reading: ReadingOptions = field(default_factory=ReadingOptions)
+
+    def read_init(self, backend: Backend) -> Init:
+        entries = [self.init] if self.init else []
+        return read_inits(entries, backend.stored, backend.hash_tables, backend.saved_rows)
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A conversion as `compare` steps it."""
+
+    backend: Backend
+    original: Model
+    given: Mapping[str, Array]
+    # Which of a split's main programs was made from the original.
+    task: int = 0
+    # Whether each trainer updates a copy of its own, and the copies are averaged.
+    is_geo: bool = False
+    # Whether it starts from a checkpoint, whose rates need not be those of any startup program.
+    resumes: bool = False
+    rows: Sequence[SavedRows] = ()
+
+
+class _Dealt:
+    """Deals one stream of batches out to the trainers in turn, and keeps a copy of it."""
+
+    def __init__(self, batches: Iterator[Batch]) -> None:
+        self.copy = batches
+
+    def batches(self, rank: int, trainers: int, start: int, steps: int | None) -> Reading:
+        self.copy, stream = tee(self.copy)
+        own = islice(stream, rank, None, trainers)
+        return Reading(Mark(), ((batch, Mark()) for batch in own))
+
+
+def compare(
+    subject: Subject,
+    trial: TrainingTrial,
+    progress: Progress,
+    replaying: "type[Replay] | None" = None,
+) -> TrainingComparison:
+    backend, trainers = subject.backend, len(subject.backend.trainers)
+    dealt = _Dealt(_batches(trial, subject))
+    backend.start(Workload(dealt, backend.seeding(0), 0, trial.steps), subject.given)
+    load_rows(backend, backend.hash_tables, subject.rows)
+    ahead, dealt.copy = tee(dealt.copy)
+    replay = (replaying or Replay)(subject, trial, islice(ahead, trial.steps * trainers))
+    del ahead
+    with progress.task("Training both", trial.steps) as advance:
+        for number, steps in enumerate(backend.run(trial.steps), 1):
+            replay.follow(number, steps, list(islice(dealt.copy, trainers)))
+            advance()
+    return replay.found
+
+
+class Replay:
+    def __init__(self, subject: Subject, trial: TrainingTrial, batches: Iterator[Batch]) -> None:
+        self._subject, self._schedule, graph = subject, trial.schedule, subject.original.graph
+        backend, read = subject.backend, subject.original.main.persistables()
+        tables = [table for table in backend.hash_tables if table.name in read]
+        self._reference = reference = Reference(subject.original, trial.device, self._kept(tables))
+        self._tables = AsArrays(backend, tables, reference.tables, reference.session, batches)
+        self.found = TrainingComparison(subject.backend.emulated)
+        # The one copy of the conversion's state, as it was before its last step.
+        self._state = {name: np.array(array) for name, array in self._read_state()}
+        reference.start({n: array for n, array in self._state.items() if n in reference.stored})
+        changed = {v.name for op in graph.update for v in written(op) if v.is_float}
+        ports = {value.name: port for p in graph.parameters for port, value in p.state.items()}
+        trained = {p.name for p in graph.parameters}
+        # For each tensor that the update stores, where its deviation is counted.
+        self._counted = {
+            name: self.found.updates[name]
+            if name in trained
+            else self.found.state[ports.get(name, name)]
+            for name in reference.stored
+            if name in changed and name in self._state
+        }
+        own = {r.name: reference.get(r.name) for r in graph.rates if r.name not in changed}
+        self._rates = {name: self._asked_rate(name, rate, trial) for name, rate in own.items()}
+        # With gradient merge, a step is not always an update.
+        self._updates_each_step = set(graph.optimizers) <= set(graph.update)
+
+    def _kept(self, tables: list[Placement]) -> list[Placement]:
+        """The hash tables with all the state that their optimizers keep."""
+        return tables
+
+    def _asked_rate(self, name: str, own: Array, trial: TrainingTrial) -> Array:
+        """The conversion's `own` rate counts only where nothing says what it should be."""
+        subject, options, startup = self._subject, trial.options, self._subject.original.startup
+        if name in subject.given:
+            return own
+        if options and options.learning_rate:
+            return np.full_like(own, options.learning_rate)
+        saved = filled_numbers(startup).get(name) if startup and not subject.resumes else None
+        if saved is None or np.allclose(own, saved, atol=0):
+            return own
+        if options:
+            return np.full_like(own, saved)
+        self.found.warnings.append(
+            f"the conversion's learning rate is {own.item():g} and the original's {saved:g}; "
+            "without its ampify.toml, that was taken to be a --learning-rate"
+        )
+        return own
+
+    def follow(self, number: int, steps: list[Step], batches: list[Batch]) -> None:
+        """Repeats the step that the conversion has just made."""
+        reference, found, is_geo = self._reference, self.found, self._subject.is_geo
+        state, steps = self._state, list(map(self._tables.step, steps))
+        if (all if is_geo else any)(step.skipped for step in steps):
+            found.skipped += 1
+            # Paddle's own AMP lets an optimizer run on zeros, and merged gradients may be due.
+            stands_still = self._updates_each_step and not self._subject.original.graph.scaling
+            self._catch_up(found.updates if stands_still else {}, state.__getitem__)
+            return
+        before = dict(reference.state(without=state)) | self._scheduled_rates(state)
+        before = {n: array for n, array in state.items() if n in reference.stored} | before
+        joint, seeds = _mean_gradients(steps), self._subject.backend.seeding(0)
+        repeated, ends = [], list[Mapping[str, Array]]()
+        for step, batch in zip(steps, batches, strict=True):
+            if step.skipped:
+                ends.append(before)
+                continue
+            reference.load(before)
+            reference.session.seed(seeds.step(number, step.rank, self._subject.task))
+            feeds = self._tables.feeds(batch)
+            repeated.append(reference.step_with(feeds, step.gradients if is_geo else joint))
+            if is_geo:
+                ends.append({name: reference.get(name) for name in self._counted})
+        applied = [step for step in steps if not step.skipped]
+        found.losses.append((fmean(s.loss for s in repeated), fmean(s.loss for s in applied)))
+        expected, got = _mean_gradients(repeated), _mean_gradients(applied) if is_geo else joint
+        for name in filter(got.__contains__, expected):
+            found.gradients[name].add(*aligned(expected[name], got[name]))
+
+        def averaged(name: str) -> Array:
+            return dense(mean([own[name] for own in ends]))
+
+        self._catch_up(self._counted, averaged if is_geo else reference.peek)
+
+    def _read_state(self) -> Iterator[tuple[str, Array]]:
+        return chain(self._subject.backend.state(), self._tables.state())
+
+    def _catch_up(self, counted: Mapping[str, Deviation], expected: Callable[[str], Array]) -> None:
+        """Judges the conversion's new state and takes it over, one tensor at a time."""
+        for name, array in self._read_state():
+            before = self._state.get(name)
+            if before is not None and name in counted:
+                judged = self._tables.judged.get(name, ...)
+                counted[name].add_change(before[judged], expected(name)[judged], array[judged])
+            if before is not None and before.shape == array.shape:
+                np.copyto(before, array)
+            else:
+                self._state[name] = np.array(array)
+
+    def _scheduled_rates(self, state: Mapping[str, Array]) -> dict[str, Array]:
+        if not (schedule := self._schedule):
+            return self._rates
+        counted = int(state[COUNTER].item()) if COUNTER in state else 0
+        if not self.found.losses:
+            self._first_update = counted
+        done = self._first_update + len(self.found.losses) if self._updates_each_step else counted
+        return {n: np.full_like(r, schedule.rate(r.item(), done)) for n, r in self._rates.items()}
+
+
+def _mean_gradients(steps: Sequence[Step]) -> Gradients:
+    return {name: mean([step.gradients[name] for step in steps]) for name in steps[0].gradients}
+
+
+def _batches(trial: TrainingTrial, subject: Subject) -> Iterator[Batch]:
+    feeds, limits = subject.backend.feeds, subject.backend.id_limits
+    fixed = (feed.shape[0] for feed in feeds if feed.shape and feed.shape[0] > 1)
+    size = trial.batch_size or next(fixed, TrainOptions.batch_size)
+    if not trial.files:
+        limits = {**limits, **index_limits(subject.original.main)}
+        return seeded_batches(feeds, limits, trial.shapes, size)
+
+    def opened(*files: Path) -> BatchSource:
+        names = list(map(str, files))
+        return open_data(names, feeds, size, limits, trial.reading, subject.original.main)
+
+    if len(trial.files) == 1 or binary_format(trial.files[0]) != "npz":
+        return opened(*trial.files).batches(steps=trial.steps * len(subject.backend.trainers))
+    return chain.from_iterable(opened(file).batches() for file in cycle(trial.files))
