@@ -61,12 +61,12 @@ def rewrite_seconds(model: Path) -> float:
     """From programs in memory to programs in memory, which is all that the peer is timed on."""
     from ampify.core.commands.convert.training import UNSPLIT
     from ampify.core.formats.programs import read_program
-    from ampify.core.options import ConvertOptions
+    from ampify.core.options.convert import ConvertOptions
     from ampify.core.passes.pipeline import TrainingProgram
 
     main, startup = (read_program(model / f"{stem}.pdmodel") for stem in ("main", "startup"))
     start = time.perf_counter()
-    TrainingProgram(model, main, startup, ConvertOptions().resolved()).run(*UNSPLIT)
+    TrainingProgram.of(model, main, startup, ConvertOptions().resolved()).run(*UNSPLIT)
     return time.perf_counter() - start
 
 

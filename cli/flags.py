@@ -7,7 +7,9 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem
 
-from ampify.core.options import TARGETS
+from ampify.core.options import parsers
+from ampify.core.options.convert import TARGETS
+from ampify.core.options.declaration import Declaration, Options, flag_name
 
 # Whether a path exists or can be read is for core to say, in its own words.
 PATH = click.Path(path_type=Path, readable=False)
@@ -72,17 +74,37 @@ def target_flag(default: str) -> Flag:
     return flag("--target", type=Word(TARGETS), help=f"Where it will run. {default}")
 
 
-def gates() -> list[click.Parameter]:
-    return group(
-        "Gates",
-        flag("--max-casts", type=int, metavar="N", help="Exit 1 if there are more casts."),
-        flag(
-            "--min-coverage",
-            type=float,
-            metavar="F",
-            help="Exit 1 if a smaller share of convolutions and matmuls runs in low precision.",
-        ),
-    )
+def flags_of(kind: type[Options]) -> list[click.Parameter]:
+    """The flags of a struct of options. They pass on text, which core parses."""
+    declared = kind.declarations().items()
+    return [_flag_of(name, each) for name, each in declared if each.help is not None]
+
+
+def _flag_of(name: str, declared: Declaration) -> Flag:
+    spelling = flag_name(name)
+    if declared.negatable:
+        spelling += f"/{flag_name(f'no_{name}')}"
+    settings: dict[str, Any] = {"metavar": declared.metavar, "multiple": declared.repeats}
+    if isinstance(declared.parse, parsers.Choice):
+        settings["type"] = Word(declared.parse.words)
+    elif declared.parse in (parsers.path, parsers.path_as_given):
+        settings["type"] = PATH
+    elif declared.parse is parsers.flag:
+        settings["is_flag"] = True
+    default = declared.shown or _in_words(declared.default)
+    help = f"{declared.help} [{default}]".lstrip() if default else str(declared.help)
+    names = [declared.short, spelling] if declared.short else [spelling]
+    made = flag(*names, help=help, **settings)
+    made.required, made.group = declared.required, str(declared.heading)
+    return made
+
+
+def _in_words(default: object) -> str | None:
+    if default is None or default is False or default == ():
+        return None
+    if default is True:
+        return "on"
+    return f"{default:g}" if isinstance(default, float) else str(default)
 
 
 def agreement_flags(what_it_does: str) -> list[Flag]:

@@ -8,7 +8,7 @@ from ..ir.dataflow import Groups, with_blocks
 from ..ir.dtypes import FP32, LOW
 from ..ir.model import Op, Program, Value
 from ..ir.ports import CARRIERS, category, compute_outputs, is_gradient
-from ..options import ConvertOptions
+from ..options.convert import PrecisionOptions
 from ..targets import target_named
 from . import fusing, rules
 from .costs import cast_warnings
@@ -32,7 +32,7 @@ _CONVERTED = Reason("converted", "an earlier conversion left it in float32")
 _OWN_CAST = Reason("own-cast", "it is one of the model's own casts")
 
 
-def make_plan(program: Program, options: ConvertOptions, context: Context) -> Plan:
+def make_plan(program: Program, options: PrecisionOptions, context: Context) -> Plan:
     """`options` must be resolved."""
     op_settings, warnings = settings(program, options)
     target = target_named(options.target)
@@ -224,7 +224,9 @@ def _note_switches(plan: Plan, program: Program) -> None:
     ]
 
 
-def _warnings(plan: Plan, op_settings: Mapping[Op, Setting], options: ConvertOptions) -> list[str]:
+def _warnings(
+    plan: Plan, op_settings: Mapping[Op, Setting], options: PrecisionOptions
+) -> list[str]:
     if _CONVERTED in plan.reasons.values():
         return [
             "this program was converted before, and is left as it is; "

@@ -9,7 +9,7 @@ from ..errors import InputError, did_you_mean
 from ..ir.conventions import conventions
 from ..ir.model import Op, Program
 from ..ops import desc_signature, known_names, pir_signature
-from ..options import ConvertOptions, Region, op_ranges
+from ..options.convert import PrecisionOptions, Region, op_ranges
 
 # The name scope that paddle.static.amp.fp16_guard opens.
 _GUARD_SCOPE = "__use_fp16__"
@@ -30,7 +30,7 @@ class Setting:
     fused: str | None = None
 
 
-def settings(program: Program, options: ConvertOptions) -> tuple[dict[Op, Setting], list[str]]:
+def settings(program: Program, options: PrecisionOptions) -> tuple[dict[Op, Setting], list[str]]:
     """Each op's setting, and warnings about overrides that match nothing."""
     ops = list(program.walk())
     _check_names(options, {op.type for op in ops})
@@ -63,8 +63,8 @@ def settings(program: Program, options: ConvertOptions) -> tuple[dict[Op, Settin
     return found, warnings
 
 
-def _check_names(options: ConvertOptions, present: set[str]) -> None:
-    lists: list[ConvertOptions | Region] = [options, *options.region]
+def _check_names(options: PrecisionOptions, present: set[str]) -> None:
+    lists: list[PrecisionOptions | Region] = [options, *options.region]
     for name in (name for source in lists for name in source.white_list + source.black_list):
         if name not in present and name not in known_names():
             suggestion = did_you_mean(name, present) or did_you_mean(name, known_names())
@@ -74,7 +74,9 @@ def _check_names(options: ConvertOptions, present: set[str]) -> None:
             )
 
 
-def _apply_lists(found: dict[Op, Setting], ops: list[Op], source: ConvertOptions | Region) -> None:
+def _apply_lists(
+    found: dict[Op, Setting], ops: list[Op], source: PrecisionOptions | Region
+) -> None:
     for colour, names in (("white", source.white_list), ("black", source.black_list)):
         kinds = {_kind_named(name) for name in names}
         for op in ops if names else ():

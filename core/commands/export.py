@@ -27,6 +27,7 @@ from ..ir.conventions import CONVENTIONS, conventions
 from ..ir.model import Program, Value
 from ..ir.ports import has_trait
 from ..options import StrPath
+from ..options.parsers import names_in_order
 from ..partition.federated.federated_plan import FederatedPlan
 from ..partition.plan import Placement, SplitPlan
 from ..partition.split_folder import read_split
@@ -37,7 +38,6 @@ from ..passes.serving import make_servable, restore_fp32
 from ..report.units import counted
 from ..targets.check import type_faults
 from ..training.model_files import load_model
-from ..validation import names_in_order
 
 _STEM, _WEIGHTS = "inference", "inference.pdiparams"
 

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from ..amp.plan import Reason
 from ..analysis.graph import is_training
-from ..config import configured_target
 from ..formats.folders import is_split, load_program
 from ..ir.model import Op, Program
-from ..options import ConvertOptions, StrPath
+from ..options import StrPath
+from ..options.config_file import configured_target
+from ..options.convert import GateOptions
 from ..partition.split_folder import main_programs, read_split
 from ..report.document import REPORT_NAME, StoredReport, read_report, reported_reasons
 from ..report.gates import gate_failures
@@ -39,7 +40,7 @@ def inspect(
     min_coverage: float | None = None,
 ) -> InspectResult | FolderResult[InspectResult]:
     """Lists and type-checks a saved program, or each in a folder of several. Writes nothing."""
-    gates = ConvertOptions(max_casts=max_casts, min_coverage=min_coverage)
+    gates = GateOptions(max_casts=max_casts, min_coverage=min_coverage)
     chosen = target_named(target) if target else None
     with opened(Path(model)) as path:
         if several := find_models(path):
@@ -47,7 +48,7 @@ def inspect(
         return _inspected(path, chosen, gates)
 
 
-def _inspected(model: Path, target: Target | None, gates: ConvertOptions) -> InspectResult:
+def _inspected(model: Path, target: Target | None, gates: GateOptions) -> InspectResult:
     of_split = is_split(model)
     loaded = dict(map(load_program, main_programs(model) if of_split else [model]))
     folder = model if of_split else next(iter(loaded)).parent

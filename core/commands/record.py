@@ -16,21 +16,19 @@ from typing import IO, Any, TypedDict
 from ..data.recordings import Recorded, recorded_models
 from ..errors import InputError, RunError
 from ..options import StrPath
+from ..options.declaration import Options, option
+from ..options.parsers import byte_size, count
 from ..recording import startup
 from ..recording.writer import PROBLEMS_NAME, SETTINGS_NAME, SKIPPED_FOLDER, Settings
 from ..report.units import counted
-from ..validation import byte_size, count, known_keys, option, parse_fields
 
 _PROBLEMS_SHOWN = 5
 
 
 @dataclass(frozen=True)
-class _Bounds:
+class _Bounds(Options):
     max_files: int = option(100, count(1))
     max_bytes: int = option(2**30, byte_size)
-
-    def __post_init__(self) -> None:
-        parse_fields(self)
 
 
 class RecordedModel(TypedDict):
@@ -77,7 +75,7 @@ def record(
     `options` are the flags of `ampify record`: `max_files` and `max_bytes`.
     """
     folder = Path(output)
-    bounds = _Bounds(**known_keys(_Bounds, options))
+    bounds = _Bounds.of(**options)
     before = {model.folder: len(model.files) for model in _earlier_models(folder)}
     with tempfile.TemporaryDirectory(prefix="ampify-") as temporary:
         control = Path(temporary)

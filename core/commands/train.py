@@ -18,7 +18,6 @@ from ..progress import Progress
 from ..training.launch import launch
 from ..training.options import TrainOptions
 from ..training.result import TrainResult
-from ..validation import known_keys
 
 __all__ = ["Stopped", "TrainResult", "train"]
 
@@ -48,9 +47,7 @@ def train(
     **options: Any,
 ) -> TrainResult:
     """Trains the programs in `folder`. `options` are the flags of `ampify train`."""
-    given = {k: v for k, v in known_keys(TrainOptions, options).items() if v is not None}
-    given["data"] = data
-    settings = TrainOptions(**given)
+    settings = TrainOptions.of(data=data, **options)
     if not settings.data:
         raise InputError(
             "--data names nothing.", "Give files, folders or globs, or module:function."

@@ -12,7 +12,7 @@ from ..errors import InputError, did_you_mean
 from ..formats.tensors import Array
 from ..ir.dtypes import FLOATS, FP32, LOW
 from ..ir.model import Cell, Program, Value
-from ..validation import expanded_range
+from ..options.parsers import expanded_range
 from .feeds import expected_feeds
 
 # Paddle counts one show for each sample, and its readers add the slot that files leave out.

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from ..ir.conventions import CONVENTIONS
 from ..ir.dtypes import FLOATS
 from ..ir.model import Format
-from ..options import MOST_CACHED_ROWS, MOST_ROLES
+from ..options.convert import MOST_CACHED_ROWS, MOST_ROLES
 from .hashed.spec import Hashing
 from .placement import Count, Shard
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ..options.convert import SplitOptions
 from ..passes.pipeline import TrainingProgram
 from .cut.planner import split_and_cut
 from .federated.planner import split_federated
@@ -12,9 +13,8 @@ from .split import Outcome
 _SPLITTERS = {"ray": split_for_servers, "fleet": split_for_fleet}
 
 
-def split_programs(trainings: Sequence[TrainingProgram]) -> Outcome:
+def split_programs(trainings: Sequence[TrainingProgram], options: SplitOptions) -> Outcome:
     """They share their options and startup program. Each main program becomes the trainer's."""
-    options = trainings[0].options
     if options.mode == "federated":
-        return split_federated(trainings)
-    return (split_and_cut if options.cuts else _SPLITTERS[options.runtime])(trainings)
+        return split_federated(trainings, options)
+    return (split_and_cut if options.cuts else _SPLITTERS[options.runtime])(trainings, options)

@@ -19,11 +19,11 @@ from ..ir.conventions import conventions
 from ..ir.dataflow import readers
 from ..ir.dtypes import FP32, LARGEST
 from ..ir.model import Cell, Op, Program, Value
-from ..options import ConvertOptions
+from ..options.convert import PrecisionOptions
 from ..targets import target_named
 
 
-def wanted_folds(program: Program, folds: list[Fold], options: ConvertOptions) -> list[Fold]:
+def wanted_folds(program: Program, folds: list[Fold], options: PrecisionOptions) -> list[Fold]:
     """Those that the target needs, but for batch norms that the user's lists keep as they are,
     and those whose statistics must stay to keep the layers before them in fp32."""
     is_needed = target_named(options.target).folds_batch_norm(program.format, options.dtype)

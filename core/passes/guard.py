@@ -17,7 +17,7 @@ def guard_update(training: TrainingProgram) -> None:
     """Works by phases: updates that must be applied before a later pass reads the parameters."""
     if not training.scales:
         return
-    builder, graph, options = training.state.main, training.graph, training.options
+    builder, graph, options = training.state.main, training.graph, training.scaling
     body, update, gradients = training.main.body, graph.update, graph.gradients
     scaler = create_scaler(training.state, options)
     scale_seeds(builder, graph, scaler.scale)

@@ -12,7 +12,7 @@ from ..ir.dataflow import touched, upstream, with_blocks, written
 from ..ir.dtypes import LOW
 from ..ir.model import Cell, Op, Program, Value
 from ..ir.ports import category, is_gradient
-from ..options import ConvertOptions
+from ..options.convert import PrecisionOptions
 from .casts import apply_plan
 from .counters import counter_ops, counter_path
 
@@ -22,7 +22,7 @@ _UPDATE = Reason("update", "the update runs in float32")
 def lower_passes(
     program: Program,
     graph: TrainingGraph,
-    options: ConvertOptions,
+    options: PrecisionOptions,
     *,
     peaks: Mapping[str, float],
     low_gradients: bool,

@@ -9,7 +9,7 @@ from ..amp.plan import Reason
 from ..analysis.graph import TrainingGraph, analyse
 from ..ir.build import Builder
 from ..ir.model import Op, Program, Value
-from ..options import ConvertOptions
+from ..options.convert import ConvertOptions, LossScaleOptions, PrecisionOptions, UpdateOptions
 from .state import State
 
 Pass = Callable[["TrainingProgram"], None]
@@ -23,7 +23,11 @@ class TrainingProgram:
     path: Path
     main: Program
     startup: Program
-    options: ConvertOptions
+    precision: PrecisionOptions
+    scaling: LossScaleOptions
+    update_options: UpdateOptions
+    # Whether it is on its way to being split between roles.
+    is_split: bool
     # What is known of the stored tensors: the number that fills one, and its largest magnitude.
     numbers: Mapping[str, float] = field(default_factory=dict)
     peaks: Mapping[str, float] = field(default_factory=dict)
@@ -39,6 +43,16 @@ class TrainingProgram:
     reasons: dict[Op, Reason] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(
+        cls, path: Path, main: Program, startup: Program, options: ConvertOptions
+    ) -> "TrainingProgram":
+        """With those of the resolved `options` that the passes read."""
+        is_split = options.split.splits
+        return cls(
+            path, main, startup, options.precision, options.scaling, options.update, is_split
+        )
 
     @cached_property
     def graph(self) -> TrainingGraph:

@@ -47,8 +47,8 @@ def refuse_zero_rate(rates: list[Value], saved: Mapping[str, float]) -> None:
 
 
 def set_learning_rate(training: TrainingProgram) -> None:
-    rates, number = training.graph.rates, training.options.learning_rate
-    text = training.options.lr_schedule
+    rates, number = training.graph.rates, training.update_options.learning_rate
+    text = training.update_options.lr_schedule
     needs_base = text is None or parse_schedule(text).needs_base
     if number is None:
         refuse_zero_rate(rates if needs_base else [], training.numbers)
@@ -72,7 +72,7 @@ def set_learning_rate(training: TrainingProgram) -> None:
 
 def add_schedule(training: TrainingProgram) -> None:
     """Makes every optimizer follow --lr-schedule."""
-    text, graph = training.options.lr_schedule, training.graph
+    text, graph = training.update_options.lr_schedule, training.graph
     if text is None:
         return
     if not (rates := _base_rates(graph)):

@@ -12,7 +12,7 @@ from ..ir.dataflow import touched, written
 from ..ir.dtypes import FP32
 from ..ir.model import Op, Value
 from ..ir.ports import category, has_trait, is_gradient
-from ..options import ConvertOptions
+from ..options.convert import LossScaleOptions
 from .snapshot import select
 from .state import State
 
@@ -45,7 +45,7 @@ class Scaler:
     stop_update: Value | None = None
 
 
-def create_scaler(state: State, options: ConvertOptions) -> Scaler:
+def create_scaler(state: State, options: LossScaleOptions) -> Scaler:
     scale = state.create(VARIABLES["scale"], FP32, options.init_loss_scaling)
     found_inf = state.create(VARIABLES["found_inf"], "bool", 0)
     if options.loss_scaling != "dynamic":
@@ -160,7 +160,7 @@ def any_of(builder: Builder, flags: list[Value]) -> Value:
     return joined
 
 
-def update_scale(builder: Builder, scaler: Scaler, found: Value, options: ConvertOptions) -> None:
+def update_scale(builder: Builder, scaler: Scaler, found: Value, options: LossScaleOptions) -> None:
     """Appends the ops that record whether the step overflowed, and adjust a dynamic scale."""
     builder.call("assign", scaler.found_inf.again(), x=found)
     if not (scaler.good_steps and scaler.bad_steps and scaler.stop_update):

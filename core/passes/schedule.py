@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 from inspect import signature
 from pathlib import Path
 
-from ..config import recorded_options
 from ..errors import InputError, did_you_mean
 from ..ir.build import LR_SCHEDULE, Builder
 from ..ir.model import ADDED_SCOPE, Program, Value
+from ..options.config_file import recorded_options
 from . import schedulers
 from .schedulers import RateOps, Schedule
 
@@ -115,4 +115,5 @@ def recorded_schedule(programs: Iterable[Program], folder: Path) -> Schedule | N
         if scope := next((op.scope for op in program.walk() if op.scope.startswith(_SCOPE)), None):
             return parse_schedule(scope[len(_SCOPE) : -1])
     options = recorded_options(folder) if has_counter else None
-    return parse_schedule(options.lr_schedule) if options and options.lr_schedule else None
+    text = options and options.update.lr_schedule
+    return parse_schedule(text) if text else None

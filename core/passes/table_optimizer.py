@@ -10,7 +10,7 @@ from ..ir.build import OPTIMIZE
 from ..ir.dataflow import touched, upstream
 from ..ir.edit import empty_like, remove_ops
 from ..ir.model import Program, Value
-from ..options import ConvertOptions
+from ..options.convert import ConvertOptions
 from .pipeline import TrainingProgram
 from .rates import last_values
 
@@ -58,7 +58,7 @@ def parse_table_optimizer(text: str) -> TableOptimizer:
 
 def set_table_optimizer(training: TrainingProgram) -> None:
     """Clipping and a regulariser still apply. Without a rate of its own, it has the program's."""
-    if (text := training.options.table_optimizer) is None:
+    if (text := training.update_options.table_optimizer) is None:
         return
     chosen, program = parse_table_optimizer(text), training.main
     lookups = (op for op in program.walk() if op.kind == "embedding" and op.attrs.get("sparse"))
@@ -79,8 +79,8 @@ def adopt_table_optimizer(
     path: Path, main: Program, startup: Program | None, options: ConvertOptions | None
 ) -> None:
     """Gives an original the update that its conversion was asked to have."""
-    if options and options.table_optimizer and is_training(main):
-        set_table_optimizer(TrainingProgram(path, main, startup or empty_like(main), options))
+    if options and options.update.table_optimizer and is_training(main):
+        set_table_optimizer(TrainingProgram.of(path, main, startup or empty_like(main), options))
 
 
 def _replace(training: TrainingProgram, parameter: Parameter, chosen: TableOptimizer) -> None:
@@ -125,7 +125,7 @@ def _drop_unread(training: TrainingProgram, operands: list[Value]) -> None:
     unread = [value for value in operands if value.cell not in read]
     remove_ops(program, [v.producer for v in unread if v.producer and v.producer.kind == "full"])
     program.inputs[:] = [value for value in program.inputs if value not in unread]
-    if training.options.servers:
+    if training.is_split:
         return  # each role's startup program makes only what that role needs
     made = last_values(startup)
     gone = {value.name for value in unread}

@@ -15,10 +15,10 @@ from .table_optimizer import set_table_optimizer
 
 def lower(training: TrainingProgram) -> None:
     """Lowers forward and backward, and adapts the update to that or leaves it to the servers."""
-    program, graph, options, sent = training.main, training.graph, training.options, training.sent
+    program, graph, options, sent = training.main, training.graph, training.precision, training.sent
     is_done = has_mixed_precision(program, graph)
     is_plain = not is_done and graph.scaling is None
-    training.scales = is_plain and options.loss_scaling != "none"
+    training.scales = is_plain and training.scaling.scales
     if training.scales:
         require_scalable(graph)
     stores_low = is_plain and options.level == "O2" and bool(graph.optimizers)
@@ -54,7 +54,7 @@ RATES = (set_learning_rate, set_table_optimizer, add_schedule)
 
 
 def _add_master_weights(training: TrainingProgram) -> None:
-    graph, options, state = training.graph, training.options, training.state
+    graph, options, state = training.graph, training.update_options, training.state
     masters = add_masters(graph, training.lowered, state)
     rates = {r.name: options.learning_rate or training.peaks.get(r.name, 0) for r in graph.rates}
     rewriter = UpdateRewriter(state.main, masters, options.master_grad, rates)
@@ -66,7 +66,7 @@ def _add_master_weights(training: TrainingProgram) -> None:
 
 
 def _explain(training: TrainingProgram, is_done: bool, stores_low: bool) -> None:
-    graph, options = training.graph, training.options
+    graph, options = training.graph, training.update_options
     if is_done:
         training.warnings.append(
             "this program has mixed precision already, and is left as it is; "
@@ -75,12 +75,12 @@ def _explain(training: TrainingProgram, is_done: bool, stores_low: bool) -> None
         return
     if graph.scaling is not None:
         training.warnings.append("this program scales its loss already, and keeps its own settings")
-    elif not graph.optimizers and options.loss_scaling != "none":
+    elif not graph.optimizers and training.scaling.scales:
         training.notes.append(
             "the program has no optimizer: its gradients come out unscaled and in float32, "
             "and must not be applied when ampify.found_inf is true"
         )
-    if options.level == "O2" and not stores_low:
+    if training.precision.level == "O2" and not stores_low:
         training.notes.append("the parameters stay float32, and are cast in each step")
     elif options.master_grad and not any(g.dtype in LOW for g in graph.gradients):
         training.notes.append("--master-grad changes nothing: the gradients are float32 already")

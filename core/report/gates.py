@@ -1,12 +1,12 @@
 """The limits that a CI script sets on casts and coverage. Each main program must meet them."""
 
-from ..options import ConvertOptions
+from ..options.convert import GateOptions
 from .schema import Surveys
 from .survey import each_program
 from .units import counted
 
 
-def gate_failures(surveys: Surveys, options: ConvertOptions) -> list[str]:
+def gate_failures(surveys: Surveys, options: GateOptions) -> list[str]:
     failures = []
     is_alone = not surveys["other_programs"]
     for survey in each_program(surveys):

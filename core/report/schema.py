@@ -183,7 +183,7 @@ class Destination(TypedDict):
 class Report(Surveys, Sections, Destination):
     schema_version: int
     model: str
-    # The fields of ConvertOptions, as ampify.toml holds them.
+    # The options, as ampify.toml holds them.
     options: dict[str, Any]
     totals: Totals
     notes: list[str]

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from ..config import configured_target
 from ..ir.model import Program
-from ..options import ConvertOptions
+from ..options.config_file import configured_target
+from ..options.convert import PrecisionOptions
 from .cpu import Cpu
 from .gpu import Gpu
 from .onnx import Onnx
@@ -19,7 +19,7 @@ _TARGETS: dict[str, Target] = {target.name: target for target in (GPU, Cpu(), Op
 
 def target_named(name: str) -> Target:
     """`name` is as a user may spell it."""
-    return _TARGETS[ConvertOptions(target=name).target]
+    return _TARGETS[PrecisionOptions(target=name).target]
 
 
 def target_of(program: Program, folder: Path | None = None) -> Target:

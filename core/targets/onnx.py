@@ -2,10 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..errors import InputError
-from ..ir.dtypes import FP16
 from ..ir.model import Format, Program
-from ..options import ConvertOptions
 from .translating import Translating
 
 # Before opset 15, a low batch norm cannot have fp32 statistics.
@@ -31,13 +28,6 @@ class Onnx(Translating):
 
     def further_kinds(self, format: Format, dtype: str) -> frozenset[str]:
         return _FORMAT_KINDS[format]
-
-    def refuse(self, program: Program, options: ConvertOptions) -> None:
-        if options.dtype != FP16:
-            raise InputError(
-                "paddle2onnx exports no bfloat16, and ONNX Runtime has no convolution for it.",
-                "Use --dtype float16, or --target openvino for bfloat16 on a CPU.",
-            )
 
     def notes(self, program: Program) -> Iterator[str]:
         yield f"export it with {REQUIREMENTS[program.format]} and --opset_version {OPSET}"

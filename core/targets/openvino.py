@@ -6,7 +6,6 @@ from ..errors import InputError
 from ..ir.conventions import conventions
 from ..ir.dtypes import FP16
 from ..ir.model import Format, Program
-from ..options import ConvertOptions
 from .translating import Translating
 
 _KINDS = frozenset({"assign", "bicubic_interp", "bilinear_interp", "group_norm", "softplus"})
@@ -25,7 +24,7 @@ class OpenVino(Translating):
         """A low batch norm would need its statistics low too, so one that is left stays fp32."""
         return True
 
-    def refuse(self, program: Program, options: ConvertOptions) -> None:
+    def refuse(self, program: Program) -> None:
         if not conventions(program).read_by_openvino:
             raise InputError(
                 "OpenVINO reads no PIR program (.json), only ProgramDesc (.pdmodel).",

@@ -7,7 +7,6 @@ from functools import cache
 
 from ..ir.model import ADDED_SCOPE, Format, Op, Program
 from ..ir.ports import PortRole, role
-from ..options import ConvertOptions
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +75,7 @@ class Target(ABC):
         """A mode of the runtime that deletes the casts between fp32 and `dtype`, if it has one."""
         return None
 
-    def refuse(self, program: Program, options: ConvertOptions) -> None:  # noqa: B027 - optional
+    def refuse(self, program: Program) -> None:  # noqa: B027 - optional
         """Raises InputError if no conversion of this program could run in the runtime."""
 
     def notes(self, program: Program) -> Iterable[str]:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from ..analysis.graph import AFTER_MINIMIZE, TrainingGraph, analyse, is_training
 from ..checkpoint.parameter_files import matching
-from ..config import recorded_options
 from ..errors import InputError
 from ..formats.folders import load_program
 from ..formats.pdparams import checkpoint_files, read_checkpoint
@@ -15,7 +14,8 @@ from ..formats.programs import looks_like_program, read_program
 from ..formats.tensors import Array
 from ..ir.edit import copy_program
 from ..ir.model import Program
-from ..options import ConvertOptions
+from ..options.config_file import recorded_options
+from ..options.convert import ConvertOptions
 from ..partition.hashed.finding import find_hash_tables
 from ..partition.plan import Placement
 from ..passes.plain import make_runnable
@@ -69,7 +69,7 @@ def load_model(model: Path, conversion: ConvertOptions | None = None) -> Model:
     for file in checkpoint_files(path):
         saved |= matching(read_checkpoint(file, stored), stored, file)
     options = recorded_options(path.parent)
-    return Model(path, main, graph, startup, saved, options.hash_tables if options else ())
+    return Model(path, main, graph, startup, saved, options.update.hash_tables if options else ())
 
 
 def _program_files(folder: Path) -> list[Path]:

@@ -9,7 +9,8 @@ from ..analysis.scoring import ScoreNames
 from ..data.reading_options import ReadingOptions
 from ..errors import InputError
 from ..options import DEVICES
-from ..validation import choice, count, flag, number, option, path, text
+from ..options.declaration import option
+from ..options.parsers import Choice, count, flag, number, path, text
 
 
 def _places(given: Any) -> tuple[str, ...]:
@@ -47,7 +48,7 @@ class TrainOptions(ReadingOptions):
     init: tuple[str, ...] = option((), _paths)
     save: Path | None = option(None, path)  # noqa: RUF009
     id_column: str | None = option(None, text)
-    device: str = option("cpu", choice(DEVICES))
+    device: str = option("cpu", Choice(DEVICES))
 
     eval_data: tuple[str, ...] | None = option(None, _places)
     # None is only at the end.

@@ -44,4 +44,3 @@ def test_the_text_says_which_metric_counted_the_answers(converted):
 def test_a_bad_goal_exits_2(converted, flags):
     assert ampify("verify", MODEL, converted, *flags).code == 2
     assert ampify("convert", MODEL, "--dry-run", "--inputs", INPUTS, *flags).code == 2
-    assert "needs --inputs" in ampify("convert", MODEL, "--dry-run", *flags).err

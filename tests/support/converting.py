@@ -11,7 +11,7 @@ from ampify.core.amp.planner import make_plan
 from ampify.core.formats.programs import read_program
 from ampify.core.ir.listing import listing
 from ampify.core.ir.ports import precision
-from ampify.core.options import ConvertOptions
+from ampify.core.options.convert import PrecisionOptions
 from ampify.core.passes.casts import apply_plan
 from ampify.core.targets.check import type_faults
 
@@ -21,7 +21,7 @@ from .text_programs import program_of, save_model
 def converted(text, **options):
     """The converted ProgramDesc's dataflow, without its feeds and fetches."""
     program = program_of(text)
-    resolved = ConvertOptions(**options).resolved()
+    resolved = PrecisionOptions(**options).resolved()
     apply_plan(program, make_plan(program, resolved, Context(stores_low=True)))
     assert not type_faults(program)
     return re.sub(r"(?m)^(.* = feed|fetch)\(.*\n", "", listing(program, types=False))

@@ -8,23 +8,25 @@ from pathlib import Path
 from typing import Any
 
 from ...analysis.graph import is_training
-from ...config import FILE_KEYS, read_config
-from ...errors import CheckError, InputError
+from ...errors import CheckError
 from ...files.locks import sole_writer
 from ...files.output import check_target
 from ...formats.folders import model_name
-from ...options import ConvertOptions, StrPath
+from ...options import StrPath
+from ...options.combinations import CONVERT, check_combinations
+from ...options.config_file import read_config
+from ...options.convert import ConvertOptions
+from ...options.declaration import known_keys
 from ...progress import Progress
 from ...report.diff import keyed_listing
 from ...report.gates import gate_failures
 from ...report.survey import count_casts
-from ...targets import GPU, Target
+from ...targets import Target
 from ...targets.check import type_faults
-from ...validation import known_keys
 from ..folders import FolderResult, find_models, opened
 from .folder import convert_folder
 from .inference import convert_inference
-from .job import Job, read_job, read_options
+from .job import Job, read_job
 from .reporting import diff_of, report_of
 from .result import ConvertResult
 from .rewrite import Rewrite
@@ -46,14 +48,13 @@ def convert(
     `options` are the flags of `ampify convert`, such as `level="O2"` or `dry_run=True`. They win
     over those in the TOML file `config`. A folder of several models gives a FolderResult.
     """
-    given = known_keys(ConvertOptions, {"output": output, **options}, also=FILE_KEYS)
-    given = {key: value for key, value in given.items() if value is not None}
-    configured = read_config(Path(config)) if config else {}
-    settings = configured | given
-    is_dry, force = bool(settings.get("dry_run")), bool(settings.get("force"))
+    settings, configured = _with_config({"output": output, "config": config, **options})
+    check_combinations(CONVERT, settings, configured=configured)
+    files = settings.files
+    is_dry, force = files.dry_run, files.force
 
     def convert_one(models: list[Path], folder: Path | None, name: str | None) -> ConvertResult:
-        job = read_job(models, configured, given, progress or Progress())
+        job = read_job(models, settings, configured, progress or Progress())
         folder = folder or Path(f"{model_name(job.path)}_amp")
         if not is_dry:
             if name is None:
@@ -66,21 +67,28 @@ def convert(
         with opened_inputs(job.inputs, (job.path, job.main), job.params, name, job.progress) as own:
             return _converted(replace(job, inputs=own), folder, is_dry)
 
-    target = Path(settings["output"]) if settings.get("output") else None
+    target = files.output
     with ExitStack() as stack:
         named = [model] if isinstance(model, str | PathLike) else model
         models = [stack.enter_context(opened(Path(path))) for path in named]
         several = find_models(models[0], originals=True) if len(models) == 1 else None
         if several is None:
             return convert_one(models, target, None)
-        several.refuse({flag: settings.get(flag) for flag in ("params", "startup")})
-        read_options(settings)
+        several.refuse({"params": files.params, "startup": files.startup})
         target = target or Path(f"{several.path.resolve().name}_amp")
         if not is_dry:
             stack.enter_context(sole_writer(target, "-o"))
         return convert_folder(
             several, target, lambda name, one, to: convert_one([one], to, name), force, is_dry
         )
+
+
+def _with_config(flags: dict[str, Any]) -> tuple[ConvertOptions, set[str]]:
+    """The flags over the config file, and the names of the options that only the file gives."""
+    given = known_keys(flags, ConvertOptions.declarations())
+    given = {name: value for name, value in given.items() if value is not None}
+    configured = read_config(Path(given["config"])) if "config" in given else {}
+    return ConvertOptions.of(**configured | given), configured.keys() - given.keys()
 
 
 def _converted(job: Job, folder: Path, is_dry: bool) -> ConvertResult:
@@ -90,12 +98,12 @@ def _converted(job: Job, folder: Path, is_dry: bool) -> ConvertResult:
     _check_types(rewrite, job.target)
     first = next(iter(rewrite.programs.values()))
     rewrite.notes += job.target.notes(first)
-    rewrite.warnings += job.target.warnings(first)
+    rewrite.warnings += [*job.warnings, *job.target.warnings(first)]
     companions = model_companions(job, rewrite, folder)
     rewrite.warnings += companions.warnings
     report = report_of(job, rewrite, casts_before)
     report["companions"] = list(companions.carried)
-    failures = tuple(gate_failures(report, job.options))
+    failures = tuple(gate_failures(report, job.options.gates))
     if failures or is_dry:
         return ConvertResult(report, None, failures, tuple(companions.left_out))
     write_folder(folder, job, rewrite, report, lambda: diff_of(rewrite, before), companions)
@@ -104,21 +112,10 @@ def _converted(job: Job, folder: Path, is_dry: bool) -> ConvertResult:
 
 def _rewritten(job: Job) -> Rewrite:
     if not is_training(job.main):
-        job.target.refuse(job.main, job.options)
+        job.target.refuse(job.main)
         return convert_inference(job)
-    if job.target is not GPU and not (job.options.splits and job.target.name == "cpu"):
-        splits = "" if job.target.computes_low else " and splits"
-        raise InputError(
-            f"--target {job.target.name} is for inference models{splits}, and {job.path} trains.",
-            "Leave --target out, or give the model that was saved for inference.",
-        )
-    if job.options.clamp_masks:
-        raise InputError(
-            f"--clamp-masks is for inference models, and {job.path} trains.",
-            "Leave it out, or give the model that was saved for inference.",
-        )
     # Imported on demand, since a small inference model converts in less time than these load.
-    if job.options.splits:
+    if job.options.split.splits:
         from .split import convert_split
 
         return convert_split(job)

@@ -8,14 +8,12 @@ from typing import TYPE_CHECKING
 from ...amp.plan import Context
 from ...amp.planner import make_plan
 from ...analysis.folds import find_folds
-from ...analysis.graph import AFTER_MINIMIZE
 from ...errors import InputError
 from ...files.output import Stage
 from ...formats.programs import serialise_program
 from ...formats.streaming import peaks, write_weights
 from ...formats.weights import Weights, find_weights, require_weights
 from ...ir.dtypes import FP32, ITEM_SIZE
-from ...options import TRAINING_OPTIONS
 from ...passes.casts import apply_plan
 from ...passes.folding import apply_folds, overflowing_peaks, wanted_folds
 from ...report.fusions import fusions_section
@@ -23,15 +21,13 @@ from ...report.units import counted
 from .job import Job
 from .masks import clamped, report_masks
 from .rewrite import Rewrite
-from .split_options import changed_flags
 
 if TYPE_CHECKING:
     from ...verification.inference.calibration import Calibration
 
 
 def convert_inference(job: Job) -> Rewrite:
-    _refuse_training_flags(job)
-    program, options = job.main, job.options
+    program, options = job.main, job.options.precision
     weights = _weights(job)
     originals, found, notes = weights, dict[str, float](), list[str]()
     if weights is not None:
@@ -47,7 +43,9 @@ def convert_inference(job: Job) -> Rewrite:
 
     plan = make_plan(program, options, context)
     apply_plan(program, plan)
-    rewrite = Rewrite({job.path.name: program}, plan.reasons, options)
+    rewrite = Rewrite(
+        {job.path.name: program}, plan.reasons, replace(job.options, precision=options)
+    )
     rewrite.notes += notes + plan.notes
     rewrite.warnings += plan.warnings
     if options.clamp_masks:
@@ -63,32 +61,18 @@ def convert_inference(job: Job) -> Rewrite:
         rewrite.read += originals.paths()
         if not options.no_params:
             _add_weights(rewrite, weights, originals.nbytes, job)
-    unused = [name for name in TRAINING_OPTIONS if name != "loss_scaling"]
-    if flags := changed_flags(job.options, unused):
-        rewrite.warnings.append(f"{', '.join(flags)}: ignored, since this program does not train")
     return rewrite
-
-
-def _refuse_training_flags(job: Job) -> None:
-    if job.options.splits or job.startup:
-        flag = (
-            "--party" if job.options.party else "--servers" if job.options.splits else "--startup"
-        )
-        raise InputError(
-            f"{job.path} has no gradient or optimizer ops, so {flag} does not apply to it.",
-            AFTER_MINIMIZE,
-        )
 
 
 def _folded(job: Job, weights: Weights) -> tuple[Weights, dict[str, float], list[str]]:
     """Folds what the target needs. Returns the weights, their peaks as it will see them, notes."""
     folds = find_folds(job.main, weights)
-    wanted = wanted_folds(job.main, folds, job.options)
+    wanted = wanted_folds(job.main, folds, job.options.precision)
     folded = apply_folds(job.main, weights, wanted)
     with job.progress.task("Checking weights", folded.nbytes) as advance:
         found = peaks(folded, advance)
     left = [fold for fold in folds if fold not in wanted]
-    found |= overflowing_peaks(left, folded, found, job.options.dtype)
+    found |= overflowing_peaks(left, folded, found, job.options.precision.dtype)
     count = counted(len(wanted), "batch norm")
     return folded, found, [f"folded {count} into convolutions, in float32"] if wanted else []
 
@@ -103,7 +87,8 @@ def _calibration(
     from ...verification.inference.comparison import SavedModel
     from ...verification.inference.goal import Goal, metric_choices
 
-    goal = Goal(job.tolerance, job.min_agreement, metric_choices(job.metric))
+    wanted = job.options.calibration
+    goal = Goal(wanted.tolerance, wanted.min_agreement, metric_choices(wanted.metric))
     files = checked_files(job.inputs, job.main.feeds())
     # ONNX Runtime on a CPU does no float16 arithmetic, so emulation is the stricter judge.
     runtime = None if job.target.name == "onnx" else runtime_for(job.target.name)
@@ -117,7 +102,7 @@ def _calibration(
         return run_in_child(
             calibrate,
             model,
-            job.options,
+            job.options.precision,
             context,
             files,
             goal,
@@ -128,7 +113,7 @@ def _calibration(
 
 
 def _weights(job: Job) -> Weights | None:
-    if not job.options.no_params or job.params or job.inputs:
+    if not job.options.precision.no_params or job.params or job.inputs:
         return require_weights(job.main, job.path, job.params)
     try:
         return find_weights(job.main, job.path)
@@ -138,7 +123,7 @@ def _weights(job: Job) -> Weights | None:
 
 def _add_weights(rewrite: Rewrite, weights: Weights, bytes_before: int, job: Job) -> None:
     declared = {name: value.dtype for name, value in job.main.persistables().items()}
-    dtype = job.options.dtype
+    dtype = job.options.precision.dtype
     records = weights.records.values()
     lowered = {r.name: dtype for r in records if r.dtype == FP32 and declared[r.name] == dtype}
 

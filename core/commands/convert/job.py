@@ -1,20 +1,18 @@
 """What a conversion is given: its programs and its options, read and checked."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from ...config import FILE_KEYS
+from ...analysis.graph import is_training
 from ...errors import InputError
 from ...formats.folders import load_program
 from ...formats.programs import read_program
 from ...ir.model import Program
-from ...options import ConvertOptions
+from ...options.combinations import CONVERT, InputKind, check_combinations
+from ...options.convert import ConvertOptions
 from ...progress import Progress
 from ...targets import Target, target_named
-from .split_options import check_split_options
 
 
 @dataclass(frozen=True)
@@ -25,11 +23,10 @@ class Job:
     startup: tuple[Path, Program] | None
     params: Path | None
     inputs: Path | None
-    tolerance: float | None
-    min_agreement: float | None
-    metric: str | Sequence[str]
     options: ConvertOptions
     progress: Progress
+    # About options in the config file that have no effect on these programs.
+    warnings: list[str]
 
     @property
     def path(self) -> Path:
@@ -37,7 +34,7 @@ class Job:
 
     @property
     def target(self) -> Target:
-        return target_named(self.options.target)
+        return target_named(self.options.precision.target)
 
     @property
     def originals(self) -> dict[Path, Program]:
@@ -49,50 +46,36 @@ class Job:
 
 
 def read_job(
-    models: list[Path], configured: dict[str, Any], given: dict[str, Any], progress: Progress
+    models: list[Path], options: ConvertOptions, configured: Collection[str], progress: Progress
 ) -> Job:
-    """`given` are the flags, which win over the `configured` options."""
-    settings = configured | given
-    options = read_options(settings)
+    """`configured` names the options that came from a config file, and not from a flag."""
     mains = dict(map(load_program, models))
-    _check_count(options, len(models), len(mains))
+    _check_count(len(models), len(mains), options.split.splits)
+    path, main = next(iter(mains.items()))
+    kinds: list[InputKind] = ["training" if is_training(main) else "inference"]
+    if len(mains) > 1:
+        kinds.append("several programs")
+    warnings = check_combinations(CONVERT, options, path, kinds, configured)
 
-    def path(key: str) -> Path | None:
+    def located(name: str, file: Path | None) -> Path | None:
         # A config file is kept with its model, and names that model's other files.
-        is_configured = key in ("params", "startup") and key not in given
-        folder = next(iter(mains)).parent if is_configured else Path()
-        return folder / settings[key] if key in settings else None
+        return path.parent / file if file and name in configured else file
 
-    startup = path("startup")
+    startup = located("startup", options.files.startup)
     return Job(
         mains,
         (startup, read_program(startup)) if startup else None,
-        path("params"),
-        path("inputs"),
-        settings.get("tolerance"),
-        settings.get("min_agreement"),
-        settings.get("metric", ()),
+        located("params", options.files.params),
+        options.calibration.inputs,
         options.resolved(),
         progress,
+        warnings,
     )
 
 
-def _check_count(options: ConvertOptions, named: int, found: int) -> None:
+def _check_count(named: int, found: int, is_split: bool) -> None:
     if not found or found < named:
         raise InputError("each MODEL must be another program.", "Name each program once.")
-    if not options.servers and found > 1:
+    if found > 1 and not is_split:
         remedy = "Give the folder that holds their folders, or add --servers to share one split."
         raise InputError("several programs are converted together only in a split.", remedy)
-
-
-def read_options(settings: dict[str, Any]) -> ConvertOptions:
-    options = ConvertOptions(**{k: v for k, v in settings.items() if k not in FILE_KEYS})
-    check_split_options(options)
-    for key in ("tolerance", "min_agreement", "metric"):
-        if key in settings and "inputs" not in settings:
-            cause = f"--{key.replace('_', '-')} needs --inputs."
-            raise InputError(cause, "Give the data to measure it on.")
-    if not 0 < settings.get("tolerance", 1) < math.inf:
-        cause = f"{settings['tolerance']!r} is not a valid tolerance."
-        raise InputError(cause, "Give a number above 0, such as 1e-2.")
-    return options

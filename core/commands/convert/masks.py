@@ -16,7 +16,7 @@ def clamped(
     job: Job, weights: Weights | None, peaks: dict[str, float]
 ) -> tuple[Weights | None, dict[str, float], list[Clamped]]:
     """Rewrites the job's program. Returns its weights and their peaks, and what changed."""
-    options = job.options
+    options = job.options.precision
     computes_low = options.lowers and target_named(options.target).computes_low
     if not (options.clamp_masks and computes_low) or is_converted(job.main):
         return weights, peaks, []
@@ -44,6 +44,6 @@ def report_masks(rewrite: Rewrite, masks: list[Clamped]) -> None:
     if not masks:
         rewrite.notes.append(
             "--clamp-masks changed nothing: "
-            f"no constant that is too large to compute with in {rewrite.options.dtype} "
+            f"no constant that is too large to compute with in {rewrite.options.precision.dtype} "
             "is provably only a softmax mask"
         )

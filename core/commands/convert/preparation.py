@@ -1,6 +1,7 @@
 """What is checked and done around the passes of a training program, be it split or not."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,7 @@ Checkpoint = dict[Path, Contents]
 
 
 def saved_checkpoint(job: Job) -> Checkpoint:
-    if job.options.no_params and not job.params:
+    if job.options.precision.no_params and not job.params:
         return {}
     stored = job.main.persistables()
     checkpoint = {p: read_contents(p, stored) for p in checkpoint_files(job.path, job.params)}
@@ -37,31 +38,28 @@ def saved_checkpoint(job: Job) -> Checkpoint:
 
 def training_programs(job: Job, checkpoint: Checkpoint) -> list[TrainingProgram]:
     """One for each MODEL."""
-    if job.inputs:
-        raise InputError(
-            "--inputs calibrates inference programs, and this one trains.",
-            "Convert it without, and compare the two with `ampify verify --inputs`.",
-        )
     if job.startup:
         for path, main in job.mains.items():
             _check_startup(path, main, *job.startup)
     startup = job.startup[1] if job.startup else empty_like(job.main)
     saved = {name: array for arrays, _ in checkpoint.values() for name, array in arrays.items()}
     numbers = filled_numbers(startup)
-    if not job.options.splits:  # which take only the parameters from a checkpoint
+    if not job.options.split.splits:  # which take only the parameters from a checkpoint
         numbers |= {name: float(a.item().real) for name, a in saved.items() if a.size == 1}
     peaks = assigned_peaks(startup) | {name: abs(number) for name, number in numbers.items()}
     floats = {name: a for name, a in saved.items() if a.dtype == np.float32 and a.size}
     peaks |= {name: finite_peak(a.reshape(-1)) for name, a in floats.items()}
     return [
-        TrainingProgram(path, main, startup, job.options, numbers, peaks)
+        replace(TrainingProgram.of(path, main, startup, job.options), numbers=numbers, peaks=peaks)
         for path, main in job.mains.items()
     ]
 
 
-def rewrite_of(programs: dict[str, Program], trainings: Sequence[TrainingProgram]) -> Rewrite:
+def rewrite_of(
+    job: Job, programs: dict[str, Program], trainings: Sequence[TrainingProgram]
+) -> Rewrite:
     reasons = {op: reason for training in trainings for op, reason in training.reasons.items()}
-    rewrite = Rewrite(programs, reasons, trainings[0].options, trains=True)
+    rewrite = Rewrite(programs, reasons, job.options, trains=True)
     rewrite.notes += dict.fromkeys(note for each in trainings for note in each.notes)
     rewrite.warnings += dict.fromkeys(warning for each in trainings for warning in each.warnings)
     return rewrite

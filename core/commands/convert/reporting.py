@@ -3,8 +3,8 @@
 from collections import Counter
 from pathlib import Path
 
-from ...config import options_table
 from ...formats.folders import model_name
+from ...options.config_file import options_table
 from ...report.diff import Listing, keyed_listing, unified_diff
 from ...report.document import SCHEMA_VERSION
 from ...report.schema import Report

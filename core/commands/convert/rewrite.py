@@ -7,7 +7,7 @@ from pathlib import Path
 from ...amp.plan import Reason
 from ...files.output import Stage
 from ...ir.model import Op, Program
-from ...options import ConvertOptions
+from ...options.convert import ConvertOptions
 from ...report.schema import Sections
 
 

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import msgspec
 
-from ...errors import InputError
 from ...formats.folders import CLUSTER_NAME
 from ...formats.pdparams import checkpoint_files
 from ...partition.planners import split_programs
@@ -16,13 +15,11 @@ from .rewrite import Rewrite
 
 
 def convert_split(job: Job) -> Rewrite:
-    if job.startup is None:
-        remedy = "Give it with --startup: each role's starting values are made by it."
-        raise InputError("a split needs the startup program.", remedy)
+    assert job.startup is not None
     trainings = training_programs(job, saved_checkpoint(job))
-    split, estimate, whole = split_programs(trainings)
-    plan, rewrite = split.plan, rewrite_of(split.programs, trainings)
-    rewrite.options = replace(job.options, mode=plan.mode)
+    split, estimate, whole = split_programs(trainings, job.options.split)
+    plan, rewrite = split.plan, rewrite_of(job, split.programs, trainings)
+    rewrite.options = replace(job.options, split=replace(job.options.split, mode=plan.mode))
     for role in (role.name for role in plan.roles if role.kind != "server"):
         rewrite.origins |= {plan.file(role, "main", n): path for n, path in enumerate(job.mains)}
         rewrite.origins[plan.file(role, "startup")] = job.startup[0]

@@ -30,12 +30,12 @@ def convert_training(job: Job) -> Rewrite:
     (training,) = training_programs(job, checkpoint)
     training.run(*UNSPLIT)
     name = _startup_name(job)
-    rewrite = rewrite_of({job.path.name: job.main, name: training.startup}, [training])
+    rewrite = rewrite_of(job, {job.path.name: job.main, name: training.startup}, [training])
     rewrite.read += list(checkpoint)
-    if checkpoint and not options.no_params:
+    if checkpoint and not options.precision.no_params:
         filled = training.state.initial.copy()
-        if options.learning_rate:
-            filled |= dict.fromkeys(training.graph.rates, options.learning_rate)
+        if options.update.learning_rate:
+            filled |= dict.fromkeys(training.graph.rates, options.update.learning_rate)
         _add_checkpoint(rewrite, job, checkpoint, training.lowered, filled)
     _describe(rewrite, job, name, bool(training.lowered))
     return rewrite

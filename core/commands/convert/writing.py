@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from ...config import CONFIG_NAME, config_text
 from ...errors import InputError
 from ...files.output import check_replaceable, staged
 from ...formats.companions import Companions, find_companions
 from ...formats.folders import CLUSTER_NAME, is_split
 from ...formats.programs import looks_like_program, read_program, serialise_program
+from ...options.config_file import CONFIG_NAME, config_text
 from ...report.document import REPORT_NAME, json_text, written_files
 from ...report.page import PAGE_NAME, render_page
 from ...report.schema import Report

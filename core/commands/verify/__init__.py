@@ -5,17 +5,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...analysis.graph import is_training
-from ...config import configured_target
 from ...data.reading_options import ReadingOptions
 from ...data.seeding import Shapes
 from ...errors import InputError
 from ...formats.folders import is_split, load_program
 from ...options import DEVICES, StrPath
+from ...options.config_file import configured_target
+from ...options.declaration import Options, option
+from ...options.parsers import Choice, count, names_in_order
 from ...partition.split_folder import main_program, read_plan
 from ...progress import Progress
 from ...report.verdict import Verdict
 from ...targets import target_named, target_of
-from ...validation import choice, count, names_in_order, option, parse_fields
 from ...verification.inference.goal import Goal, metric_choices
 from ..folders import FolderResult
 from ..inputs import as_given, opened_inputs
@@ -51,13 +52,10 @@ class VerifyResult:
 
 
 @dataclass(frozen=True)
-class _RunOptions:
-    device: str = option("cpu", choice(DEVICES))
+class _RunOptions(Options):
+    device: str = option("cpu", Choice(DEVICES))
     steps: int | None = option(None, count(1))
     batch_size: int | None = option(None, count(1))
-
-    def __post_init__(self) -> None:
-        parse_fields(self)
 
 
 def verify(

@@ -13,7 +13,6 @@ from ...execution.emulation import is_emulated, uses_low_precision
 from ...execution.runtime import Runtime
 from ...formats.weights import Weights, find_weights, require_weights
 from ...ir.model import Program
-from ...options import ConvertOptions
 from ...report.units import counted, share
 from ...report.verdict import OutputEntry, Verdict
 from ...targets import GPU
@@ -90,7 +89,7 @@ def _runtime(trial: Trial) -> Runtime | None:
     if runtime and trial.device != "cpu":
         cause = f"a conversion for {trial.target.name} is verified on the CPU."
         raise InputError(cause, "Leave --device out.")
-    trial.target.refuse(trial.converted[1], ConvertOptions())
+    trial.target.refuse(trial.converted[1])
     return runtime
 
 

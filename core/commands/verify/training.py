@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ...analysis.graph import is_training
-from ...config import recorded_options
 from ...data.data_files import find_input_files
 from ...data.seeding import parse_shapes
 from ...errors import InputError
 from ...execution.child import run_in_child
 from ...ir.dtypes import BF16, FP16
 from ...ir.model import Program
+from ...options.config_file import recorded_options
 from ...passes.plain import make_runnable
 from ...passes.schedule import recorded_schedule
 from ...passes.table_optimizer import adopt_table_optimizer

@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 
 from ...analysis.reduction import Reduction
 from ...ir.dtypes import ITEM_SIZE
-from ...options import MOST_MICRO_BATCHES, MOST_ROLES, PARTY_NAME
+from ...options.convert import MOST_MICRO_BATCHES, MOST_ROLES, PARTY_NAME
 from ..plan import LOCAL, TRAINER, Channel, Role, SplitPlan, Task, server_role
 
 Kind = Literal["stage", "party"]

@@ -10,7 +10,7 @@ from ...errors import InputError
 from ...ir.dataflow import upstream, written
 from ...ir.edit import Copier, drop_unread_inputs
 from ...ir.model import Op, Program, Value
-from ...options import ConvertOptions
+from ...options.convert import SplitOptions
 from ...passes.pipeline import TrainingProgram
 from ..embeddings import find_tables
 from ..parties.party_ops import own_by_party
@@ -27,27 +27,26 @@ from .cutter import Cutter, Transfer
 from .owners import Owners, own_backward, own_the_rest
 
 
-def split_and_cut(trainings: Sequence[TrainingProgram]) -> Outcome:
-    training, options = trainings[0], trainings[0].options
-    _refuse_options(options, len(trainings))
-    program, named = training.main, named_stages(training.main, options.region)
+def split_and_cut(trainings: Sequence[TrainingProgram], options: SplitOptions) -> Outcome:
+    training = trainings[0]
+    program, named = training.main, named_stages(training.main, training.precision.region)
     prepare(training)
     graph, homes = training.graph, None
     reduction = loss_reduction(program, graph.seeds[0].loss)
-    if options.party:
-        owners, parties = own_by_party(program, graph, options.party)
+    if options.cut.party:
+        owners, parties = own_by_party(program, graph, options.cut.party)
         names, takes_gpu = [f"party-{name}" for name in parties], [True] * len(parties)
         workers, homes = [1] * len(names), _homes(owners, training.startup)
-        training.options = replace(options, servers=len(names))
+        options = replace(options, servers=len(names))
     else:
         owners, takes_gpu = own_by_stage(program, graph, find_tables(program, graph)[0], named)
         names = [f"stage-{number}" for number in range(len(takes_gpu))]
         workers = _workers(options, len(names))
         mode = "async" if options.mode == "auto" else options.mode
-        training.options = replace(options, trainers=workers[0], mode=mode)
+        options = replace(options, trainers=workers[0], mode=mode)
     own_backward(program, graph, owners)
-    uncut, estimate, whole = split_prepared(trainings, homes)
-    training.options, plan = options, uncut.plan
+    uncut, estimate, whole = split_prepared(trainings, options, homes)
+    plan = uncut.plan
     own_the_rest(program, owners, {*plan.tasks[0].pulls, str(plan.loss_scale)})
     cutter = Cutter(program, owners, len(names), {seed.op: seed.loss for seed in graph.seeds})
     loss, *gradients = (value for _, value in program.fetches()[: 1 + len(plan.tasks[0].pushes)])
@@ -65,16 +64,16 @@ def split_and_cut(trainings: Sequence[TrainingProgram]) -> Outcome:
     )
     backward = _downstream(program, {seed.value for seed in graph.seeds})
     cut = Cut(
-        "party" if options.party else "stage",
+        "party" if options.cut.party else "stage",
         parts,
         tuple(_crossing(transfer, names, backward) for transfer in cutter.transfers),
-        options.micro_batches or 1,
+        options.cut.micro_batches or 1,
         reduction,
         tuple(feed.name for feed in program.feeds()),
     )
     cut_plan = CutPlan(**structs.asdict(plan), cut=cut)
     split = CutSplit(cut_plan, dict(_files(cut_plan, uncut, cutter)))
-    if options.party:
+    if options.cut.party:
         forget_others(split, cutter)
     _carry_reasons(training, cutter)
     training.warnings += check_micro_batches(split)
@@ -82,26 +81,11 @@ def split_and_cut(trainings: Sequence[TrainingProgram]) -> Outcome:
     return Outcome(split, estimate, whole)
 
 
-def _refuse_options(options: ConvertOptions, programs: int) -> None:
-    flag = "--party" if options.party else "--heter"
-    if options.runtime != "ray":
-        cause = f"{flag} runs on Ray: Paddle's own servers have no channels between trainers."
-        raise InputError(cause, "Leave --runtime out.")
-    if programs > 1:
-        raise InputError(f"{flag} cuts one main program, not {programs}.", "Name one MODEL.")
-    if options.mode not in ("sync", "async", "auto"):
-        cause = f"--mode {options.mode} updates a trainer's own copy, and no stage has a whole one."
-        raise InputError(cause, "Use --mode sync or async with --heter.")
-
-
-def _workers(options: ConvertOptions, stages: int) -> list[int]:
-    workers = list(options.stage_workers or [options.trainers] * stages)
+def _workers(options: SplitOptions, stages: int) -> list[int]:
+    workers = list(options.cut.stage_workers or [options.trainers] * stages)
     if len(workers) != stages:
         cause = f"--stage-workers lists {len(workers)} numbers, and there are {stages} stages."
         raise InputError(cause, "Give a number for each stage.")
-    if options.trainers not in (1, workers[0]):
-        cause = f"--trainers is {options.trainers}, and --stage-workers gives stage 0 {workers[0]}."
-        raise InputError(cause, "The trainers are the workers of stage 0: leave --trainers out.")
     return workers
 
 

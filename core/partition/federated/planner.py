@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 
 from msgspec import structs
 
 from ...errors import InputError, did_you_mean, listed
 from ...ir.dataflow import written
 from ...ir.model import Program
-from ...options import ConvertOptions
+from ...options.convert import FederationOptions, SplitOptions
 from ...passes.pipeline import TrainingProgram
 from ..placement import Shard
 from ..plan import LOCAL, TRAINER, Placement, SplitPlan, server_role
@@ -20,23 +21,24 @@ from .federated_plan import REMOTE, FederatedPlan, Federation
 from .federated_split import FederatedSplit
 
 
-def split_federated(trainings: Sequence[TrainingProgram]) -> Outcome:
+def split_federated(trainings: Sequence[TrainingProgram], options: SplitOptions) -> Outcome:
     for training in trainings:
         prepare(training)
-    return split_prepared(trainings, arrange=_federate)
+    return split_prepared(trainings, options, arrange=partial(_federate, options.federation))
 
 
-def _federate(plain: SplitPlan, mains: list[AnalysedMain], startup: Startup) -> FederatedSplit:
-    options = mains[0].training.options
+def _federate(
+    options: FederationOptions, plain: SplitPlan, mains: list[AnalysedMain], startup: Startup
+) -> FederatedSplit:
     plan = _plan(plain, mains, options)
     local = plan.federation.local
     whole = {n: s for p in local if not p.hashing for s in p.shards for n in (p.name, *p.state)}
     shapes = {p.name: p.stored_shape(p.shards[0]) for p in local}
-    own = update_programs(mains, shapes, startup, whole, options, keeps_scale=True)
+    own = update_programs(mains, shapes, startup, whole, keeps_scale=True)
     files = {plan.file(TRAINER, LOCAL + stem, task): p for (stem, task), p in own.items()}
     counters: dict[str, None] = {}
     for server in range(plan.servers):
-        for (stem, task), program in _on_server(plan, server, mains, startup, options).items():
+        for (stem, task), program in _on_server(plan, server, mains, startup).items():
             files[plan.file(server_role(server), stem, task)] = program
             if stem == f"{REMOTE}main":
                 counters |= dict.fromkeys(_counters(program, own["main", task]))
@@ -45,7 +47,7 @@ def _federate(plain: SplitPlan, mains: list[AnalysedMain], startup: Startup) -> 
     return FederatedSplit(structs.replace(plan, federation=federation), files)
 
 
-def _plan(plain: SplitPlan, mains: list[AnalysedMain], options: ConvertOptions) -> FederatedPlan:
+def _plan(plain: SplitPlan, mains: list[AnalysedMain], options: FederationOptions) -> FederatedPlan:
     placed = [parameter.name for parameter in plain.parameters]
     updated = {name for main in mains for name in main.update.stored()}
     inputs = (value for main in mains for value in main.program.inputs if value.cell.persistable)
@@ -105,7 +107,6 @@ def _on_server(
     server: int,
     mains: list[AnalysedMain],
     startup: Startup,
-    options: ConvertOptions,
 ) -> dict[tuple[str, int], Program]:
     trained = {name: value for main in mains for name, value in main.update.parameters.items()}
 
@@ -121,7 +122,7 @@ def _on_server(
     programs = {("main", 0): merge_program(mains[0].program, trained, averaged, tables)}
     if not plan.remote:
         return programs | {("startup", 0): startup.part(wanted)}
-    updates = update_programs(mains, remote, startup, wanted, options, keeps_scale=False)
+    updates = update_programs(mains, remote, startup, wanted, keeps_scale=False)
     programs["startup", 0] = updates.pop(("startup", 0))
     return programs | {(REMOTE + stem, task): program for (stem, task), program in updates.items()}
 

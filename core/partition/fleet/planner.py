@@ -11,7 +11,7 @@ from ...ir.dataflow import touched, written
 from ...ir.dtypes import FP32, ITEM_SIZE, LOW
 from ...ir.edit import empty_like
 from ...ir.model import Program, Value
-from ...options import ConvertOptions
+from ...options.convert import SplitOptions
 from ...passes.pipeline import TrainingProgram
 from ...passes.plain import plain_form
 from ...passes.rates import filled_numbers, refuse_zero_rate
@@ -44,27 +44,15 @@ _ADAM_WARNING = (
 )
 
 
-def split_for_fleet(trainings: Sequence[TrainingProgram]) -> Outcome:
-    training, *others = trainings
-    if others:
-        raise refusal("serve several main programs", "each push must cover a whole dense table")
-    if training.options.hash_tables or training.options.table_optimizer:
-        raise InputError(
-            "--hash-tables and --table-optimizer are not for --runtime fleet, whose servers keep "
-            "tables and update them in their own way.",
-            "Leave the option out, or use --runtime ray.",
-        )
+def split_for_fleet(trainings: Sequence[TrainingProgram], options: SplitOptions) -> Outcome:
+    (training,) = trainings
     training.run(plain_form)
-    main, started, graph, options = (
-        training.main,
-        training.startup,
-        training.graph,
-        training.options,
-    )
-    _check_precision(main, graph, options)
-    startup, schedule = Startup(started), _schedule(options)
+    main, graph, update = training.main, training.graph, training.update_options
+    _check_program(main, graph)
+    startup = Startup(training.startup)
+    schedule = parse_schedule(update.lr_schedule) if update.lr_schedule else None
     parameters = _trained(graph)
-    rates = _stored_rates(graph, started, options)
+    rates = _stored_rates(graph, training.startup, update.learning_rate)
     rules = {
         name: server_rules.rule_for(parameter, rates) for name, parameter in parameters.items()
     }
@@ -78,10 +66,6 @@ def split_for_fleet(trainings: Sequence[TrainingProgram]) -> Outcome:
     embeddings, whole = _embeddings(main, graph, startup)
     warnings += [f"each trainer holds all of {name}, since {why}" for name, why in whole.items()]
     warnings += unhonoured(main)
-    if options.min_block_size != ConvertOptions().min_block_size:
-        warnings.append(
-            "--min-block-size: ignored, since Paddle cuts dense tables into equal parts"
-        )
 
     stored = _model_tensors(graph) | startup.unread_parameters([main])
     plan = FleetPlan(
@@ -103,32 +87,22 @@ def split_for_fleet(trainings: Sequence[TrainingProgram]) -> Outcome:
     rewrite = TrainerRewrite(state.main, graph, plan)
     rewrite.cut(embeddings, treatment)
     base = _base_rate({rates[rate.name] for rate in graph.rates}, schedule)
-    _push(rewrite, state, plan, options.lr_schedule, base)
+    _push(rewrite, state, plan, update.lr_schedule, base)
     servers = {server_role(n): _server(startup, plan, n) for n in range(plan.servers)}
     roles = ({TRAINER: (main, own)} | servers).items()
     programs = {n: p for role, pair in roles for n, p in zip(plan.files(role), pair, strict=True)}
     return Outcome(FleetSplit(plan, programs), estimate, {})
 
 
-def _check_precision(main: Program, graph: TrainingGraph, options: ConvertOptions) -> None:
+def _check_program(main: Program, graph: TrainingGraph) -> None:
     if not conventions(main).runs_on_fleet:
         raise refusal("split a PIR program", "Paddle's servers work only with ProgramDesc")
-    if options.target == "cpu":
-        raise refusal("send low precision (--target cpu)", "Paddle's servers take only float32")
-    why = "Paddle's servers can neither share a loss scale nor skip an overflowing step"
-    levels = {options.level, *(region.level for region in options.region)} - {None, "O0"}
-    if levels or options.loss_scaling != "none":
-        flag = f"--level {min(map(str, levels))}" if levels else "--loss-scaling"
-        raise refusal(f"train in mixed precision ({flag})", why)
     if graph.scaling or any(value.dtype in LOW for value in main.values()):
+        why = "Paddle's servers can neither share a loss scale nor skip an overflowing step"
         raise refusal("train a program that is already in mixed precision", why)
 
 
-def _schedule(options: ConvertOptions) -> Schedule | None:
-    return parse_schedule(options.lr_schedule) if options.lr_schedule else None
-
-
-def _endpoints(options: ConvertOptions) -> tuple[str, ...]:
+def _endpoints(options: SplitOptions) -> tuple[str, ...]:
     servers = options.servers or 1
     if not options.endpoints:
         return default_endpoints(servers)
@@ -153,10 +127,10 @@ def _trained(graph: TrainingGraph) -> dict[str, Parameter]:
 
 
 def _stored_rates(
-    graph: TrainingGraph, started: Program, options: ConvertOptions
+    graph: TrainingGraph, started: Program, learning_rate: float | None
 ) -> dict[str, float]:
-    if options.learning_rate is not None:
-        return {rate.name: options.learning_rate for rate in graph.rates}
+    if learning_rate is not None:
+        return {rate.name: learning_rate for rate in graph.rates}
     saved = filled_numbers(started)
     refuse_zero_rate(graph.rates, saved)
     if missing := [rate.name for rate in graph.rates if rate.name not in saved]:

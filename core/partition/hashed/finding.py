@@ -80,7 +80,7 @@ def find_hash_tables(
 
 def keep_hash_tables(training: TrainingProgram) -> None:
     """In one process the program stays as it is, and `train` finds these tables again."""
-    main, globs = training.main, training.options.hash_tables
+    main, globs = training.main, training.update_options.hash_tables
     check_globs(globs, [main])
     found = find_hash_tables(main, training.graph, training.startup, globs, training.warnings)
     for name, table in found.items():

@@ -10,7 +10,7 @@ from ...errors import InputError, did_you_mean
 from ...ir.dataflow import touched, upstream, written
 from ...ir.model import Op, Program, Value
 from ...ir.ports import has_trait
-from ...validation import expanded_range
+from ...options.parsers import expanded_range
 from ..cut.owners import Owners, makers
 
 # Beside the ops that only move elements, these leave a feed's values plain to see.

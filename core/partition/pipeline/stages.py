@@ -9,7 +9,7 @@ from ...analysis.graph import TrainingGraph
 from ...errors import InputError
 from ...ir.dataflow import touched, upstream, with_blocks, written
 from ...ir.model import Op, Program, Value
-from ...options import Region
+from ...options.convert import Region
 from ..cut.owners import Owners, makers
 
 _CPU = "cpu"

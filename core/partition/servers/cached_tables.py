@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from ...errors import InputError
 from ...ir.dataflow import touched, upstream
-from ...options import ConvertOptions
+from ...options.convert import CacheOptions
 from ..plan import Caching, Placement
 from .update import Update
 
@@ -12,14 +12,15 @@ _STALENESS = 100
 
 
 def plan_cache(
-    options: ConvertOptions,
+    options: CacheOptions,
+    trainers: int,
     parameters: Sequence[Placement],
     updates: Sequence[Update],
     warnings: list[str],
 ) -> Caching | None:
     if not options.cache_rows:
         return None
-    shares = options.trainers > 1
+    shares = trainers > 1
     obstacles = {p.name: _obstacle(p, updates, shares) for p in parameters if p.sparse}
     refused: Mapping[str, str] = {name: why for name, why in obstacles.items() if why}
     if len(refused) == len(obstacles):

@@ -12,7 +12,7 @@ from ...errors import InputError
 from ...ir.build import OPTIMIZE, Builder
 from ...ir.edit import empty_like
 from ...ir.model import Program, Value
-from ...options import ConvertOptions
+from ...options.convert import SplitOptions
 from ...passes.counters import spare_counters
 from ...passes.lowering import has_mixed_precision
 from ...passes.pipeline import TrainingProgram
@@ -57,10 +57,10 @@ class AnalysedMain:
         return self.training.main
 
 
-def split_for_servers(trainings: Sequence[TrainingProgram]) -> Outcome:
+def split_for_servers(trainings: Sequence[TrainingProgram], options: SplitOptions) -> Outcome:
     for training in trainings:
         prepare(training)
-    return split_prepared(trainings)
+    return split_prepared(trainings, options)
 
 
 def prepare(training: TrainingProgram) -> None:
@@ -70,6 +70,7 @@ def prepare(training: TrainingProgram) -> None:
 
 def split_prepared(
     trainings: Sequence[TrainingProgram],
+    options: SplitOptions,
     homes: Mapping[str, int] | None = None,
     arrange: Callable[[SplitPlan, list[AnalysedMain], Startup], ServerSplit] | None = None,
 ) -> Outcome:
@@ -77,9 +78,9 @@ def split_prepared(
 
     `arrange` gives the split without its tasks and the trainer's programs for them.
     """
-    options, warnings = trainings[0].options, trainings[0].warnings
+    warnings = trainings[0].warnings
     mains = _with_tables(trainings, warnings)
-    obstacle = "--cache-rows is given" if options.cache_rows else _geo_obstacle(mains)
+    obstacle = "--cache-rows is given" if options.cache.cache_rows else _geo_obstacle(mains)
     guess = estimate([each.graph for each in trainings], options.trainer_memory, obstacle)
     mode = cast(Mode, guess.mode if options.mode == "auto" else options.mode)
     if mode == "geo" and obstacle:
@@ -94,14 +95,18 @@ def split_prepared(
         servers=options.servers or 1,
         trainers=options.trainers,
         k_steps=options.k_steps if mode in ("geo", "federated") else None,
-        loss_scale=VARIABLES["scale"] if options.loss_scaling != "none" else None,
-        parameters=with_wires(parameters, trainings),
+        loss_scale=VARIABLES["scale"] if trainings[0].scaling.scales else None,
+        parameters=with_wires(parameters, trainings, options.cut),
         tasks=(),
-        cache=plan_cache(options, parameters, [main.update for main in mains], warnings),
+        cache=plan_cache(
+            options.cache, options.trainers, parameters, [main.update for main in mains], warnings
+        ),
     )
     # The servers' programs are copied first, since the trainer's are cut in place.
     split, files = (arrange or _on_servers)(plan, mains, startup), dict[str, Program]()
-    tasks = tuple(_add_trainer(plan, files, number, main) for number, main in enumerate(mains))
+    tasks = tuple(
+        _add_trainer(plan, files, number, main, options) for number, main in enumerate(mains)
+    )
     files[plan.file(TRAINER, "startup")] = _trainer_startup(plan, mains, startup)
     split = replace(
         split, plan=structs.replace(split.plan, tasks=tasks), programs=files | split.programs
@@ -110,8 +115,6 @@ def split_prepared(
         raise unsound(f"its shapes do not agree, so that {problem}")
     warnings += _table_warnings(mains, parameters, whole)
     trainings[0].notes += [hashing_note(p.name, p.hashing) for p in parameters if p.hashing]
-    if options.endpoints:
-        warnings.append("--endpoints: ignored, since Ray places the servers")
     return Outcome(split, guess, whole)
 
 
@@ -139,7 +142,7 @@ def _with_tables(trainings: Sequence[TrainingProgram], warnings: list[str]) -> l
         for name in sparse & each.main.persistables().keys() - tables.keys():
             refused.setdefault(name, "another of the programs reads all of it")
     warnings += [f"every trainer holds all of {n}, since {refused[n]}" for n in sorted(refused)]
-    check_globs(globs := trainings[0].options.hash_tables, [each.main for each in trainings])
+    check_globs(globs := trainings[0].update_options.hash_tables, [each.main for each in trainings])
     hashed = [
         find_hash_tables(t.main, t.graph, t.startup, globs, warnings, refused) for t in trainings
     ]
@@ -182,7 +185,7 @@ def _table_warnings(
 
 
 def _placed(
-    mains: list[AnalysedMain], startup: Startup, options: ConvertOptions
+    mains: list[AnalysedMain], startup: Startup, options: SplitOptions
 ) -> tuple[tuple[Placement, ...], dict[str, str]]:
     values: dict[str, Value] = {}
     state: dict[str, dict[str, Value]] = {}
@@ -236,11 +239,11 @@ def whole_on(server: int, parameter: Placement) -> Placement:
 
 
 def _on_servers(plan: SplitPlan, mains: list[AnalysedMain], startup: Startup) -> ServerSplit:
-    return ServerSplit(plan, dict(_updaters(plan, mains, startup, mains[0].training.options)))
+    return ServerSplit(plan, dict(_updaters(plan, mains, startup)))
 
 
 def _updaters(
-    plan: SplitPlan, mains: list[AnalysedMain], startup: Startup, options: ConvertOptions
+    plan: SplitPlan, mains: list[AnalysedMain], startup: Startup
 ) -> Iterator[tuple[str, Program]]:
     """The servers' programs and those with which a trainer updates its own copy."""
     trained = {name: value for main in mains for name, value in main.update.parameters.items()}
@@ -253,15 +256,15 @@ def _updaters(
             programs = {("main", 0): merge_program(mains[0].program, trained, shapes, tables)}
             programs["startup", 0] = startup.part(wanted)
         else:
-            programs = update_programs(mains, shapes, startup, wanted, options, server == 0)
+            programs = update_programs(mains, shapes, startup, wanted, server == 0)
         yield from ((plan.file(server_role(server), *key), p) for key, p in programs.items())
     if plan.mode == "geo":
         shapes = {p.name: p.pulled_shape for p in plan.parameters}
-        programs = update_programs(mains, shapes, startup, {}, options, keeps_scale=True)
+        programs = update_programs(mains, shapes, startup, {}, keeps_scale=True)
     elif plan.cache:
         cached = [p for p in plan.parameters if p.name in plan.cache.tables]
         shapes = {p.name: p.pulled_shape for p in cached if p.name in trained}
-        programs = update_programs(mains, shapes, startup, {}, options, keeps_scale=False)
+        programs = update_programs(mains, shapes, startup, {}, keeps_scale=False)
         numbers = programs["startup", 0].persistables().keys() - {
             n for p in cached for n in p.state
         }
@@ -276,10 +279,9 @@ def update_programs(
     shapes: Shapes,
     startup: Startup,
     shards: dict[str, Shard],
-    options: ConvertOptions,
     keeps_scale: bool,
 ) -> dict[tuple[str, int], Program]:
-    programs = {}
+    programs, options = {}, mains[0].training.scaling
     for number, main in enumerate(mains):
         programs["main", number] = update_program(main.program, main.update, shapes)
         if main.update.norms:
@@ -287,7 +289,7 @@ def update_programs(
     stored = (name for program in programs.values() for name in program.persistables())
     lent = {name for main in mains for table in main.hashed.values() for name in table.state}
     part = startup.part({n: None for n in stored if n not in shapes and n not in lent} | shards)
-    for number in range(len(mains) if options.loss_scaling != "none" else 0):
+    for number in range(len(mains) if options.scales else 0):
         builder = Builder(programs["main", number], OPTIMIZE)
         update = builder.ops[:]
         builder.ops.clear()
@@ -302,7 +304,11 @@ def update_programs(
 
 
 def _add_trainer(
-    plan: SplitPlan, files: dict[str, Program], number: int, main: AnalysedMain
+    plan: SplitPlan,
+    files: dict[str, Program],
+    number: int,
+    main: AnalysedMain,
+    options: SplitOptions,
 ) -> Task:
     training, update = main.training, main.update
     by_row = tuple(update.tables_by_row())
@@ -312,7 +318,10 @@ def _add_trainer(
         densify(name, gradient)
     training.sent = sent = dict(update.gradients)
     # A trainer that is merged applies its own gradients, so that they do not travel.
-    training.run(lower, partial(return_gradients, narrows=not plan.merges))
+    narrows = not plan.merges and not options.cut.party
+    training.run(
+        lower, partial(return_gradients, narrows=narrows, checks_overflow=not options.cuts)
+    )
     pushes = {name: str(gradient.dtype) for name, gradient in sent.items()}
     files[plan.file(TRAINER, "main", number)] = main.program
     if lookups.program:

@@ -104,15 +104,14 @@ def _ids_program(program: Program, ids: list[Value]) -> tuple[Program, dict[Valu
     return part, names
 
 
-def return_gradients(training: TrainingProgram, narrows: bool) -> None:
+def return_gradients(training: TrainingProgram, narrows: bool, checks_overflow: bool) -> None:
     """Has the program return the loss, the gradients and, if they are scaled, an overflow flag.
 
     With `narrows` the gradients travel low. `training.sent` is left with what is returned.
     """
     program, graph, sent = training.main, training.graph, training.sent or {}
     builder, read_by = Builder(program, BACKWARD), readers(program)
-    narrows &= not training.options.party
-    wire = training.options.dtype if narrows and training.has_low_ops else None
+    wire = training.precision.dtype if narrows and training.has_low_ops else None
     low = {name: _unwidened(gradient, read_by) for name, gradient in sent.items()}
     remove_ops(program, [g.producer for n, g in sent.items() if g.producer and low[n] is not g])
     wide = batch_statistics(graph)
@@ -122,7 +121,7 @@ def return_gradients(training: TrainingProgram, narrows: bool) -> None:
     flags = []
     if training.scales:
         scale_seeds(builder, graph, builder.input(VARIABLES["scale"], FP32, [1], True))
-    if training.scales and training.options.cuts:
+    if training.scales and not checks_overflow:
         # No role has all the gradients, so each one's worker checks its own.
         flags.append(builder.full(0, "bool"))
     elif training.scales:

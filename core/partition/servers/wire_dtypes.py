@@ -8,6 +8,7 @@ from msgspec import structs
 from ...amp.policy import Setting, settings
 from ...ir.dataflow import readers
 from ...ir.dtypes import FP32, LARGEST, SMALLEST_NORMAL
+from ...options.convert import CutOptions
 from ...passes.counters import counter_readers
 from ...passes.pipeline import TrainingProgram
 from ..embeddings import lookups_of
@@ -15,14 +16,14 @@ from ..plan import Placement, Wire
 
 
 def with_wires(
-    parameters: Sequence[Placement], trainings: Sequence[TrainingProgram]
+    parameters: Sequence[Placement], trainings: Sequence[TrainingProgram], cut: CutOptions
 ) -> tuple[Placement, ...]:
     first = trainings[0]
-    if first.options.target != "cpu" or not first.options.lowers:
+    if first.precision.target != "cpu" or not first.precision.lowers:
         return tuple(parameters)
-    if first.options.cuts:
+    if cut.heter or cut.party:
         first.warnings.append("--target cpu: what crosses a cut travels in float32")
-    if first.options.party:  # which keep their parameters to themselves
+    if cut.party:  # which keep their parameters to themselves
         return tuple(parameters)
     exact = dict(found for training in trainings for found in _exact(training))
     read = {name for training in trainings for name in training.main.persistables()}
@@ -32,14 +33,14 @@ def with_wires(
         for p in parameters
         if (why := exact.get(p.name))
     ]
-    dtype = cast(Wire, first.options.dtype)
+    dtype = cast(Wire, first.precision.dtype)
     return tuple(structs.replace(p, wire=dtype) if p.name in low else p for p in parameters)
 
 
 def _exact(training: TrainingProgram) -> Iterator[tuple[str, str]]:
     """The stored tensors that must not be rounded, each with the reason."""
-    program, dtype = training.main, training.options.dtype
-    asked, read_by = settings(program, training.options)[0], readers(program)
+    program, dtype = training.main, training.precision.dtype
+    asked, read_by = settings(program, training.precision)[0], readers(program)
     forward = set(program.walk()) - {*training.graph.backward, *training.graph.update}
     for value in (value for value in program.inputs if value.cell.persistable):
         ops, peak = forward.intersection(read_by[value]), training.peaks.get(value.name, 1.0)

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from ...errors import InputError, RunError, did_you_mean
+from ...options.parsers import byte_size
 from ...partition.cut.cut_plan import CutPlan
 from ...partition.plan import TRAINER, SplitPlan
-from ...validation import byte_size
 
 # By the name of each process, and then by Ray's name for the resource.
 Demands = Mapping[str, Mapping[str, float]]

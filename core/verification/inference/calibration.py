@@ -16,7 +16,7 @@ from ...execution.runtime import Runtime
 from ...formats.programs import read_program
 from ...ir.model import Program, Value
 from ...ir.ports import has_trait
-from ...options import ConvertOptions, Region
+from ...options.convert import PrecisionOptions, Region
 from ...progress import Progress
 from ...report.schema import DataSection, HeldOut, OpMeasure
 from ...report.units import counted
@@ -46,7 +46,7 @@ class Calibration:
 
 def calibrate(
     model: SavedModel,
-    options: ConvertOptions,
+    options: PrecisionOptions,
     context: Context,
     files: list[Path],
     goal: Goal,

@@ -18,7 +18,7 @@ from ...formats.weights import Weights
 from ...ir.edit import copy_program
 from ...ir.model import Program
 from ...ir.ports import has_trait
-from ...options import ConvertOptions, Region
+from ...options.convert import PrecisionOptions, Region
 from ...passes.casts import apply_plan
 from .agreement import OutputScorer, Scores, total, widened
 from .boxes import Pair
@@ -30,7 +30,7 @@ class Conversion:
 
     program: Program
     weights: Weights
-    options: ConvertOptions
+    options: PrecisionOptions
     context: Context
     runtime: Runtime
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...errors import InputError
-from ...validation import number, option, parse_fields
+from ...options.declaration import Options, option
+from ...options.parsers import number
 from .answers import Metric, parse_metric
 
 
@@ -29,7 +30,7 @@ def metric_choices(given: str | Sequence[str]) -> tuple[MetricChoice, ...]:
 
 
 @dataclass(frozen=True)
-class Goal:
+class Goal(Options):
     """Each field is the flag of the same name. Without a tolerance, the dtype's default holds."""
 
     tolerance: float | None = option(None, number(float, "a number such as 1e-2", lambda n: n >= 0))
@@ -37,6 +38,3 @@ class Goal:
         None, number(float, "a share from 0 to 1, such as 0.99", lambda n: 0 <= n <= 1)
     )
     metric: tuple[MetricChoice, ...] = option((), tuple)
-
-    def __post_init__(self) -> None:
-        parse_fields(self)

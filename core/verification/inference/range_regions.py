@@ -6,7 +6,7 @@ from ...ir.dataflow import Groups, readers
 from ...ir.dtypes import LARGEST, SMALLEST_NORMAL
 from ...ir.model import Op, Program, Value
 from ...ir.ports import CARRIERS, role
-from ...options import Region
+from ...options.convert import Region
 from .candidates import Conversion, fp32_region
 from .probes import Range
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...ir.dataflow import readers
-from ...options import Region
+from ...options.convert import Region
 from ...progress import Advance, Progress
 from .agreement import Scores, total
 from .candidates import Conversion, Trials, fp32_region

@@ -20,7 +20,7 @@ from ...data.reading_options import ReadingOptions
 from ...data.seeding import Shapes, index_limits, seeded_batches
 from ...formats.tensors import Array
 from ...ir.dataflow import written
-from ...options import ConvertOptions
+from ...options.convert import ConvertOptions
 from ...partition.plan import Placement
 from ...passes.rates import filled_numbers
 from ...passes.schedule import COUNTER, Schedule
@@ -139,8 +139,8 @@ class Replay:
         subject, options, startup = self._subject, trial.options, self._subject.original.startup
         if name in subject.given:
             return own
-        if options and options.learning_rate:
-            return np.full_like(own, options.learning_rate)
+        if options and options.update.learning_rate:
+            return np.full_like(own, options.update.learning_rate)
         saved = filled_numbers(startup).get(name) if startup and not subject.resumes else None
         if saved is None or np.allclose(own, saved, atol=0):
             return own

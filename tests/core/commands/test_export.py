@@ -6,7 +6,7 @@ from ampify.core.analysis.scoring import predictions
 from ampify.core.data.batches import needed_feeds
 from ampify.core.data.seeding import index_limits, seeded_batches
 from ampify.core.formats.programs import read_program
-from ampify.core.options import TARGETS
+from ampify.core.options.convert import TARGETS
 from ampify.core.training.model_files import load_model
 from ampify.core.training.roles.standalone import StandaloneTrainer
 

@@ -5,7 +5,7 @@ import pytest
 
 from ampify.core.amp.plan import Context
 from ampify.core.amp.planner import make_plan
-from ampify.core.options import ConvertOptions
+from ampify.core.options.convert import PrecisionOptions
 
 from support.converting import convert_text
 from support.errors import emulation_error
@@ -107,7 +107,7 @@ def test_an_epsilon_that_pir_assigns_in_place_is_seen():
     _, fill, add, *_ = program.body.ops
     fill.kind, fill.type, fill.attrs = "assign_value", "assign_value_", {"values": (1e-12,)}
     fill.inputs = {"output": fill.operands()}
-    plan = make_plan(program, ConvertOptions(level="O2").resolved(), Context())
+    plan = make_plan(program, PrecisionOptions(level="O2").resolved(), Context())
     assert plan.reasons[add].code == "epsilon"
 
 

@@ -3,30 +3,17 @@
 import codecs
 import sys
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from .errors import InputError
-from .files.inputs import read_bounded
-from .options import SPLIT_OPTIONS, TRAINING_OPTIONS, ConvertOptions
-from .validation import known_keys
+from ..errors import InputError
+from ..files.inputs import read_bounded
+from .convert import ConvertOptions
+from .declaration import Options, known_keys
 
 CONFIG_NAME = "ampify.toml"
 SCHEMA_VERSION = 1
 
-# The options that say where files are, and not what is written into them, with their types.
-FILE_KEYS: dict[str, type | tuple[type, ...]] = {
-    "output": str,
-    "params": str,
-    "startup": str,
-    "inputs": str,
-    "tolerance": (int, float),
-    "min_agreement": (int, float),
-    "metric": (str, list),
-    "force": bool,
-    "dry_run": bool,
-}
 _MOST_BYTES = 2**24
 _HEADER = "# Repeat this conversion with: ampify convert MODEL --config ampify.toml\n"
 
@@ -38,13 +25,9 @@ def read_config(path: Path) -> dict[str, Any]:
     try:
         if version != SCHEMA_VERSION:
             raise InputError(f"its schema_version is {version!r}.", "Upgrade ampify to read it.")
-        table = known_keys(ConvertOptions, table, also=FILE_KEYS)
-        for key, kind in FILE_KEYS.items():
-            if key in table and not isinstance(table[key], kind):
-                raise InputError(
-                    f"{table[key]!r} is not a valid {key}.", "See `ampify convert -h`."
-                )
-        ConvertOptions(**{key: value for key, value in table.items() if key not in FILE_KEYS})
+        names = [name for name in ConvertOptions.declarations() if name != "config"]
+        table = known_keys(table, names)
+        ConvertOptions.of(**table)  # so that a bad value is blamed on the file
     except InputError as error:
         raise InputError(f"{path}: {error.cause}", error.remedy) from None
     return table
@@ -53,13 +36,12 @@ def read_config(path: Path) -> dict[str, Any]:
 def recorded_options(folder: Path) -> ConvertOptions | None:
     """What the folder was converted with, if it has a config that can be read."""
     with suppress(InputError):
-        table = read_config(folder / CONFIG_NAME)
-        return ConvertOptions(**{key: v for key, v in table.items() if key not in FILE_KEYS})
+        return ConvertOptions.of(**read_config(folder / CONFIG_NAME))
     return None
 
 
 def configured_target(folder: Path) -> str:
-    return (recorded_options(folder) or ConvertOptions()).target
+    return (recorded_options(folder) or ConvertOptions()).precision.target
 
 
 def _parse(path: Path) -> dict[str, Any]:
@@ -85,11 +67,16 @@ def _parse(path: Path) -> dict[str, Any]:
 
 def options_table(options: ConvertOptions, trains: bool) -> dict[str, Any]:
     """The options that bear on this kind of conversion, as plain data."""
-    unused = (*(() if trains else TRAINING_OPTIONS), *(() if options.splits else SPLIT_OPTIONS))
-    table = {k: v for k, v in asdict(options).items() if v is not None and k not in unused}
+    structs: list[Options] = [options.precision, options.gates]
+    if trains:
+        structs += [options.scaling, options.update]
+    if options.split.splits:
+        structs.append(options.split)
+    values = (item for struct in structs for item in struct.flat().items())
+    table = {name: value for name, value in values if value is not None}
     table["region"] = [
-        {key: value for key, value in region.items() if value not in (None, ())}
-        for region in table["region"]
+        {name: value for name, value in region.flat().items() if value not in (None, ())}
+        for region in table.pop("region")
     ]
     return table
 

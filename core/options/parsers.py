@@ -1,14 +1,13 @@
-"""How every command's options are checked: each field of a dataclass names its parser."""
+"""Parsers that turn what a user gives for an option into its value."""
 
 import math
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import field, fields
+from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from .errors import InputError, did_you_mean
+from ..errors import InputError, did_you_mean
 
 _ALIASES = {
     "fp16": "float16",
@@ -36,17 +35,19 @@ _FLOAT32_MAX = 3.4e38
 Parser = Callable[[Any], Any]
 
 
-def choice(choices: tuple[str, ...]) -> Parser:
-    spellings = {word.lower(): word for word in choices}
-    spellings |= {alias: word for alias, word in _ALIASES.items() if word in choices}
+class Choice:
+    """One of a few words, in any case or by a common alias."""
 
-    def parse(given: Any) -> str:
+    def __init__(self, words: tuple[str, ...]) -> None:
+        self.words = words
+        self._spellings = {word.lower(): word for word in words}
+        self._spellings |= {alias: word for alias, word in _ALIASES.items() if word in words}
+
+    def __call__(self, given: Any) -> str:
         word = str(given).strip()
-        if word.lower() not in spellings:
-            raise ValueError(f"{did_you_mean(word, choices)}Use one of {', '.join(choices)}.")
-        return spellings[word.lower()]
-
-    return parse
+        if word.lower() not in self._spellings:
+            raise ValueError(f"{did_you_mean(word, self.words)}Use one of {', '.join(self.words)}.")
+        return self._spellings[word.lower()]
 
 
 def number(kind: type, wanted: str, holds: Callable[[float], bool]) -> Parser:
@@ -67,6 +68,7 @@ def count(least: int, most: int = _INT32_MAX) -> Parser:
 
 
 positive = number(float, "a number above 0 that float32 can hold", lambda n: n >= 2.0**-126)
+share = number(float, "a share from 0 to 1, such as 0.9", lambda n: 0 <= n <= 1)
 
 
 def byte_size(given: Any) -> int:
@@ -86,6 +88,11 @@ def text(given: Any) -> str:
     if not isinstance(given, str):
         raise ValueError("Give text, in quotes.")
     return given.strip()
+
+
+def texts(given: Any) -> tuple[str, ...]:
+    """One text or a list of them. Commas do not part them."""
+    return tuple(map(text, given if isinstance(given, list | tuple) else [given]))
 
 
 def names_in_order(given: Any) -> tuple[str, ...]:
@@ -110,39 +117,12 @@ def words(given: Any) -> tuple[str, ...]:
     return tuple(sorted(set(names_in_order(given))))
 
 
+def path_as_given(given: Any) -> Path:
+    if not isinstance(given, str | PathLike) or given == "":
+        raise ValueError("Give a path.")
+    return Path(given)
+
+
 def path(given: Any) -> Path:
     """Absolute, since a role may work in another folder."""
-    if not isinstance(given, str | PathLike):
-        raise ValueError("Give a path.")
-    return Path(given).absolute()
-
-
-def option(default: Any, parse: Parser) -> Any:
-    return field(default=default, metadata={"parse": parse})
-
-
-def parse_fields(options: Any) -> None:
-    for member in fields(options):
-        given = getattr(options, member.name)
-        if given is None and member.default is None:
-            continue
-        try:
-            object.__setattr__(options, member.name, member.metadata["parse"](given))
-        except ValueError as remedy:
-            name = member.name.replace("_", "-")
-            raise InputError(f"{given!r} is not a valid {name}.", str(remedy)) from None
-
-
-def known_keys(kind: type, table: dict[str, Any], also: Iterable[str] = ()) -> dict[str, Any]:
-    """A table's entries under the names of `kind`'s fields; hyphens stand for underscores."""
-    names = [*also, *(member.name for member in fields(kind))]
-    found: dict[str, Any] = {}
-    for key, value in table.items():
-        name = key.strip().lower().replace("-", "_")
-        if name not in names:
-            remedy = f"{did_you_mean(name, names)}The options are {', '.join(names)}."
-            raise InputError(f"{key!r} is not an option.", remedy)
-        if name in found:
-            raise InputError(f"{name} is given twice.", "Remove one of them.")
-        found[name] = value
-    return found
+    return path_as_given(given).absolute()

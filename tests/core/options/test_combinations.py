@@ -1,0 +1,92 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from ampify.core import InputError
+from ampify.core.options.combinations import CONVERT, check_combinations
+from ampify.core.options.convert import ConvertOptions
+
+from support.command import ampify
+from support.paths import SAMPLES
+
+SPLIT = {"servers": 2, "startup": "startup"}
+FLEET = SPLIT | {"runtime": "fleet"}
+STAGES = SPLIT | {"heter": True}
+PARTIES = {"party": ["a=x", "b=y"], "startup": "startup"}
+CACHED = SPLIT | {"cache_rows": 10}
+
+# In the order of the table.
+CONVERT_CASES = [
+    ("inference", {"metric": "ctc"}, "--metric needs --inputs"),
+    ("training", {"k_steps": 3}, "--k-steps needs --servers"),
+    ("training", SPLIT | {"stage_workers": "1,1"}, "--stage-workers needs --heter"),
+    ("training", SPLIT | {"region": [{"ops": "1", "stage": 1}]}, "stage needs --heter"),
+    ("training", SPLIT | {"micro_batches": 2}, "needs --heter or --party"),
+    ("training", PARTIES | {"trainers": 2}, "--trainers does not apply with --party"),
+    ("training", PARTIES | {"runtime": "fleet"}, "--party runs on Ray"),
+    ("training", STAGES | {"mode": "geo"}, "--mode geo updates a trainer's own copy"),
+    ("training", STAGES | {"trainers": 2, "stage_workers": "3,1"}, "gives stage 0 3"),
+    ("training", SPLIT | {"cache_staleness": 2}, "needs --cache-rows"),
+    ("training", CACHED | FLEET, "--cache-rows runs on Ray"),
+    ("training", CACHED | STAGES, "--heter cuts it"),
+    ("training", CACHED | {"mode": "geo"}, "in geo mode"),
+    ("training", CACHED | {"trainers": 2}, "sync mode forbids"),
+    ("training", SPLIT | {"private": "w"}, "--private needs --mode federated"),
+    ("training", SPLIT | {"mode": "federated", "clients_per_round": 2}, "above the 1 of"),
+    ("training", FLEET | {"mode": "federated"}, "--mode federated is not for"),
+    ("training", FLEET | {"hash_tables": "*"}, "--hash-tables is not for"),
+    ("training", FLEET | {"target": "cpu"}, "cannot send low precision"),
+    ("training", FLEET | {"level": "O2"}, "(--level O2)"),
+    ("training", FLEET | {"region": [{"ops": "1", "level": "O1"}]}, "a region's level"),
+    ("training", FLEET | {"loss_scaling": "static"}, "(--loss-scaling)"),
+    ("training", FLEET | {"min_block_size": 8}, "--min-block-size has no effect"),
+    ("training", SPLIT | {"endpoints": "a:1,b:1"}, "--endpoints has no effect"),
+    ("several programs", STAGES, "--heter cuts one main program"),
+    ("several programs", FLEET, "cannot serve several"),
+    ("inference", {"startup": "startup"}, "model has no gradient or optimizer ops"),
+    ("inference", {"loss_scaling": "static"}, "--loss-scaling has no effect"),
+    ("inference", {"learning_rate": 0.1}, "--learning-rate has no effect"),
+    ("inference", {"target": "cpu", "no_params": True}, "--no-params writes none"),
+    ("inference", {"target": "cpu", "keep_io_types": False}, "outputs stay float32"),
+    ("inference", {"target": "onnx", "dtype": "bf16"}, "exports no bfloat16"),
+    ("training", {"target": "onnx"}, "--target onnx is for inference models"),
+    ("training", {"target": "cpu"}, "for inference models and splits"),
+    ("training", {"clamp_masks": True}, "--clamp-masks is for inference"),
+    ("training", {"inputs": "feeds"}, "--inputs calibrates inference programs"),
+    ("training", {"servers": 1}, "needs the startup program"),
+]
+
+
+@pytest.mark.parametrize(("kind", "flags", "cause"), CONVERT_CASES)
+def test_convert_names_the_conflict(kind, flags, cause):
+    with pytest.raises(InputError, match=re.escape(cause)):
+        check_combinations(CONVERT, ConvertOptions.of(**flags), Path("model"), [kind])
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [
+        ("inference", {"loss_scaling": "none", "inputs": "feeds", "tolerance": 0.1}),
+        ("training", FLEET | {"level": "O0", "loss_scaling": "none", "endpoints": "a:1,b:1"}),
+        ("training", STAGES | {"trainers": 3, "stage_workers": "3,1", "micro_batches": 2}),
+        ("training", PARTIES | {"micro_batches": 2}),
+        ("training", CACHED | {"trainers": 2, "mode": "async", "target": "cpu"}),
+    ],
+)
+def test_what_goes_together_passes(kind, flags):
+    assert check_combinations(CONVERT, ConvertOptions.of(**flags), Path("model"), [kind]) == []
+
+
+def test_the_table_names_only_options_that_exist():
+    named = {name for conflict in CONVERT for name in conflict.options}
+    assert named <= ConvertOptions.declarations().keys()
+
+
+def test_an_option_without_effect_is_refused_as_a_flag_and_a_warning_in_a_config(tmp_path):
+    command = ["convert", SAMPLES / "cnn" / "desc", "--dry-run"]
+    (tmp_path / "shared.toml").write_text("learning_rate = 0.1")
+    typed = ampify(*command, "--learning-rate", 0.1)
+    configured = ampify(*command, "--config", tmp_path / "shared.toml")
+    assert (typed.code, configured.code) == (2, 0)
+    assert all("--learning-rate has no effect" in done.err for done in (typed, configured))
