@@ -17,11 +17,11 @@ from ..formats.pdparams import fitted
 from ..formats.tensors import Array
 from ..ir.model import Value
 from .parameter_files import mean_of_copies
-from .pieces import KeyedEntry, KeyedRows, Manifest, PieceEntry
+from .pieces import KeyedEntry, KeyedRows, KeyKind, Manifest, PieceEntry, TableEntry
 
 _Found = list[tuple[Path, PieceEntry]]
-_Entry = TypeVar("_Entry", PieceEntry, KeyedEntry)
-_Test = Callable[[PieceEntry | KeyedEntry], bool]
+_Entry = TypeVar("_Entry", PieceEntry, KeyedEntry, TableEntry)
+_Test = Callable[[PieceEntry | KeyedEntry | TableEntry], bool]
 _DTYPES = frozenset(np.dtype(code).name for code in "?bBhHiIlLfdFD")
 
 
@@ -83,7 +83,10 @@ class Checkpoint:
             public = partial(structs.replace, trainer=None, private=False)
             return [public(e) if is_public(e) else e for e in entries if is_kept(e)]
 
-        parts = {file: Manifest(kept(c.pieces), kept(c.keyed)) for file, c in self.parts.items()}
+        parts = {
+            file: Manifest(kept(c.pieces), kept(c.keyed), kept(c.tables))
+            for file, c in self.parts.items()
+        }
         return replace(self, parts=parts)
 
     def not_finite(self) -> list[str]:
@@ -125,10 +128,10 @@ class Checkpoint:
             self._fill(copy, own, rows)
         out[...] = mean_of_copies(filled)
 
-    def keyed(self, table: str) -> Iterator[KeyedRows]:
+    def keyed(self, table: str, kind: KeyKind = "rows") -> Iterator[KeyedRows]:
         """All of a hash table but trainers' copies: some rows at a time, in no order."""
         for path, entry in self._keyed.get(table, ()):
-            if entry.trainer is not None:
+            if entry.trainer is not None or entry.kind != kind:
                 continue
             file = self._file(path)
             keys = file.read(entry.keys)
@@ -136,7 +139,13 @@ class Checkpoint:
             is_keys = keys.ndim == 1 and keys.dtype.kind in "iu"
             if not is_keys or any(c.shape[:1] != keys.shape for c in columns.values()):
                 raise self._damaged(f"the columns of {table} do not match its keys")
-            yield KeyedRows(table, keys, columns)
+            yield KeyedRows(table, keys, columns, kind)
+
+    def table_state(self, table: str) -> TableEntry | None:
+        """That of the whole hash table, which is saved only if every share of it is."""
+        entries = (entry for part in self.parts.values() for entry in part.tables)
+        shares = [entry for entry in entries if entry.table == table and entry.trainer is None]
+        return min(shares, key=lambda share: share.is_saved, default=None)
 
     def _copies(self, name: str, trainer: int | None) -> list[_Found]:
         copies: dict[int | None, _Found] = {}

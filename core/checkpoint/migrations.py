@@ -1,4 +1,4 @@
-"""The first release's checkpoints: one file of whole tensors, or shards that name no rows."""
+"""What earlier releases saved, turned into today's types as it is opened."""
 
 import hashlib
 import json
@@ -19,12 +19,40 @@ from ..formats.tensors import Array, numpy_dtype
 from ..partition.placement import Demand, place_blocks
 from ..partition.plan import TRAINER, Placement, server_role
 from .loading import Checkpoint
-from .pieces import Manifest, PieceEntry
+from .pieces import KeyKind, Manifest, PieceEntry, TableEntry
 
 STATE_NAME, _STEPS_DONE = "state.pdparams", "ampify.steps_done"
 _PLACEMENT_KEYS = ("name", "shape", "dtype", "sparse", "state", "shards")
 
 _Headers = dict[str, tuple[tuple[int, ...], str]]
+# Version 2 kept all else of a hash table as further tables, whose names end in these.
+_KEY_KINDS: dict[str, KeyKind] = {"@waiting": "waiting", "@evicted": "evicted"}
+_DAYS, _UNSAVED = "@days", "@unsaved"
+_MARKS = (_DAYS, _UNSAVED, "@keyed", "@seed")
+
+
+def current_manifest(manifest: Manifest, arrays: Path) -> Manifest:
+    """A role's manifest of any version. `arrays` is the .npz that it describes."""
+    if manifest.tables or not manifest.keyed:
+        return manifest
+    by_name = {entry.table: entry for entry in manifest.keyed}
+    keyed, tables = [], {}
+    for entry in manifest.keyed:
+        table, at, ending = entry.table.rpartition("@")
+        if kind := _KEY_KINDS.get(at + ending):
+            keyed.append(structs.replace(entry, table=table, kind=kind))
+        elif at + ending not in _MARKS:
+            keyed.append(entry)
+            tables[entry.table] = entry
+    states = []
+    for name, entry in tables.items():
+        decays: tuple[float, ...] = ()
+        if days := by_name.get(name + _DAYS):
+            with closing(ArrayFile(arrays)) as file:
+                decays = tuple(file.read(days.columns.get("@decay", "")).real.ravel().tolist())
+        is_saved = name + _UNSAVED not in by_name
+        states.append(TableEntry(name, is_saved, decays, entry.trainer, entry.private))
+    return Manifest(manifest.pieces, keyed, states)
 
 
 class WholeCheckpoint(Checkpoint):

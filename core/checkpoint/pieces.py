@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 import numpy as np
@@ -13,6 +13,10 @@ from ..formats.tensors import Array
 from ..ir.dtypes import FP32, LOW
 from ..partition.placement import Count
 from .parameter_files import is_finite, write_save
+
+# Keys that have rows, keys that their entry has not admitted yet, and those of the last saved file
+# that have been evicted since.
+KeyKind = Literal["rows", "waiting", "evicted"]
 
 
 class Piece(NamedTuple):
@@ -34,9 +38,25 @@ class KeyedRows(NamedTuple):
     table: str
     keys: Array
     columns: dict[str, Array]
+    kind: KeyKind = "rows"
     # As for a piece.
     trainer: int | None = None
     private: bool = False
+
+
+class TableState(NamedTuple):
+    """How a role's share of a hash table stands to the last saved file, for the next delta."""
+
+    table: str
+    # Whether it is unchanged since that file was written.
+    is_saved: bool
+    # The decay of each day that the delta spans.
+    decays: tuple[float, ...]
+    trainer: int | None = None
+    private: bool = False
+
+
+Saved = Piece | KeyedRows | TableState
 
 
 class PieceEntry(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -59,6 +79,15 @@ class KeyedEntry(msgspec.Struct, frozen=True, omit_defaults=True):
     finite: bool = True
     trainer: Count | None = None
     private: bool = False
+    kind: KeyKind = "rows"
+
+
+class TableEntry(msgspec.Struct, frozen=True, omit_defaults=True):
+    table: str
+    is_saved: bool
+    decays: tuple[Annotated[float, msgspec.Meta(gt=0, le=1)], ...]
+    trainer: Count | None = None
+    private: bool = False
 
 
 class Manifest(msgspec.Struct):
@@ -66,9 +95,10 @@ class Manifest(msgspec.Struct):
 
     pieces: list[PieceEntry] = []
     keyed: list[KeyedEntry] = []
+    tables: list[TableEntry] = []
 
 
-def write_pieces(path: Path, pieces: Iterable[Piece | KeyedRows]) -> None:
+def write_pieces(path: Path, pieces: Iterable[Saved]) -> None:
     """Writes the .npz `path`, a piece at a time, and then its contents beside it."""
     contents, uses = Manifest(), Counter[str]()
 
@@ -78,11 +108,16 @@ def write_pieces(path: Path, pieces: Iterable[Piece | KeyedRows]) -> None:
 
     def arrays() -> Iterator[tuple[str, Array]]:
         for piece in pieces:
-            if isinstance(piece, KeyedRows):
+            if isinstance(piece, TableState):
+                contents.tables.append(TableEntry(*piece))
+            elif isinstance(piece, KeyedRows):
                 keys, columns = label(f"{piece.table}@KEYS"), {n: label(n) for n in piece.columns}
                 finite = all(map(is_finite, piece.columns.values()))
-                owner = piece.trainer, piece.private
-                contents.keyed.append(KeyedEntry(piece.table, keys, columns, finite, *owner))
+                contents.keyed.append(
+                    KeyedEntry(
+                        piece.table, keys, columns, finite, piece.trainer, piece.private, piece.kind
+                    )
+                )
                 yield keys, piece.keys
                 yield from ((columns[n], _portable(column)) for n, column in piece.columns.items())
             else:

@@ -17,7 +17,7 @@ from ..files.output import replacing
 from ..partition.placement import Count
 from ..partition.plan import Placement
 from .loading import Checkpoint
-from .migrations import STATE_NAME, WholeCheckpoint, sharded_checkpoint
+from .migrations import STATE_NAME, WholeCheckpoint, current_manifest, sharded_checkpoint
 from .parameter_files import not_finite
 from .pieces import Manifest
 
@@ -93,7 +93,8 @@ def write_checkpoint(
 
 
 def _parts(folder: Path, names: Sequence[str]) -> dict[Path, Manifest]:
-    return {folder / f"{name}.npz": _read(folder / f"{name}.json", Manifest) for name in names}
+    manifests = {folder / f"{name}.npz": _read(folder / f"{name}.json", Manifest) for name in names}
+    return {path: current_manifest(manifest, path) for path, manifest in manifests.items()}
 
 
 def _read(path: Path, kind: type[_T]) -> _T:

@@ -31,8 +31,6 @@ class SavedRows:
 
     table: str
     parts: Callable[[], Iterator[KeyedRows]]
-    # Whether it names keys, or is the whole array of the declared size.
-    is_keyed: bool = True
     has_counts: bool = False
     evicted: Array = field(default_factory=lambda: np.zeros(0, np.int64))
     is_delta: bool = False
@@ -93,9 +91,7 @@ def _saved(
         cause = f"{path} holds no factor from 0 to 1 for each day in {name}{DECAYS}."
         raise InputError(cause, "Give the file as --save-delta wrote it.")
     parts = partial(_parts, path, table, keys, sources)
-    return SavedRows(
-        name, parts, is_keyed, SHOWS in sources, evicted, is_delta, (*decays.tolist(),)
-    )
+    return SavedRows(name, parts, SHOWS in sources, evicted, is_delta, (*decays.tolist(),))
 
 
 def _keys(path: Path, name: str, given: Array) -> Array:

@@ -16,8 +16,8 @@ from ..partition.placement import Shard
 from ..partition.plan import Placement, SplitPlan
 from ..tables.eviction import slices
 from ..tables.hash_shard import HashStore
-from ..tables.stores import HashStores, StoreSettings, seed_of
-from ..training.upkeep import load_rows
+from ..tables.stores import HashStores, StoreSettings
+from .hash_tables import load_rows, restore_tables
 from .init_files import Init, no_hash_table, read_inits
 from .loading import Checkpoint
 from .migrations import WholeCheckpoint
@@ -45,7 +45,10 @@ def read_trained(
     """Every one of `stored`. Only a checkpoint of the first release may need the `plan`."""
     path, tables = paths[0], list(map(_rows_alone, tables))
     plain = {n: value for n, value in stored.items() if all(n != table.name for table in tables)}
-    root, stores = path.parent if path.name == INDEX_NAME else path, _stores(tables, 0)
+    root, stores = (
+        path.parent if path.name == INDEX_NAME else path,
+        HashStores(tables, 0, "", StoreSettings()),
+    )
     if paths[1:] or not root.is_dir():
         init = read_inits(paths, plain, tables)
         found, owner = init.names(), saved_client(paths[-1])
@@ -54,7 +57,6 @@ def read_trained(
         owner = client if client in owners else next(iter(owners), None)
         if owner is not None:
             checkpoint = checkpoint.with_private_of(owner)
-        stores = _stores(tables, seed_of(checkpoint, tables[0].name) if tables else 0)
         init = _from_checkpoint(checkpoint, plain, stores)
         found = {*init.given, *(name for name in stores if name in checkpoint)}
     else:
@@ -77,8 +79,8 @@ def read_trained(
 
 def served_rows(store: HashStore) -> tuple[Array, Streamed]:
     """Its keys, rising as int64, and their rows behind one of zeros."""
-    (height, width), dtype = store.table.shape, numpy_dtype(store.table.dtype)
-    keys = np.sort(store.keys()) if store.is_keyed else np.arange(height)
+    width, dtype = store.table.shape[1], numpy_dtype(store.table.dtype)
+    keys = np.sort(store.keys())
 
     def runs() -> Iterator[Array]:
         yield np.zeros((1, width), dtype)
@@ -95,10 +97,6 @@ def _rows_alone(table: Placement) -> Placement:
     return structs.replace(table, state=(), shards=shards, hashing=hashing)
 
 
-def _stores(tables: Sequence[Placement], seed: int) -> HashStores:
-    return HashStores(tables, 0, "", StoreSettings(seed))
-
-
 def _from_checkpoint(
     checkpoint: Checkpoint, stored: Mapping[str, Value], stores: HashStores
 ) -> Init:
@@ -110,6 +108,6 @@ def _from_checkpoint(
     if keyed := next(filter(checkpoint.is_keyed, stored), None):
         raise no_hash_table(path, keyed)
     with closing(checkpoint):
-        stores.restore(checkpoint)
+        restore_tables(stores, checkpoint)
         arrays = {name: checkpoint.whole(name) for name in stored if checkpoint.has(name)}
     return Init(matching(arrays, stored, path))

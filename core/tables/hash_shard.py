@@ -28,7 +28,7 @@ class HashStore:
         assert table.hashing
         self.table, self.hashing, self._width = table, table.hashing, table.shape[1]
         self._tensors, self._dtype = (table.name, *table.state), numpy_dtype(table.dtype)
-        self.seed, self._draws = seed, Draws(table.name, table.hashing, self._width, seed)
+        self._draws = Draws(table.name, table.hashing, self._width, seed)
         self._data: Column = (
             DiskColumn(file, self._dtype, self._width)
             if file
@@ -41,8 +41,6 @@ class HashStore:
         self.decays: list[float] = []
         # Whether it has just been saved. Until it changes, the same delta can be written again.
         self.is_saved = False
-        # If not, its keys may be plain ids, and it stands for an array of the declared size.
-        self.is_keyed = not table.hashing.may_be_whole
         self._saves_counts = table.hashing.has_counters
         self.keys_at_once = max(_VALUES_AT_ONCE // (self._width * len(self._tensors)), 1)
 
@@ -50,12 +48,8 @@ class HashStore:
         return len(self.ledger)
 
     def read(self, keys: Array, trains: bool = True) -> Array:
-        """A key without a row reads zeros, or in training the row that a push would give it.
-
-        An array has that row all the time.
-        """
-        is_array = not (self.is_keyed or self.hashing.filters)
-        return self._read(keys, 1, trains or (is_array and self._is_id(keys)))[:, 0]
+        """A key without a row reads zeros, or in training the row that a push would give it."""
+        return self._read(keys, 1, trains)[:, 0]
 
     def read_rows(self, keys: Array) -> dict[str, Array]:
         """The rows as in training, and each tensor of their state."""
@@ -73,7 +67,6 @@ class HashStore:
         if self.hashing.filters and is_new.any():
             waits = np.flatnonzero(is_new)[self._draws.occurrences_needed(keys[is_new]) > 1]
             is_new[waits] = False
-            self.is_keyed |= not self._is_id(keys[waits]).all()
             admitted, so_far = self.waiting.count(keys[waits], tally[waits])
             self.ledger.write(self._add(admitted, self._first(admitted)), so_far)
         old = np.flatnonzero(slots >= 0)
@@ -125,10 +118,9 @@ class HashStore:
     def note_save(self) -> None:
         self.is_saved = True
 
-    def keep_keys(self, counts: bool = False) -> None:
-        """With `counts`, a key's shows and clicks are saved, so that they too make it changed."""
-        self.is_keyed = True
-        self._saves_counts |= counts
+    def save_counts(self) -> None:
+        """From now on a key's shows and clicks are saved, so that they too make it changed."""
+        self._saves_counts = True
 
     def end_day(self, ageing: Ageing) -> int:
         """Returns how many rows that evicts."""
@@ -156,10 +148,7 @@ class HashStore:
             self.ledger[STATUS][:] = SAVED
             self.evicted, self.decays, self.is_saved = self.evicted[:0], [], False
 
-    def _is_id(self, keys: Array) -> Array:
-        return np.asarray(keys.view(np.uint64) < self.table.shape[0])
-
-    def _read(self, keys: Array, depth: int, fills: bool | Array) -> Array:
+    def _read(self, keys: Array, depth: int, fills: bool) -> Array:
         slots = self.ledger.index.find(keys)
         is_held = slots >= 0
         if is_held.all():
@@ -198,7 +187,6 @@ class HashStore:
         self._data.put(self._places(slots, len(self._tensors)), data.reshape(-1, self._width))
 
     def _add(self, keys: Array, data: Array) -> Array:
-        self.is_keyed |= not self._is_id(keys).all()
         self._data.append(data.reshape(-1, self._width))
         return self.ledger.add(keys)
 

@@ -111,7 +111,6 @@ class Driver:
                 stop_request.patience = math.inf
                 if is_end or keeps:
                     backend.settle()
-                self._tables.agree()
                 if is_end and not stop_request.is_made:
                     self._end_run()
                 self._bad_lines = data.bad_lines(marks := backend.marks())

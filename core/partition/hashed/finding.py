@@ -22,7 +22,6 @@ from .initialisers import initialiser_of
 from .spec import Hashing
 
 # Beyond this, a declared size is a stand-in for "any key", and no one's array.
-_MOST_WHOLE_VALUES = 2**32
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ def find_hash_tables(
             if name in reasons or name not in tables:
                 raise _ObstacleError(reasons.get(name, "it is not sparse=True"))
             found[name] = _hash_table(
-                tables[name], program, graph, startup, counters.get(name), name in named, warnings
+                tables[name], program, graph, startup, counters.get(name), warnings
             )
         except _ObstacleError as obstacle:
             if name in named:
@@ -127,7 +126,6 @@ def _hash_table(
     graph: TrainingGraph,
     startup: Program | None,
     counters: list[Op] | None,
-    is_named: bool,
     warnings: list[str],
 ) -> HashTable:
     value, name = table.value, table.value.name
@@ -152,7 +150,6 @@ def _hash_table(
         fills=tuple(fills[tensor] for tensor in state),
         is_by_row=not is_read and all(map(_is_lazy, trained)),
         has_counters=bool(counters),
-        may_be_whole=not is_named and (value.size or 0) <= _MOST_WHOLE_VALUES,
         **entry_of(name, program, table.lookups, counters or (), warnings.append),
     )
     return HashTable(table, state, hashing)

@@ -41,8 +41,6 @@ class Hashing(Struct, frozen=True, kw_only=True):
     click: Source = Source(0.0)
     # Whether columns 0 and 1 are the key's shows and clicks, for continuous_value_model.
     has_counters: bool = False
-    # Whether it is saved as one array of the declared size, as long as every key lies within that.
-    may_be_whole: bool = False
 
     def fits(self, shape: tuple[int, ...], state: tuple[str, ...]) -> bool:
         is_wide = shape[0] > 0 and shape[1] > self.has_counters

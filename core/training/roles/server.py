@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ...checkpoint.hash_tables import restore_tables, table_pieces
 from ...checkpoint.loading import Checkpoint
 from ...checkpoint.pieces import write_pieces
 from ...formats.tensors import Array, numpy_dtype
@@ -133,11 +134,11 @@ class Server:
         np.atleast_1d(self._session.view(name))[start : start + len(values)] = values
 
     def save(self, path: Path) -> None:
-        write_pieces(path, chain(self._store.pieces(), self._hashed.pieces()))
+        write_pieces(path, chain(self._store.pieces(), table_pieces(self._hashed)))
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self._store.restore(checkpoint)
-        self._hashed.restore(checkpoint)
+        restore_tables(self._hashed, checkpoint)
 
     def _rows(self, name: str, rows: Array, trains: bool = True) -> Array:
         if name in self._hashed:

@@ -5,9 +5,10 @@ from itertools import chain, islice, starmap
 from pathlib import Path
 from typing import TypeVar
 
+from ...checkpoint.hash_tables import restore_tables, table_pieces
 from ...checkpoint.loading import Checkpoint
 from ...checkpoint.parameter_files import matching, with_fused
-from ...checkpoint.pieces import KeyedRows, Piece, write_pieces
+from ...checkpoint.pieces import Piece, Saved, write_pieces
 from ...checkpoint.saved_rows import rows_in_arrays
 from ...data.batches import id_limits, needed_feeds
 from ...data.position import Mark
@@ -48,7 +49,7 @@ class LocalBackend(Backend):
         trainer.start({**given, **resumed}, workload.seeds.startup(), workload.stores)
         stores = trainer.tables.stores
         if checkpoint:
-            stores.restore(checkpoint)
+            restore_tables(stores, checkpoint)
         trainer.watch(workload.score_names)
         self.parameter_names = [*trainer.parameter_names(), *stores]
         self._seeds, self._done, self._batches = workload.seeds, workload.first, workload.batches()
@@ -87,9 +88,7 @@ class LocalBackend(Backend):
     def write_pieces(self, folder: Path) -> None:
         """A parameter is read from its master weight, which is therefore left out."""
         state = self._trainer.state(without=set(self._trainer.masters.values()))
-        pieces = chain[Piece | KeyedRows](
-            starmap(Piece, state), self._trainer.tables.stores.pieces()
-        )
+        pieces = chain[Saved](starmap(Piece, state), table_pieces(self._trainer.tables.stores))
         write_pieces(folder / f"{TRAINER}.npz", pieces)
 
     def loss_scale(self) -> float | None:

@@ -11,6 +11,7 @@ from statistics import fmean
 
 import numpy as np
 
+from ...checkpoint.hash_tables import load_rows
 from ...checkpoint.init_files import Init, read_inits
 from ...checkpoint.saved_rows import SavedRows
 from ...data.batches import Batch, BatchSource, open_data
@@ -29,7 +30,6 @@ from ...training.gradients import aligned, dense, mean
 from ...training.job import Backend, Gradients, Step, Workload
 from ...training.model_files import Model
 from ...training.options import TrainOptions
-from ...training.upkeep import load_rows
 from .as_arrays import AsArrays
 from .deviations import Deviation, TrainingComparison
 from .reference import Reference

@@ -75,18 +75,14 @@ def test_a_new_row_follows_from_the_seed_and_the_key_in_any_layout(tmp_path):
 
 
 @layouts
-def test_ids_within_the_declared_size_read_and_write_the_whole_array(layout, tmp_path):
+def test_small_ids_are_keys_like_any_other_and_a_whole_array_gives_them_rows(layout, tmp_path):
     folder = converted("plain", tmp_path / "out", **layout)
+    _, got = one_pass(folder, data := clicks(tmp_path / "ids.npz", [1, 2, 63, 2]))
+    assert (got["table.keys"].tolist(), got["table"].shape) == ([1, 2, 63], (3, 3))
     start = np.random.default_rng(0).normal(size=(64, 3)).astype("float32")
-    init = saved(tmp_path / "init.npz", table=start)
-    _, got = one_pass(folder, clicks(tmp_path / "ids.npz", [1, 2, 63, 2]), init=init)
-    assert "table.keys" not in got
+    _, got = one_pass(folder, data, init=saved(tmp_path / "init.npz", table=start))
+    assert got["table.keys"].tolist() == [*range(64)]
     assert np.flatnonzero((got["table"] != start).any(axis=1)).tolist() == [1, 2, 63]
-    _, got = one_pass(folder, tmp_path / "ids.npz")
-    assert got["table"].shape == (64, 3)
-    assert got["table"].all()
-    _, got = one_pass(folder, clicks(tmp_path / "keys.npz", [1, 2, 64, BIG]), init=init)
-    assert got["table.keys"].tolist() == [*range(65), BIG]
 
 
 @layouts
@@ -101,12 +97,12 @@ def test_a_key_has_no_row_until_it_has_occurred_often_enough(layout, tmp_path):
     assert result.losses[3] != pytest.approx(np.log(2))
 
 
-def test_an_array_has_zeros_for_the_ids_that_were_not_admitted(tmp_path):
-    folder, data = converted("count", tmp_path / "out"), clicks(tmp_path / "d.npz", [5, 5, 5, 6])
-    _, got = one_pass(folder, data)
-    assert np.flatnonzero(got["table"].any(axis=1)).tolist() == [5]
-    _, got = one_pass(folder, data, init=saved(tmp_path / "init.npz", **got))
-    assert np.flatnonzero(got["table"].any(axis=1)).tolist() == [5]
+def test_the_zeros_of_a_whole_array_are_ids_that_were_not_admitted(tmp_path):
+    folder, data = converted("count", tmp_path / "out"), clicks(tmp_path / "d.npz", [6, 7, 8, 9])
+    table = np.zeros((64, 3), "float32")
+    table[5] = 1
+    _, got = one_pass(folder, data, init=saved(tmp_path / "init.npz", table=table))
+    assert got["table.keys"].tolist() == [5]
 
 
 def test_each_occurrence_admits_a_key_with_the_entrys_chance(tmp_path):

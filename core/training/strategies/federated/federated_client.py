@@ -4,8 +4,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ....checkpoint.hash_tables import restore_tables, table_pieces
 from ....checkpoint.loading import Checkpoint
-from ....checkpoint.pieces import KeyedRows, Piece, write_pieces
+from ....checkpoint.pieces import Saved, write_pieces
 from ....data.position import Mark
 from ....partition.federated.federated_plan import FederatedPlan
 from ....partition.plan import LOCAL, TRAINER
@@ -106,13 +107,12 @@ class Client(Trainer):
     def save(self, path: Path) -> None:
         write_pieces(path, self._pieces())
 
-    def _pieces(self) -> Iterator[Piece | KeyedRows]:
+    def _pieces(self) -> Iterator[Saved]:
         for piece in (p for store in self._stores() for p in store.pieces(self._rank)):
             if piece.name not in self._averaged:
                 yield piece._replace(private=piece.name in self._private)
-        for name in self._hashed:
-            for rows in self._hashed.pieces([name]):
-                yield rows._replace(trainer=self._rank, private=name in self._private)
+        for rows in table_pieces(self._hashed):
+            yield rows._replace(trainer=self._rank, private=rows.table in self._private)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """What it has no rows of its own of, it takes from a job that was not federated."""
@@ -120,5 +120,5 @@ class Client(Trainer):
         own = checkpoint.of_trainer(self._rank)
         for name in self._hashed:
             if name in own or name in self._private:
-                self._hashed.restore(own if name in own else checkpoint, [name])
+                restore_tables(self._hashed, own if name in own else checkpoint, [name])
         own.close()
