@@ -108,13 +108,14 @@ def _in_words(default: object) -> str | None:
 
 
 def agreement_flags(what_it_does: str) -> list[Flag]:
+    default = "[0.99, near ties and a handful aside]"
     return [
-        flag("--min-agreement", type=float, metavar="F", help=what_it_does),
+        flag("--min-agreement", type=float, metavar="F", help=f"{what_it_does} {default}"),
         flag(
             "--metric",
             multiple=True,
             metavar="[OUTPUT=]M",
-            help="What an answer is: argmax, ctc, mask, boxes, cosine, value, "
+            help="What an answer is: argmax, ctc, order, mask, boxes, cosine, value, "
             "or file.py:function. [inferred]",
         ),
     ]

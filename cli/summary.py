@@ -42,7 +42,8 @@ def _data_rows(data: DataSection) -> list[tuple[str, str]]:
     limit = f" (tolerance {data['tolerance']:g})" if data["tolerance"] else ""
     rows = [("error", f"{error_figure(data['error'])} on {counted(data['files'], 'file')}{limit}")]
     if "agreement" in data:  # an older report has none
-        figure = agreement_figure(data["agreement"], data["metrics"], data["min_agreement"])
+        least, is_default = data["min_agreement"], data.get("default_agreement", False)
+        figure = agreement_figure(data["agreement"], data["metrics"], least, is_default)
         rows.append(("agreement", figure))
     if held := data.get("held_out"):
         figures = f"error {error_figure(held['error'])}, agreement {share(held['agreement'])}"
@@ -57,8 +58,11 @@ def latency_row(latency: Latency) -> tuple[str, str]:
     return "latency", f"{before:g} ms -> {after:g} ms on one thread ({before / after:.2f}x)"
 
 
-def agreement_figure(agreement: float, metrics: list[str], least: float | None) -> str:
-    limit = "" if least is None else f" (at least {share(least)})"
+def agreement_figure(
+    agreement: float, metrics: list[str], least: float | None, is_default: bool
+) -> str:
+    aside = ", near ties and a handful aside" if is_default and agreement < (least or 0) else ""
+    limit = "" if least is None else f" (at least {share(least)}{aside})"
     return f"{share(agreement)} by {', '.join(dict.fromkeys(metrics))}{limit}"
 
 

@@ -62,7 +62,7 @@ def command(original: Path, converted: Path, **flags: Any) -> None:
     \b
     Examples:
       ampify verify det det_amp --inputs pages.npz
-      ampify verify rec rec_amp --inputs lines --metric ctc --min-agreement 0.99
+      ampify verify rec rec_amp --inputs lines --min-agreement 0.995
       ampify verify det det_amp --shape x=1,3,640,640 --tolerance 5e-3
     """
     result = core.verify(original, converted, progress=terminal_progress(), **given(flags))
@@ -108,7 +108,8 @@ def _facts(report: Verdict) -> list[tuple[str, str]]:
     ]
     if report["agreement"] is not None:
         metrics = [output["metric"] for output in report["outputs"]]
-        figure = agreement_figure(report["agreement"], metrics, report["min_agreement"])
+        least, is_default = report["min_agreement"], report["default_agreement"]
+        figure = agreement_figure(report["agreement"], metrics, least, is_default)
         rows.insert(1, ("agreement", figure))
     if latency := report.get("latency"):
         rows.append(latency_row(latency))
@@ -136,7 +137,8 @@ def _output(output: OutputEntry) -> str:
     if "metric" not in output:
         return line
     answers = counted(output["answers"], "answer")
-    return f"{line}, {share(output['agreement'])} of {answers} by {output['metric']}"
+    line += f", {share(output['agreement'])} of {answers} by {output['metric']}"
+    return f"{line}, {counted(output['near_ties'], 'near tie')}" if output["near_ties"] else line
 
 
 def _inputs(inputs: InputsEntry) -> str:

@@ -120,6 +120,8 @@ class DataSection(TypedDict):
     tolerance: float
     error: float
     min_agreement: float | None
+    # Whether that is the default, which lets near ties and a handful of changes pass.
+    default_agreement: bool
     agreement: float
     metrics: list[str]
     # The files that had no part in the search, where there were enough.

@@ -19,6 +19,8 @@ class _Answers(TypedDict, total=False):
     metric: str
     agreement: float
     answers: int
+    # Of the answers that changed, those that the original barely decided.
+    near_ties: int
 
 
 class OutputEntry(_Answers):
@@ -74,6 +76,8 @@ class Verdict(TypedDict, total=False):
     outputs: list[OutputEntry]
     culprit: CulpritEntry | None
 
+    # Whether `min_agreement` is the default, which lets near ties and a handful of changes pass.
+    default_agreement: bool
     emulated: bool
     # Both are None unless the target's own runtime ran the models.
     runtime: str | None

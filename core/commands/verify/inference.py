@@ -16,8 +16,9 @@ from ...ir.model import Program
 from ...report.units import counted, share
 from ...report.verdict import OutputEntry, Verdict
 from ...targets import GPU
+from ...verification.inference.agreement import Score
 from ...verification.inference.comparison import Comparison, SavedModel, compare
-from ...verification.inference.goal import Goal
+from ...verification.inference.goal import HANDFUL, Goal, Limits
 from ...verification.inference.graph_passes import compare_and_judge
 from ...verification.inference.measures import TOLERANCES
 from .trial import Trial, type_failures
@@ -31,8 +32,14 @@ def verify_inference(trial: Trial, goal: Goal) -> Verdict:
     if not old.fetches():
         raise InputError(f"{old_path} has no outputs.", "Give a model saved for inference.")
     tolerance = trial.tolerance_or(TOLERANCES)
+    limits = goal.limits(tolerance)
+    gates: Verdict = {
+        "tolerance": tolerance,
+        "min_agreement": limits.min_agreement,
+        "default_agreement": limits.is_default,
+    }
     if failures := type_failures(new_path, new, trial.target) or _interface_failures(old, new):
-        return {"tolerance": tolerance, "failures": failures}
+        return gates | {"failures": failures}
 
     runtime = _runtime(trial)
     shapes = parse_shapes(trial.shape, old.feeds())
@@ -54,11 +61,11 @@ def verify_inference(trial: Trial, goal: Goal) -> Verdict:
             "the feeds were seeded noise; give --inputs to judge the model on real data"
         )
     outputs = _outputs(old, found)
-    verdict: Verdict = {
-        "tolerance": tolerance,
+    warnings += _few_answers(outputs, found, limits)
+    verdict = gates | {
         "error": found.scores.error,
         "agreement": found.scores.agreement,
-        "failures": _failures(outputs, found, tolerance, goal.min_agreement, len(files)),
+        "failures": _failures(outputs, found, limits, len(files)),
         "warnings": warnings + found.warnings,
         "emulated": runtime is None and is_emulated(trial.device, new),
         "runtime": found.runtime,
@@ -101,6 +108,7 @@ def _outputs(program: Program, found: Comparison) -> list[OutputEntry]:
             "metric": metric,
             "agreement": score.agreement,
             "answers": score.answers,
+            "near_ties": score.near_ties,
         }
         for (name, _), score, metric in zip(
             program.fetches(), found.scores.outputs, found.metrics, strict=True
@@ -153,21 +161,38 @@ def _interface_warnings(old: Program, new: Program) -> list[str]:
 
 
 def _failures(
-    outputs: list[OutputEntry], found: Comparison, tolerance: float, least: float | None, files: int
+    outputs: list[OutputEntry], found: Comparison, limits: Limits, files: int
 ) -> list[str]:
     where = f"on {found.file}, " if files > 1 else ""
     failures = [where + found.culprit["text"]] if found.culprit else []
     failures += found.failures
     for output, score in zip(outputs, found.scores.outputs, strict=True):
         subject = f"the output {output['name']}"
-        if score.error > tolerance:
-            fault = score.flaw or f"has an error of {score.error:.3g}, above {tolerance:g}"
+        if score.error > limits.tolerance:
+            fault = score.flaw or f"has an error of {score.error:.3g}, above {limits.tolerance:g}"
             failures.append(f"{subject} {fault}")
-        if least is not None and score.agreement < least:
+        if limits.changes_too_many(score):
+            flags = "--inputs" if limits.is_default else "--inputs --min-agreement"
             failures.append(
                 f"{subject} has an agreement of {share(score.agreement)} by {output['metric']}, "
-                f"below {share(least)}: {score.answers - score.same:,.6g} of "
-                f"{counted(score.answers, 'answer')} changed. "
-                "`convert --inputs --min-agreement` keeps in float32 what changes them"
+                f"below {share(limits.min_agreement)}: {_changes(score, limits)}. "
+                f"`convert {flags}` keeps in float32 what changes them"
             )
     return failures
+
+
+def _few_answers(outputs: list[OutputEntry], found: Comparison, limits: Limits) -> list[str]:
+    """Warnings for the outputs that pass only because a handful of changes is let through."""
+    return [
+        f"in the output {output['name']}, {_changes(score, limits)}; that is within {HANDFUL} "
+        "of what is allowed, so give more inputs to tell whether it is chance"
+        for output, score in zip(outputs, found.scores.outputs, strict=True)
+        if limits.without_handful().changes_too_many(score) and not limits.changes_too_many(score)
+    ]
+
+
+def _changes(score: Score, limits: Limits) -> str:
+    text = f"{round(score.changed, 2):,.12g} of {counted(score.answers, 'answer')} changed"
+    if limits.is_default and score.near_ties:
+        text += f", {score.near_ties:,} of them in near ties"
+    return text

@@ -10,8 +10,8 @@ import numpy as np
 
 from ...formats.tensors import Array
 from ...ir.model import Program
+from .answers import MetricChoice, Tally
 from .boxes import Matching, Pair, same_order
-from .goal import MetricChoice
 from .measures import deviation, error, flaw, sample
 from .output_kinds import chosen_metrics, outputs_of
 
@@ -27,11 +27,24 @@ class Score:
     flaw: str | None = None
     same: float = 0
     answers: int = 0
+    # Of the answers that changed, those that the original barely decided.
+    near_ties: int = 0
+    # False for floats that count only as close or not, which is the tolerance's question.
+    has_decisions: bool = True
 
     def __add__(self, other: "Score") -> "Score":
-        worst = max(self.error, other.error)
-        same, answers = self.same + other.same, self.answers + other.answers
-        return Score(worst, self.flaw or other.flaw, same, answers)
+        return Score(
+            max(self.error, other.error),
+            self.flaw or other.flaw,
+            self.same + other.same,
+            self.answers + other.answers,
+            self.near_ties + other.near_ties,
+            self.has_decisions and other.has_decisions,
+        )
+
+    @property
+    def changed(self) -> float:
+        return self.answers - self.same
 
     @property
     def agreement(self) -> float:
@@ -56,6 +69,7 @@ class Scores:
         return min((score.agreement for score in self.outputs), default=1.0)
 
     def flawless(self) -> "Scores":
+        """As many answers, with none changed and no error."""
         return Scores(tuple(Score(same=s.answers, answers=s.answers) for s in self.outputs))
 
 
@@ -80,6 +94,10 @@ class OutputScorer:
             for place, metric in enumerate(metrics)
             if metric.name == "boxes"
         }
+        self._has_decisions = [
+            metric.name != "value" or not output.is_float
+            for output, metric in zip(self.outputs, self.metrics, strict=True)
+        ]
         self._companions = [
             place
             for place, output in enumerate(self.outputs)
@@ -92,11 +110,12 @@ class OutputScorer:
         scores = []
         for place, (metric, pair) in enumerate(zip(self.metrics, pairs, strict=True)):
             if metric.name == "boxes":
-                counts: tuple[float, int] = matchings[place].count()
+                tally: Tally = matchings[place].count()
             else:
-                counts = metric.count(*(given[place] if metric.function else pair))
+                tally = metric.count(*(given[place] if metric.function else pair))
             found = error(*pair)
-            scores.append(Score(found, flaw(*pair) if math.isinf(found) else None, *counts))
+            fault = flaw(*pair) if math.isinf(found) else None
+            scores.append(Score(found, fault, *tally, self._has_decisions[place]))
         return Scores(tuple(scores))
 
     def deviations(self, got: Sequence[Array], expected: Sequence[Array]) -> Pair | None:

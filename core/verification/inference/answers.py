@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,14 +19,33 @@ from .measures import is_integer
 _SETTINGS = {
     "argmax": -1,  # the axis
     "ctc": 0,  # the blank
+    "order": -1,  # the axis
     "mask": 0.5,  # the threshold
     "boxes": 0.5,  # the least overlap
     "cosine": 0.999,  # the least cosine
     "value": 0.01,  # the largest relative difference
 }
 METRICS = tuple(_SETTINGS)
-_ALIASES = dict.fromkeys(("top1", "top", "class", "token"), "argmax") | {"embedding": "cosine"}
+_ALIASES = dict.fromkeys(("top1", "top", "class", "token"), "argmax") | {
+    "embedding": "cosine",
+    "rank": "order",
+}
 _RUNNERS_UP = 3
+# The original barely decides between two probabilities that are within this share of each other,
+# or between two other scores that are closer than this share of the usual lead.
+NEAR_TIE = 0.1
+# In a ranking, a near tie is within this share of the usual distance between two scores.
+_NEAR_IN_ORDER = 0.02
+# So are probabilities whose odds are within this share, however alike all the others are.
+_NEAR_ODDS = 0.01
+_MOST_PAIRS, _LEAST_PAIRS_A_SCORE = 2**21, 8
+
+
+class Tally(NamedTuple):
+    same: float
+    answers: int
+    # Of the answers that changed, those that the original barely decided.
+    near_ties: int = 0
 
 
 @dataclass(frozen=True)
@@ -43,22 +62,23 @@ class Metric:
         rank = len(shape)
         return {
             "argmax": not is_float or -rank <= self.setting < rank,
-            "ctc": is_float < rank <= 3,
+            "ctc": 1 < rank <= 3 if is_float else 0 < rank <= 3,
+            "order": is_float and -rank <= self.setting < rank,
             "boxes": is_float and rank >= 2 and shape[-1] >= 4,
             "cosine": is_float and rank >= 1,
         }.get(self.name, True)
 
-    def count(self, got: Array, expected: Array) -> tuple[float, int]:
-        """How many answers are the same, and how many there are. Boxes are matched apart."""
+    def count(self, got: Array, expected: Array) -> Tally:
+        """Not for boxes, which `boxes.Matching` counts."""
         if self.function:
-            return _count_with(self.function, got, expected)
+            return Tally(*_count_with(self.function, got, expected))
         if not expected.size:
-            return 0, int(got.size > 0)
+            return Tally(0, int(got.size > 0))
+        count = _COUNTERS[self.name]
         with np.errstate(all="ignore"):
             if got.shape != expected.shape:
-                return 0, max(_SAME[self.name](expected, expected, self.setting).size, 1)
-            same = _SAME[self.name](got, expected, self.setting)
-        return int(np.count_nonzero(same)), same.size
+                return Tally(0, max(count(expected, expected, self.setting).answers, 1))
+            return count(got, expected, self.setting)
 
     def drift(self, got: Array, expected: Array) -> Array | None:
         """How far the runners-up have moved against the top class, where that is the answer.
@@ -73,6 +93,13 @@ class Metric:
         leaders = np.argpartition(want, range(-count, 0))[:, -count:]
         moved = np.take_along_axis(have, leaders, 1) - np.take_along_axis(want, leaders, 1)
         return np.nan_to_num(np.ravel(moved[:, :-1] - moved[:, -1:]), posinf=0, neginf=0)
+
+
+class MetricChoice(NamedTuple):
+    """`output` is a name or a position, or None for all."""
+
+    output: str | None
+    metric: Metric
 
 
 def metric_named(name: str, setting: float | None = None) -> Metric:
@@ -102,56 +129,124 @@ def _rows(array: Array, axis: int = -1) -> Array:
     return np.moveaxis(array, axis, -1).reshape(-1, array.shape[axis])
 
 
-def _top(array: Array, axis: int = -1) -> Array:
+def _top(array: Array) -> Array:
     """-1 where a NaN leaves no top class."""
     if is_integer(array):
         return array
-    return np.where(np.isnan(array).any(axis), -1, array.argmax(axis))
+    top = array.argmax(-1)  # which is the first NaN, if there is one
+    return np.where(np.isnan(np.take_along_axis(array, top[..., None], -1)[..., 0]), -1, top)
 
 
-def _same_top(got: Array, expected: Array, axis: float) -> Array:
-    have, want = _top(got, int(axis)), _top(expected, int(axis))
-    return np.asarray(have == want)[is_integer(expected) | (want >= 0)].ravel()
+def _tally(is_same: Array, is_near_tie: Array | bool = False) -> Tally:
+    near_ties = np.count_nonzero(~is_same & is_near_tie)
+    return Tally(int(np.count_nonzero(is_same)), is_same.size, int(near_ties))
 
 
-def _same_string(got: Array, expected: Array, blank: float) -> Array:
+def are_probabilities(array: Array) -> bool:
+    return bool(array.size) and not ((array < 0) | (array > 1)).any()
+
+
+def _barely_lost(scores: Array, top: Array, chosen: Array) -> Array:
+    """For each row of `scores`, whether the `chosen` class was a near tie with the `top` one."""
+    differs = (chosen != top) & (chosen >= 0) & (top >= 0)
+    if not differs.any():
+        return np.asarray(differs)
+    rows = np.arange(len(scores))
+    best = scores[rows, top]
+    lead = best - scores[rows, chosen]
+    if are_probabilities(scores) and np.allclose(scores.sum(1), 1, atol=1e-2):
+        return np.asarray(differs & (lead <= NEAR_TIE * best))
+    others = scores.copy()
+    others[rows, top] = -np.inf
+    return np.asarray(differs & (lead <= NEAR_TIE * np.nanmedian(best - others.max(1))))
+
+
+def _count_classes(got: Array, expected: Array, axis: float) -> Tally:
+    if is_integer(expected):
+        return _tally(got == expected)
+    scores = _rows(expected, int(axis))
+    have, want = _top(_rows(got, int(axis))), _top(scores)
+    return _tally((have == want)[want >= 0], _barely_lost(scores, want, have)[want >= 0])
+
+
+def _count_lines(got: Array, expected: Array, blank: float) -> Tally:
     blank = blank if is_integer(expected) else blank % expected.shape[-1]
+    have, want = _top(got), _top(expected)
 
-    def strings(array: Array) -> list[list[int]]:
-        steps = _rows(_top(array)).tolist()
-        return [[token for token, _ in groupby(row) if token != blank] for row in steps]
+    def lines(steps: Array) -> list[list[int]]:
+        rows = _rows(steps).tolist()
+        return [[token for token, _ in groupby(row) if token != blank] for row in rows]
 
-    return np.array([a == b for a, b in zip(strings(got), strings(expected), strict=True)])
+    def reads_the_same(steps: Array) -> Array:
+        return np.array([a == b for a, b in zip(lines(steps), lines(want), strict=True)])
+
+    if is_integer(expected):
+        return _tally(reads_the_same(have))
+    is_close = _barely_lost(_rows(expected), want.ravel(), have.ravel()).reshape(want.shape)
+    return _tally(reads_the_same(have), reads_the_same(np.where(is_close, want, have)))
 
 
-def _same_side(got: Array, expected: Array, threshold: float) -> Array:
+def _count_pairs(got: Array, expected: Array, axis: float) -> Tally:
+    """The pairs of scores that the original tells apart. A new tie is a changed answer."""
+    if axis == -1:
+        axis = _last_long_axis(expected)
+    have, want = (_rows(array, int(axis)).astype(np.float64) for array in (got, expected))
+    # Probabilities crowd at 0 and 1, where a tiny difference is a clear one.
+    is_share = are_probabilities(want)
+    spaced = np.log(want / (1 - want)).clip(-100, 100) if is_share else want
+    length = want.shape[1]
+    count = min(length - 1, max(_MOST_PAIRS // want.size, _LEAST_PAIRS_A_SCORE))
+    kept, gaps = [], []
+    # A long list has too many pairs, so only those at some evenly spread distances are taken.
+    for apart in np.linspace(1, length - 1, count).round().astype(int):
+        before, after = (scores[:, apart:] - scores[:, :-apart] for scores in (want, have))
+        is_ordered = np.isfinite(before) & (before != 0)
+        kept.append((np.sign(before) == np.sign(after))[is_ordered])
+        gaps.append(np.abs(spaced[:, apart:] - spaced[:, :-apart])[is_ordered])
+    if not sum(map(len, kept)):
+        return Tally(0, 0)
+    distances = np.concatenate(gaps)
+    near = max(_NEAR_IN_ORDER * float(np.median(distances)), _NEAR_ODDS if is_share else 0)
+    return _tally(np.concatenate(kept), distances <= near)
+
+
+def _count_sides(got: Array, expected: Array, threshold: float) -> Tally:
     have, want = got > threshold, expected > threshold
-    # A page is mostly background, which would hide the loss of all its text.
-    counted = have | want | np.isnan(got) if expected.ndim > 2 else True
-    return np.asarray((have == want) & ~np.isnan(got))[counted & ~np.isnan(expected)].ravel()
+    counted = ~np.isnan(expected)
+    if expected.ndim > 2:
+        # A page is mostly background, which would hide the loss of all its text.
+        counted &= have | want | np.isnan(got)
+    is_same = np.asarray((have == want) & ~np.isnan(got))
+    is_near = np.asarray(np.abs(expected - threshold) <= NEAR_TIE / 2 * abs(threshold))
+    return _tally(is_same[counted], is_near[counted])
 
 
-def _same_direction(got: Array, expected: Array, least: float) -> Array:
-    axis = max((n for n, size in enumerate(expected.shape) if size > 1), default=-1)
+def _count_directions(got: Array, expected: Array, least: float) -> Tally:
+    axis = _last_long_axis(expected)
     have, want = (_rows(array, axis).astype(np.float64) for array in (got, expected))
     cosines = (have * want).sum(1) / np.linalg.norm(have, axis=1) / np.linalg.norm(want, axis=1)
-    return np.asarray((cosines >= least) | (have == want).all(1))[np.isfinite(want).all(1)]
+    return _tally(np.asarray((cosines >= least) | (have == want).all(1))[np.isfinite(want).all(1)])
 
 
-def _same_value(got: Array, expected: Array, within: float) -> Array:
+def _count_values(got: Array, expected: Array, within: float) -> Tally:
     if is_integer(expected):
-        return np.ravel(got == expected)
+        return _tally(np.ravel(got == expected))
     have, want = (array[np.isfinite(expected)] for array in (got, expected))
     typical = np.linalg.norm(want) / math.sqrt(want.size or 1)
-    return np.asarray(np.abs(have - want) <= within * np.maximum(np.abs(want), typical))
+    return _tally(np.abs(have - want) <= within * np.maximum(np.abs(want), typical))
 
 
-_SAME: dict[str, Callable[[Array, Array, float], Array]] = {
-    "argmax": _same_top,
-    "ctc": _same_string,
-    "mask": _same_side,
-    "cosine": _same_direction,
-    "value": _same_value,
+def _last_long_axis(array: Array) -> int:
+    return max((axis for axis, size in enumerate(array.shape) if size > 1), default=-1)
+
+
+_COUNTERS: dict[str, Callable[[Array, Array, float], Tally]] = {
+    "argmax": _count_classes,
+    "ctc": _count_lines,
+    "order": _count_pairs,
+    "mask": _count_sides,
+    "cosine": _count_directions,
+    "value": _count_values,
 }
 
 

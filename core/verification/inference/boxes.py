@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...formats.tensors import Array
+from .answers import NEAR_TIE, Tally
 from .measures import is_integer
 
 # Boxes grow by this share of the picture, so that one without area still overlaps itself.
@@ -43,11 +44,16 @@ class Matching:
         self._is_found = self._partners >= 0
         self._is_new = ~np.isin(np.arange(len(got.rows)), self._partners)
 
-    def count(self) -> tuple[int, int]:
-        """How many boxes both runs found, and how many either did."""
-        real = self._expected.is_real
-        new = self._is_new & self._got.is_real
-        return int((self._is_found & real).sum()), int(real.sum() + new.sum())
+    def count(self) -> Tally:
+        """An answer is a box that either run found. Those at the lowest score come and go."""
+        got, expected = self._got, self._expected
+        real, new = expected.is_real, self._is_new & got.is_real
+        unmatched = np.concatenate([expected.scores[real & ~self._is_found], got.scores[new]])
+        lowest = min(expected.scores[real].min(initial=1), got.scores[new].min(initial=1))
+        is_scored = lowest < 1
+        near_ties = np.count_nonzero(unmatched <= (1 + NEAR_TIE) * lowest) if is_scored else 0
+        same = int((self._is_found & real).sum())
+        return Tally(same, same + len(unmatched), int(near_ties))
 
     def boxes(self) -> Pair:
         """Both in the expected order, with a last row for all the boxes that are new.

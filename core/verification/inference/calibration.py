@@ -5,7 +5,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...amp.plan import Context
@@ -31,7 +31,7 @@ from .latency import latency
 from .measures import TOLERANCES
 from .probes import Observer, Range
 from .range_regions import range_regions
-from .search import Limits, UnreachableError, search
+from .search import UnreachableError, search
 
 # One file in this many is held out of the search.
 _HOLD_OUT = 4
@@ -83,8 +83,8 @@ class _Calibrator:
     ) -> None:
         self.plain, self.executor, self.files = plain, executor, files
         self.goal, self.progress = goal, progress
-        self.limits = Limits(
-            goal.tolerance or TOLERANCES[plain.options.dtype], goal.min_agreement or 0
+        self.limits = replace(goal, tolerance=goal.tolerance or None).limits(
+            TOLERANCES[plain.options.dtype]
         )
         self.held_out = files[_HOLD_OUT - 1 :: _HOLD_OUT]
         # Of the conversion that was last judged.
@@ -165,7 +165,9 @@ class _Calibrator:
         return self.limits.passes(total(self.scores.values()))
 
     def _take_in_failing_files(self) -> None:
-        failing = [file for file in self.held_out if not self.limits.passes(self.scores[file])]
+        # The handful is for all the files together.
+        limits = self.limits.without_handful()
+        failing = [file for file in self.held_out if not limits.passes(self.scores[file])]
         self.warnings.append(
             f"{counted(len(failing), 'held-out file')}, such as {failing[0].name}, had "
             f"{self._figures(total(self.scores[file] for file in failing))} and so joined the "
@@ -176,8 +178,9 @@ class _Calibrator:
     def _figures(self, scores: Scores) -> str:
         if math.isinf(scores.error):
             return "a broken output"
-        agreement = f" and an agreement of {scores.agreement:.4g}" * bool(self.limits.min_agreement)
-        return f"an error of {scores.error:.3g}{agreement}"
+        if self.limits.without_handful().keeps_answers(scores):
+            return f"an error of {scores.error:.3g}"
+        return f"an error of {scores.error:.3g} and an agreement of {scores.agreement:.4g}"
 
     def _unreachable(self, nearest: Conversion) -> CheckError:
         self._passes(nearest)
@@ -191,13 +194,14 @@ class _Calibrator:
             key=lambda op: (not has_trait(op, "contraction"), numbers[op]),
         )
         lowered = f"op {numbers[low[0]]} ({low[0].type})" if low else "nothing"
-        lowered += f" and {counted(len(low) - 1, 'other op')}" if low[1:] else ""
+        lowered += f" and {counted(len(low) - 1, 'other op')}" if len(low) > 1 else ""
         where = f" On {file.name}, {culprit['text']}." if culprit else ""
         whole = total(self.scores.values())
         reached = f"the least reached was {whole.error:.3g}"
-        if math.isinf(whole.error) or self.limits.min_agreement:
+        changes_answers = not self.limits.keeps_answers(whole)
+        if math.isinf(whole.error) or changes_answers:
             reached = f"the nearest had {self._figures(whole)}"
-        remedy = "Lower --min-agreement, raise" if self.limits.min_agreement else "Raise"
+        remedy = "Lower --min-agreement, raise" if changes_answers else "Raise"
         if nearest.options.clamp_masks:
             remedy = f"Leave out --clamp-masks if a row is masked throughout, {remedy.lower()}"
         return CheckError(
@@ -238,7 +242,8 @@ class _Calibrator:
             "files": len(self.files),
             "tolerance": self.limits.tolerance,
             "error": whole.error,
-            "min_agreement": self.goal.min_agreement,
+            "min_agreement": self.limits.min_agreement,
+            "default_agreement": self.limits.is_default,
             "agreement": whole.agreement,
             "metrics": list(map(str, self.scorer.metrics)),
             "held_out": held_out,

@@ -20,9 +20,9 @@ from ...progress import Progress
 from ...report.units import counted
 from ...report.verdict import CulpritEntry, Latency, PassesEntry
 from .agreement import OutputScorer, Scores
+from .answers import MetricChoice
 from .blame import Contrast, pair_ops
 from .evidence import Evidence
-from .goal import MetricChoice
 from .latency import latency
 from .probes import Observer
 from .tripwires import SoftmaxRows, Tripwire, softmaxes

@@ -1,20 +1,22 @@
 """What a conversion must meet: the gates of `verify`, and the aim of `convert --inputs`."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from ...errors import InputError
 from ...options.declaration import Options, option
 from ...options.parsers import number
-from .answers import Metric, parse_metric
+from .agreement import Score, Scores
+from .answers import MetricChoice, parse_metric
 
-
-class MetricChoice(NamedTuple):
-    """`output` is a name or a position, or None for all."""
-
-    output: str | None
-    metric: Metric
+# docs/verifying.md says how these were chosen.
+DEFAULT_AGREEMENT = 0.99
+HANDFUL = 3
+# A search stops at the first choice that passes, so other inputs need room: this share of the
+# tolerance, and this many standard errors of the agreement.
+_ERROR_MARGIN = 0.2
+_STANDARD_ERRORS = 1.5
 
 
 def metric_choices(given: str | Sequence[str]) -> tuple[MetricChoice, ...]:
@@ -31,10 +33,71 @@ def metric_choices(given: str | Sequence[str]) -> tuple[MetricChoice, ...]:
 
 @dataclass(frozen=True)
 class Goal(Options):
-    """Each field is the flag of the same name. Without a tolerance, the dtype's default holds."""
+    """Each field is the flag of the same name. None stands for its default."""
 
     tolerance: float | None = option(None, number(float, "a number such as 1e-2", lambda n: n >= 0))
     min_agreement: float | None = option(
         None, number(float, "a share from 0 to 1, such as 0.99", lambda n: 0 <= n <= 1)
     )
     metric: tuple[MetricChoice, ...] = option((), tuple)
+
+    def limits(self, default_tolerance: float) -> "Limits":
+        tolerance = default_tolerance if self.tolerance is None else self.tolerance
+        if self.min_agreement is None:
+            return Limits(tolerance, DEFAULT_AGREEMENT, is_default=True, handful=HANDFUL)
+        return Limits(tolerance, self.min_agreement)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """A goal with its defaults filled in, which judges scores."""
+
+    tolerance: float
+    min_agreement: float
+    # An agreement that the user asks for counts every answer, and the default only clear changes.
+    is_default: bool = False
+    # How many answers may change beyond the share that `min_agreement` allows.
+    handful: int = 0
+
+    def passes(self, scores: Scores) -> bool:
+        return scores.error <= self.tolerance and self.keeps_answers(scores)
+
+    def keeps_answers(self, scores: Scores) -> bool:
+        return not any(map(self.changes_too_many, scores.outputs))
+
+    def changes_too_many(self, score: Score) -> bool:
+        changed = self.counted_changes(score) - self.handful
+        return changed > 0 and (score.answers - changed) / score.answers < self.min_agreement
+
+    def counted_changes(self, score: Score) -> float:
+        if not self.is_default:
+            return score.changed
+        return score.changed - score.near_ties if score.has_decisions else 0
+
+    def excess(self, scores: Scores) -> float:
+        """How many times what is allowed these scores are, at their worst."""
+        return max(scores.error / self.tolerance, self.answer_excess(scores))
+
+    def answer_excess(self, scores: Scores) -> float:
+        def excess(score: Score) -> float:
+            allowed = (1 - self.min_agreement) * score.answers + self.handful
+            return self.counted_changes(score) / max(allowed, 0.5)
+
+        return max(map(excess, scores.outputs)) if self.min_agreement else 0
+
+    def without_handful(self) -> "Limits":
+        return replace(self, handful=0)
+
+    def with_margin(self, scores: Scores, for_error: bool) -> "Limits":
+        """Stricter limits, for a search to aim at."""
+        tolerance = self.tolerance * (1 - _ERROR_MARGIN) if for_error else self.tolerance
+        if self.is_default or not self.min_agreement:
+            return replace(self.without_handful(), tolerance=tolerance)
+        allowed = 1 - self.min_agreement
+        answers = min(score.answers or math.inf for score in scores.outputs)
+        margin = min(_STANDARD_ERRORS * math.sqrt(allowed / answers), allowed / 2)
+        return Limits(tolerance, self.min_agreement + margin)
+
+    def __str__(self) -> str:
+        agreement = f" and an agreement of {self.min_agreement:g}" if self.min_agreement else ""
+        return f"a tolerance of {self.tolerance:g}{agreement}"

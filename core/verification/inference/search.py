@@ -1,7 +1,7 @@
 """Finds few ops to keep in fp32, so that a conversion meets a tolerance and an agreement."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from ...ir.dataflow import readers
@@ -9,49 +9,12 @@ from ...options.convert import Region
 from ...progress import Advance, Progress
 from .agreement import Scores, total
 from .candidates import Conversion, Trials, fp32_region
+from .goal import Limits
 from .sensitivity import Sensitivity, Stretch
 
 # The runs spent on ranking, for each doubling of the number of ops.
 _RUNS_A_DOUBLING = 4
 _PRUNING_RUNS = 6
-# The search stops at the first choice that passes, so other inputs need room: this share of the
-# tolerance, and this many standard errors of the agreement.
-_ERROR_MARGIN = 0.2
-_STANDARD_ERRORS = 1.5
-
-
-@dataclass(frozen=True)
-class Limits:
-    tolerance: float
-    min_agreement: float = 0.0
-
-    def passes(self, scores: Scores) -> bool:
-        return scores.error <= self.tolerance and scores.agreement >= self.min_agreement
-
-    def excess(self, scores: Scores) -> float:
-        """How many times what is allowed these scores are, at their worst."""
-        return max(scores.error / self.tolerance, self.answer_excess(scores))
-
-    def answer_excess(self, scores: Scores) -> float:
-        if not self.min_agreement:
-            return 0
-        allowed = (max(1 - self.min_agreement, 0.5 / (s.answers or 1)) for s in scores.outputs)
-        return max((1 - s.agreement) / a for s, a in zip(scores.outputs, allowed, strict=True))
-
-    def with_margin(self, scores: Scores, for_error: bool) -> "Limits":
-        allowed, answers = (
-            1 - self.min_agreement,
-            min(s.answers or math.inf for s in scores.outputs),
-        )
-        margin = min(_STANDARD_ERRORS * math.sqrt(allowed / answers), allowed / 2)
-        return Limits(
-            self.tolerance * (1 - _ERROR_MARGIN * for_error),
-            self.min_agreement and self.min_agreement + margin,
-        )
-
-    def __str__(self) -> str:
-        agreement = f" and an agreement of {self.min_agreement:g}" if self.min_agreement else ""
-        return f"a tolerance of {self.tolerance:g}{agreement}"
 
 
 class UnreachableError(Exception):
@@ -97,13 +60,11 @@ class _Search:
         # The file that last did worst comes first, since it is the likeliest to fail again.
         self.scores = dict(sorted(scores.items(), key=lambda item: -limits.excess(item[1])))
         whole = total(scores.values())
-        self.sensitivity = Sensitivity(
-            conversion,
-            trials,
-            next(iter(self.scores)),
-            limits.tolerance,
-            limits.answer_excess(whole),
-        )
+        # The default agreement is no reason to keep an op while it is comfortably met.
+        is_met = limits.is_default and limits.without_handful().keeps_answers(whole)
+        excess = 0 if is_met else limits.answer_excess(whole)
+        worst = next(iter(self.scores))
+        self.sensitivity = Sensitivity(conversion, trials, worst, limits.tolerance, excess)
         self.numbers = conversion.program.numbered()
         self.by_number = list(self.numbers)
         self.read_by = readers(conversion.program)
@@ -192,7 +153,7 @@ class _Search:
     def _reason(self, stretch: Stretch) -> str:
         if math.isinf(stretch.harm):
             effect = "breaks an output"
-        elif self.limits.min_agreement:
+        elif self.sensitivity.weighs_answers:
             effect = f"does {stretch.harm:.0%} of the harm that is allowed"
         else:
             effect = f"adds an error of {stretch.harm * self.limits.tolerance:.1e}"

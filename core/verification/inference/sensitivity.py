@@ -46,6 +46,7 @@ class Sensitivity:
         whole = trials.deviations(conversion.runner(), file) if excess else None
         drift = float(np.linalg.norm(whole[1])) if whole else 0
         self._weights = 1 / tolerance, excess / drift if drift else 0
+        self.weighs_answers = bool(drift)
         self._prefixes: dict[int, Array | None] = {}
 
     def contractions(self, stretch: Stretch) -> int:

@@ -131,12 +131,12 @@ def test_ids_that_the_original_refuses_are_bad_input(tmp_path):
 
 
 @pytest.mark.parametrize("name", [name for name in CORPUS_INFERENCE if name not in REAL])
-def test_every_corpus_program_runs(tmp_path, name):
+def test_every_corpus_program_passes(tmp_path, name):
     model = corpus_model(name, tmp_path)
     convert(model, tmp_path / "out", level="O2")
     report = verify(model, tmp_path / "out").report
-    assert report["outputs"]
-    assert report["passed"] or report["culprit"]
+    assert report["failures"] == []
+    assert ("_rec" in name) == (report["outputs"][0]["metric"] == "ctc")
     assert not any("could not be read" in warning for warning in report["warnings"])
 
 

@@ -50,7 +50,7 @@ def test_only_a_new_row_without_a_softmax_fails(tmp_path, format, mask, columns,
     model, out, inputs = converted(tmp_path, ATTENTION, format, *files, level="O2")
     result = verify(model, out, inputs=inputs)
     assert result.passed == passes
-    assert passes or any("(softmax) reads 1 row of -inf" in text for text in result.failures)
+    assert any("(softmax) reads 1 row of -inf" in text for text in result.failures) != passes
     convert(model, tmp_path / "mended", level="O2", inputs=inputs)
     assert verify(model, tmp_path / "mended", inputs=inputs).passed
 
@@ -95,6 +95,40 @@ def test_changed_answers_fail_only_at_the_gate(tmp_path, format):
     (failure,) = verify(model, out, inputs=inputs, min_agreement=0.76).failures
     assert "1 of 4 answers changed" in failure
     assert verify(model, out, inputs=inputs, min_agreement=1, metric="cosine").passed
+
+
+@both_formats
+@pytest.mark.parametrize(
+    ("near_ties", "clear", "passes", "warns"),
+    [(40, 1, True, False), (0, 4, True, True), (0, 5, False, False)],
+)
+def test_by_default_only_clear_changes_beyond_a_handful_fail(
+    tmp_path, format, near_ties, clear, passes, warns
+):
+    text = "x = feed([-1, 2])\nw = weight([2, 2], [1., 0., 0., 1.])\ny = matmul(x, w)\nfetch(y)"
+    # float16 has steps of 2 from 2,048 on.
+    rows = [[1, 1.0001]] * near_ties + [[2048, 2048.9]] * clear
+    model, out, inputs = converted(
+        tmp_path, text, format, {"x": rows + [[1, 2]] * (100 - len(rows))}
+    )
+    report = verify(model, out, inputs=inputs).report
+    assert (report["passed"], report["min_agreement"]) == (passes, 0.99)
+    assert report["agreement"] == (100 - near_ties - clear) / 100
+    assert report["outputs"][0]["near_ties"] == near_ties
+    assert any("give more inputs" in warning for warning in report["warnings"]) == warns
+    assert verify(model, out, inputs=inputs, min_agreement=0).passed
+    assert not verify(model, out, inputs=inputs, min_agreement=0.99).passed
+
+
+@both_formats
+def test_a_ranker_whose_best_scores_tie_fails(tmp_path, format):
+    text = "x = feed([-1, 1])\nh = cast(x, dtype='{}')\ns = sigmoid(h)\n"
+    text += "y = cast(s, dtype='float32')\nfetch(y)"
+    models = [save_model(text.format(d), format, tmp_path / d) for d in ("float32", "float16")]
+    np.savez(tmp_path / "x.npz", x=7 + noise(200, 1))
+    result = verify(*models, inputs=tmp_path / "x.npz")
+    assert result.error < 1e-3
+    assert "by order" in result.failures[0]
 
 
 @both_formats

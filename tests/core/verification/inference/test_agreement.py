@@ -52,6 +52,11 @@ def steps(*lines):
         ("argmax", [[1.0, 2]], [[1.0, 2], [1, 2]], (0, 2)),
         ("ctc", steps([1, 1, 0, 2], [1, 0, 1, 2]), steps([0, 1, 2, 2], [1, 1, 1, 2]), (1, 2)),
         ("ctc:-1", steps([0, 2, 1]), steps([0, 1, 2]), (1, 1)),
+        ("order", [[1.0], [2], [2], [0]], [[1.0], [2], [3], [4]], (2, 6)),
+        ("order", [[1.0, 2, 3], [6, 5, 4]], [[1.0, 1, 3], [4, 5, 6]], (2, 5)),
+        ("order:0", [[1.0, 2], [2, 1]], [[1.0, 2], [2, 3]], (1, 2)),
+        ("order", [math.nan, 1], [0.0, 1], (0, 1)),
+        ("order", [[1.0]], [[2.0]], (0, 0)),
         ("mask", [[[0.6, 0.4, 0, 0]]], [[[0.7, 0.7, 0, 0]]], (1, 2)),
         ("mask:0.3", [[[0.6, 0.4, 0, 0]]], [[[0.7, 0.7, 0, 0]]], (2, 2)),
         ("mask", [[0.6], [0.4], [0.1]], [[0.7], [0.7], [0.2]], (2, 3)),
@@ -77,6 +82,9 @@ def test_each_metric_counts_its_answers(metric, got, expected, counts):
         ("matmul(x, x)", [[1.0, 2], [3, 4]], "argmax"),
         ("sigmoid(x)", [[[[0.2, 0.8]]]], "mask"),
         ("sigmoid(x)", [[0.2]], "mask"),
+        ("sigmoid(x)", [[0.2], [0.4]], "order"),
+        ("sigmoid(x)", [[0.2] * 20], "order"),
+        ("relu(x)", [3.0, 4], "order"),
         ("divide(x, x)", [[0.6, -0.8]], "cosine"),
         ("relu(x)", [[3.0]], "value"),
         ("argmax(x, as_dtype='int64')", [3], "value"),
@@ -86,6 +94,60 @@ def test_the_metric_is_inferred_from_the_output(last, first, metric):
     first = np.array(first)
     program = program_of(f"x = feed({list(first.shape)})\ny = {last}\nz = scale(y)\nfetch(z)")
     assert list(map(str, OutputScorer(program, [first], ()).metrics)) == [metric]
+
+
+@pytest.mark.parametrize(
+    ("metric", "got", "expected"),
+    [
+        ("argmax", [[0.4, 0.6]] * 2, [[0.51, 0.49], [0.6, 0.4]]),
+        ("argmax", [[0.0, 1, -1e9]] * 3, [[5.01, 5, -1e9], [6, 5, -1e9], [5, 6, -1e9]]),
+        ("ctc", [[[0.4, 0.6]]] * 2, [[[0.51, 0.49]], [[0.6, 0.4]]]),
+        ("mask", [0.4, 0.4], [0.51, 0.6]),
+        ("order", [1.0, 1, 3, 2], [1.0, 1.001, 2, 3]),
+        # However close two probabilities are, their odds may be far apart.
+        ("order", [0.1, 0.1, 1, 1], [0.1, 0.10001, 0.9999, 0.99999]),
+        ("boxes", BOXES[:1], BOXES),
+    ],
+)
+def test_a_near_tie_is_told_from_a_clear_change(metric, got, expected):
+    found = score(metric, got, expected)
+    assert (found.changed, found.near_ties) == (2, 1)
+
+
+def test_a_long_ranking_is_judged_by_a_sample_of_its_pairs():
+    scores = np.arange(20_000.0)
+    found = score("order", np.minimum(scores, 10_000), scores)
+    assert found.answers < 2**21
+    assert found.agreement == pytest.approx(0.75, abs=0.01)
+
+
+IMAGE = "x = feed([1, 3, 4, 8])\nh = reshape(x, shape=[1, 8, 12], as_shape=[1, 8, 12])"
+SOUND = "h = feed([1, 8, 12])"
+TOKENS = "x = feed([1, 8], 'int64')\nt = weight([9, 12])\nh = embedding(x, t, as_shape=[1, 8, 12])"
+
+
+@pytest.mark.parametrize("last", ["softmax(l)", "assign(l)"])
+@pytest.mark.parametrize(
+    ("start", "tops", "metric"),
+    [
+        (IMAGE, range(1, 9), "ctc"),
+        (IMAGE, [11, 11, 3, 11, 4, 11, 11, 0], "ctc:-1"),
+        (SOUND, [0, 0, 3, 0, 4, 4, 0, 0], "ctc"),
+        (SOUND, range(1, 9), "argmax"),
+        (TOKENS, [0, 0, 3, 0, 4, 4, 0, 0], "argmax"),
+    ],
+)
+def test_a_recogniser_is_judged_by_its_lines(start, tops, metric, last):
+    program = program_of(f"{start}\nw = weight([12, 12])\nl = matmul(h, w)\ny = {last}\nfetch(y)")
+    first = 0.5 * np.eye(12)[None, list(tops)]
+    assert list(map(str, OutputScorer(program, [first], ()).metrics)) == [metric]
+
+
+def test_a_click_model_s_two_chances_are_judged_by_their_order():
+    text = "x = feed([2], 'int64')\nt = weight([9, 2])\nh = embedding(x, t, as_shape=[2, 2])"
+    program = program_of(f"{text}\ny = softmax(h)\nfetch(y)")
+    first = np.array([[0.9, 0.1], [0.8, 0.2]])
+    assert list(map(str, OutputScorer(program, [first], ()).metrics)) == ["order:0"]
 
 
 def test_a_metric_goes_to_the_outputs_that_it_fits_or_names():

@@ -154,9 +154,13 @@ def test_the_search_for_agreement_keeps_what_changes_answers(tmp_path, format):
     model = save_model("\n".join([*lines, "fetch(y)"]), format, tmp_path / "model")
     np.savez(inputs := tmp_path / "x.npz", x=np.random.default_rng(0).uniform(1, 2, (400, 4)))
     given = {"dtype": "bfloat16", "inputs": inputs}
-    assert convert(model, dry_run=True, **given).report["data"]["agreement"] < 0.8
-    assert convert(model, tmp_path / "out", min_agreement=0.95, **given).report["coverage"] == 6 / 7
-    assert verify(model, tmp_path / "out", inputs=inputs, min_agreement=0.95).passed
+    unaided = convert(model, tmp_path / "unaided", min_agreement=0, **given).report
+    assert unaided["data"]["agreement"] < 0.8
+    assert not verify(model, tmp_path / "unaided", inputs=inputs).passed
+    for least in (None, 0.95):
+        out = tmp_path / f"out{least}"
+        assert convert(model, out, min_agreement=least, **given).report["coverage"] == 6 / 7
+        assert verify(model, out, inputs=inputs, min_agreement=least).passed
 
 
 def test_data_overrules_a_caution_where_nothing_else_can_be_lowered(tmp_path, format):
