@@ -1,6 +1,6 @@
 """What a training program predicts, and the labels that it is scored against."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -15,7 +15,10 @@ _METRICS = ("auc", "accuracy")
 _OF_AN_ERROR = ("square", "pow", "elementwise_pow", "abs")
 _ACTIVATIONS = ("softmax", "sigmoid")
 _BEFORE_A_LOG = ("cast", "clip", "scale", "add", "subtract", "reshape", "squeeze")
+_OVER_CLASSES = ("softmax", "log_softmax", "cross_entropy", "cross_entropy_with_softmax")
 _CHOICES_SHOWN = 12
+# A wider tensor is a set of tags or a reconstruction, for which nobody wants an AUC a column.
+_MOST_TASKS = 64
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Scoring:
     label: Value
     # Whether the score has yet to pass through a sigmoid or a softmax.
     is_logit: bool = False
+    # Where several tasks share the two tensors, this task's place along their last axis.
+    column: int | None = None
 
 
 class ScoreNames(NamedTuple):
@@ -54,6 +59,23 @@ def chosen_scorings(program: Program, names: ScoreNames) -> list[Scoring]:
         raise InputError("the label of that score is not evident.", _label_choices(program))
     activated = (op.kind in (*_ACTIVATIONS, *_TAKES_LOGITS) for op in readers(program)[score])
     return [Scoring(score, label, any(activated))]
+
+
+def binary_tasks(program: Program, scorings: list[Scoring]) -> list[Scoring]:
+    """The scorings that can have an AUC, and one for each column where tasks share a tensor."""
+    read_by, found = readers(program), []
+    for scoring in scorings:
+        score, shape = scoring.score, scoring.score.shape or ()
+        width = shape[-1] if len(shape) > 1 else 1
+        around = (op for op in (score.producer, *read_by[score]) if op)
+        is_over_classes = any(op.kind in _OVER_CLASSES for op in around)
+        label_shape = scoring.label.shape or ()
+        has_label_each = len(label_shape) == len(shape) and label_shape[-1:] == shape[-1:]
+        if 1 < width <= _MOST_TASKS and has_label_each and not is_over_classes:
+            found += [replace(scoring, column=column) for column in range(width)]
+        elif width <= 2:
+            found.append(scoring)
+    return found
 
 
 def named_result(program: Program, name: str, flag: str) -> Value:

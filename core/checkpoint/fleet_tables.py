@@ -1,12 +1,15 @@
 """Reads a sparse table that Paddle's own servers saved: text files with a line for each key.
 
-    key slot unseen_days delta_score show click w0 state... w1 ... wn state...
+    key slot unseen_days delta_score show click w0 state... w1 ... wn state...    most accessors
+    key unseen_days delta_score show click w0 state slot state w1 ... wn          CtrDoubleAccessor
 
-The files name no optimizer, which shows only in how many numbers a line has.
+A line ends before the later weights, and their state, if its key is below `embedx_threshold`.
+The files name neither accessor nor optimizer. Those show in how many numbers a line has, and in
+which of them are whole or cannot be negative.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import islice
@@ -26,24 +29,38 @@ from .pieces import KeyedRows
 from .saved_rows import SavedRows
 
 _PART = re.compile(r"part-\d+-\d+(\.gz)?")
-_DAYS, _SHOW, _CLICK, _FIRST_WEIGHT = 2, 4, 5, 6
-_BLOCK_CHARACTERS, _BLOCKS_PROBED = 2**20, 16
+_BLOCK_CHARACTERS = 2**20
+# Where the beta powers of the first weight stand in a line that Adam trained.
+_BETA_POWERS = (9, 10)
 _SAVED = "Give the folder of one sparse table, as fleet's servers saved it for this model."
 
 
 class _Layout(NamedTuple):
-    """How many numbers a line has: below fleet's `embedx_threshold`, and with all its weights."""
+    """Places in a line count from the key, which is 0."""
 
     optimizer: str
+    # How many numbers a line has: below fleet's `embedx_threshold`, and with all its weights.
     short: int
     full: int
+    second_weight: int
+    # The places of the optimizer's sums of squares.
+    squares: tuple[int, ...] = ()
+    slot: int = 1
+    # Followed by the delta score, the shows, the clicks and the first weight.
+    days: int = 2
+
+    @property
+    def head(self) -> list[int]:
+        """The places of the unseen days, the shows, the clicks and the first weight."""
+        return [self.days, self.days + 2, self.days + 3, self.days + 4]
 
 
 def _layouts(weights: int) -> list[_Layout]:
-    states = {"SGD": (0, 0), "Adagrad": (1, 1), "Adam": (4, 2 * weights)}
     return [
-        _Layout(name, _FIRST_WEIGHT + 1 + first, _FIRST_WEIGHT + weights + first + rest)
-        for name, (first, rest) in states.items()
+        _Layout("SGD", 7, 6 + weights, second_weight=7),
+        _Layout("Adagrad", 8, 8 + weights, second_weight=8, squares=(7, 7 + weights)),
+        _Layout("Adam", 11, 10 + 3 * weights, second_weight=11, squares=(8,)),
+        _Layout("CtrDoubleAccessor", 8, 8 + weights, 9, squares=(6, 8), slot=7, days=1),
     ]
 
 
@@ -81,20 +98,68 @@ def _blocks(files: Sequence[Path]) -> Iterator[tuple[Path, Lines, Words]]:
 
 
 def _layout(files: Sequence[Path], table: Placement, weights: int) -> _Layout:
-    layouts, seen, characters = _layouts(weights), set[int](), 0
+    """Reads on until one layout is left that every line fits."""
+    layouts, unlikely = _layouts(weights), set[_Layout]()
+    has_lines = False
     for path, lines, words in _blocks(files):
-        counts = np.diff(words.firsts)
+        firsts, counts = words.firsts[:-1], np.diff(words.firsts)
+        if not len(counts):
+            continue
+        has_lines = True
         for line in np.sort(np.unique(counts, return_index=True)[1]):
             count = int(counts[line])
             if not (fitting := [each for each in layouts if count in (each.short, each.full)]):
                 raise _other_length(path, lines.numbers[line], count, table, layouts)
             layouts = fitting
-            seen.add(count)
-        characters += len(words.data)
-        if len(layouts) == 1 or characters > _BLOCKS_PROBED * _BLOCK_CHARACTERS:
-            break
-    # One optimizer's short line can be as long as another's full one, which is the likelier.
-    return max(layouts, key=lambda layout: layout.full in seen)
+        parse = partial(_numbers, path, lines, words, words.between(words.starts, words.ends))
+        columns = _Columns(parse, firsts, counts)
+        layouts = [layout for layout in layouts if _holds_counts(layout, columns)]
+        if len(layouts) > 1:
+            layouts = [layout for layout in layouts if _holds_state(layout, columns)]
+        if not layouts:
+            cause = f"the numbers in {path} fit no layout in which fleet saves {weights} weights."
+            raise InputError(cause, _SAVED)
+        if len(layouts) == 1:
+            return layouts[0]
+        unlikely.update(each for each in layouts if _has_more_clicks_than_shows(each, columns))
+    likely = [layout for layout in layouts if layout not in unlikely] or layouts
+    if has_lines and len(likely) > 1:
+        names = " or ".join(layout.optimizer for layout in likely)
+        raise InputError(
+            f"the layout of {files[0].parent} cannot be told: {names} could have written it.",
+            "Give the whole table, saved with an embedx_threshold that some of its keys reach.",
+        )
+    return likely[0]
+
+
+class _Columns(NamedTuple):
+    """The numbers of some lines, by their place in a line."""
+
+    parse: Callable[[Array, str], Array]
+    firsts: Array
+    counts: Array
+
+    def at(self, place: int) -> Array:
+        return self.parse(self.firsts[self.counts > place] + place, "float64")
+
+
+def _holds_counts(layout: _Layout, columns: _Columns) -> bool:
+    days, shows, clicks = map(columns.at, layout.head[:3])
+    are_whole = all((column % 1 == 0).all() for column in (days, columns.at(layout.slot)))
+    return are_whole and all((column >= 0).all() for column in (days, shows, clicks))
+
+
+def _holds_state(layout: _Layout, columns: _Columns) -> bool:
+    if layout.optimizer == "Adam":
+        first, second = map(columns.at, _BETA_POWERS)
+        if not ((first >= 0) & (first < second) & (second < 1)).all():
+            return False
+    return all((columns.at(place) >= 0).all() for place in layout.squares)
+
+
+def _has_more_clicks_than_shows(layout: _Layout, columns: _Columns) -> bool:
+    shows, clicks = map(columns.at, layout.head[1:3])
+    return bool((clicks > shows).any())
 
 
 def _other_length(
@@ -115,11 +180,11 @@ def _read(
             raise _other_length(path, lines.numbers[line], counts[line], table, [layout])
         parse = partial(_numbers, path, lines, words, words.between(words.starts, words.ends))
         keys = parse(firsts, "uint64").view(np.int64)
-        head = parse(firsts[:, None] + [_DAYS, _SHOW, _CLICK, _FIRST_WEIGHT], "float64")
+        head = parse(firsts[:, None] + layout.head, "float64")
         rows = np.zeros((len(keys), table.shape[1]), table.dtype)
         own = rows[:, table.shape[1] - weights :]
         own[:, :1] = head[:, 3:]
-        rest = firsts[is_full, None] + layout.short + np.arange(weights - 1)
+        rest = firsts[is_full, None] + layout.second_weight + np.arange(weights - 1)
         own[is_full, 1:] = parse(rest, "float64")
         ages = np.clip(head[:, 0] + 1, 1, OLDEST).astype(np.uint16)
         columns = {table.name: rows, AGE: ages, SHOWS: head[:, 1], CLICKS: head[:, 2]}

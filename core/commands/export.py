@@ -33,7 +33,7 @@ from ..partition.plan import Placement, SplitPlan
 from ..partition.split_folder import read_split
 from ..partition.unsplitting import joined_main
 from ..passes.pruning import forward_pass
-from ..passes.served_tables import look_up_keys
+from ..passes.served_tables import guard_lookups, look_up_keys
 from ..passes.serving import make_servable, restore_fp32
 from ..report.units import counted
 from ..targets.check import type_faults
@@ -100,6 +100,7 @@ def export(
             keys, weights[name] = served_rows(store)
             label, sorted_keys = look_up_keys(model, name, keys)
             weights[label] = Streamed.of(sorted_keys)
+        guard_lookups(model, trained.tables)
         if faults := type_faults(model):
             cause = (
                 f"the exported model would be ill-typed: {faults[0].describe(model.numbered())}."

@@ -21,6 +21,7 @@ import numpy as np
 from ..errors import RunError
 from ..formats.arrays import Lod, values_of
 from ..formats.desc_schema import DTYPES
+from ..formats.pir_upgrade import with_current_gradients
 from ..formats.programs import serialise_program
 from ..formats.tensors import Array, numpy_dtype
 from ..ir.build import Builder
@@ -310,7 +311,7 @@ def _native_pir(data: bytes) -> Any:
     native = paddle.pir.Program()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "program.json")
-        path.write_bytes(data)
+        path.write_bytes(with_current_gradients(data))
         paddle.base.core.deserialize_pir_program(str(path), native)
     return native
 

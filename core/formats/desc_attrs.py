@@ -62,9 +62,6 @@ def decode(saved: list[Any], renames: Mapping[str, str]) -> tuple[dict[str, Any]
         attrs[renames.get(name, name)] = value
     if "str_value" in attrs:
         _prefer_exact_value(attrs)
-    names = attrs.get("op_role_var")
-    if names and not (isinstance(names, tuple) and all(isinstance(n, str) for n in names)):
-        raise MalformedError("an op's op_role_var is not a list of names")
     return attrs, references
 
 

@@ -212,7 +212,9 @@ class Values:
         return self._declaration(value, ops, original)
 
     def _declaration(self, value: Value, ops: list[Json], original: Json | None) -> int:
-        is_compact = original["#"] == "p" if original else value.cell.is_parameter
+        # Paddle crashes on SelectedRows that are declared as data.
+        is_parameter = value.cell.is_parameter or value.form == "rows"
+        is_compact = original["#"] == "p" if original else is_parameter
         old_result = None if original is None else original["O"] if is_compact else original["O"][0]
         result = self.define(value, old_result)
         if is_compact:

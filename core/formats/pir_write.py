@@ -11,6 +11,14 @@ from .pir_values import Meaning, Values, absent, plain_op, scope_of, with_attrs
 
 _NEW_DOCUMENT = {"base_code": {"magic": "pir", "trainable": True, "version": 4}, "program": {}}
 _STRUCTURAL = ("while", "if", "yield", *(name[2:] for name in STORES))
+_ON_ROWS = {
+    "adam": "adam_dense_param_sparse_grad_",
+    # Paddle's assign takes no SelectedRows, and by default this op multiplies by 1.
+    "assign": "scale_sr",
+    "clip_by_norm": "clip_by_norm_sr",
+    "multiply": "multiply_sr",
+    "scale": "scale_sr",
+}
 
 
 def write_pir(program: Program) -> bytes:
@@ -66,13 +74,14 @@ class _Writer:
 
     def _op(self, op: Op) -> None:
         source: OpSource | None = op.source
-        known = op_tables.pir_signature(op.type)
+        op_type = _type_for_operands(op)
+        known = op_tables.pir_signature(op_type)
         if op.kind in _STRUCTURAL or (known and source and op.kind.startswith("pir.")):
             known = None
         original = source.json if source else plain_op(_dialect_name(op), [], [], [])
-        is_known_anew = known and (source is None or original["#"] != f"1.{op.type}")
+        is_known_anew = known and (source is None or original["#"] != f"1.{op_type}")
         if is_known_anew:
-            original = {**original, "#": f"1.{op.type}"}
+            original = {**original, "#": f"1.{op_type}"}
         operands = self._operands(op, known, original["I"])
         blocks = op.blocks
         if op.kind == "if" and len(blocks) == 1:
@@ -139,6 +148,17 @@ class _Writer:
             else:
                 results.append(self.values.define(landing(port, meaning), original))
         return results, overwrites
+
+
+def _type_for_operands(op: Op) -> str:
+    """Where ProgramDesc has one op for dense tensors and for SelectedRows, PIR may have two."""
+    if op.kind not in _ON_ROWS:
+        return op.type
+    if any(value.form == "rows" for value in op.operands()):
+        return op.type if op.type.startswith(_ON_ROWS[op.kind]) else _ON_ROWS[op.kind]
+    if op.type == _ON_ROWS[op.kind]:
+        return op_tables.pir_name(op.kind) or op.type
+    return op.type
 
 
 def _stored_flags(op: Op, results: list[Json]) -> tuple[bool, ...]:

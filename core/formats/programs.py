@@ -38,10 +38,16 @@ def parse_program(data: bytes) -> Program:
     if _JSON_START.match(data) and not _DESC_START.match(data):
         from .pir_read import read_pir
 
-        return read_pir(data)
-    from .desc_read import read_desc
+        program = read_pir(data)
+    else:
+        from .desc_read import read_desc
 
-    return read_desc(data)
+        program = read_desc(data)
+    for op in program.walk():
+        names = op.attrs.get("op_role_var")
+        if names and not (isinstance(names, tuple) and all(isinstance(n, str) for n in names)):
+            raise limits.MalformedError("an op's op_role_var is not a list of names")
+    return program
 
 
 def serialise_program(program: Program) -> bytes:

@@ -20,6 +20,8 @@ class Conventions(NamedTuple):
     read_by_openvino: bool
     # Whether an op states its `op_role`, and a cast the dtype that it reads.
     annotates_ops: bool
+    # Whether a sparse embedding's gradient is saved as SelectedRows, and not as a whole table.
+    saves_sparse_gradients: bool
 
 
 CONVENTIONS: dict[Format, Conventions] = {
@@ -33,6 +35,7 @@ CONVENTIONS: dict[Format, Conventions] = {
         runs_on_fleet=True,
         read_by_openvino=True,
         annotates_ops=True,
+        saves_sparse_gradients=True,
     ),
     "pir": Conventions(
         "PIR",
@@ -44,6 +47,7 @@ CONVENTIONS: dict[Format, Conventions] = {
         runs_on_fleet=False,
         read_by_openvino=False,
         annotates_ops=False,
+        saves_sparse_gradients=False,
     ),
 }
 

@@ -113,7 +113,9 @@ class ConvertFiles(Options):
     params: Path | None = option(
         None, path_as_given, "The weight file or folder, if not beside the program."
     )
-    startup: Path | None = option(None, path_as_given, "A training program's startup program.")
+    startup: Path | None = option(
+        None, path_as_given, "A training program's startup program.", shown="in MODEL's folder"
+    )
     config: Path | None = option(
         None, path_as_given, "A TOML file of these options. Flags win over it."
     )
@@ -247,7 +249,9 @@ class UpdateOptions(Options):
 
     heading = "Training"
 
-    master_grad: bool = option(False, flag, "At O2, unscale and apply gradients in fp32.")
+    master_grad: bool = option(
+        False, flag, "At O2, apply gradients in fp32, as scaled float16 always does."
+    )
     learning_rate: float | None = option(None, positive, "Replace the saved learning rate.", "F")
     lr_schedule: str | None = option(None, text, _SCHEDULE_HELP, "SPEC")
     hash_tables: tuple[str, ...] = option(

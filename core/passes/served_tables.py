@@ -1,6 +1,9 @@
-"""Has an inference model find a hash table's rows itself, with ops that any Predictor has."""
+"""Has an inference model take any id: it finds a hash table's rows, and guards other lookups.
 
-from collections.abc import Iterator
+Both are done with ops that any Predictor has.
+"""
+
+from collections.abc import Container, Iterator
 
 import numpy as np
 
@@ -9,6 +12,52 @@ from ..ir.build import Builder
 from ..ir.model import Op, Program, Value
 
 _INT = "int64"
+
+
+def guard_lookups(model: Program, hash_tables: Container[str]) -> None:
+    """Makes an id outside its table read a row of zeros.
+
+    Paddle's own lookup fails on such an id, or with a `padding_idx` reads stray memory.
+    """
+    builder = Builder(model, scope="")
+    for block in model.blocks():
+        clamped: dict[tuple[Value, int], tuple[Value, Value]] = {}
+        with builder.rewriting(block) as ops:
+            for op in block.ops:
+                table = op.input("weight") if op.kind == "embedding" else None
+                if not (table and table.size and table.shape) or table.name in hash_tables:
+                    ops.append(op)
+                    continue
+                key = (op.inputs["x"][0], table.shape[0])
+                if key not in clamped:
+                    clamped[key] = _clamped(builder, *key)
+                ids, is_inside = clamped[key]
+                op.inputs["x"] = [ids]
+                ops.append(op)
+                _zero_other_rows(builder, op, is_inside)
+
+
+def _clamped(builder: Builder, ids: Value, height: int) -> tuple[Value, Value]:
+    """The nearest ids that a table of that height has, and whether each is the given one."""
+    dtype = str(ids.dtype)
+    last = min(height - 1, int(np.iinfo(dtype).max))
+    nearest = builder.call("maximum", x=ids, y=builder.full(0, dtype))
+    nearest = builder.call("minimum", x=nearest, y=builder.full(last, dtype))
+    is_inside = builder.value(f"{ids.name}.inside", "bool", ids.shape or ())
+    return nearest, builder.call("equal", is_inside, x=nearest, y=ids)
+
+
+def _zero_other_rows(builder: Builder, lookup: Op, is_inside: Value) -> None:
+    """The masked rows keep the name of the lookup's result, by which it may be fetched."""
+    out, shape = lookup.outputs["out"][0], is_inside.shape or ()
+    rows = out.like(builder.cell(f"{out.name}.nearest"))
+    lookup.set_output("out", rows)
+    mask = builder.cast(is_inside, str(out.dtype))
+    # The ids of Paddle's older lookup end in a dimension of 1 already.
+    if len(shape) < len(out.shape or ()):
+        column = builder.value(f"{mask.name}.column", str(out.dtype), (*shape, 1))
+        mask = builder.call("unsqueeze", column, x=mask, axis=[len(shape)])
+    builder.call("multiply", out, x=rows, y=mask)
 
 
 def look_up_keys(model: Program, table: str, keys: Array) -> tuple[str, Array]:

@@ -11,6 +11,7 @@ from ..ir.dataflow import touched, upstream
 from ..ir.edit import empty_like, remove_ops
 from ..ir.model import Program, Value
 from ..options.convert import ConvertOptions
+from .lazy_adam import make_adam_lazy
 from .pipeline import TrainingProgram
 from .rates import last_values
 
@@ -79,8 +80,11 @@ def adopt_table_optimizer(
     path: Path, main: Program, startup: Program | None, options: ConvertOptions | None
 ) -> None:
     """Gives an original the update that its conversion was asked to have."""
-    if options and options.update.table_optimizer and is_training(main):
-        set_table_optimizer(TrainingProgram.of(path, main, startup or empty_like(main), options))
+    if options and is_training(main):
+        original = TrainingProgram.of(path, main, startup or empty_like(main), options)
+        original.is_split = False
+        set_table_optimizer(original)
+        make_adam_lazy(original)
 
 
 def _replace(training: TrainingProgram, parameter: Parameter, chosen: TableOptimizer) -> None:

@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from ..amp.plan import Reason
-from ..ir.dtypes import LOW
+from ..ir.dtypes import FP16, LOW
 from ..ir.edit import remove_ops
+from .lazy_adam import make_adam_lazy
 from .lowering import has_mixed_precision, lower_passes
 from .masters import UpdateRewriter, add_masters
 from .pipeline import TrainingProgram
@@ -50,14 +51,16 @@ def lower(training: TrainingProgram) -> None:
         _add_master_weights(training)
 
 
-RATES = (set_learning_rate, set_table_optimizer, add_schedule)
+RATES = (set_learning_rate, set_table_optimizer, make_adam_lazy, add_schedule)
 
 
 def _add_master_weights(training: TrainingProgram) -> None:
     graph, options, state = training.graph, training.update_options, training.state
     masters = add_masters(graph, training.lowered, state)
     rates = {r.name: options.learning_rate or training.peaks.get(r.name, 0) for r in graph.rates}
-    rewriter = UpdateRewriter(state.main, masters, options.master_grad, rates)
+    # Unscaled in float16, a gradient below 6e-8 would vanish, which scaling is there to prevent.
+    is_scaled_fp16 = training.scales and training.precision.dtype == FP16
+    rewriter = UpdateRewriter(state.main, masters, options.master_grad or is_scaled_fp16, rates)
     rewriter.rewrite(graph)
     gradients = [rewriter.widened.get(gradient, gradient) for gradient in graph.gradients]
     training.graph = replace(graph, update=rewriter.update, gradients=gradients)

@@ -1,16 +1,13 @@
 """Finds a training program's files."""
 
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..analysis.graph import AFTER_MINIMIZE, TrainingGraph, analyse, is_training
+from ..analysis.graph import AFTER_MINIMIZE, TrainingGraph, analyse
+from ..analysis.program_files import find_startup, load_main
 from ..checkpoint.parameter_files import matching
 from ..errors import InputError
-from ..formats.folders import load_program
 from ..formats.pdparams import checkpoint_files, read_checkpoint
-from ..formats.programs import looks_like_program, read_program
 from ..formats.tensors import Array
 from ..ir.edit import copy_program
 from ..ir.model import Program
@@ -53,11 +50,9 @@ class Model:
 
 
 def load_model(model: Path, conversion: ConvertOptions | None = None) -> Model:
-    """An original gets the --table-optimizer of the `conversion` that it is to be held to."""
-    files = _program_files(model)
-    training = [file for file in files if is_training(read_program(file))] if files[1:] else []
-    path, main = load_program(training[0] if len(training) == 1 else model)
-    startup = next(_startups(path, main), None)
+    """An original gets the tables' update of the `conversion` that it is to be held to."""
+    path, main = load_main(model)
+    _, startup = find_startup(path, main) or (None, None)
     make_runnable(main, startup)
     adopt_table_optimizer(path, main, startup, conversion)
     graph = analyse(main)
@@ -70,24 +65,3 @@ def load_model(model: Path, conversion: ConvertOptions | None = None) -> Model:
         saved |= matching(read_checkpoint(file, stored), stored, file)
     options = recorded_options(path.parent)
     return Model(path, main, graph, startup, saved, options.update.hash_tables if options else ())
-
-
-def _program_files(folder: Path) -> list[Path]:
-    return [
-        file for file in sorted(folder.glob("*")) if file.is_file() and looks_like_program(file)
-    ]
-
-
-def _startups(path: Path, main: Program) -> Iterator[Program]:
-    """Those that are named so come first. Any other is known by making what `main` stores."""
-    twin = path.name.replace("main", "startup")
-    others = [file for file in _program_files(path.parent) if file != path]
-    for file in sorted(others, key=lambda file: (file.name != twin, "startup" not in file.name)):
-        if "startup" in file.name:
-            yield read_program(file)
-            continue
-        with suppress(InputError):
-            program = read_program(file)
-            fits = program.format == main.format and not (is_training(program) or program.feeds())
-            if fits and last_values(program).keys() & main.persistables().keys():
-                yield program

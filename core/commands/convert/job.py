@@ -1,12 +1,12 @@
 """What a conversion is given: its programs and its options, read and checked."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...analysis.graph import is_training
+from ...analysis.program_files import find_startup, load_main
 from ...errors import InputError
-from ...formats.folders import load_program
 from ...formats.programs import read_program
 from ...ir.model import Program
 from ...options.combinations import CONVERT, InputKind, check_combinations
@@ -49,22 +49,25 @@ def read_job(
     models: list[Path], options: ConvertOptions, configured: Collection[str], progress: Progress
 ) -> Job:
     """`configured` names the options that came from a config file, and not from a flag."""
-    mains = dict(map(load_program, models))
+    mains = dict(map(load_main, models))
     _check_count(len(models), len(mains), options.split.splits)
     path, main = next(iter(mains.items()))
     kinds: list[InputKind] = ["training" if is_training(main) else "inference"]
     if len(mains) > 1:
         kinds.append("several programs")
+    looks = "training" in kinds and path.parent == models[0] and not options.files.startup
+    if found := find_startup(path, main) if looks else None:
+        options = replace(options, files=replace(options.files, startup=found[0]))
     warnings = check_combinations(CONVERT, options, path, kinds, configured)
 
     def located(name: str, file: Path | None) -> Path | None:
         # A config file is kept with its model, and names that model's other files.
         return path.parent / file if file and name in configured else file
 
-    startup = located("startup", options.files.startup)
+    named = None if found else located("startup", options.files.startup)
     return Job(
         mains,
-        (startup, read_program(startup)) if startup else None,
+        (named, read_program(named)) if named else found,
         located("params", options.files.params),
         options.calibration.inputs,
         options.resolved(),

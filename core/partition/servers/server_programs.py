@@ -141,14 +141,15 @@ class _Cutter(Copier):
         copy = self.op(op)
         table, pushed = copy.inputs["param"][0], copy.inputs["grad"][0]
         sparse = Value(self.builder.cell(f"{name}.sparse"), pushed.dtype, table.shape, "rows")
+        has_flag = conventions(self.builder.program).saves_sparse_gradients
         self.builder.op(
-            "embedding_grad",
+            "embedding_grad" if has_flag else "embedding_sparse_grad",
             {"weight_grad": sparse},
             x=self.rows[name],
             weight=table,
             out_grad=pushed,
-            sparse=True,
             padding_idx=-1,
+            **({"sparse": True} if has_flag else {}),
         )
         copy.inputs["grad"] = [sparse]
         self.builder.ops.append(copy)

@@ -23,9 +23,13 @@ class ClassScores(NamedTuple):
         return len(self.positive) + len(self.negative)
 
 
-def by_label(score: Array, label: Array, is_logit: bool) -> ClassScores | None:
-    """None unless there are just the two classes 0 and 1."""
-    if score.ndim > 1 and score.shape[-1] == 2:
+def by_label(
+    score: Array, label: Array, is_logit: bool, column: int | None = None
+) -> ClassScores | None:
+    """None unless there are just the two classes 0 and 1. `column` picks one of several tasks."""
+    if column is not None:
+        score, label = score[..., column], label[..., column]
+    elif score.ndim > 1 and score.shape[-1] == 2:
         label = label[..., 1] if label.shape == score.shape else label
         score = score[..., 1] - score[..., 0] if is_logit else score[..., 1]
     if score.size != label.size:

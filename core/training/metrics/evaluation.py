@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from os.path import lexists
 
+from ...analysis.scoring import Scoring
 from ...data.batches import is_generator
 from ...data.data_files import find_data_files
 from ...data.own_files import CLIENT
 from ...data.position import Mark
 from ...data.readers.detection import binary_format
 from ...errors import InputError
-from ...ir.model import Value
 from ...progress import Advance
 from ...report.units import counted
 from ..job import Backend
@@ -26,11 +26,12 @@ def _is_binary(names: Sequence[str]) -> bool:
     return not is_own and bool(binary_format(find_data_files(names)[0]))
 
 
-def _own_name(score: Value) -> str:
+def _task_name(scoring: Scoring) -> str:
     """A cast that was added for the metric has a name that the user's program lacks."""
-    op = score.producer
+    score, op = scoring.score, scoring.score.producer
     source = op.inputs["x"][0] if op and op.added and op.kind == "cast" else score
-    return source.name if score.name.startswith(source.name) else score.name
+    name = source.name if score.name.startswith(source.name) else score.name
+    return name if scoring.column is None else f"{name}[{scoring.column}]"
 
 
 class EvalData:
@@ -45,7 +46,7 @@ class EvalData:
             reading = replace(reading, data_format=None)  # it is the training data's
         self._data = backend.open_data(names, options.batch_size, reading)
         scorings = ScoreFetcher(backend.main, options.score_names).scorings
-        self._names = [_own_name(scoring.score) for scoring in scorings]
+        self._names = [_task_name(scoring) for scoring in scorings]
         self._is_binary = bool(self._names)
         self.results: list[Evaluation] = []
 

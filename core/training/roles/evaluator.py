@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ...analysis.scoring import ScoreNames, chosen_scorings
+from ...analysis.scoring import ScoreNames, binary_tasks, chosen_scorings
 from ...data.batches import Batch
 from ...execution.emulation import Emulation
 from ...execution.failures import blaming_data
@@ -36,13 +36,12 @@ class ScoreFetcher:
 
     def __init__(self, program: Program, names: ScoreNames | None) -> None:
         found = [] if names is None else chosen_scorings(program, names)
-        # A score with a column for each of many classes has no AUC, and may be large.
-        self.scorings = [s for s in found if max((s.score.shape or ())[1:][-1:], default=1) <= 2]
+        self.scorings = binary_tasks(program, found)
         self.values = [value for s in self.scorings for value in (s.score, s.label)]
 
     def scores(self, fetched: Sequence[Array]) -> tuple[ClassScores | None, ...]:
         triples = zip(fetched[::2], fetched[1::2], self.scorings, strict=True)
-        return tuple(by_label(score, label, s.is_logit) for score, label, s in triples)
+        return tuple(by_label(score, label, s.is_logit, s.column) for score, label, s in triples)
 
 
 class Evaluator:

@@ -18,7 +18,7 @@ _MOST_FOR_GRADIENT, _MOST_FOR_UPDATE = 0.9, 0.25
 _NOISE = 1e-5
 _CHUNK = 2**18
 _MASTER_GRAD = (
-    "float16 loses gradients this small once they are unscaled: convert with --master-grad"
+    "float16 loses gradients this small once they are unscaled: convert the original again"
 )
 
 

@@ -9,6 +9,7 @@ from hypothesis import given
 
 from ampify.core.checkpoint.fleet_tables import fleet_rows
 from ampify.core.errors import InputError
+from ampify.core.tables.eviction import AGE, CLICKS, SHOWS
 
 from support.damage import damaged_bytes, fuzzing
 from support.hash_tables import LAYOUTS, clicks, converted, one_pass, placement, rows_by_key
@@ -42,6 +43,28 @@ def read(folder):
 def test_the_length_of_a_line_tells_weights_from_state(optimizer, tmp_path):
     folder = saved_table(tmp_path, f"{BIG} 0 0 0.1 4 1 {LINES[optimizer]}\n")
     assert read(folder) == ({BIG: [0.5, -1, 2]}, optimizer)
+
+
+def test_the_double_accessor_has_its_columns_in_another_order(tmp_path):
+    lines = "7 3 14 14 2 0.5 1.25 0 1.5 -1 2\n8 0 0.1 1 0 -0.25 1.5 0\n"
+    folder = saved_table(tmp_path, lines)
+    assert read(folder) == ({7: [0.5, -1, 2], 8: [-0.25, 0, 0]}, "CtrDoubleAccessor")
+    (part,) = fleet_rows(folder, placement())[0].parts()
+    counts = [part.columns[name].tolist() for name in (SHOWS, CLICKS, AGE)]
+    assert counts == [[14, 1], [2, 0], [4, 1]]
+
+
+def test_a_later_file_may_tell_the_layout(tmp_path):
+    folder = saved_table(tmp_path, "7 0 4 4 2 1 1 0 1 2 3\n")
+    with pytest.raises(InputError, match="cannot be told: Adagrad or CtrDoubleAccessor"):
+        read(folder)
+    saved_table(tmp_path, "8 0 0.4 4 0 0.5 1 0 1 2 3\n", "part-000-00001")
+    assert read(folder)[0] == {7: [1, 2, 3], 8: [0.5, 2, 3]}
+
+
+def test_a_table_of_another_width_is_not_read_in_a_layout_of_the_same_length(tmp_path):
+    with pytest.raises(InputError, match="fit no layout"):
+        read(saved_table(tmp_path, "9 0 1.4 14 0 -0.5 1.5 0 1.5\n"))
 
 
 def test_a_key_below_fleets_threshold_has_only_its_first_weight(tmp_path):

@@ -191,6 +191,12 @@ def test_role_vars_that_are_no_names_are_refused(names, tmp_path):
     assert "not a list of names" in refusal(data, tmp_path)
 
 
+def test_role_vars_that_are_no_names_are_refused_in_pir_too(tmp_path):
+    program = program_of(SMALL, "pir")
+    program.body.ops[0].attrs["op_role_var"] = (7,)
+    assert "not a list of names" in refusal(serialise_program(program), tmp_path)
+
+
 @pytest.mark.parametrize("name", ["name", []])
 def test_a_pir_attribute_without_a_name_of_its_own_is_refused(name, tmp_path):
     document = json.loads(serialise_program(program_of(SMALL, "pir")))

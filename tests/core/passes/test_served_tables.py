@@ -3,6 +3,9 @@ import pytest
 
 from ampify import core
 from ampify.core.formats.arrays import Lod
+from ampify.core.formats.programs import serialise_program
+from ampify.core.formats.tensors import encode_tensor
+from ampify.core.passes.served_tables import guard_lookups
 
 from support.hash_tables import (
     KEY_OF,
@@ -14,8 +17,10 @@ from support.hash_tables import (
     rows_by_key,
     saved,
 )
+from support.paths import SUFFIX
 from support.serving import served
-from support.splitting import load, train_here
+from support.splitting import DATA, INIT, load, train_here
+from support.text_programs import program_of
 
 BIG = 2**63 + 5
 
@@ -89,3 +94,40 @@ def test_a_table_without_rows_is_served(tmp_path):
     assert got["table"].shape == (0, 3)
     ids = np.array([[-(2**63)], [1], [2**63 - 1]])
     assert (answers(folder, folder.with_suffix(".npz"), {"ids": ids}) == 0.5).all()
+
+
+@pytest.mark.parametrize("dtype", ["int64", "int32"])
+@pytest.mark.parametrize("padding", [-1, 1])
+def test_an_id_outside_its_table_reads_an_empty_row(padding, dtype, format, tmp_path):
+    height = 2**24 + 2 if (padding, dtype) == (-1, "int64") else 4
+    model = program_of(
+        f"""
+        ids = feed([-1, 2], "{dtype}")
+        table = weight([4, 1])
+        rows = embedding(ids, table, padding_idx={padding}, as_shape=[-1, 2, 1])
+        fetch(rows)
+        """,
+        format,
+    )
+    model.persistables()["table"].shape = (height, 1)
+    guard_lookups(model, ())
+    table = np.zeros((height, 1), "float32")
+    table[[0, 1, -1], 0] = 5, 6, 7
+    (tmp_path / f"inference{SUFFIX[format]}").write_bytes(serialise_program(model))
+    (tmp_path / "inference.pdiparams").write_bytes(encode_tensor(table))
+    far = np.iinfo(dtype)
+    ids = np.array([[0, 1], [height - 1, height], [-1, -7], [far.min, far.max]], dtype)
+    (rows,) = served(tmp_path, {"ids": ids})
+    assert rows[..., 0].tolist() == [[5, 0 if padding == 1 else 6], [7, 0], [0, 0], [0, 0]]
+
+
+@pytest.mark.parametrize("layout", [{}, {"servers": 2}])
+def test_an_export_scores_all_ids_outside_the_table_alike(layout, format, tmp_path):
+    folder = converted("ctr", tmp_path / "out", format, **layout)
+    weights = load(INIT)
+    weights[TABLE][5] = 0
+    ids = np.repeat([[5], [1000], [-1], [4_000_000_000], [6]], 6, axis=1)
+    batch = {"ids": ids, "dense": load(DATA)["dense"][[0] * 5]}
+    *empty, other = answers(folder, saved(tmp_path / "weights.npz", **weights), batch).ravel()
+    assert empty == pytest.approx([empty[0]] * 4, abs=1e-7)
+    assert other != pytest.approx(empty[0], abs=1e-5)

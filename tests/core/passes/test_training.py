@@ -150,7 +150,7 @@ def test_a_static_scale_stays_and_still_skips(format, tmp_path):
     assert (run.number(SCALE), size(run.moved())) == (2**90, 0)
 
 
-@pytest.mark.parametrize("options", [{"level": "O1"}, {"level": "O2", "master_grad": True}])
+@pytest.mark.parametrize("options", [{"level": "O1"}, {"level": "O2"}])
 def test_gradients_that_vanish_in_fp16_are_learned_with_scaling(options, format, tmp_path):
     def first_bias_after_a_step(model):
         run = Run(model, "sgd_dense")
@@ -192,7 +192,7 @@ def test_master_weights_start_from_the_unrounded_initialiser(format, tmp_path):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_o2_uses_the_optimizers_own_master_weights(name, format, tmp_path):
-    convert_fixture(name, format, tmp_path, level="O2")
+    convert_fixture(name, format, tmp_path, level="O2", loss_scaling="none")
     layers = [p for p in analyse(written(tmp_path, format)).parameters if p.name.startswith("fc")]
     assert len(layers) == 6
     for parameter in layers:
@@ -208,24 +208,26 @@ def test_o2_uses_the_optimizers_own_master_weights(name, format, tmp_path):
     [{"learning_rate": 1e-6}, {"lr_schedule": "exponential:gamma=0.5"}, {"dtype": "bfloat16"}],
 )
 def test_sgd_updates_in_fp32_where_its_kernel_would_lose_the_rate(options, format, tmp_path):
-    convert_fixture("sgd_dense", format, tmp_path, level="O2", **options)
+    convert_fixture("sgd_dense", format, tmp_path, level="O2", loss_scaling="none", **options)
     optimizers = analyse(written(tmp_path, format)).optimizers
     assert "fc1.weight.master" in {op.input("param").name for op in optimizers}
     assert {value.dtype for op in optimizers for value in op.operands()} == {"float32"}
 
 
-def test_master_grad_hands_the_optimizers_fp32_gradients(format, tmp_path):
-    convert_fixture("adam", format, tmp_path, level="O2", master_grad=True)
+@pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16", "master_grad": True}])
+def test_the_optimizers_are_handed_fp32_gradients(options, format, tmp_path):
+    convert_fixture("adam", format, tmp_path, level="O2", **options)
     graph = analyse(written(tmp_path, format))
     assert {op.input("grad").dtype for op in graph.optimizers} == {"float32"}
-    assert {v.dtype for op in graph.scaling.checks for v in op.operands()} == {"float32"}
+    assert any(op.attrs["multi_precision"] for op in graph.optimizers)
 
 
 def test_gradients_are_checked_in_groups_of_one_dtype(format, tmp_path):
-    convert_fixture("cnn_train", format, tmp_path, level="O2")
+    options = {"level": "O2", "dtype": "bfloat16", "loss_scaling": "static"}
+    convert_fixture("encoder", format, tmp_path, **options)
     checks = analyse(written(tmp_path, format)).scaling.checks
     dtypes = sorted([*{value.dtype for value in op.inputs["x"]}] for op in checks)
-    assert dtypes == [["float16"], ["float32"]]
+    assert dtypes == [["bfloat16"], ["float32"]]
 
 
 @pytest.mark.parametrize("level", ["O1", "O2"])
@@ -237,7 +239,7 @@ def test_each_gradient_op_runs_as_its_forward_op_does(level, format, tmp_path):
     assert all(precision(op) == precision(graph.forward_of[op]) for op in gradient_ops)
 
 
-@pytest.mark.parametrize("options", [{}, {"level": "O2"}, {"level": "O2", "master_grad": True}])
+@pytest.mark.parametrize("options", [{}, {"level": "O2"}, {"level": "O2", "loss_scaling": "none"}])
 def test_roles_stay_true(options, tmp_path):
     convert_fixture("sgd_sparse_clip", "desc", tmp_path, **options)
     program = written(tmp_path, "desc")

@@ -10,6 +10,7 @@ from ampify.core.data.batches import needed_feeds, open_data
 from ampify.core.formats.programs import read_program
 from ampify.core.progress import Progress
 
+from support.built_programs import save_training
 from support.command import ampify
 from support.exact_auc import exact_auc
 from support.in_process import called_here
@@ -151,3 +152,33 @@ def test_a_bad_held_out_line_costs_no_weights(ads, tmp_path):
 def test_what_cannot_be_watched_is_refused_before_a_step(flags, cause, ads, tmp_path):
     outcome = ampify("train", ads, "--data", DAY, "--save", tmp_path / "w.npz", *flags)
     assert (outcome.code, cause in outcome.err, list(tmp_path.iterdir())) == (2, True, [])
+
+
+@pytest.mark.parametrize("layout", [{}, SPLIT, {"party": ["a=x", "b=z,y"]}])
+@pytest.mark.parametrize(("tasks", "takes_logits"), [(2, True), (3, False)])
+def test_sigmoid_tasks_in_one_tensor_have_an_auc_each(tasks, takes_logits, layout, tmp_path):
+    def build(paddle):
+        functional = paddle.nn.functional
+        logits = sum(
+            paddle.nn.Linear(3, tasks, f"w{name}", False)(paddle.static.data(name, [-1, 3]))
+            for name in "xz"
+        )
+        labels = paddle.static.data("y", [-1, tasks])
+        if takes_logits:
+            loss = functional.binary_cross_entropy_with_logits(logits, labels)
+        else:
+            loss = functional.binary_cross_entropy(functional.sigmoid(logits), labels)
+        paddle.optimizer.SGD(0.1).minimize(loss)
+
+    model = save_training(build, tmp_path / "model")
+    folder = core.convert(model, tmp_path / "out", level="O0", **layout).output
+    random = np.random.default_rng(0)
+    x, z, wx, wz = (random.normal(size=s).astype("f") for s in [(256, 3)] * 2 + [(3, tasks)] * 2)
+    logits = x @ wx + z @ wz
+    y = (logits + random.normal(size=logits.shape) * np.arange(1, tasks + 1) > 0).astype("f")
+    data, init = tmp_path / "data.npz", tmp_path / "init.npz"
+    np.savez(data, x=x, z=z, y=y)
+    np.savez(init, wx=wx, wz=wz)
+    result, _ = train_here(folder, data=data, eval_data=data, init=init, steps=0)
+    expected = [exact_auc(logits[:, task], y[:, task]) for task in range(tasks)]
+    assert list(result.eval["aucs"].values()) == pytest.approx(expected, abs=1e-4)

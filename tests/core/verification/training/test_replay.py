@@ -152,18 +152,12 @@ def test_a_skipped_step_that_moves_a_weight_fails(tmp_path):
     assert "fc3.weight" in failure("ctr", "desc", tmp_path, steps=8)
 
 
-def test_gradients_that_vanish_at_o2_name_master_grad(format, tmp_path):
+def test_gradients_too_small_for_float16_are_applied_at_o2(format, tmp_path):
     init = dict(np.load(training_file("adam", "init.npz")))
     np.savez(tmp_path / "init.npz", **init | {"fc3.weight": init["fc3.weight"] * 2.0**-14})
-    verdicts = []
-    for master_grad in (False, True):
-        options = {"level": "O2", "init_loss_scaling": 2**16, "master_grad": master_grad}
-        convert_fixture("adam", format, tmp_path / "out", force=True, **options)
-        verdicts.append(
-            verify_fixture("adam", format, tmp_path / "out", init=tmp_path / "init.npz", steps=1)
-        )
-    assert "--master-grad" in " ".join(verdicts[0].failures)
-    assert verdicts[1].passed, verdicts[1].failures
+    convert_fixture("adam", format, tmp_path / "out", level="O2")
+    verdict = verify_fixture("adam", format, tmp_path / "out", init=tmp_path / "init.npz", steps=1)
+    assert verdict.passed, verdict.failures
 
 
 @pytest.mark.parametrize("options", [{}, SPLIT, {"servers": 2, "runtime": "fleet"}])
