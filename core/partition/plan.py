@@ -3,19 +3,22 @@
 It holds no paths. Every program's file name follows from its role and its task.
 """
 
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from ..ir.conventions import CONVENTIONS
 from ..ir.dtypes import FLOATS
-from ..ir.model import Format
+from ..ir.model import Format, Program
 from ..options.convert import MOST_CACHED_ROWS, MOST_ROLES
 from .hashed.spec import Hashing
 from .placement import Count, Shard
 
 Mode = Literal["sync", "async", "geo", "federated"]
 Wire = Literal["float16", "bfloat16"]
+# One of a role's programs: its stem, such as "main" or "startup", and the number of its task.
+ProgramKey = tuple[str, int]
 
 TRAINER = "trainer"
 # The prefix of the programs with which a trainer updates its own weights, or its cached rows.
@@ -63,6 +66,10 @@ class Placement(Struct, frozen=True, omit_defaults=True):
     def shard_on(self, server: int) -> Shard | None:
         return next((shard for shard in self.shards if shard.server == server), None)
 
+    def whole_on(self, server: int) -> "Placement":
+        height = self.shape[0] if self.shape else 1
+        return structs.replace(self, shards=(Shard(server, 0, height),))
+
     @property
     def id_dtype(self) -> str:
         """The ids of a table that travels low are halved too, where they fit."""
@@ -78,6 +85,7 @@ class Placement(Struct, frozen=True, omit_defaults=True):
         return self.pulled_shape if self.hashing else shard.shape(self.shape)
 
     def is_covered(self, servers: int) -> bool:
+        """Whether the shards hold each row once, each on another of the servers."""
         shards, height = self.shards, self.shape[0] if self.shape else 1
         homes = {shard.server for shard in shards}
         if not shards or len(homes) < len(shards) or max(homes) >= servers:
@@ -129,6 +137,8 @@ class Caching(Struct, frozen=True):
 
 
 class SplitPlan(Struct, frozen=True, kw_only=True):
+    """Trainers and servers. The plans of the other modes add to it."""
+
     schema_version: Literal[1] = 1
     runtime: Literal["ray", "fleet"] = "ray"
     format: Format
@@ -149,36 +159,64 @@ class SplitPlan(Struct, frozen=True, kw_only=True):
 
     @property
     def roles(self) -> list[Role]:
-        servers = (Role(server_role(n), "server", 1) for n in range(self.servers))
-        return [Role(TRAINER, "trainer", self.trainers), *servers]
+        return [Role(TRAINER, "trainer", self.trainers), *self.server_roles]
+
+    @property
+    def server_roles(self) -> list[Role]:
+        return [Role(server_role(n), "server", 1) for n in range(self.servers)]
 
     def channels(self, task: int) -> list[Channel]:
-        """Each server sends the trainers its shards, and is sent their gradients."""
-        own, channels = self.tasks[task], []
+        return self.server_channels(TRAINER, self.tasks[task])
+
+    def server_channels(self, client: str, task: Task) -> list[Channel]:
+        """Each server sends the `client` role its shards, and is sent their gradients."""
+        channels = []
         for server in range(self.servers):
             held = [p.name for p in self.parameters if p.shard_on(server)]
-            down, up = ({n: way[n] for n in held if n in way} for way in (own.pulls, own.pushes))
+            pulls = {name: task.pulls[name] for name in held if name in task.pulls}
+            pushes = {name: task.pushes[name] for name in held if name in task.pushes}
             role = server_role(server)
-            channels += [Channel(role, TRAINER, down), Channel(TRAINER, role, up)]
+            channels += [Channel(role, client, pulls), Channel(client, role, pushes)]
         return channels
 
     def file(self, role: str, stem: str, task: int = 0) -> str:
-        return f"{role}/{stem}{f'-{task}' if task else ''}{CONVENTIONS[self.format].suffix}"
+        number = f"-{task}" if task else ""
+        return f"{role}/{stem}{number}{CONVENTIONS[self.format].suffix}"
+
+    def server_file(self, server: int, stem: str, task: int = 0) -> str:
+        return self.file(server_role(server), stem, task)
 
     def files(self, role: str) -> list[str]:
-        merges = self.merges
-        has_copy = merges or self.cache is not None
-        names = [self.file(role, "startup")]
-        if role == TRAINER and has_copy:
-            names.append(self.file(role, f"{LOCAL}startup"))
+        return [self.file(role, stem, task) for stem, task in self.program_keys(role)]
+
+    def filed(
+        self, role: str, programs: Mapping[ProgramKey, Program], prefix: str = ""
+    ) -> dict[str, Program]:
+        """A role's programs by file name, with `prefix` before each stem."""
+        return {self.file(role, prefix + stem, task): p for (stem, task), p in programs.items()}
+
+    def program_keys(self, role: str) -> list[ProgramKey]:
+        """The programs that the role has."""
+        return self._trainer_keys() if role == TRAINER else self._server_keys()
+
+    def _trainer_keys(self) -> list[ProgramKey]:
+        updates = self.merges or self.cache is not None
+        keys = [("startup", 0)]
+        if updates:
+            keys.append((f"{LOCAL}startup", 0))
         for number, task in enumerate(self.tasks):
-            if role == TRAINER:
-                stems = {"main": True, "ids": task.computes_ids, f"{LOCAL}main": has_copy}
-                stems[f"{LOCAL}norms"] = has_copy and bool(task.norms)
-            else:
-                stems = {"main": not (merges and number), "norms": bool(task.norms) and not merges}
-            names += [self.file(role, stem, number) for stem, exists in stems.items() if exists]
-        return names
+            keys.append(("main", number))
+            if task.computes_ids:
+                keys.append(("ids", number))
+            if updates:
+                keys += update_keys(number, task, LOCAL)
+        return keys
+
+    def _server_keys(self) -> list[ProgramKey]:
+        if self.merges:
+            return [("startup", 0), ("main", 0)]
+        updates = (key for n, task in enumerate(self.tasks) for key in update_keys(n, task))
+        return [("startup", 0), *updates]
 
     def checked(self) -> "SplitPlan":
         """The plan as it was read, or a ValueError that says where it contradicts itself."""
@@ -187,36 +225,48 @@ class SplitPlan(Struct, frozen=True, kw_only=True):
             raise ValueError("federated mode needs its federation")
         if self.merges != bool(self.k_steps):
             raise ValueError("k_steps must be given in geo and federated mode, and only there")
-        placed = {parameter.name: parameter for parameter in self.parameters}
-        if len(placed) < len(self.parameters) or not placed or not self.tasks:
-            raise ValueError("it must list at least one task and parameter, and each once")
-        for name, parameter in placed.items():
-            if parameter.dtype not in FLOATS or not parameter.is_covered(self.servers):
-                raise ValueError(f"the shards of {name} do not hold each of its rows once")
-            hashing = parameter.hashing
-            if hashing and not (
-                parameter.sparse and hashing.fits(parameter.shape, parameter.state)
-            ):
-                raise ValueError(f"{name} is not the hash table that it describes")
-        tables = {name for name, parameter in placed.items() if parameter.sparse}
-        if cache := self.cache:
-            is_alone = self.trainers == 1 and self.mode == "sync" and not cache.staleness
-            is_shared = self.mode == "async" and (self.trainers == 1 or cache.staleness)
-            if not ((is_alone or is_shared) and cache.tables and tables.issuperset(cache.tables)):
-                raise ValueError("its cache does not fit its mode, its trainers or its tables")
-        for task in self.tasks:
-            if not (task.pushes.keys() | task.by_row) <= task.pulls.keys() <= placed.keys():
-                raise ValueError("a task exchanges a tensor that no server holds")
-            if {lookup.table for lookup in task.lookups} != tables & task.pulls.keys():
-                raise ValueError("a task's lookups are not those of the tables that it pulls")
-            if not {*task.pulls.values(), *task.pushes.values()} <= FLOATS:
-                raise ValueError("a task exchanges a tensor that does not hold floats")
+        check_parameters(self.parameters, self.servers, self.tasks)
+        if self.cache and not self._fits(self.cache):
+            raise ValueError("its cache does not fit its mode, its trainers or its tables")
         return self
+
+    def _fits(self, cache: Caching) -> bool:
+        tables = {parameter.name for parameter in self.parameters if parameter.sparse}
+        is_alone = self.trainers == 1 and self.mode == "sync" and not cache.staleness
+        is_shared = self.mode == "async" and (self.trainers == 1 or bool(cache.staleness))
+        return (is_alone or is_shared) and bool(cache.tables) and tables.issuperset(cache.tables)
+
+
+def update_keys(number: int, task: Task, prefix: str = "") -> list[ProgramKey]:
+    """The programs that apply a task's gradients."""
+    stems = ("main", "norms") if task.norms else ("main",)
+    return [(prefix + stem, number) for stem in stems]
 
 
 def check_roles(plan: SplitPlan) -> None:
     if not (1 <= plan.servers <= MOST_ROLES and 1 <= plan.trainers <= MOST_ROLES):
         raise ValueError(f"it must have from 1 to {MOST_ROLES} servers, and trainers")
+
+
+def check_parameters(parameters: Sequence[Placement], servers: int, tasks: Sequence[Task]) -> None:
+    """Raises ValueError unless the servers hold each row once, and all that the tasks exchange."""
+    placed = {parameter.name: parameter for parameter in parameters}
+    if len(placed) < len(parameters) or not placed or not tasks:
+        raise ValueError("it must list at least one task and parameter, and each once")
+    for name, parameter in placed.items():
+        if parameter.dtype not in FLOATS or not parameter.is_covered(servers):
+            raise ValueError(f"the shards of {name} do not hold each of its rows once")
+        hashing = parameter.hashing
+        if hashing and not (parameter.sparse and hashing.fits(parameter.shape, parameter.state)):
+            raise ValueError(f"{name} is not the hash table that it describes")
+    tables = {name for name, parameter in placed.items() if parameter.sparse}
+    for task in tasks:
+        if not (task.pushes.keys() | task.by_row) <= task.pulls.keys() <= placed.keys():
+            raise ValueError("a task exchanges a tensor that no server holds")
+        if {lookup.table for lookup in task.lookups} != tables & task.pulls.keys():
+            raise ValueError("a task's lookups are not those of the tables that it pulls")
+        if not {*task.pulls.values(), *task.pushes.values()} <= FLOATS:
+            raise ValueError("a task exchanges a tensor that does not hold floats")
 
 
 def server_role(server: int) -> str:

@@ -1,15 +1,14 @@
-"""A split: its plan and its programs. Each runtime adds what only it knows of them."""
+"""A split: its plan and its programs. Each mode adds what only it knows of them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 from ..ir.model import Cell, Program, Value
 from .auto_mode import Estimate
 from .placement import Shard
-from .plan import TRAINER, Placement, SplitPlan
+from .plan import TRAINER, Placement, ProgramKey, SplitPlan, Task
 
 
 @dataclass(frozen=True)
@@ -27,11 +26,26 @@ class Split(ABC):
     def startup(self, role: str) -> Program:
         return self.program(role, "startup")
 
-    def feeds(self) -> dict[str, Value]:
-        return batch_feeds(self.plan, partial(self.program, TRAINER))
+    def server_program(self, server: int, stem: str, task: int = 0) -> Program:
+        return self.programs[self.plan.server_file(server, stem, task)]
+
+    def programs_of(self, role: str) -> dict[ProgramKey, Program]:
+        return {key: self.program(role, *key) for key in self.plan.program_keys(role)}
 
     def mains(self) -> list[Program]:
+        """For each task, the forward and backward passes of a batch."""
         return [self.program(TRAINER, "main", task) for task in range(len(self.plan.tasks))]
+
+    def ids_program(self, task: int) -> Program | None:
+        """What computes a task's ids, unless they are feeds as they stand."""
+        return self.program(TRAINER, "ids", task) if self.plan.tasks[task].computes_ids else None
+
+    def feeds(self) -> dict[str, Value]:
+        """What a batch must hold."""
+        feeds: dict[str, Value] = {}
+        for number, (task, main) in enumerate(zip(self.plan.tasks, self.mains(), strict=True)):
+            feeds |= batch_feeds(task, main, self.ids_program(number))
+        return feeds
 
     def startups(self) -> list[Program]:
         return [program for name, program in self.programs.items() if "startup" in name]
@@ -60,23 +74,22 @@ class Split(ABC):
         """The tensors of ids by which a task looks a table up."""
 
 
-class Outcome(NamedTuple):
+class PlannedSplit(NamedTuple):
+    """What a planner returns."""
+
     split: Split
     estimate: Estimate
     # Why a parameter could not be cut.
     whole: dict[str, str]
 
 
-def batch_feeds(plan: SplitPlan, program: Callable[[str, int], Program]) -> dict[str, Value]:
-    """What a batch must hold. `program` gives the trainer's programs by stem and task."""
-    feeds: dict[str, Value] = {}
-    for number, task in enumerate(plan.tasks):
-        own = {value.name: value for value in program("main", number).feeds()}
-        for lookup in task.lookups:
-            slots = own.pop(lookup.slots)
-            if not task.computes_ids:
-                own.setdefault(lookup.ids, slots.like(Cell(lookup.ids)))
-        if task.computes_ids:
-            own |= {value.name: value for value in program("ids", number).feeds()}
-        feeds |= own
+def batch_feeds(task: Task, main: Program, ids_program: Program | None) -> dict[str, Value]:
+    """The main program's feeds, with what its ids come from in place of its lookups' slots."""
+    feeds = {value.name: value for value in main.feeds()}
+    for lookup in task.lookups:
+        slots = feeds.pop(lookup.slots)
+        if ids_program is None:
+            feeds.setdefault(lookup.ids, slots.like(Cell(lookup.ids)))
+    if ids_program is not None:
+        feeds |= {value.name: value for value in ids_program.feeds()}
     return feeds

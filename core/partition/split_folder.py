@@ -9,23 +9,11 @@ from ..errors import InputError
 from ..files.inputs import read_bounded
 from ..formats.folders import CLUSTER_NAME, is_split
 from ..formats.programs import read_program
-from .cut.cut_plan import CutPlan
-from .cut.cut_split import CutSplit
-from .federated.federated_plan import FederatedPlan
-from .federated.federated_split import FederatedSplit
-from .fleet.fleet_plan import FleetPlan
 from .fleet.fleet_split import FleetSplit
+from .modes import SplitMode, mode_of
 from .plan import SplitPlan
-from .servers.server_split import ServerSplit
 from .split import Split
 
-_RUNTIMES: dict[str, type[SplitPlan]] = {"ray": SplitPlan, "fleet": FleetPlan}
-_SPLITS: dict[type[SplitPlan], type[Split]] = {
-    SplitPlan: ServerSplit,
-    FleetPlan: FleetSplit,
-    CutPlan: CutSplit,
-    FederatedPlan: FederatedSplit,
-}
 _AGAIN = "Run `ampify convert --servers` again, and keep its files together."
 _MOST_BYTES = 2**26
 
@@ -45,15 +33,16 @@ def main_programs(folder: Path) -> list[Path]:
 
 
 def read_plan(folder: Path) -> SplitPlan:
+    return _read_plan(folder)[1]
+
+
+def _read_plan(folder: Path) -> tuple[SplitMode, SplitPlan]:
     path = folder / CLUSTER_NAME
     try:
-        match document := json.loads(read_bounded(path, _MOST_BYTES).decode("utf-8-sig")):
-            case {"schema_version": 1, "runtime": "ray", "cut": _}:
-                return msgspec.convert(document, CutPlan).checked()
-            case {"schema_version": 1, "runtime": "ray", "federation": _}:
-                return msgspec.convert(document, FederatedPlan).checked()
-            case {"schema_version": 1, "runtime": str(runtime)} if runtime in _RUNTIMES:
-                return msgspec.convert(document, _RUNTIMES[runtime]).checked()
+        document = json.loads(read_bounded(path, _MOST_BYTES).decode("utf-8-sig"))
+        is_known = isinstance(document, dict) and document.get("schema_version") == 1
+        if is_known and (mode := mode_of(document)):
+            return mode, msgspec.convert(document, mode.plan).checked()
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise InputError(f"{path} is not valid: {error}.", _AGAIN) from None
     raise InputError(
@@ -67,7 +56,8 @@ def read_split(folder: Path) -> Split:
         cause = f"{folder / CLUSTER_NAME} does not match its programs: {problem}."
         return InputError(cause, _AGAIN)
 
-    plan, programs = read_plan(folder), {}
+    mode, plan = _read_plan(folder)
+    programs = {}
     for name in (name for role in plan.roles for name in plan.files(role.name)):
         path = folder / name
         if not path.is_file() or not path.resolve().is_relative_to(folder.resolve()):
@@ -75,7 +65,7 @@ def read_split(folder: Path) -> Split:
         programs[name] = read_program(path)
         if programs[name].format != plan.format:
             raise mismatch(f"{name} is in another format")
-    split = _SPLITS[type(plan)](plan, programs)
+    split = mode.split(plan, programs)
     if problem := next(split.mismatches(), None):
         raise mismatch(problem)
     # Paddle runs the commands that a table config may name, so only a generated one is used.

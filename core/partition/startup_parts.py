@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from ..errors import InputError
 from ..ir.dataflow import touched, upstream, written
-from ..ir.edit import Copier, empty_like
 from ..ir.model import Op, Program, Value
+from ..ir.slicing import needed_ops, sliced
 from .elementwise import is_elementwise
 from .placement import Shard
 
@@ -53,23 +53,19 @@ class Startup:
 
     def part(self, wanted: Mapping[str, Shard | None]) -> Program:
         """Makes the `wanted` tensors: a shard of each, or for None the whole."""
+        part, values = sliced(self.program, [self.made[name] for name in wanted])
         shards: dict[Op, Shard] = {}
-        for name, shard in wanted.items():
-            value = self.made[name]
+        for value, shard in zip(values, wanted.values(), strict=True):
             if shard and value.shape and shard.height != value.shape[0]:
-                shards.update({op: shard for op in upstream([value]) if _makes(op, value.shape)})
-        needed = upstream(self.made[name] for name in wanted)
-        copier, part = Copier(), empty_like(self.program)
-        for op in (op for op in self.program.body.ops if op in needed):
-            part.body.ops.append(copy := copier.op(op))
-            if op in shards:
-                _narrow(copy, shards[op])
+                shards |= {op: shard for op in upstream([value]) if _makes(op, value.shape)}
+        for op, shard in shards.items():
+            _narrow(op, shard)
         for value in part.values():
             if value.name not in wanted:
                 # Paddle loads no program with a parameter that is not persistable.
                 value.cell.persistable = value.cell.is_parameter = False
-        needed = upstream(copier.values[self.made[name]] for name in wanted)
-        part.body.ops[:] = [op for op in part.body.ops if op in needed]
+        # A narrowed op no longer reads the ops that gave it its shape.
+        part.body.ops[:] = needed_ops(part.body.ops, values)
         return part
 
 

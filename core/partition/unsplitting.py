@@ -1,18 +1,17 @@
 """Gives a trainer's program its whole tables back, so that it runs without servers."""
 
 from ..ir.build import Builder
-from ..ir.dataflow import upstream
-from ..ir.edit import Copier
+from ..ir.edit import Copier, copy_program
 from ..ir.model import Cell, Program, Value
+from ..ir.slicing import needed_ops
 from .fleet.fleet_split import FleetSplit
 from .fleet.remote_ops import LOOKUP
-from .plan import TRAINER
 from .split import Split
 
 
 def joined_main(split: Split, task: int = 0) -> Program:
     """A copy whose forward pass looks the batch's own ids up. The rest of it cannot run."""
-    main = Copier().program(split.program(TRAINER, "main", task))
+    main = copy_program(split.mains()[task])
     if isinstance(split, FleetSplit):
         _look_up_locally(main, split)
     else:
@@ -24,7 +23,8 @@ def _look_up_by_id(main: Program, split: Split, task: int) -> None:
     own = split.plan.tasks[task]
     shapes = {parameter.name: parameter.shape for parameter in split.plan.parameters}
     feeds = {feed.name: feed for feed in main.feeds()}
-    ids = _add_ids(main, split.program(TRAINER, "ids", task)) if own.computes_ids else {}
+    ids_program = split.ids_program(task)
+    ids = _add_ids(main, ids_program) if ids_program else {}
     lookups = {feeds[lookup.slots]: lookup for lookup in own.lookups}
     for op in (op for op in main.body.ops if op.kind == "embedding"):
         slots = op.inputs["x"][0]
@@ -49,8 +49,7 @@ def _add_ids(main: Program, computing: Program) -> dict[str, Value]:
             feeds[feed.name] = feed.like(Cell(feed.name))
             main.inputs.append(feeds[feed.name])
         copier.values[feed] = feeds[feed.name]
-    needed = upstream(value for _, value in computing.fetches())
-    ops = [op for op in computing.body.ops if op in needed]
+    ops = needed_ops(computing.body.ops, (value for _, value in computing.fetches()))
     for value in (value for op in ops for value in op.results()):
         copier.values[value] = value.like(builder.cell("ids"))
     main.body.ops[:0] = map(copier.op, ops)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from ..analysis.op_roles import constant
 from ..ir.build import Builder
-from ..ir.dataflow import touched, written
 from ..ir.edit import Copier, drop_unread_inputs
-from ..ir.model import Cell, Op, Program, Value
+from ..ir.model import Op, Program, Value
+from ..ir.slicing import needed_ops
 
 # Old programs leave the attribute out where it has its default.
 _HAS_TEST_MODE = ("batch_norm", "dropout")
@@ -22,7 +22,7 @@ def forward_pass(program: Program, results: Sequence[Value]) -> Program:
     wanted = [copier.values[value] for value in results]
     builder = Builder(copy, scope="")
     _average_masks(builder, copy)
-    copy.body.ops[:] = _needed(copy.body.ops, wanted)
+    copy.body.ops[:] = needed_ops(copy.body.ops, wanted)
     for op in copy.walk():
         if "is_test" in op.attrs or op.kind in _HAS_TEST_MODE:
             op.attrs["is_test"] = True
@@ -61,17 +61,3 @@ def _maker(value: Value) -> Op | None:
     while value.producer and value.producer.kind == "cast":
         value = value.producer.inputs["x"][0]
     return value.producer
-
-
-def _needed(ops: list[Op], results: list[Value]) -> list[Op]:
-    live, kept = set(results), []
-    # A branch or an array write may leave a cell as it was, so its earlier writers count too.
-    partly_written: set[Cell] = set()
-    for op in reversed(ops):
-        made = written(op)
-        if any(value in live or value.cell in partly_written for value in made):
-            kept.append(op)
-            live.update(touched(op))
-            partly_written.difference_update(value.cell for value in made)
-            partly_written.update(v.cell for v in made if op.blocks or v.form == "array")
-    return kept[::-1]

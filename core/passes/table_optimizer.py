@@ -7,9 +7,10 @@ from typing import NamedTuple
 from ..analysis.graph import Parameter, is_training
 from ..errors import InputError, did_you_mean
 from ..ir.build import OPTIMIZE
-from ..ir.dataflow import touched, upstream
+from ..ir.dataflow import touched
 from ..ir.edit import empty_like, remove_ops
 from ..ir.model import Program, Value
+from ..ir.slicing import remove_makers
 from ..options.convert import ConvertOptions
 from .lazy_adam import make_adam_lazy
 from .pipeline import TrainingProgram
@@ -133,5 +134,5 @@ def _drop_unread(training: TrainingProgram, operands: list[Value]) -> None:
         return  # each role's startup program makes only what that role needs
     made = last_values(startup)
     gone = {value.name for value in unread}
-    kept = upstream(value for name, value in made.items() if name not in gone)
-    remove_ops(startup, upstream(made[name] for name in gone if name in made) - kept)
+    kept = (value for name, value in made.items() if name not in gone)
+    remove_makers(startup, (made[name] for name in gone if name in made), kept)

@@ -6,7 +6,7 @@ import msgspec
 
 from ...formats.folders import CLUSTER_NAME
 from ...formats.pdparams import checkpoint_files
-from ...partition.planners import split_programs
+from ...partition.modes import split_programs
 from ...report.document import json_text
 from ...report.split import split_section
 from .job import Job

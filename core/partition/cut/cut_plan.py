@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 from ...analysis.reduction import Reduction
 from ...ir.dtypes import ITEM_SIZE
 from ...options.convert import MOST_MICRO_BATCHES, MOST_ROLES, PARTY_NAME
-from ..plan import LOCAL, TRAINER, Channel, Role, SplitPlan, Task, server_role
+from ..plan import LOCAL, TRAINER, Channel, ProgramKey, Role, SplitPlan, Task, server_role
 
 Kind = Literal["stage", "party"]
 
@@ -67,7 +67,7 @@ class CutPlan(SplitPlan, frozen=True, kw_only=True):
     @property
     def roles(self) -> list[Role]:
         parts = [Role(part.name, self.cut.kind, part.workers) for part in self.cut.parts]
-        return parts if self.has_parties else [*parts, *super().roles[1:]]
+        return parts if self.has_parties else [*parts, *self.server_roles]
 
     def uncut(self, part: Part | None = None) -> SplitPlan:
         """The plan in which the whole program, or that part of it, is a plain trainer."""
@@ -79,14 +79,28 @@ class CutPlan(SplitPlan, frozen=True, kw_only=True):
         for c in self.cut.crossings:
             between.setdefault((c.source, c.target), {})[c.name] = c.dtype
         channels = [Channel(*ends, tensors) for ends, tensors in between.items()]
-        for part in () if self.has_parties else self.cut.parts:
-            for *ends, tensors in self.uncut(part).channels(0):
-                source, target = (part.name if end == TRAINER else str(end) for end in ends)
-                channels.append(Channel(source, target, tensors))
+        if not self.has_parties:
+            for part in self.cut.parts:
+                channels += self.server_channels(part.name, part.task)
         return channels
 
+    def server_file(self, server: int, stem: str, task: int = 0) -> str:
+        if self.has_parties:
+            return self.file(self.cut.parts[server].name, LOCAL + stem, task)
+        return super().server_file(server, stem, task)
+
+    def program_keys(self, role: str) -> list[ProgramKey]:
+        part = next((part for part in self.cut.parts if part.name == role), None)
+        if part is None:
+            return super().program_keys(role)
+        keys = [("startup", 0), ("main", 0)]
+        if part.task.computes_ids:
+            keys.append(("ids", 0))
+        if self.has_parties:
+            keys += [(LOCAL + stem, task) for stem, task in self._server_keys()]
+        return keys
+
     def uncut_files(self, role: str) -> dict[str, str]:
-        """Each file of the role's folder, by the name that it has in an uncut split."""
         parts = [part.name for part in self.cut.parts]
         if role not in parts:
             return {name: name for name in self.uncut().files(role)}
@@ -101,11 +115,8 @@ class CutPlan(SplitPlan, frozen=True, kw_only=True):
             for name in plan.files(folder)
         }
 
-    def files(self, role: str) -> list[str]:
-        return list(self.uncut_files(role).values())
-
     def checked(self) -> "CutPlan":
-        self.uncut().checked()
+        super().checked()
         cut, (whole, *others) = self.cut, self.tasks
         names = [part.name for part in cut.parts]
         pattern = f"party-{PARTY_NAME.pattern}" if self.has_parties else r"stage-\d+"
@@ -113,8 +124,9 @@ class CutPlan(SplitPlan, frozen=True, kw_only=True):
             raise ValueError("it must list two or more parts, and each once")
         if not all(re.fullmatch(pattern, name) for name in names):
             raise ValueError(f"a {cut.kind} has a name that ampify does not give")
-        if others or self.mode not in ("sync", "async")[: 1 if self.has_parties else 2]:
-            raise ValueError(f"a {cut.kind} has one task, and no {self.mode} mode")
+        modes = ("sync",) if self.has_parties else ("sync", "async")
+        if others or self.cache or self.mode not in modes:
+            raise ValueError(f"a {cut.kind} has one task, no cache, and {' or '.join(modes)} mode")
         most = 1 if self.has_parties else MOST_ROLES
         workers = [part.workers for part in cut.parts]
         if workers[0] != self.trainers or not all(1 <= count <= most for count in workers):
@@ -128,16 +140,20 @@ class CutPlan(SplitPlan, frozen=True, kw_only=True):
         for c in cut.crossings:
             if len({c.source, c.target}.intersection(names)) < 2 or c.dtype not in ITEM_SIZE:
                 raise ValueError(f"{c.name} is no tensor that crosses between two parts")
-        tasks = [part.task for part in cut.parts]
-        if sorted(item for task in tasks for item in task.pushes.items()) != sorted(
-            whole.pushes.items()
-        ) or whole.pulls != {name: dtype for task in tasks for name, dtype in task.pulls.items()}:
+        self._check_tasks(whole)
+        return self
+
+    def _check_tasks(self, whole: Task) -> None:
+        tasks = [part.task for part in self.cut.parts]
+        pushes = sorted(item for task in tasks for item in task.pushes.items())
+        pulls = {name: dtype for task in tasks for name, dtype in task.pulls.items()}
+        if pushes != sorted(whole.pushes.items()) or pulls != whole.pulls:
             raise ValueError("the parts do not exchange what the task does")
         lookups = [lookup for task in tasks for lookup in task.lookups]
         if len(lookups) != len(whole.lookups) or {*lookups} != {*whole.lookups}:
             raise ValueError("the parts' lookups are not the task's")
-        for number, task in enumerate(tasks if self.has_parties else ()):
-            held = {p.name for p in self.parameters if {s.server for s in p.shards} == {number}}
-            if not task.pulls.keys() <= held:
-                raise ValueError(f"{names[number]} reads a parameter that it does not hold")
-        return self
+        if self.has_parties:
+            for number, part in enumerate(self.cut.parts):
+                held = (p for p in self.parameters if {s.server for s in p.shards} == {number})
+                if not part.task.pulls.keys() <= {parameter.name for parameter in held}:
+                    raise ValueError(f"{part.name} reads a parameter that it does not hold")

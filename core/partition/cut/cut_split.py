@@ -7,12 +7,13 @@ from ...ir.edit import Copier
 from ...ir.model import Program, Value
 from ..plan import TRAINER
 from ..servers.server_split import ServerSplit
+from ..split import batch_feeds
 from .cut_plan import CutPlan, Part
 from .joining import joined, side_by_side
 
 
 class CutSplit(ServerSplit):
-    """Asked for the trainer's programs or a party's server's, it gives those of `uncut`."""
+    """Its parts together do what one trainer would, and `mains` has them as one program."""
 
     plan: CutPlan
 
@@ -28,8 +29,25 @@ class CutSplit(ServerSplit):
         return ServerSplit(self.plan.uncut(part), {name: self.programs[own] for name, own in files})
 
     def feeds_of(self, part: Part) -> dict[str, Value]:
+        """What the part reads of a batch itself."""
         received = self.plan.cut.received_by(part.name)
-        return {n: feed for n, feed in self.side(part).feeds().items() if n not in received}
+        ids = self.program(part.name, "ids") if part.task.computes_ids else None
+        feeds = batch_feeds(part.task, self.program(part.name, "main"), ids)
+        return {name: feed for name, feed in feeds.items() if name not in received}
+
+    def mains(self) -> list[Program]:
+        return [self.joined[0]]
+
+    def main_name(self, task: int) -> str:
+        return "their whole"
+
+    def ids_program(self, task: int) -> Program | None:
+        parts = [part for part in self.plan.cut.parts if part.task.computes_ids]
+        return side_by_side([self.program(part.name, "ids") for part in parts]) if parts else None
+
+    def on_trainers(self) -> dict[str, Value]:
+        startups = (self.startup(part.name) for part in self.plan.cut.parts)
+        return {name: v for startup in startups for name, v in startup.persistables().items()}
 
     @cached_property
     def joined(self) -> tuple[Program, list[Copier]]:
@@ -55,12 +73,11 @@ class CutSplit(ServerSplit):
             yield from problems
             return
         try:
-            uncut = self.uncut
+            self.mains()
         except ValueError as error:
             yield str(error)
             return
-        whole = plan.file(TRAINER, "main")
-        yield from (problem.replace(whole, "their whole") for problem in uncut.mismatches())
+        yield from super().mismatches()
 
     def _problems(self, part: Part) -> Iterator[str]:
         cut, main = self.plan.cut, self.program(part.name, "main")

@@ -3,7 +3,15 @@
 from msgspec import Struct, structs
 
 from ..placement import Count
-from ..plan import TRAINER, Placement, SplitPlan
+from ..plan import (
+    TRAINER,
+    Placement,
+    ProgramKey,
+    SplitPlan,
+    check_parameters,
+    check_roles,
+    update_keys,
+)
 
 # The prefix of the programs with which a server updates the remote tables.
 REMOTE = "remote-"
@@ -50,17 +58,20 @@ class FederatedPlan(SplitPlan, frozen=True, kw_only=True):
     def _plain(self) -> SplitPlan:
         return SplitPlan(**{name: getattr(self, name) for name in SplitPlan.__struct_fields__})
 
-    def files(self, role: str) -> list[str]:
-        names = super().files(role)
-        for number, task in enumerate(self.tasks if self.remote and role != TRAINER else ()):
-            stems = ("main", "norms") if task.norms else ("main",)
-            names += [self.file(role, REMOTE + stem, number) for stem in stems]
-        return names
+    def program_keys(self, role: str) -> list[ProgramKey]:
+        keys = super().program_keys(role)
+        if self.remote and role != TRAINER:
+            for number, task in enumerate(self.tasks):
+                keys += update_keys(number, task, REMOTE)
+        return keys
 
     def checked(self) -> "FederatedPlan":
         own, placed = self.federation, {p.name: p for p in self.parameters}
         if self.mode != "federated" or not 1 <= own.clients_per_round <= self.trainers:
             raise ValueError("its mode must be federated, with some of its trainers in each round")
+        check_roles(self)
+        if not self.k_steps or self.cache:
+            raise ValueError("federated mode has k_steps, and no cache")
         for copy in own.local:
             p = placed.get(copy.name)
             if not p or _kind(p) != _kind(copy) or p.state:
@@ -70,11 +81,9 @@ class FederatedPlan(SplitPlan, frozen=True, kw_only=True):
         if unfit := [p.name for p in self.remote if not p.sparse or p.name in own.private]:
             raise ValueError(f"{unfit[0]} cannot be a remote table")
         copies = {p.name: p for p in own.local}
-        for parameters in (
-            tuple(p if p.shards else copies.get(p.name, p) for p in self.parameters),
-            (*own.local, *self.remote),
-        ):
-            structs.replace(self._plain(), mode="geo", parameters=parameters).checked()
+        shared_or_private = [p if p.shards else copies.get(p.name, p) for p in self.parameters]
+        check_parameters(shared_or_private, self.servers, self.tasks)
+        check_parameters([*own.local, *self.remote], self.servers, self.tasks)
         if any([shard.server for shard in p.shards] != [0] for p in own.local):
             raise ValueError("a client must hold each of its parameters whole")
         return self

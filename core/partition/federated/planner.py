@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
-from functools import partial
 
 from msgspec import structs
 
@@ -11,40 +10,38 @@ from ...ir.dataflow import written
 from ...ir.model import Program
 from ...options.convert import FederationOptions, SplitOptions
 from ...passes.pipeline import TrainingProgram
-from ..placement import Shard
-from ..plan import LOCAL, TRAINER, Placement, SplitPlan, server_role
-from ..servers.planner import AnalysedMain, prepare, split_prepared, update_programs, whole_on
-from ..servers.server_programs import merge_program
-from ..split import Outcome
-from ..startup_parts import Startup
+from ..plan import LOCAL, TRAINER, Placement, ProgramKey, SplitPlan, server_role
+from ..servers.draft import AnalysedMain, SplitDraft, shapes_on, shards_made_on
+from ..servers.plain_update import prepare
+from ..split import PlannedSplit
 from .federated_plan import REMOTE, FederatedPlan, Federation
 from .federated_split import FederatedSplit
 
 
-def split_federated(trainings: Sequence[TrainingProgram], options: SplitOptions) -> Outcome:
+def split_federated(trainings: Sequence[TrainingProgram], options: SplitOptions) -> PlannedSplit:
     for training in trainings:
         prepare(training)
-    return split_prepared(trainings, options, arrange=partial(_federate, options.federation))
+    draft = SplitDraft(trainings, options)
+    placed = draft.plan("federated", options.servers or 1, options.trainers)
+    plan = _plan(placed, draft.mains, options.federation)
 
-
-def _federate(
-    options: FederationOptions, plain: SplitPlan, mains: list[AnalysedMain], startup: Startup
-) -> FederatedSplit:
-    plan = _plan(plain, mains, options)
+    # A client holds each of its parameters whole, as the one shard of a server 0 of its own.
     local = plan.federation.local
-    whole = {n: s for p in local if not p.hashing for s in p.shards for n in (p.name, *p.state)}
-    shapes = {p.name: p.stored_shape(p.shards[0]) for p in local}
-    own = update_programs(mains, shapes, startup, whole, keeps_scale=True)
-    files = {plan.file(TRAINER, LOCAL + stem, task): p for (stem, task), p in own.items()}
+    on_client = draft.update_programs(
+        shapes_on(0, local), shards_made_on(0, local), keeps_scale=True
+    )
+    files = plan.filed(TRAINER, on_client, LOCAL)
     counters: dict[str, None] = {}
     for server in range(plan.servers):
-        for (stem, task), program in _on_server(plan, server, mains, startup).items():
-            files[plan.file(server_role(server), stem, task)] = program
+        programs = _on_server(draft, plan, server)
+        files |= plan.filed(server_role(server), programs)
+        for (stem, task), program in programs.items():
             if stem == f"{REMOTE}main":
-                counters |= dict.fromkeys(_counters(program, own["main", task]))
+                counters |= dict.fromkeys(_counters(program, on_client["main", task]))
     federation = structs.replace(plan.federation, counters=tuple(counters))
-    mains[0].training.notes += _notes(plan)
-    return FederatedSplit(structs.replace(plan, federation=federation), files)
+    plan = structs.replace(plan, federation=federation)
+    draft.notes += _notes(plan)
+    return draft.finish(FederatedSplit(plan, files), narrows=False)
 
 
 def _plan(plain: SplitPlan, mains: list[AnalysedMain], options: FederationOptions) -> FederatedPlan:
@@ -70,7 +67,9 @@ def _plan(plain: SplitPlan, mains: list[AnalysedMain], options: FederationOption
         counters=(),
         clients_per_round=options.clients_per_round or plain.trainers,
     )
-    on_servers = (p if p.name in remote else _bare(p, p.name in private) for p in plain.parameters)
+    on_servers = (
+        p if p.name in remote else _on_servers(p, p.name in private) for p in plain.parameters
+    )
     fields = structs.asdict(structs.replace(plain, parameters=tuple(on_servers)))
     return FederatedPlan(**fields, federation=federation)
 
@@ -92,43 +91,31 @@ def _on_client(parameter: Placement, is_private: bool) -> Placement:
     hashing = parameter.hashing
     if hashing and not is_private:
         hashing = structs.replace(hashing, admit_count=1, admit_probability=1.0)
-    return structs.replace(whole_on(0, parameter), hashing=hashing)
+    return structs.replace(parameter.whole_on(0), hashing=hashing)
 
 
-def _bare(parameter: Placement, is_private: bool) -> Placement:
+def _on_servers(parameter: Placement, is_private: bool) -> Placement:
     """As the servers have it: without an optimizer, or not at all."""
     hashing = parameter.hashing and structs.replace(parameter.hashing, fills=(), is_by_row=True)
     shards = () if is_private else parameter.shards
     return structs.replace(parameter, state=(), shards=shards, hashing=hashing)
 
 
-def _on_server(
-    plan: FederatedPlan,
-    server: int,
-    mains: list[AnalysedMain],
-    startup: Startup,
-) -> dict[tuple[str, int], Program]:
-    trained = {name: value for main in mains for name, value in main.update.parameters.items()}
-
-    def held(parameters: Sequence[Placement]) -> list[tuple[Placement, Shard]]:
-        return [(p, shard) for p in parameters if (shard := p.shard_on(server))]
-
-    averaged, remote = (
-        {p.name: p.stored_shape(shard) for p, shard in held(each) if p.name in trained}
-        for each in (plan.averaged, plan.remote)
-    )
-    wanted = {n: s for p, s in held(plan.parameters) if not p.hashing for n in (p.name, *p.state)}
-    tables = {parameter.name for parameter in plan.parameters if parameter.sparse}
-    programs = {("main", 0): merge_program(mains[0].program, trained, averaged, tables)}
+def _on_server(draft: SplitDraft, plan: FederatedPlan, server: int) -> dict[ProgramKey, Program]:
+    """Its main program adds the clients' average change, and others update the remote tables."""
+    averaged = shapes_on(server, (p for p in plan.averaged if p.name in draft.trained))
+    remote = shapes_on(server, (p for p in plan.remote if p.name in draft.trained))
+    shards = shards_made_on(server, plan.parameters)
+    programs = {("main", 0): draft.merge_program(averaged)}
     if not plan.remote:
-        return programs | {("startup", 0): startup.part(wanted)}
-    updates = update_programs(mains, remote, startup, wanted, keeps_scale=False)
+        return programs | {("startup", 0): draft.startup.part(shards)}
+    updates = draft.update_programs(remote, shards, keeps_scale=False)
     programs["startup", 0] = updates.pop(("startup", 0))
     return programs | {(REMOTE + stem, task): program for (stem, task), program in updates.items()}
 
 
 def _counters(remote: Program, local: Program) -> Iterator[str]:
-    """What both updates change belongs to no parameter."""
+    """What both updates change, such as a schedule's step counter, belongs to no parameter."""
     theirs, ours = (
         {value.name for op in program.walk() for value in written(op) if value.cell.persistable}
         for program in (remote, local)

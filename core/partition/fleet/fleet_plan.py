@@ -9,7 +9,7 @@ from msgspec import Struct, field, structs
 
 from ...ir.dtypes import FP32
 from ..placement import Count, Demand, Shard, place
-from ..plan import Placement, SplitPlan, Task, check_roles
+from ..plan import Placement, ProgramKey, SplitPlan, Task, check_roles
 
 # Stored on the trainers: the weight of one trainer's sparse gradient in a synchronous update.
 SHARE = "ampify.share"
@@ -69,8 +69,8 @@ class FleetPlan(SplitPlan, frozen=True, kw_only=True):
     # The parameters of the original program, which `--init` and `--save` know by these names.
     shapes: dict[str, tuple[Count, ...]] = field(name="parameters")
 
-    def files(self, role: str) -> list[str]:
-        return [self.file(role, "main"), self.file(role, "startup")]
+    def program_keys(self, role: str) -> list[ProgramKey]:
+        return [("main", 0), ("startup", 0)]
 
     def checked(self) -> "FleetPlan":
         check_roles(self)

@@ -20,7 +20,7 @@ from ...passes.state import State
 from .. import auto_mode
 from ..embeddings import Embedding, find_tables
 from ..plan import TRAINER, Mode, server_role
-from ..split import Outcome
+from ..split import PlannedSplit
 from ..startup_parts import Startup
 from . import server_rules
 from .fleet_plan import SHARE, FleetPlan, FleetTable, Rule, default_endpoints, parse_endpoints
@@ -44,7 +44,7 @@ _ADAM_WARNING = (
 )
 
 
-def split_for_fleet(trainings: Sequence[TrainingProgram], options: SplitOptions) -> Outcome:
+def split_for_fleet(trainings: Sequence[TrainingProgram], options: SplitOptions) -> PlannedSplit:
     (training,) = trainings
     training.run(plain_form)
     main, graph, update = training.main, training.graph, training.update_options
@@ -91,7 +91,7 @@ def split_for_fleet(trainings: Sequence[TrainingProgram], options: SplitOptions)
     servers = {server_role(n): _server(startup, plan, n) for n in range(plan.servers)}
     roles = ({TRAINER: (main, own)} | servers).items()
     programs = {n: p for role, pair in roles for n, p in zip(plan.files(role), pair, strict=True)}
-    return Outcome(FleetSplit(plan, programs), estimate, {})
+    return PlannedSplit(FleetSplit(plan, programs), estimate, {})
 
 
 def _check_program(main: Program, graph: TrainingGraph) -> None:

@@ -2,17 +2,44 @@
 
 from dataclasses import replace
 
-from ...analysis.graph import step_counters
+from ...analysis.graph import AFTER_MINIMIZE, is_training, step_counters
 from ...analysis.op_roles import is_optimizer
+from ...errors import InputError
 from ...ir.build import OPTIMIZE, Builder, native_type
 from ...ir.conventions import conventions
 from ...ir.dataflow import touched, upstream, written
 from ...ir.edit import feeds_as_inputs, remove_ops, rewire
 from ...ir.model import Cell, Format, Op, Value
+from ...passes.lowering import has_mixed_precision
 from ...passes.pipeline import TrainingProgram
+from ...passes.plain import plain_form
+from ...passes.training import RATES
+from .update import unsound
 
 _PLAIN = {"merged_adam": "adam", "merged_momentum": "momentum"}
 _LISTS = ("regularization_method", "regularization_coeff")
+
+
+def prepare(training: TrainingProgram) -> None:
+    """What comes before any split for ampify's own servers."""
+    training.run(plain_form, drop_feeds_and_fetches, unmerge_optimizers, detach_statistics)
+    training.run(_refuse_unsplittable, *RATES, drop_monitors, move_counters)
+
+
+def _refuse_unsplittable(training: TrainingProgram) -> None:
+    path, program = training.path, training.main
+    if not (is_training(program) and training.graph.optimizers):
+        raise InputError(
+            f"{path} has no optimizer that ampify knows, so servers would have nothing to run.",
+            AFTER_MINIMIZE,
+        )
+    if training.graph.scaling or has_mixed_precision(program, training.graph):
+        raise InputError(
+            f"{path} has mixed precision or loss scaling already.",
+            "Split the float32 original: --servers adds mixed precision in the same step.",
+        )
+    if not training.graph.seeds:
+        raise unsound("its loss was not found")
 
 
 def drop_feeds_and_fetches(training: TrainingProgram) -> None:

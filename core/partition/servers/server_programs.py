@@ -5,9 +5,10 @@ from itertools import groupby
 
 from ...ir.build import OPTIMIZE, Builder
 from ...ir.conventions import conventions
-from ...ir.dataflow import touched, upstream, with_blocks, written
+from ...ir.dataflow import touched, written
 from ...ir.edit import Copier, empty_like
 from ...ir.model import Op, Program, Value
+from ...ir.slicing import needed_ops
 from ..embeddings import ROW_PLUMBING, open_height
 from ..plan import gradient_feed, rows_feed
 from .update import Update, norm_ops
@@ -191,9 +192,8 @@ class _Cutter(Copier):
 
     def finish(self, wanted: list[Op]) -> Program:
         """Drops what the `wanted` ops do not need, and declares the stored tensors."""
-        needed = upstream(value for op in wanted for value in touched(op)).union(wanted)
         ops, inputs = self.builder.ops, self.builder.program.inputs
-        ops[:] = [op for op in ops if not needed.isdisjoint(with_blocks([op]))]
+        ops[:] = needed_ops(ops, [], kept=wanted)
         read = dict.fromkeys(value for op in ops for value in touched(op))
         stored = [value for value in read if value.producer is None and value.cell.persistable]
         inputs[:] = [value for value in inputs if value in read] + stored

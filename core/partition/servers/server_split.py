@@ -1,4 +1,4 @@
-"""A split for Ray, whose servers run programs, and the check that those fit the plan."""
+"""A split whose servers run programs, and the check that those fit the plan."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -15,7 +15,6 @@ from ..plan import (
     Task,
     gradient_feed,
     rows_feed,
-    server_role,
 )
 from ..split import Split
 
@@ -23,7 +22,7 @@ from ..split import Split
 class ServerSplit(Split):
     @cached_property
     def _stored(self) -> list[dict[str, Value]]:
-        return [self.startup(server_role(n)).persistables() for n in range(self.plan.servers)]
+        return [self.server_program(n, "startup").persistables() for n in range(self.plan.servers)]
 
     def shard_bytes(self, parameter: Placement, shard: Shard) -> int:
         """A hash table starts with none."""
@@ -50,14 +49,20 @@ class ServerSplit(Split):
             yield from _server_problems(self, server, self.received(server))
         if plan.cache:
             yield from _cache_problems(self, plan.cache.tables)
-        holder = (TRAINER, f"{LOCAL}startup") if plan.merges else (server_role(0), "startup")
-        if plan.loss_scale and plan.loss_scale not in self.program(*holder).persistables():
-            yield f"{plan.file(*holder)} does not create {plan.loss_scale}"
+        file = (
+            plan.file(TRAINER, f"{LOCAL}startup") if plan.merges else plan.server_file(0, "startup")
+        )
+        if plan.loss_scale and plan.loss_scale not in self.programs[file].persistables():
+            yield f"{file} does not create {plan.loss_scale}"
+
+    def main_name(self, task: int) -> str:
+        """What messages call that one of `mains`."""
+        return self.plan.file(TRAINER, "main", task)
 
 
-def _trainer_problems(split: Split, number: int, task: Task) -> Iterator[str]:
+def _trainer_problems(split: ServerSplit, number: int, task: Task) -> Iterator[str]:
     plan = split.plan
-    file, main = plan.file(TRAINER, "main", number), split.program(TRAINER, "main", number)
+    file, main = split.main_name(number), split.mains()[number]
     stored, shapes = main.persistables(), {p.name: p.pulled_shape for p in plan.parameters}
     for name, dtype in task.pulls.items():
         if name not in stored or (stored[name].shape, stored[name].dtype) != (shapes[name], dtype):
@@ -75,23 +80,20 @@ def _trainer_problems(split: Split, number: int, task: Task) -> Iterator[str]:
 
 
 def _cache_problems(split: Split, tables: tuple[str, ...]) -> Iterator[str]:
-    plan, numbers = split.plan, split.program(TRAINER, f"{LOCAL}startup").persistables().keys()
-    if not numbers <= split.startup(server_role(0)).persistables().keys():
+    plan, scalars = split.plan, split.program(TRAINER, f"{LOCAL}startup").persistables().keys()
+    if not scalars <= split.server_program(0, "startup").persistables().keys():
         yield f"{plan.file(TRAINER, f'{LOCAL}startup')} creates what server 0 does not keep"
     for number, task in enumerate(plan.tasks):
         trained = [p for p in plan.parameters if p.name in tables and p.name in task.pushes]
-        stored = split.program(TRAINER, f"{LOCAL}main", number).persistables().keys() - numbers
-        if (
-            not {p.name for p in trained}
-            <= stored
-            <= {n for p in trained for n in (p.name, *p.state)}
-        ):
+        stored = split.program(TRAINER, f"{LOCAL}main", number).persistables().keys() - scalars
+        tables_and_state = {name for p in trained for name in (p.name, *p.state)}
+        if not {p.name for p in trained} <= stored <= tables_and_state:
             yield f"{plan.file(TRAINER, f'{LOCAL}main', number)} does not update the cached tables"
 
 
 def _lookup_problems(split: Split, number: int, task: Task) -> Iterator[str]:
-    main = split.program(TRAINER, "main", number)
-    ids = dict(split.program(TRAINER, "ids", number).fetches()) if task.computes_ids else None
+    main, ids_program = split.mains()[number], split.ids_program(number)
+    ids = dict(ids_program.fetches()) if ids_program else None
     tables = {parameter.name for parameter in split.plan.parameters if parameter.sparse}
     found = {key for op in main.walk() if (key := _lookup_key(op)) and key[0] in tables}
     for lookup in task.lookups:
@@ -114,8 +116,9 @@ def _lookup_key(op: Op) -> tuple[str, str, int | None] | None:
 
 
 def _server_problems(split: Split, server: int, received: list[set[str]]) -> Iterator[str]:
-    plan, role = split.plan, server_role(server)
-    made = split.program(role, "startup").persistables()
+    plan = split.plan
+    startup_file = plan.server_file(server, "startup")
+    made = split.programs[startup_file].persistables()
     # The rows of a hash table are lent to the programs, and none creates it.
     lent = {
         name: (p.pulled_shape, p.dtype)
@@ -128,12 +131,13 @@ def _server_problems(split: Split, server: int, received: list[set[str]]) -> Ite
         for name in (parameter.name, *parameter.state):
             found = made[name].shape if name in made else None
             if found != (shard and shard.shape(parameter.shape)):
-                yield f"{plan.file(role, 'startup')} creates other rows of {name}"
+                yield f"{startup_file} creates other rows of {name}"
         if parameter.name in made and made[parameter.name].dtype != parameter.dtype:
-            yield f"{plan.file(role, 'startup')} creates {parameter.name} in another dtype"
+            yield f"{startup_file} creates {parameter.name} in another dtype"
     merges = plan.merges
     for number, task in enumerate(plan.tasks[: 1 if merges else None]):
-        file, main = plan.file(role, "main", number), split.program(role, "main", number)
+        file = plan.server_file(server, "main", number)
+        main = split.programs[file]
         for name, value in main.persistables().items():
             is_lent = lent.get(name) == (value.shape, value.dtype)
             if not is_lent and (name not in made or made[name].size != value.size):

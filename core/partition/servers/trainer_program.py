@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ...ir.build import BACKWARD, Builder, native_type
-from ...ir.dataflow import readers, upstream
+from ...ir.dataflow import readers
 from ...ir.dtypes import FP32, LOW
-from ...ir.edit import Copier, drop_unread_inputs, empty_like, remove_ops
+from ...ir.edit import drop_unread_inputs, remove_ops
 from ...ir.model import Op, Program, Value
+from ...ir.slicing import sliced
 from ...passes.pipeline import TrainingProgram
 from ...passes.scaling import VARIABLES, batch_statistics, scale_seeds, unscale
 from ...passes.snapshot import Snapshot
@@ -92,10 +93,7 @@ def _with_sequences(builder: Builder, slots: Value, ids: Value) -> Value:
 
 
 def _ids_program(program: Program, ids: list[Value]) -> tuple[Program, dict[Value, str]]:
-    copier, part, needed = Copier(), empty_like(program), upstream(ids)
-    part.body.ops += [copier.op(op) for op in program.body.ops if op in needed]
-    sources = [copier.value(value) for value in ids]
-    part.inputs += [copier.values[value] for value in program.inputs if value in copier.values]
+    part, sources = sliced(program, ids)
     builder, names = Builder(part), {}
     for value, source in zip(ids, sources, strict=True):
         out = builder.call("assign", source.like(builder.cell("ampify.ids")), x=source)
