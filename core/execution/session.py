@@ -20,8 +20,8 @@ import numpy as np
 
 from ..errors import RunError
 from ..formats.arrays import Lod, values_of
-from ..formats.desc_schema import DTYPES
-from ..formats.pir_upgrade import with_current_gradients
+from ..formats.desc.messages import DTYPES
+from ..formats.pir.upgrade import with_current_gradients
 from ..formats.programs import serialise_program
 from ..formats.tensors import Array, numpy_dtype
 from ..ir.build import Builder

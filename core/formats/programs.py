@@ -36,11 +36,11 @@ def looks_like_program(path: Path) -> bool:
 
 def parse_program(data: bytes) -> Program:
     if _JSON_START.match(data) and not _DESC_START.match(data):
-        from .pir_read import read_pir
+        from .pir.read import read_pir
 
         program = read_pir(data)
     else:
-        from .desc_read import read_desc
+        from .desc.read import read_desc
 
         program = read_desc(data)
     for op in program.walk():
@@ -52,10 +52,10 @@ def parse_program(data: bytes) -> Program:
 
 def serialise_program(program: Program) -> bytes:
     if program.format == "pir":
-        from .pir_write import write_pir
+        from .pir.write import write_pir
 
         return write_pir(program)
-    from .desc_write import write_desc
+    from .desc.write import write_desc
 
     return write_desc(program)
 
@@ -79,7 +79,7 @@ def read_program(path: Path) -> Program:
 
 def source_line(op: Op) -> str | None:
     """The line of the user's code that made the op, where the program recorded its stack."""
-    from .desc_schema import OpDesc
+    from .desc.messages import OpDesc
 
     saved = OpDesc.FromString(getattr(op.source, "data", b"")).attrs
     stack = op.attrs.get("op_callstack") or next(

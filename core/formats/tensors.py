@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from ..errors import InputError
 from ..ir.dtypes import BF16, ITEM_SIZE
-from .desc_schema import DTYPE_CODES, DTYPES, TensorDesc
+from .desc.messages import DTYPE_CODES, DTYPES, TensorDesc
 from .limits import RANK
 
 Array = NDArray[Any]

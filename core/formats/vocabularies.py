@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 from ..errors import InputError
 from ..ir.model import Program
-from .desc_schema import VOCAB
+from .desc.messages import VOCAB
 from .tensors import Record
 
 MOST_TOKENS = 2_000_000

@@ -19,7 +19,7 @@ Form = Literal["dense", "rows", "array", "other", "none"]
 
 # Ops that ampify adds carry this name scope, which both formats save.
 ADDED_SCOPE = "/ampify/"
-# That of the op which states a weight's true dtype: see formats/desc_stored.py.
+# That of the op which states a weight's true dtype: see formats/desc/low_weights.py.
 STORED_SCOPE = f"{ADDED_SCOPE}stored/"
 
 

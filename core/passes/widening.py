@@ -1,7 +1,7 @@
 """Stores weights low, and widens each one by a cast before the first op that reads it."""
 
 from ..amp.plan import Plan
-from ..formats.desc_stored import READERS
+from ..formats.desc.low_weights import READERS
 from ..ir.build import Builder
 from ..ir.conventions import conventions
 from ..ir.dataflow import touched, with_blocks

@@ -6,7 +6,7 @@ import os
 from hypothesis import settings
 from hypothesis import strategies as st
 
-from ampify.core.formats.desc_schema import ProgramDesc
+from ampify.core.formats.desc.messages import ProgramDesc
 
 fuzzing = settings(max_examples=int(os.environ.get("AMPIFY_FUZZ_EXAMPLES", "60")))
 

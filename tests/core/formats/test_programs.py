@@ -6,8 +6,9 @@ import pytest
 
 from ampify import core
 from ampify.core import InputError
-from ampify.core.formats import desc_attrs, limits
-from ampify.core.formats.desc_schema import ProgramDesc
+from ampify.core.formats import limits
+from ampify.core.formats.desc import attributes
+from ampify.core.formats.desc.messages import ProgramDesc
 from ampify.core.formats.programs import parse_program, read_program, serialise_program, source_line
 from ampify.core.ir.edit import copy_program
 
@@ -186,7 +187,7 @@ def test_a_malformed_program_desc_is_refused(damage, cause, tmp_path):
 @pytest.mark.parametrize("names", [7, (7,), ("not UTF-8",)])
 def test_role_vars_that_are_no_names_are_refused(names, tmp_path):
     message = ProgramDesc.FromString(serialise_program(program_of(SMALL)))
-    desc_attrs.encode(message.blocks[0].ops[1], "op_role_var", names)
+    attributes.encode(message.blocks[0].ops[1], "op_role_var", names)
     data = message.SerializeToString().replace(b"not UTF-8", b"\xff" * 9)
     assert "not a list of names" in refusal(data, tmp_path)
 

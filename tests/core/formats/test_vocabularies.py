@@ -6,7 +6,7 @@ from hypothesis import given
 
 from ampify import core
 from ampify.core import InputError
-from ampify.core.formats.desc_schema import VOCAB, ProgramDesc
+from ampify.core.formats.desc.messages import VOCAB, ProgramDesc
 from ampify.core.formats.programs import read_program
 from ampify.core.formats.tensors import encode_tensor
 from ampify.core.formats.weights import find_weights

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from ampify.core import ops
-from ampify.core.formats.desc_schema import ProgramDesc
+from ampify.core.formats.desc.messages import ProgramDesc
 
 ROOT = Path(__file__).parents[3]
 CORPUS = Path(os.environ.get("AMPIFY_CORPUS", ROOT.parent / "shared/corpus"))

@@ -4,7 +4,7 @@ import pytest
 from ampify import core
 from ampify.core.execution.session import load_paddle
 from ampify.core.formats.arrays import read_arrays
-from ampify.core.formats.desc_schema import DTYPES, ProgramDesc, tensor_of
+from ampify.core.formats.desc.messages import DTYPES, ProgramDesc, tensor_of
 from ampify.core.formats.programs import read_program
 from ampify.core.formats.weights import require_weights
 from ampify.core.verification.inference.measures import error

@@ -3,11 +3,11 @@
 import json
 from typing import Any
 
-from .. import ops as op_tables
-from ..ir.model import Block, Cell, Op, Ports, Program, Value
-from .pir_read import STORES, BlockSource, Folded, OpSource, ProgramSource
-from .pir_schema import ANY_PLACE, NULL, Json, named, tag_of
-from .pir_values import Meaning, Values, absent, plain_op, scope_of, with_attrs
+from ... import ops as op_tables
+from ...ir.model import Block, Cell, Op, Ports, Program, Value
+from .json_types import ANY_PLACE, NULL, Json, named, tag_of
+from .read import STORES, BlockSource, Folded, OpSource, ProgramSource
+from .value_ids import Meaning, Values, absent, plain_op, scope_of, with_attrs
 
 _NEW_DOCUMENT = {"base_code": {"magic": "pir", "trainable": True, "version": 4}, "program": {}}
 _STRUCTURAL = ("while", "if", "yield", *(name[2:] for name in STORES))

@@ -7,8 +7,8 @@ from typing import Any
 
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from .desc_schema import ARRAY, DENSE, FORMS, ROWS
-from .limits import MalformedError
+from ..limits import MalformedError
+from .messages import ARRAY, DENSE, FORMS, ROWS
 
 _TYPE_FIELD, _KINDS = 2, range(1, 10)
 

@@ -8,10 +8,10 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from .. import ops as op_tables
-from ..ir.model import Block, Cell, Op, Ports, Program, Value
-from .limits import JSON_ITEMS, Budget, MalformedError, too_large
-from .pir_schema import VECTOR, Json, decode_attr, result_flags, typed_value
+from ... import ops as op_tables
+from ...ir.model import Block, Cell, Op, Ports, Program, Value
+from ..limits import JSON_ITEMS, Budget, MalformedError, too_large
+from .json_types import VECTOR, Json, decode_attr, result_flags, typed_value
 
 STORES = {"0.set_parameter": "parameter_name", "0.shadow_output": "output_name"}
 DECLARATIONS = ("p", "0.parameter", "1.data")

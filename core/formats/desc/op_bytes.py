@@ -9,8 +9,8 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any
 
-from .desc_schema import OpDesc, ProgramDesc
-from .limits import Budget, MalformedError
+from ..limits import Budget, MalformedError
+from .messages import OpDesc, ProgramDesc
 
 Bytes = bytes | memoryview
 

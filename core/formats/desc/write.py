@@ -4,19 +4,12 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from .. import ops as op_tables
-from ..ir.dtypes import FP32
-from ..ir.model import Block, Cell, Form, Op, Ports, Program, Value
-from . import desc_attrs
-from .desc_read import (
-    CONTROL_FLOW,
-    OpSource,
-    ProgramSource,
-    VarSource,
-    referenced_blocks,
-    signature,
-)
-from .desc_schema import (
+from ... import ops as op_tables
+from ...ir.dtypes import FP32
+from ...ir.model import Block, Cell, Form, Op, Ports, Program, Value
+from . import attributes
+from .low_weights import stored_weights
+from .messages import (
     DENSE,
     DTYPE_CODES,
     FEED_LIST,
@@ -29,8 +22,15 @@ from .desc_schema import (
     VarType,
     tensor_of,
 )
-from .desc_stored import stored_weights
-from .desc_wire import Bytes, join_ops
+from .op_bytes import Bytes, join_ops
+from .read import (
+    CONTROL_FLOW,
+    OpSource,
+    ProgramSource,
+    VarSource,
+    referenced_blocks,
+    signature,
+)
 
 
 def write_desc(program: Program) -> bytes:
@@ -119,13 +119,13 @@ class _Writer:
         if source is None or op.attrs != source.attrs:
             _set_attrs(message, op, source.attrs if source else {}, known)
         if source is None:
-            desc_attrs.encode(message, "op_namescope", op.scope or "/")
+            attributes.encode(message, "op_namescope", op.scope or "/")
         indices = [self.index[block] for block in op.blocks]
         if indices and indices != referenced_blocks(message.attrs):
             if op.type == "listen_and_serv":
-                desc_attrs.encode(message, "optimize_blocks", indices, desc_attrs.BLOCKS)
+                attributes.encode(message, "optimize_blocks", indices, attributes.BLOCKS)
             else:
-                desc_attrs.encode(message, "sub_block", indices[0], desc_attrs.BLOCK)
+                attributes.encode(message, "sub_block", indices[0], attributes.BLOCK)
         return bytes(message.SerializeToString())
 
     def _plumb(self, op: Op, ports: Any, port: str, name: str, var_type: int) -> None:
@@ -152,7 +152,7 @@ class _Writer:
         scope_port = "StepScopes" if op.kind == "while" else "Scope"
         self._plumb(op, message.outputs, scope_port, scopes, STEP_SCOPES)
         if op.source is None and op.kind == "if":
-            desc_attrs.encode(message, "is_scalar_condition", True)
+            attributes.encode(message, "is_scalar_condition", True)
 
     def _declare(self) -> None:
         live = {cell.source: cell for cell in self.types if cell in self.declared}
@@ -263,11 +263,11 @@ def _set_attrs(
     native = {ours: theirs for theirs, ours in known.attrs.items()} if known else {}
     # A gradient op has the attributes of its forward op.
     typed = op_tables.desc_signature(op.type.removesuffix("_grad")) or known
-    types = {"op_role_var": desc_attrs.STRINGS, **(typed.attr_types if typed else {})}
+    types = {"op_role_var": attributes.STRINGS, **(typed.attr_types if typed else {})}
     for name, value in op.attrs.items():
         if name not in before or (before[name] is not value and before[name] != value):
             name = native.get(name, name)
-            desc_attrs.encode(message, name, value, types.get(name))
+            attributes.encode(message, name, value, types.get(name))
     removed = {native.get(name, name) for name in before if name not in op.attrs}
     for position in reversed(range(len(message.attrs) if removed else 0)):
         if message.attrs[position].name in removed:

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .desc_schema import DTYPE_CODES, DTYPES
-from .limits import MalformedError
+from ..limits import MalformedError
+from .messages import DTYPE_CODES, DTYPES
 
 INT, FLOAT, STRING, INTS, FLOATS, STRINGS, BOOL, BOOLS, BLOCK, LONG, BLOCKS, LONGS = range(12)
 DOUBLES, VAR, VARS, DOUBLE, SCALAR, SCALARS = range(12, 18)

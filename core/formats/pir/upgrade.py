@@ -8,8 +8,8 @@ import json
 import re
 from collections.abc import Iterator
 
-from .. import ops as op_tables
-from .pir_schema import Json, decode_attr, named, tag_in_file
+from ... import ops as op_tables
+from .json_types import Json, decode_attr, named, tag_in_file
 
 _IS_OLD = re.compile(rb'"version": ?[0-3]\b')
 _HEADER_BYTES = 256

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from ..ir.model import Cell, Form, Value
-from .limits import RANK, MalformedError
+from ...ir.model import Cell, Form, Value
+from ..limits import RANK, MalformedError
 
 Json = dict[str, Any]
 

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..ir.model import Cell, Op, Program, Value
-from .pir_read import DECLARATIONS, STORES, Folded, ProgramSource, unpacked
-from .pir_schema import (
+from ...ir.model import Cell, Op, Program, Value
+from .json_types import (
     ANY_PLACE,
     CPU_PLACE,
     NULL,
@@ -19,6 +18,7 @@ from .pir_schema import (
     tag_in_file,
     type_of,
 )
+from .read import DECLARATIONS, STORES, Folded, ProgramSource, unpacked
 
 Meaning = Value | list[Value]
 

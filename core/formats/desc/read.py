@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from .. import ops as op_tables
-from ..ir.model import Block, Cell, Form, Op, Ports, Program, Value
-from . import desc_attrs
-from .desc_fluid import upgrade_variable
-from .desc_schema import DTYPES, EMPTY_NAME, FORMS, tensor_of
-from .desc_stored import stored_weights
-from .desc_wire import Bytes, parse_op, split_ops
-from .limits import RANK, Budget, MalformedError
+from ... import ops as op_tables
+from ...ir.model import Block, Cell, Form, Op, Ports, Program, Value
+from ..limits import RANK, Budget, MalformedError
+from . import attributes
+from .early_fluid import upgrade_variable
+from .low_weights import stored_weights
+from .messages import DTYPES, EMPTY_NAME, FORMS, tensor_of
+from .op_bytes import Bytes, parse_op, split_ops
 
 # For each control-flow op: its kind, and its ports for the condition and for what the block reads.
 CONTROL_FLOW = {
@@ -211,7 +211,7 @@ class _Reader:
         if not op_type:
             raise MalformedError("an op has no type")
         known = None if op_type in CONTROL_FLOW else op_tables.desc_signature(op_type)
-        attrs, references = desc_attrs.decode(saved, known.attrs if known else {})
+        attrs, references = attributes.decode(saved, known.attrs if known else {})
         scope = str(attrs.pop("op_namescope", ""))
         source = OpSource(data, attrs.copy())
         indices = referenced_blocks(references) if references else []
@@ -224,7 +224,7 @@ class _Reader:
             reads, writes = self._without_holder(op_type, reads, writes, scopes)
         inputs = self._ports(reads, known.inputs if known else {}, scopes, self._read)
         for attr in references:
-            if names := [attr.var_name] if attr.type == desc_attrs.VAR else attr.vars_name:
+            if names := [attr.var_name] if attr.type == attributes.VAR else attr.vars_name:
                 inputs[f"@{attr.name}"] = [self._read(self._find(name, scopes)) for name in names]
         blocks = [self._block(index, scopes, depth + 1) for index in indices] if indices else []
         outputs = self._ports(writes, known.outputs if known else {}, scopes, self._write)
@@ -296,9 +296,9 @@ def _declared(name: str, var_type: Any) -> Declared:
 def referenced_blocks(attrs: Any) -> list[int]:
     indices = []
     for attr in attrs:
-        if attr.type == desc_attrs.BLOCK:
+        if attr.type == attributes.BLOCK:
             indices.append(attr.block_idx)
-        elif attr.type == desc_attrs.BLOCKS:
+        elif attr.type == attributes.BLOCKS:
             indices.extend(attr.blocks_idx)
     return indices
 

@@ -9,8 +9,8 @@ its true dtype.
 
 from collections.abc import Iterator
 
-from ..ir.dtypes import BF16, FP16
-from ..ir.model import STORED_SCOPE, Program, Value
+from ...ir.dtypes import BF16, FP16
+from ...ir.model import STORED_SCOPE, Program, Value
 
 # paddle2onnx 2 writes `assign` as adding a float32 zero, and `share_data` has no bfloat16 kernel.
 READERS = {FP16: "share_data", BF16: "assign"}

@@ -7,7 +7,7 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-from ..ir.model import Form
+from ...ir.model import Form
 
 # Enums are declared as int32, which is the same on the wire and keeps values that are new to us.
 _MESSAGES = {

@@ -1,0 +1,1 @@
+"""ProgramDesc, the protobuf format of `.pdmodel` files."""

@@ -1,0 +1,1 @@
+"""PIR, the JSON format that Paddle 3 saves."""
