@@ -15,16 +15,17 @@ REFUSALS = (ValueError, IndexError)
 _LOG_TAIL_BYTES = 2**14
 _CAUSE_LENGTH = 400
 _EXTRAS = {
+    "onnx": "onnx",
     "onnxruntime": "onnx",
     "openvino": "openvino",
     "paddle": "paddle",
-    "paddle2onnx": "onnx",
     "ray": "ray",
     "setuptools": "paddle",
+    "yaml": "onnx",
 }
 _PACKAGES = {
-    "onnx": "onnxruntime paddle2onnx==1.3.1",
-    "openvino": "openvino",
+    "onnx": "onnx onnxruntime pyyaml",
+    "openvino": "openvino onnx pyyaml",
     "paddle": "paddlepaddle setuptools",
     "ray": "ray",
 }

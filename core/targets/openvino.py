@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from ..errors import InputError
 from ..ir.conventions import conventions
 from ..ir.dtypes import FP16
 from ..ir.model import Format, Program
@@ -18,19 +17,16 @@ class OpenVino(Translating):
     translation = "translation in OpenVINO"
 
     def further_kinds(self, format: Format, dtype: str) -> frozenset[str]:
-        return _FLOAT16_KINDS if dtype == FP16 else _KINDS
+        kinds = _FLOAT16_KINDS if dtype == FP16 else _KINDS
+        # PIR arrives through ampify's ONNX exporter, whose swish has no float32 constant.
+        return kinds | {"swish"} if format == "pir" else kinds
 
     def folds_batch_norm(self, format: Format, dtype: str) -> bool:
         """A low batch norm would need its statistics low too, so one that is left stays fp32."""
         return True
 
-    def refuse(self, program: Program) -> None:
-        if not conventions(program).read_by_openvino:
-            raise InputError(
-                "OpenVINO reads no PIR program (.json), only ProgramDesc (.pdmodel).",
-                "Export the model again with Paddle 2.6; FLAGS_enable_pir_api=0 serves in Paddle 3 "
-                "for some models. Or use --target onnx, and give OpenVINO the ONNX file.",
-            )
+    def exported_file(self, program: Program) -> str | None:
+        return None if conventions(program).read_by_openvino else "model.xml"
 
     def notes(self, program: Program) -> Iterator[str]:
         yield "set INFERENCE_PRECISION_HINT to f32, so that this file decides each op's precision"

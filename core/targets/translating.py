@@ -3,11 +3,11 @@
 from abc import abstractmethod
 from functools import cache
 
-from ..ir.model import Format, Op
+from ..ir.model import Format, Op, Program
 from ..ir.ports import PortRole, role
 from .target import Target
 
-# The kinds that both OpenVINO and paddle2onnx translate in low precision.
+# The kinds that OpenVINO, paddle2onnx and ampify's own exporter all translate in low precision.
 _TRANSLATED = frozenset(
     """bmm conv2d conv2d_transpose depthwise_conv2d depthwise_conv2d_transpose legacy_matmul matmul
 
@@ -35,6 +35,10 @@ class Translating(Target):
 
     @abstractmethod
     def further_kinds(self, format: Format, dtype: str) -> frozenset[str]: ...
+
+    @abstractmethod
+    def exported_file(self, program: Program) -> str | None:
+        """The name of the file that the runtime loads, unless it reads the program's own."""
 
     def kinds(self, format: Format, dtype: str) -> frozenset[str]:
         return _TRANSLATED | self.further_kinds(format, dtype)

@@ -55,6 +55,7 @@ def convert(
 
     def convert_one(models: list[Path], folder: Path | None, name: str | None) -> ConvertResult:
         job = read_job(models, settings, configured, progress or Progress())
+        job = replace(job, collection=several.path if several else None)
         folder = folder or Path(f"{model_name(job.path)}_amp")
         if not is_dry:
             if name is None:
@@ -94,6 +95,10 @@ def _with_config(flags: dict[str, Any]) -> tuple[ConvertOptions, set[str]]:
 def _converted(job: Job, folder: Path, is_dry: bool) -> ConvertResult:
     before = {} if is_dry else {path: keyed_listing(p) for path, p in job.originals.items()}
     casts_before = sum(map(count_casts, job.mains.values()))
+    if exported := job.exported_file:
+        from .exports import add_export, check_export
+
+        check_export(job.main, exported)
     rewrite = _rewritten(job)
     _check_types(rewrite, job.target)
     first = next(iter(rewrite.programs.values()))
@@ -101,6 +106,8 @@ def _converted(job: Job, folder: Path, is_dry: bool) -> ConvertResult:
     rewrite.warnings += [*job.warnings, *job.target.warnings(first)]
     companions = model_companions(job, rewrite, folder)
     rewrite.warnings += companions.warnings
+    if exported:
+        add_export(job, rewrite, exported, companions)
     report = report_of(job, rewrite, casts_before)
     report["companions"] = list(companions.carried)
     failures = tuple(gate_failures(report, job.options.gates))
@@ -112,7 +119,6 @@ def _converted(job: Job, folder: Path, is_dry: bool) -> ConvertResult:
 
 def _rewritten(job: Job) -> Rewrite:
     if not is_training(job.main):
-        job.target.refuse(job.main)
         return convert_inference(job)
     # Imported on demand, since a small inference model converts in less time than these load.
     if job.options.split.splits:

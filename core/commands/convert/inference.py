@@ -132,6 +132,6 @@ def _add_weights(rewrite: Rewrite, weights: Weights, bytes_before: int, job: Job
             write_weights(weights, stage.path, lowered, advance)
 
     rewrite.streamed += list(dict.fromkeys(map(weights.file_name, records)))
-    rewrite.stream = stream
+    rewrite.stream, rewrite.weights = stream, weights
     after = sum(r.size * ITEM_SIZE[lowered.get(r.name, r.dtype)] for r in records)
     rewrite.weight_bytes = (bytes_before, after)

@@ -13,6 +13,7 @@ from ...options.combinations import CONVERT, InputKind, check_combinations
 from ...options.convert import ConvertOptions
 from ...progress import Progress
 from ...targets import Target, target_named
+from ...targets.translating import Translating
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Job:
     progress: Progress
     # About options in the config file that have no effect on these programs.
     warnings: list[str]
+    # The folder of several models that this one is in.
+    collection: Path | None = None
 
     @property
     def path(self) -> Path:
@@ -35,6 +38,13 @@ class Job:
     @property
     def target(self) -> Target:
         return target_named(self.options.precision.target)
+
+    @property
+    def exported_file(self) -> str | None:
+        """The runtime's own file, if the output has one beside Paddle's."""
+        if self.options.precision.no_params or not isinstance(self.target, Translating):
+            return None
+        return self.target.exported_file(self.main)
 
     @property
     def originals(self) -> dict[Path, Program]:

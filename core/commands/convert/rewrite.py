@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ...amp.plan import Reason
 from ...files.output import Stage
+from ...formats.weights import Weights
 from ...ir.model import Op, Program
 from ...options.convert import ConvertOptions
 from ...report.schema import Sections
@@ -27,6 +28,8 @@ class Rewrite:
     stream: Callable[[Stage], None] | None = None
     # Further inputs, which must not be overwritten.
     read: list[Path] = field(default_factory=list)
+    # An inference model's, as `stream` reads them.
+    weights: Weights | None = None
     # The bytes of weights before and after.
     weight_bytes: tuple[int, int] | None = None
     # Further sections of report.json.

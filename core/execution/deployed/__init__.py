@@ -1,9 +1,14 @@
-"""The runtimes in which people deploy a model, where they run on a CPU. Each uses one thread."""
+"""The runtimes in which people deploy a model, where they run on a CPU."""
 
 from ..runtime import Runtime
 from .onnx_runtime import OnnxRuntime
 from .openvino_cpu import OpenVinoCpu
 from .predictor import Predictor
+
+FileRuntime = OnnxRuntime | OpenVinoCpu
+
+# The runtimes that read a file of their own, by that file's suffix.
+FILE_RUNTIMES: dict[str, type[FileRuntime]] = {".onnx": OnnxRuntime, ".xml": OpenVinoCpu}
 
 _RUNTIMES: dict[str, type[Runtime]] = {
     "cpu": Predictor,
@@ -13,5 +18,5 @@ _RUNTIMES: dict[str, type[Runtime]] = {
 
 
 def runtime_for(target: str) -> Runtime | None:
-    """None for a target that a CPU can only emulate."""
+    """On one thread. None for a target that a CPU can only emulate."""
     return _RUNTIMES[target]() if target in _RUNTIMES else None

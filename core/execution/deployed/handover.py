@@ -1,13 +1,14 @@
 """A model and its feeds, in the form in which a runtime takes them."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from ...data.feeds import Feeds
+from ...errors import CheckError, listed
 from ...formats.arrays import values_of
 from ...formats.programs import serialise_program
 from ...formats.streaming import write_weights
@@ -46,3 +47,40 @@ def typed_arrays(program: Program, feeds: Feeds) -> dict[str, Array]:
             feed.name: np.asarray(values_of(feeds[feed.name]), numpy_dtype(str(feed.dtype)), "C")
             for feed in program.feeds()
         }
+
+
+class FileInterface:
+    """Joins a program's feeds and outputs to a file's, by name, or by position if names differ.
+
+    `feeds` are the file's, with their dtypes. Each of its `outputs` may have several names.
+    """
+
+    def __init__(
+        self, program: Program, feeds: Mapping[str, str], outputs: Sequence[Collection[str]]
+    ) -> None:
+        ours = [feed.name for feed in program.feeds()]
+        # An exporter may leave out a feed that nothing reads.
+        sources = list(feeds) if feeds.keys() <= set(ours) else ours
+        if len(sources) != len(feeds):
+            raise _mismatch(f"takes {listed(list(feeds))}, and the original {listed(ours)}")
+        self._feeds = list(zip(sources, feeds, map(numpy_dtype, feeds.values()), strict=True))
+        wanted = [name for name, _ in program.fetches()]
+        if len(outputs) != len(wanted):
+            raise _mismatch(f"has {len(outputs)} outputs, and the original {len(wanted)}")
+        places = {name: place for place, names in enumerate(outputs) for name in names}
+        is_named_alike = all(name in places for name in wanted)
+        self._order = [places[name] for name in wanted] if is_named_alike else range(len(wanted))
+
+    def arrays(self, feeds: Feeds) -> dict[str, Array]:
+        with np.errstate(over="ignore"):
+            return {
+                name: np.asarray(values_of(feeds[source]), dtype, "C")
+                for source, name, dtype in self._feeds
+            }
+
+    def in_order(self, outputs: Sequence[Array]) -> list[Array]:
+        return [outputs[place] for place in self._order]
+
+
+def _mismatch(difference: str) -> CheckError:
+    return CheckError(f"the file {difference}.", "Check that it was made from this model.")

@@ -1,31 +1,23 @@
-"""ONNX Runtime on a CPU, by way of paddle2onnx."""
+"""ONNX Runtime on a CPU."""
 
 import os
-import re
-import subprocess
-import sys
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cache
-from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from ...data.feeds import Feeds
-from ...errors import CheckError, RunError
+from ...errors import CheckError
 from ...formats.tensors import Array
 from ...formats.weights import Weights
-from ...ir.model import Format, Program
-from ...targets.onnx import OPSET, REQUIREMENTS
+from ...ir.model import Program
 from ..failures import last_lines
-from .handover import saved, typed_arrays
+from .exporting import export_onnx
+from .handover import FileInterface
 
-# It runs in a process of its own, since it aborts on what it cannot convert. Given a file to
-# write, release 2 would run an optimiser that installs packages.
-_EXPORT = (
-    "import sys, pathlib, paddle, paddle2onnx; paddle.disable_signal_handler(); "
-    "pathlib.Path(sys.argv[3]).write_bytes("
-    f"paddle2onnx.export(sys.argv[1], sys.argv[2], opset_version={OPSET}, verbose=False))"
-)
+_DTYPES = {"float": "float32", "double": "float64"}
 
 
 @cache
@@ -37,64 +29,57 @@ def load_onnxruntime() -> Any:
     return onnxruntime
 
 
+@dataclass(frozen=True)
 class OnnxRuntime:
+    threads: int = 1
+
     def describe(self) -> str:
-        return f"ONNX Runtime {load_onnxruntime().__version__}, by paddle2onnx {_exporter()}"
+        return f"ONNX Runtime {load_onnxruntime().__version__}"
+
+    def export(
+        self, program: Program, weights: Weights, path: Path, metadata: Mapping[str, str]
+    ) -> None:
+        export_onnx(program, weights, path, metadata)
 
     def load(self, program: Program, weights: Weights) -> "_Runner":
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            path = Path(folder, "model.onnx")
+            self.export(program, weights, path, {})
+            return self.open(path, program)
+
+    def open(self, path: Path, program: Program) -> "_Runner":
+        """Loads a file, to take the feeds of `program` and give its outputs."""
         library = load_onnxruntime()
         options = library.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 4
-        with saved(program, weights) as (path, params):
-            exported = _export(Path(path), params, program.format)
-            try:
-                session = library.InferenceSession(exported, options, ["CPUExecutionProvider"])
-            except Exception as refusal:  # its errors share no other base
-                cause = f"ONNX Runtime cannot load it: {last_lines(refusal)}"
-                raise CheckError(cause, _other_exporter(program.format)) from refusal
+        options.intra_op_num_threads, options.log_severity_level = self.threads, 4
+        try:
+            session = library.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+        except Exception as refusal:  # its errors share no other base
+            raise CheckError(f"ONNX Runtime cannot load it: {last_lines(refusal)}") from refusal
         return _Runner(program, session)
 
-
-def _exporter() -> str:
-    if find_spec("paddle2onnx") is None:
-        raise ModuleNotFoundError(name="paddle2onnx")
-    return version("paddle2onnx")
-
-
-def _other_exporter(format: Format) -> str:
-    """What to install, if the installed release was made for the other format."""
-    if _exporter().startswith("1.") == (format == "desc"):
-        return ""
-    return f"Run `pip install '{REQUIREMENTS[format]}'`: each release is made for one format."
-
-
-def _export(path: Path, params: str, format: Format) -> Path:
-    if (remedy := _other_exporter(format)) and format == "pir":
-        raise RunError(f"paddle2onnx {_exporter()} cannot read a PIR program.", remedy)
-    exported = path.with_suffix(".onnx")
-    done = subprocess.run(
-        [sys.executable, "-c", _EXPORT, path, params, exported],
-        cwd=path.parent,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-    )
-    if done.returncode or not exported.stat().st_size:
-        said = re.sub(r"\x1b\[[\d;]*m", "", done.stdout)
-        said = said[said.index("[ERROR]") :] if "[ERROR]" in said else said
-        raise CheckError(f"paddle2onnx cannot export it: {last_lines(said)}", remedy)
-    return exported
+    def loading_code(self, file: str) -> str:
+        return (
+            "import onnxruntime\n\n"
+            "options = onnxruntime.SessionOptions()\n"
+            f"options.intra_op_num_threads = {self.threads}\n"
+            f'model = onnxruntime.InferenceSession({file}, options, ["CPUExecutionProvider"])\n'
+        )
 
 
 class _Runner:
     def __init__(self, program: Program, session: Any) -> None:
-        self._program, self._session = program, session
-        self._feeds = [feed.name for feed in session.get_inputs()]
+        self._session = session
+        feeds = {feed.name: feed.type[len("tensor(") : -1] for feed in session.get_inputs()}
+        self._interface = FileInterface(
+            program,
+            {name: _DTYPES.get(dtype, dtype) for name, dtype in feeds.items()},
+            [{output.name} for output in session.get_outputs()],
+        )
 
     def run(self, feeds: Feeds) -> list[Array]:
-        arrays = typed_arrays(self._program, feeds)
         try:
-            return list(self._session.run(None, {name: arrays[name] for name in self._feeds}))
+            outputs = self._session.run(None, self._interface.arrays(feeds))
         except Exception as refusal:
             raise ValueError(last_lines(refusal)) from refusal
+        return self._interface.in_order(outputs)

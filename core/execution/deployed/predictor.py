@@ -20,7 +20,8 @@ class Predictor:
     so it must be the original's; what is loaded after it has the same setting.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, threads: int = 1) -> None:
+        self.threads = threads
         self.uses_onednn: bool | None = None
 
     def describe(self) -> str:
@@ -29,6 +30,16 @@ class Predictor:
 
     def load(self, program: Program, weights: Weights) -> "_Runner":
         return _Runner(self, program, weights)
+
+    def loading_code(self, *paths: str) -> str:
+        """For a program and its weight file, or for the folder of a model with one for each."""
+        return (
+            "from paddle import inference\n\n"
+            f"config = inference.Config({', '.join(paths)})\n"
+            f"config.set_cpu_math_library_num_threads({self.threads})\n"
+            f"config.{'disable' if self.uses_onednn is False else 'enable'}_mkldnn()\n"
+            "model = inference.create_predictor(config)\n"
+        )
 
 
 class _Runner:
@@ -42,6 +53,7 @@ class _Runner:
         with saved(self._program, self._weights) as files:
             config = inference.Config(*files)
             config.disable_glog_info()
+            config.set_cpu_math_library_num_threads(self._runtime.threads)
             if not self._has_onednn:
                 config.disable_mkldnn()
             try:

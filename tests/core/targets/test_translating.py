@@ -18,10 +18,12 @@ from support.paths import ROOT, SAMPLES, corpus_program
 CNN, CNN_INPUTS = SAMPLES / "cnn" / "desc", SAMPLES / "cnn" / "inputs.npz"
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(
+    ("saved_as", "dtype"), [("desc", "float16"), ("desc", "bfloat16"), ("pir", "bfloat16")]
+)
 @pytest.mark.parametrize(("name", "level"), [("cnn", "O1"), ("transformer", "O2"), ("loop", "O2")])
-def test_openvino_runs_a_sample(name, level, dtype, tmp_path):
-    model, options = SAMPLES / name / "desc", {"dtype": dtype, "level": level}
+def test_openvino_runs_a_sample(name, level, saved_as, dtype, tmp_path):
+    model, options = SAMPLES / name / saved_as, {"dtype": dtype, "level": level}
     assert core.convert(model, tmp_path, target="openvino", **options).report["coverage"] == 1
     verdict = core.verify(model, tmp_path, inputs=SAMPLES / name / "inputs.npz").report
     assert verdict["passed"] and verdict["error"] > 0
@@ -63,9 +65,10 @@ def test_an_op_that_is_translated_only_in_fp32_stays(tmp_path):
     assert conversion.reasons("swish") == ["no-kernel"]
 
 
-@pytest.mark.parametrize(("name", "level"), [("cnn", "O1"), ("transformer", "O2")])
-def test_onnx_runtime_runs_a_sample(name, level, tmp_path):
-    model = SAMPLES / name / "desc"
+@pytest.mark.parametrize("saved_as", ["desc", "pir"])
+@pytest.mark.parametrize(("name", "level"), [("cnn", "O1"), ("transformer", "O2"), ("loop", "O2")])
+def test_onnx_runtime_runs_a_sample(name, level, saved_as, tmp_path):
+    model = SAMPLES / name / saved_as
     assert core.convert(model, tmp_path, target="onnx", level=level).report["coverage"] == 1
     verdict = core.verify(model, tmp_path, inputs=SAMPLES / name / "inputs.npz").report
     assert verdict["passed"] and verdict["error"] > 0 and "ONNX Runtime" in verdict["runtime"]
@@ -79,22 +82,7 @@ def test_onnx_runtime_runs_a_real_model(name, level, tmp_path):
     assert core.verify(model, tmp_path, inputs=model.with_name("inputs.npz"), tolerance=2e-2).passed
 
 
-@pytest.mark.parametrize(
-    ("model", "flags", "remedy"),
-    [
-        ("pir", ["--target", "openvino"], "Paddle 2.6"),
-        ("desc", ["--target", "onnx", "--dtype", "bfloat16"], "--dtype float16"),
-    ],
-)
-def test_what_a_runtime_cannot_read_is_refused_with_a_remedy(model, flags, remedy):
-    outcome = ampify("convert", SAMPLES / "cnn" / model, "--dry-run", *flags)
-    assert outcome.code == 2 and remedy in outcome.err
-
-
-@pytest.mark.parametrize(
-    ("target", "module"),
-    [("openvino", "openvino"), ("onnx", "onnxruntime"), ("onnx", "paddle2onnx")],
-)
+@pytest.mark.parametrize(("target", "module"), [("openvino", "openvino"), ("onnx", "onnxruntime")])
 def test_a_missing_runtime_is_exit_3_with_the_install_command(target, module, tmp_path):
     core.convert(CNN, tmp_path / "out", target=target)
     (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules[{module!r}] = None")
@@ -103,34 +91,24 @@ def test_a_missing_runtime_is_exit_3_with_the_install_command(target, module, tm
     assert outcome.code == 3 and f"`{target}` extra" in outcome.err and "pip install" in outcome.err
 
 
-def test_pir_names_the_paddle2onnx_that_it_needs(tmp_path):
-    core.convert(SAMPLES / "cnn" / "pir", tmp_path, target="onnx")
-    outcome = ampify("verify", SAMPLES / "cnn" / "pir", tmp_path)
-    assert outcome.code == 3 and "pip install 'paddle2onnx>=2.1'" in outcome.err
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "saved_as", "dtype"),
     [
         ("openvino", "desc", "float16"),
         ("openvino", "desc", "bfloat16"),
+        ("openvino", "pir", "bfloat16"),
         ("onnx", "desc", "float16"),
         ("onnx", "pir", "float16"),
     ],
 )
 def test_every_listed_kind_runs(target, saved_as, dtype, tmp_path):
-    environment = dict(os.environ)
     python = ROOT / ".venv-paddle-2.6.2/bin/python" if saved_as == "desc" else sys.executable
     # Paddle's API no longer builds the old matmul; the corpus's classifier has one.
     kinds = sorted(target_named(target).kinds(saved_as, dtype) - {"legacy_matmul"})
     model, output = tmp_path / "model", tmp_path / "output"
     script = ROOT / "tests" / "support" / "every_op.py"
     subprocess.run([python, script, model, *kinds], check=True)
-    if saved_as == "pir":
-        install = ["install", "--no-deps", "--target", tmp_path / "site", "paddle2onnx==2.1.0"]
-        subprocess.run([sys.executable, "-m", "pip", *install], check=True)
-        environment["PYTHONPATH"] = str(tmp_path / "site")
 
     program = load_program(model)[1]
     types = [op.type for op in program.walk() if op.kind in kinds]
@@ -139,7 +117,7 @@ def test_every_listed_kind_runs(target, saved_as, dtype, tmp_path):
     assert low >= {op.kind for op in program.walk() if op.kind in kinds} - {"full"}
     np.savez(tmp_path / "x.npz", x=np.random.default_rng(0).normal(size=(1, 4, 8, 8)))
     arguments = ["verify", model, output, "--inputs", tmp_path / "x.npz", "--json"]
-    verdict = installed_ampify(*arguments, env=environment).json
+    verdict = installed_ampify(*arguments).json
     steps = {op.kind for op in program.walk() if has_trait(op, "discrete")} | {"sign", "where"}
     steps.add("hardshrink")
     errors = dict(zip(kinds, (found["error"] for found in verdict["outputs"]), strict=True))
