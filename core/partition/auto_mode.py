@@ -8,6 +8,7 @@ from ..analysis.graph import TrainingGraph
 from ..ir.dtypes import ITEM_SIZE
 from ..ir.model import Value
 
+# The batch size at which memory and traffic are estimated.
 BATCH = 1024
 # A geo trainer holds the weights, their last merged state, gradients, deltas and a message.
 _COPIES = 5
@@ -29,7 +30,8 @@ def estimate(
     graphs: Sequence[TrainingGraph], trainer_memory: int, obstacle: str | None = None
 ) -> Estimate:
     """`obstacle` is what else rules geo out, if anything does."""
-    parameters = sum({p.name: p.value.nbytes for a in graphs for p in a.parameters}.values())
+    sizes = {p.name: p.value.nbytes for graph in graphs for p in graph.parameters}
+    parameters = sum(sizes.values())
     activations = max(
         sum(bytes_at_batch(v) for op in graph.forward for v in _activations(op.outputs))
         for graph in graphs
@@ -44,14 +46,15 @@ def estimate(
 
 
 def not_sgd(graphs: Sequence[TrainingGraph]) -> str | None:
-    others = sorted({op.kind for a in graphs for op in a.optimizers} - {"sgd"})
+    others = sorted({op.kind for graph in graphs for op in graph.optimizers} - {"sgd"})
     return f"the optimizer is {others[0]}, not SGD" if others else None
 
 
 def elements_at_batch(value: Value) -> int:
     """The first unknown dimension is taken for the batch, and any other for 1."""
     shape = value.shape or ()
-    return math.prod(dim for dim in shape if dim >= 0) * (BATCH if min(shape, default=0) < 0 else 1)
+    known = [dim for dim in shape if dim >= 0]
+    return math.prod(known) * (BATCH if len(known) < len(shape) else 1)
 
 
 def bytes_at_batch(value: Value) -> int:

@@ -65,7 +65,7 @@ def place_blocks(counts: Mapping[Demand, int], servers: int) -> dict[str, list[S
         if demand.is_table and count > 1:
             shards = [Shard(n, n, height, count) for n in range(count)]
         else:
-            edges = [-(-height * n // count) for n in range(count + 1)]
+            edges = [_ceil_div(height * n, count) for n in range(count + 1)]
             shards = [Shard(s, edges[n], edges[n + 1]) for n, s in enumerate(emptiest)]
         for shard in shards:
             loads[shard.server] += demand.nbytes * shard.height / max(height, 1)
@@ -79,5 +79,9 @@ def _block_count(demand: Demand, servers: int, min_block_size: int) -> int:
     if demand.is_hashed:
         return servers
     width = max(math.prod(demand.shape[1:]), 1)
-    least_rows = 1 if demand.is_table else -(-min_block_size // width)
+    least_rows = 1 if demand.is_table else _ceil_div(min_block_size, width)
     return max(1, min(servers, demand.height // least_rows))
+
+
+def _ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)

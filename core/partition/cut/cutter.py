@@ -15,18 +15,21 @@ from ...ir.edit import Copier, empty_like
 from ...ir.model import Cell, Op, Program, Value
 from .owners import Owners, makers
 
+# Stands for the end of a program, after all its turns.
+_LAST = -1
 _MOVE_THE_CUT = "Move the cut, so that these ops are in one role."
 
 
 @dataclass
-class Side:
-    """One role's share of the program."""
+class PartProgram:
+    """One role's share of the program, while it is being built."""
 
     program: Program
     copier: Copier = field(default_factory=Copier)
     turns: dict[int, list[Op]] = field(default_factory=lambda: defaultdict(list))
-    # The turn in which it has each value, and the last turns that wrote and touched each cell.
+    # The turn from which it has each value.
     has: dict[Value, int] = field(default_factory=dict)
+    # The last turn that wrote each cell, and the last that read or wrote it.
     wrote: dict[Cell, int] = field(default_factory=dict)
     used: dict[Cell, int] = field(default_factory=dict)
     sends: list[Value] = field(default_factory=list)
@@ -50,7 +53,7 @@ class Cutter:
         self._made_by, self._inputs = makers(program), set(program.inputs)
         self._writes = Counter(value.cell for value in program.values())
         self._namer, self._names = Builder(program), dict[Value, str]()
-        self.sides = [Side(empty_like(program)) for _ in range(count)]
+        self.parts = [PartProgram(empty_like(program)) for _ in range(count)]
         self.transfers: list[Transfer] = []
 
     def role_of(self, value: Value) -> int:
@@ -66,10 +69,11 @@ class Cutter:
             for role in sorted(roles[op]):
                 self._place(op, role)
         self._check_loops()
-        for role, side in enumerate(self.sides):
-            self._finish(side, [value for value in results if self.role_of(value) == role])
+        for role, part in enumerate(self.parts):
+            self._finish(part, [value for value in results if self.role_of(value) == role])
 
     def _roles(self, results: Sequence[Value]) -> dict[Op, set[int]]:
+        """Where each op runs: with its owner or, if it has none, in every role that needs it."""
         wanted: dict[Value, set[int]] = defaultdict(set)
         wanted.update((value, {self.role_of(value)}) for value in results)
         roles: dict[Op, set[int]] = {}
@@ -93,46 +97,48 @@ class Cutter:
         return [*outer, *earlier.values()]
 
     def _place(self, op: Op, role: int) -> None:
-        side, read, results = self.sides[role], self._read(op), written(op)
+        part, read, results = self.parts[role], self._read(op), written(op)
         overwritten = {value.cell for value in results}
         for value in dict.fromkeys(read):
-            if value not in side.has:
+            if value not in part.has:
                 self._obtain(value, role, value.cell in overwritten)
         turn = max(
             [
-                side.has.get(self._follows[op], 0) if op in self._follows else 0,
-                *(max(side.has[value], side.wrote.get(value.cell, 0)) for value in read),
-                *(side.used.get(cell, 0) for cell in overwritten),
+                part.has.get(self._follows[op], 0) if op in self._follows else 0,
+                *(max(part.has[value], part.wrote.get(value.cell, 0)) for value in read),
+                *(part.used.get(cell, 0) for cell in overwritten),
             ]
         )
-        side.turns[turn].append(side.copier.op(op))
-        side.has |= dict.fromkeys(results, turn)
-        side.wrote |= dict.fromkeys(overwritten, turn)
+        part.turns[turn].append(part.copier.op(op))
+        part.has |= dict.fromkeys(results, turn)
+        part.wrote |= dict.fromkeys(overwritten, turn)
         for value in (*read, *results):
-            side.used[value.cell] = max(turn, side.used.get(value.cell, 0))
+            part.used[value.cell] = max(turn, part.used.get(value.cell, 0))
 
     def _obtain(self, value: Value, role: int, is_overwritten: bool) -> None:
-        side, op = self.sides[role], self._made_by.get(value)
+        """Makes the value available to the role, through a channel if another role has it."""
+        part, op = self.parts[role], self._made_by.get(value)
         home = self._owners.ops[op] if op else self._owners.inputs.get(value, role)
         if home == role or value.form == "none":
-            side.has[value] = 0
+            part.has[value] = 0
             return
         if value.form != "dense" or value.dtype is None:
             raise InputError(f"{value.name} would cross the cut, and is no tensor.", _MOVE_THE_CUT)
         if value not in self._names:
             self._names[value] = self._namer.cell(f"ampify.cut.{len(self._names)}").name
-            self.sides[home].sends.append(value)
+            self.parts[home].sends.append(value)
         self.transfers.append(Transfer(value, self._names[value], home, role))
-        turn = side.has[value] = self.sides[home].has.setdefault(value, 0) + 1
-        side.program.inputs.append(fed := value.like(Cell(self._names[value])))
+        turn = part.has[value] = self.parts[home].has.setdefault(value, 0) + 1
+        fed = value.like(Cell(self._names[value]))
+        part.program.inputs.append(fed)
         if not is_overwritten:
-            side.copier.values[value] = fed
+            part.copier.values[value] = fed
         elif value.cell.persistable:
             raise InputError(f"two roles would store {value.name}.", _MOVE_THE_CUT)
         else:
-            builder = Builder(side.program)
-            with builder.into(side.turns[turn]):
-                builder.call("assign", side.copier.value(value), x=fed)
+            builder = Builder(part.program)
+            with builder.into(part.turns[turn]):
+                builder.call("assign", part.copier.value(value), x=fed)
 
     def _check_loops(self) -> None:
         """The gradient of a loop or branch finds that one's tensors only within a single run."""
@@ -141,8 +147,8 @@ class Cutter:
             return
         places = {
             (role, turn)
-            for role, side in enumerate(self.sides)
-            for turn, own in side.turns.items()
+            for role, part in enumerate(self.parts)
+            for turn, own in part.turns.items()
             if any(op.blocks for op in own)
         }
         if len(places) > 1:
@@ -151,27 +157,28 @@ class Cutter:
                 "Keep every loop and branch in the role that computes the loss.",
             )
 
-    def _finish(self, side: Side, results: list[Value]) -> None:
-        program, copier = side.program, side.copier
+    def _finish(self, part: PartProgram, results: list[Value]) -> None:
+        """Lays the turns end to end, each followed by its sends, and then the results."""
+        program, copier = part.program, part.copier
         builder, fetches = Builder(program), defaultdict[int, list[Op]](list)
-        for column, value in enumerate([*results, *side.sends]):
+        for column, value in enumerate([*results, *part.sends]):
             copy, is_sent = copier.value(value), column >= len(results)
-            turn = side.has[value] if is_sent else -1
+            turn = part.has[value] if is_sent else _LAST
             if is_sent and self._writes[value.cell] > 1:
-                copy = self._kept(side, copy, turn, f"{self._names[value]}.kept")
+                copy = self._kept(part, copy, turn, f"{self._names[value]}.kept")
             with builder.into(fetches[turn]):
                 name = self._names[value] if is_sent else f"ampify.output.{column}"
                 builder.fetch(copy, name).attrs["col"] = column
-        for turn in sorted({*side.turns, *fetches} - {-1}):
-            program.body.ops += [*side.turns[turn], *fetches[turn]]
-        program.body.ops += fetches[-1]
+        for turn in sorted({*part.turns, *fetches} - {_LAST}):
+            program.body.ops += [*part.turns[turn], *fetches[turn]]
+        program.body.ops += fetches[_LAST]
         received = set(program.inputs)
         own = (copier.values[value] for value in self._program.inputs if value in copier.values)
         program.inputs[:0] = [v for v in own if v.producer is None and v not in received]
 
-    def _kept(self, side: Side, value: Value, turn: int, name: str) -> Value:
+    def _kept(self, part: PartProgram, value: Value, turn: int, name: str) -> Value:
         """A copy, made at once, of a value whose cell may be overwritten before it is sent."""
-        builder, ops = Builder(side.program), side.turns[turn]
+        builder, ops = Builder(part.program), part.turns[turn]
         with builder.into([]) as copying:
             kept = builder.call("assign", value.like(Cell(name)), x=value)
         place = next((n + 1 for n, op in enumerate(ops) if value in written(op)), 0)

@@ -52,8 +52,8 @@ def cut_trainer(training: TrainingProgram, uncut: Split, request: CutRequest) ->
 
     pushers = dict(zip(task.pushes, map(cutter.role_of, gradients), strict=True))
     parts = []
-    for role, (part, side) in enumerate(zip(request.parts, cutter.sides, strict=True)):
-        own = _task(task, side.program, [name for name in pushers if pushers[name] == role])
+    for role, (part, built) in enumerate(zip(request.parts, cutter.parts, strict=True)):
+        own = _task(task, built.program, [name for name in pushers if pushers[name] == role])
         has_loss = cutter.role_of(loss) == role
         parts.append(Part(part.name, part.workers, part.takes_gpu, has_loss, own))
     names = [part.name for part in parts]
@@ -67,7 +67,7 @@ def cut_trainer(training: TrainingProgram, uncut: Split, request: CutRequest) ->
         tuple(feed.name for feed in program.feeds()),
     )
     plan = CutPlan(**structs.asdict(uncut.plan), cut=cut)
-    split = CutSplit(plan, _programs(plan, uncut, [side.program for side in cutter.sides]))
+    split = CutSplit(plan, _programs(plan, uncut, [built.program for built in cutter.parts]))
     _carry_reasons(training, cutter)
     training.warnings += _check_micro_batches(split)
     return split
@@ -127,10 +127,10 @@ def _own_ids(all_ids: Program, task: Task) -> Program:
 def _carry_reasons(training: TrainingProgram, cutter: Cutter) -> None:
     """Gives each copied op the reason for its precision that the original had."""
     reasons = training.reasons
-    for side in cutter.sides:
+    for part in cutter.parts:
         copies: dict[Op | None, Op] = {
             value.producer: copy.producer
-            for value, copy in side.copier.values.items()
+            for value, copy in part.copier.values.items()
             if value.producer and copy.producer and not copy.producer.added
         }
         for op, copy in copies.items():

@@ -44,7 +44,7 @@ class Joiner:
 
 
 def side_by_side(programs: Sequence[Program]) -> Program:
-    """Of programs that hand each other nothing. It has the outputs of them all."""
+    """Joins programs that hand each other nothing. The result has the outputs of them all."""
     joiner = Joiner(programs)
     for role, program in enumerate(programs):
         joiner.add_inputs(role, program.inputs)
@@ -55,7 +55,10 @@ def side_by_side(programs: Sequence[Program]) -> Program:
 
 
 def joined(plan: CutPlan, mains: Sequence[Program]) -> tuple[Program, list[Copier]]:
-    """Also what became of each role's values. Raises ValueError if the roles wait in a circle."""
+    """Returns one program, and for each part the copier that knows what became of its values.
+
+    Raises ValueError if the parts wait for each other in a circle.
+    """
     cut, joiner = plan.cut, Joiner(mains)
     crossing = {c.name for c in cut.crossings}
     sent: dict[Op, str] = {}
@@ -63,9 +66,11 @@ def joined(plan: CutPlan, mains: Sequence[Program]) -> tuple[Program, list[Copie
         joiner.add_inputs(role, [value for value in main.inputs if value.name not in crossing])
         fetches = sorted((op for op in main.body.ops if op.kind == "fetch"), key=_column)
         sent |= zip(reversed(fetches), reversed(cut.sent_by(part.name)), strict=False)
-    queues, arrived = [deque(main.body.ops) for main in mains], dict[str, Value]()
+    queues = [deque(main.body.ops) for main in mains]
+    arrived: dict[str, Value] = {}
 
     def advance(role: int, is_forward: bool) -> bool:
+        """Copies the role's next ops, until one has to wait. Returns whether it copied any."""
         queue, copier, before = queues[role], joiner.copiers[role], len(queues[role])
         while queue and not (is_forward and is_gradient(queue[0])):
             fed = [v for v in touched(queue[0]) if v.producer is None and v.name in crossing]
@@ -78,7 +83,7 @@ def joined(plan: CutPlan, mains: Sequence[Program]) -> tuple[Program, list[Copie
                 joiner.add(role, op)
         return len(queue) < before
 
-    # What scores and serves a program takes its forward pass to end at the first gradient op.
+    # All forward ops go first, since scoring and export stop at the first gradient op.
     for is_forward in (True, False):
         while sum(advance(role, is_forward) for role in range(len(mains))):
             pass
@@ -96,10 +101,16 @@ def _column(fetch: Op) -> int:
 
 
 def _add_outputs(plan: CutPlan, mains: Sequence[Program], joiner: Joiner) -> None:
-    builder, outputs = joiner.builder, dict[str | None, Value]()
+    """Those of an uncut trainer: the loss, the gradients and, with a loss scale, a flag."""
+    losses: list[Value] = []
+    gradients: dict[str, Value] = {}
     for part, main, copier in zip(plan.cut.parts, mains, joiner.copiers, strict=True):
-        names = [*[None] * part.has_loss, *part.task.pushes]
-        outputs |= zip(names, (copier.value(value) for _, value in main.fetches()), strict=False)
-    values = [outputs[name] for name in (None, *plan.tasks[0].pushes)]
-    for column, value in enumerate(values + [builder.full(0, "bool")] * bool(plan.loss_scale)):
-        builder.fetch(value, f"ampify.output.{column}")
+        own = [copier.value(value) for _, value in main.fetches()]
+        if part.has_loss:
+            losses.append(own.pop(0))
+        gradients |= zip(part.task.pushes, own, strict=False)
+    outputs = losses + [gradients[name] for name in plan.tasks[0].pushes]
+    if plan.loss_scale:
+        outputs.append(joiner.builder.full(0, "bool"))
+    for column, value in enumerate(outputs):
+        joiner.builder.fetch(value, f"ampify.output.{column}")

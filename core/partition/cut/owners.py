@@ -53,7 +53,9 @@ def own_the_rest(program: Program, owners: Owners, shared: Collection[str]) -> N
 
     A cast stands on the side of a channel that lets the tensor travel low.
     """
-    made_by, copied = makers(program), constant_ops(program) - owners.ops.keys()
+    made_by = makers(program)
+    # These stay without an owner, and are repeated in each role that needs them.
+    copied = constant_ops(program) - owners.ops.keys()
     common = {v for v in program.inputs if v.name in shared and v not in owners.inputs}
     ops = [op for op in program.body.ops if op.kind != "fetch"]
     for op in (op for op in ops if op.added and op not in owners.ops and is_repeatable(op)):
@@ -75,6 +77,8 @@ def own_the_rest(program: Program, owners: Owners, shared: Collection[str]) -> N
                 if is_final or len(set(roles)) == 1:
                     owners.ops[op] = max(roles, default=0)
 
+    # An op goes where all its operands are, or else where it is read, or else to the last of
+    # its operands' roles.
     follow_operands(is_final=False)
     wanted: dict[Value, int] = {}
     for op in reversed(ops):

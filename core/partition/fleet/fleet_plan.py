@@ -53,7 +53,10 @@ class FleetTable(Struct, frozen=True):
 
 
 class FleetPlan(SplitPlan, frozen=True, kw_only=True):
-    """Paddle's client decides where a table's values live, so `checked` derives the placement."""
+    """Paddle's client decides where a table's values live, so `checked` derives the placement.
+
+    In its cluster.json, "parameters" are the `shapes`, and "placement" is what others call so.
+    """
 
     runtime: Literal["fleet"] = "fleet"
     format: Literal["desc"] = "desc"

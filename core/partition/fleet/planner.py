@@ -19,15 +19,14 @@ from ...passes.schedule import COUNTER, Schedule, parse_schedule, scheduled_rate
 from ...passes.state import State
 from .. import auto_mode
 from ..embeddings import Embedding, find_tables
-from ..plan import TRAINER, Mode, server_role
+from ..plan import TRAINER, Mode, ProgramKey, server_role
 from ..split import PlannedSplit
 from ..startup_parts import Startup
-from . import server_rules
 from .fleet_plan import SHARE, FleetPlan, FleetTable, Rule, default_endpoints, parse_endpoints
 from .fleet_split import FleetSplit
 from .remote_lookups import check_complete, unhonoured
 from .remote_ops import listen
-from .server_rules import refusal
+from .server_rules import check_commutes_with_mean, clipping_and_decay, refusal, rule_for
 from .table_config import MOST_MESSAGE_BYTES
 from .trainer_rewrite import TrainerRewrite
 
@@ -53,14 +52,12 @@ def split_for_fleet(trainings: Sequence[TrainingProgram], options: SplitOptions)
     schedule = parse_schedule(update.lr_schedule) if update.lr_schedule else None
     parameters = _trained(graph)
     rates = _stored_rates(graph, training.startup, update.learning_rate)
-    rules = {
-        name: server_rules.rule_for(parameter, rates) for name, parameter in parameters.items()
-    }
+    rules = {name: rule_for(parameter, rates) for name, parameter in parameters.items()}
     estimate = auto_mode.estimate([graph], options.trainer_memory)
     mode = estimate.mode if options.mode == "auto" else options.mode
-    treatment = server_rules.treatment(graph, list(parameters.values()))
+    kept_ops = clipping_and_decay(graph, list(parameters.values()))
     if mode == "sync" and options.trainers > 1:
-        server_rules.check_commutes_with_mean(treatment, graph)
+        check_commutes_with_mean(kept_ops, graph)
     warnings = training.warnings
     warnings += _adam_warnings(rules, mode, schedule)
     embeddings, whole = _embeddings(main, graph, startup)
@@ -85,12 +82,12 @@ def split_for_fleet(trainings: Sequence[TrainingProgram], options: SplitOptions)
     own = startup.part({name: None for name in stored if name not in embeddings})
     state = State(Builder(main), own)
     rewrite = TrainerRewrite(state.main, graph, plan)
-    rewrite.cut(embeddings, treatment)
+    rewrite.cut(embeddings, kept_ops)
     base = _base_rate({rates[rate.name] for rate in graph.rates}, schedule)
     _push(rewrite, state, plan, update.lr_schedule, base)
-    servers = {server_role(n): _server(startup, plan, n) for n in range(plan.servers)}
-    roles = ({TRAINER: (main, own)} | servers).items()
-    programs = {n: p for role, pair in roles for n, p in zip(plan.files(role), pair, strict=True)}
+    programs = plan.filed(TRAINER, {("main", 0): main, ("startup", 0): own})
+    for server in range(plan.servers):
+        programs |= plan.filed(server_role(server), _server(startup, plan, server))
     return PlannedSplit(FleetSplit(plan, programs), estimate, {})
 
 
@@ -217,7 +214,9 @@ def _base_rate(rates: set[float], schedule: Schedule | None) -> float:
 def _push(
     rewrite: TrainerRewrite, state: State, plan: FleetPlan, schedule: str | None, base: float
 ) -> None:
-    builder, factor, share, extra = state.main, None, None, {}
+    """The servers' rates are fixed, so a schedule scales the gradients that are pushed."""
+    builder = state.main
+    factor, share, extra = None, None, {}
     if taken := {COUNTER, SHARE}.intersection(plan.shapes):
         cause = f"the program already stores {min(taken)}, so it was converted before."
         raise InputError(cause, "Split the original program.")
@@ -234,7 +233,8 @@ def _push(
     rewrite.push(factor, share, extra)
 
 
-def _server(startup: Startup, plan: FleetPlan, index: int) -> tuple[Program, Program]:
+def _server(startup: Startup, plan: FleetPlan, index: int) -> dict[ProgramKey, Program]:
     main = empty_like(startup.program)
     listen(Builder(main), plan, index)
-    return main, startup.part({table.name: shard for table, shard in plan.shards_on(index)})
+    shards = {table.name: shard for table, shard in plan.shards_on(index)}
+    return {("main", 0): main, ("startup", 0): startup.part(shards)}

@@ -109,14 +109,14 @@ def row_gradient(builder: Builder, op: Op, table: FleetTable) -> RowGradient:
     return RowGradient(_in_one_row(builder, op.inputs["x"][0]), rows)
 
 
-def joined(builder: Builder, parts: list[RowGradient]) -> RowGradient:
+def concatenated(builder: Builder, parts: list[RowGradient]) -> RowGradient:
     if len(parts) == 1:
         return parts[0]
     ids = builder.call("concat", x=[part.ids for part in parts], axis=1)
     return RowGradient(ids, builder.call("concat", x=[part.rows for part in parts], axis=0))
 
 
-def merged(builder: Builder, gradient: RowGradient, out: Value) -> Value:
+def deduplicated(builder: Builder, gradient: RowGradient, out: Value) -> Value:
     """Puts each row into `out` once, as clipping needs them, and returns their ids."""
     flat, ids, first, places = (builder.value("ampify.ids", _INT64, (-1,)) for _ in range(4))
     _reshape(builder, gradient.ids, flat)

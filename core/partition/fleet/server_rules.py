@@ -12,7 +12,7 @@ from .fleet_plan import Rule
 
 _OPTIMIZERS = {"sgd": "sgd", "adam": "adam", "merged_adam": "adam"}
 _ADAM_SETTINGS = ("beta1", "beta2", "epsilon")
-# With these alone, treating each trainer's gradient is the same as treating their mean.
+# With these alone, it makes no difference whether trainers' gradients are averaged first.
 _LINEAR = frozenset({"add", "add_n", "assign", "scale"})
 
 
@@ -74,8 +74,8 @@ def applied_gradient(parameter: Parameter) -> Value:
     return parameter.optimizer.inputs["grad"][parameter.position]
 
 
-def treatment(graph: TrainingGraph, parameters: list[Parameter]) -> list[Op]:
-    """The clipping and decay ops, which stay on the trainers. Refuses any other lasting effect."""
+def clipping_and_decay(graph: TrainingGraph, parameters: list[Parameter]) -> list[Op]:
+    """The update's ops that stay on the trainers. Refuses any other that stores something."""
     update = set(graph.update)
     kept = upstream(map(applied_gradient, parameters), lambda op: op in update)
     for op in graph.update:

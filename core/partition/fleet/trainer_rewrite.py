@@ -10,7 +10,7 @@ from ...ir.edit import drop_unread_inputs
 from ...ir.model import ADDED_SCOPE, Op, Value
 from ..embeddings import ROW_PLUMBING, Embedding
 from .fleet_plan import FleetPlan
-from .remote_lookups import LookupRewriter, RowGradient, joined, merged, row_gradient
+from .remote_lookups import LookupRewriter, RowGradient, concatenated, deduplicated, row_gradient
 from .remote_ops import push_rows, send
 from .server_rules import applied_gradient
 
@@ -21,40 +21,40 @@ class TrainerRewrite:
     def __init__(self, builder: Builder, graph: TrainingGraph, plan: FleetPlan) -> None:
         self._builder = builder
         self._graph = graph
-        self._layout = plan
+        self._plan = plan
         self._parameters = {p.name: p for p in graph.parameters if p.optimizer}
         self._rows: dict[str, RowGradient] = {}
 
-    def cut(self, embeddings: Mapping[str, Embedding], treatment: list[Op]) -> None:
-        """Keeps forward, backward and `treatment`, without the sparse tables."""
+    def cut(self, embeddings: Mapping[str, Embedding], clipping_and_decay: list[Op]) -> None:
+        """Keeps forward, backward and `clipping_and_decay`, without the sparse tables."""
         parts = self._cut_passes(embeddings)
         self._builder.role = BACKWARD
-        treated = {value for op in treatment for value in op.operands()}
+        adjusted = {value for op in clipping_and_decay for value in op.operands()}
         for name in (name for name in embeddings if name in self._parameters):
             parameter = self._parameters[name]
-            gradient = joined(self._builder, parts[name])
-            if parameter.gradient is not None and parameter.gradient in treated:
+            gradient = concatenated(self._builder, parts[name])
+            if parameter.gradient is not None and parameter.gradient in adjusted:
                 _make_dense(parameter.gradient)
-                ids = merged(self._builder, gradient, parameter.gradient)
+                ids = deduplicated(self._builder, gradient, parameter.gradient)
                 gradient = RowGradient(ids, applied_gradient(parameter))
             self._rows[name] = gradient
-        self._builder.ops.extend(map(_on_dense_rows, treatment))
+        self._builder.ops.extend(map(_on_dense_rows, clipping_and_decay))
 
     def push(self, factor: Value | None, share: Value | None, extra: dict[str, Value]) -> None:
         """Sends every gradient times `factor`, a sparse one also times `share`, and `extra`."""
         builder = self._builder
-        for table in (table for table in self._layout.sparse if table.name in self._rows):
+        for table in (table for table in self._plan.sparse if table.name in self._rows):
             gradient = self._rows[table.name]
             rows = self._scaled(gradient.rows, factor, share)
             push_rows(builder, table.id, table.width, gradient.ids, rows)
-        for table in self._layout.dense:
+        for table in self._plan.dense:
             gradients = [extra.get(name) or self._dense(name, factor) for name in table.tensors]
             send(builder, table.id, gradients)
         drop_unread_inputs(builder.program)
 
     def _cut_passes(self, embeddings: Mapping[str, Embedding]) -> dict[str, list[RowGradient]]:
         builder, update = self._builder, set(self._graph.update)
-        tables = {table.name: table for table in self._layout.sparse}
+        tables = {table.name: table for table in self._plan.sparse}
         owner = {op: tables[n] for n, e in embeddings.items() for op in e.lookups + e.gradient_ops}
         ops = [op for op in builder.ops if op not in update]
         builder.ops.clear()

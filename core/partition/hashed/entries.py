@@ -70,9 +70,9 @@ def _admission(name: str, text: str, kind: str, given: str) -> Entry:
 
 
 def _two_names(given: str, program: Program) -> tuple[str, str] | None:
-    """A name may hold a colon itself."""
+    """Parts SHOW:CLICK. A name may hold a colon itself, so names that the program has win."""
     cuts = [(given[:n], given[n + 1 :]) for n, letter in enumerate(given[:1024]) if letter == ":"]
-    known = {value.name for value in program.values()} if cuts[1:] else set()
+    known = {value.name for value in program.values()} if len(cuts) > 1 else set()
     return max(cuts, key=lambda names: len(known.intersection(names)), default=None)
 
 
@@ -83,6 +83,7 @@ def _named(program: Program, name: str, usual: Source) -> Source | None:
 
 
 def _traced(value: Value, column: int, usual: Source) -> Source | None:
+    """The feed's column or the constant that this column of `value` is a copy of, if any."""
     op = value.producer
     if op is None or op.kind == "feed":
         return None if value.cell.persistable else Source(usual.default, value.name, column)

@@ -21,8 +21,6 @@ from .entries import entry_of
 from .initialisers import initialiser_of
 from .spec import Hashing
 
-# Beyond this, a declared size is a stand-in for "any key", and no one's array.
-
 
 @dataclass(frozen=True)
 class HashTable:
@@ -51,7 +49,8 @@ def find_hash_tables(
     warnings: list[str],
     refused: Mapping[str, str] | None = None,
 ) -> dict[str, HashTable]:
-    """Those that `globs` name must be. One that only the program asks for stays plain if need be.
+    """A table that `globs` names is refused if it cannot be hashed. One that only the program
+    declares as a hash table then stays a plain one, with a warning.
 
     `refused` says why some tables cannot be pulled by row, as other programs may show.
     """

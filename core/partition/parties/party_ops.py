@@ -1,6 +1,6 @@
 """Which party runs each op of the forward pass, and the cuts that would give its data away."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from fnmatch import fnmatchcase
 
 from ...analysis.constants import constant_ops
@@ -20,7 +20,10 @@ _TRANSPARENT = ("cast", "scale", "share_data")
 def own_by_party(
     program: Program, graph: TrainingGraph, parties: Sequence[str]
 ) -> tuple[Owners, list[str]]:
-    """Also the parties' names, that with the label first. Each of `parties` is NAME=FEEDS."""
+    """Returns the owners and the parties' names. Each of `parties` is NAME=FEEDS.
+
+    Party 0 is the one with the label. It also runs every op that reads from several parties.
+    """
     feeds, labels = _feed_owners(program, parties), _labels(program, graph)
     if others := [label for label in labels if feeds[label] != feeds[labels[0]]]:
         raise InputError(
@@ -45,28 +48,34 @@ def _feed_owners(program: Program, parties: Sequence[str]) -> dict[Value, str]:
     feeds = {feed.name: feed for feed in program.feeds()}
     read = {value for op in program.walk() for value in op.operands()}
     owners: dict[Value, str] = {}
-    for party, _, listed in (entry.partition("=") for entry in parties):
-        for word in listed.split(","):
-            patterns = [word] if word in feeds else expanded_range(word, "--party")
-            for pattern in patterns:
-                found = (
-                    [pattern] if pattern in feeds else [n for n in feeds if fnmatchcase(n, pattern)]
-                )
-                if not found:
-                    remedy = f"{did_you_mean(pattern, feeds)}The feeds are {', '.join(feeds)}."
-                    raise InputError(f"--party {party} names {pattern}, which is no feed.", remedy)
-                for name in found:
-                    if (other := owners.setdefault(feeds[name], party)) != party:
-                        cause = f"the feed {name} is given to both {other} and {party}."
-                        raise InputError(cause, "Give each feed to one --party.")
+    for entry in parties:
+        party, _, listed = entry.partition("=")
+        for name in _feeds_named(party, listed, feeds):
+            if (other := owners.setdefault(feeds[name], party)) != party:
+                cause = f"the feed {name} is given to both {other} and {party}."
+                raise InputError(cause, "Give each feed to one --party.")
         if read.isdisjoint(feed for feed, owner in owners.items() if owner == party):
             raise InputError(f"no op reads the feeds of {party}.", "Leave that --party out.")
     if orphans := [name for name, feed in feeds.items() if feed in read and feed not in owners]:
+        noun = "feed" if len(orphans) == 1 else "feeds"
         raise InputError(
-            f"no party owns the feed{'s' * (len(orphans) > 1)} {', '.join(orphans)}.",
+            f"no party owns the {noun} {', '.join(orphans)}.",
             f"Give each feed to one party, as in --party NAME={orphans[0]}.",
         )
     return owners
+
+
+def _feeds_named(party: str, listed: str, feeds: Collection[str]) -> Iterator[str]:
+    """Each word of the list is a feed's name, a glob, or a range such as C1..C26."""
+    for word in listed.split(","):
+        for pattern in [word] if word in feeds else expanded_range(word, "--party"):
+            if pattern in feeds:
+                yield pattern
+            elif found := [name for name in feeds if fnmatchcase(name, pattern)]:
+                yield from found
+            else:
+                remedy = f"{did_you_mean(pattern, feeds)}The feeds are {', '.join(feeds)}."
+                raise InputError(f"--party {party} names {pattern}, which is no feed.", remedy)
 
 
 def _labels(program: Program, graph: TrainingGraph) -> list[Value]:
@@ -74,6 +83,8 @@ def _labels(program: Program, graph: TrainingGraph) -> list[Value]:
     if labels := label_feeds(program):
         return labels
     of_loss, feeds = upstream(seed.loss for seed in graph.seeds), program.feeds()
+    # The feed that a value comes from without any weight, how many weighted ops lie before each
+    # other value, and the least such depth at which each feed joins them.
     plain = {feed: feed for feed in feeds}
     depths = {value: 0 for value in program.inputs if value.cell.persistable}
     met: dict[Value, int] = {}
@@ -123,7 +134,7 @@ def _own_parameters(program: Program, ops: list[Op], owners: Owners, names: list
 def _refuse_raw_feeds(
     program: Program, ops: list[Op], owners: Owners, names: list[str], labels: list[Value]
 ) -> None:
-    """A feed is raw until it has met a weight, also where it is only copied beside one's result."""
+    """No feed may cross before it has met a weight. Concatenation or a copy does not hide it."""
     raw = {feed: [feed] for feed in program.feeds()}
     learned = {value for value in program.inputs if value.cell.persistable}
     made_by, sent = makers(program), dict[Value, str]()

@@ -21,20 +21,26 @@ _BY_REGION = "Give ops a stage with a [[region]] in --config, or build them in a
 
 
 def named_stages(program: Program, regions: Iterable[Region]) -> dict[Op, int]:
-    """Call it before any pass, since regions go by the ops' numbers."""
+    """The stage that a region gives each op. Call it before any pass renumbers the ops."""
     numbered = list(program.numbered())
     staged = ((region, region.stage) for region in regions if region.stage is not None)
     found = {op: stage for region, stage in staged for op in region_members(region, numbered)}
-    inner = (
-        (op, found[each]) for op in program.body.ops for each in with_blocks([op]) if each in found
-    )
-    return dict(inner)
+    # A loop or branch goes whole to the stage of an op within it.
+    stages = {}
+    for op in program.body.ops:
+        for inner in with_blocks([op]):
+            if inner in found:
+                stages[op] = found[inner]
+    return stages
 
 
 def own_by_stage(
     program: Program, graph: TrainingGraph, tables: Collection[str], named: dict[Op, int]
 ) -> tuple[Owners, list[bool]]:
-    """Also whether each stage is meant for a GPU. `tables` are those that are pulled by row."""
+    """Returns the owners, and whether each stage is meant for a GPU.
+
+    `tables` are those that are pulled by row. Their lookups are always in stage 0.
+    """
     fixed, made_by = constant_ops(program), makers(program)
     ops = [op for op in graph.forward if op not in fixed and written(op)]
     sources = {op: [made_by[v] for v in touched(op) if made_by.get(v, op) is not op] for op in ops}
@@ -47,7 +53,7 @@ def own_by_stage(
         for op in ops:
             before = (stages.get(source, 0) for source in sources[op])
             stages[op] = 0 if op in first else chosen.get(op, max([stages[op], *before]))
-    elif not devices[1:]:
+    elif len(devices) == 1:
         stages = _after_lookups(program, ops, lookups)
     used = sorted({0, *stages.values()})
     if len(used) == 1:
@@ -56,7 +62,9 @@ def own_by_stage(
         raise InputError(f"no op is in stage {empty[0]}.", "Number the regions' stages in a row.")
     # A region may have taken all the ops of a device's stage.
     stages = {op: used.index(stage) for op, stage in stages.items()}
-    on_cpu = {n for n, device in enumerate(devices) if device == _CPU} if devices[1:] else {0}
+    on_cpu = {0}
+    if len(devices) > 1:
+        on_cpu = {stage for stage, device in enumerate(devices) if device == _CPU}
     inputs = [*program.feeds(), *(value for value in program.inputs if value.name in tables)]
     return Owners(stages, dict.fromkeys(inputs, 0)), [stage not in on_cpu for stage in used]
 
@@ -68,7 +76,11 @@ def _device(op: Op) -> str:
 def _by_device(
     ops: list[Op], sources: dict[Op, list[Op]], first: set[Op], graph: TrainingGraph
 ) -> tuple[dict[Op, int], list[str]]:
-    """An op joins the earliest stage of its device to which its operands need not flow back."""
+    """Each op's stage, and each stage's device.
+
+    An op joins the earliest stage of its device that its operands have not passed already.
+    `sources` are the ops that each op reads from, and `first` those that must be in stage 0.
+    """
     of_loss = upstream(seed.loss for seed in graph.seeds)
     learned: set[Op] = set()
     for op in ops:
@@ -103,6 +115,7 @@ def _is_weight(value: Value) -> bool:
 
 
 def _after_lookups(program: Program, ops: list[Op], lookups: list[Op]) -> dict[Op, int]:
+    """The default: the lookups and what packs their rows in stage 0, and the rest in stage 1."""
     if not lookups:
         cause = "the program has no device_guard and no lookups, so --heter has nowhere to cut."
         raise InputError(cause, _BY_REGION)

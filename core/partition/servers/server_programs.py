@@ -22,34 +22,34 @@ def norm_name(position: int) -> str:
 
 def update_program(like: Program, update: Update, shapes: Shapes) -> Program:
     """Applies fed gradients to the parameters in `shapes`, which are stored in those shapes."""
-    cutter = _Cutter(like, update, shapes)
+    copier = _ShardCopier(like, update, shapes)
     for position, norm in enumerate(update.norms):
-        cutter.feed(norm, norm_name(position), norm.shape or ())
+        copier.feed(norm, norm_name(position), norm.shape or ())
     makers = {norm.producer for norm in update.norms}
     for cond, run in groupby((op for op in update.ops if op not in makers), update.conditions.get):
-        with cutter.builder.into([]) as copies:
-            cutter.copy(list(run))
+        with copier.builder.into([]) as copies:
+            copier.copy(list(run))
         if cond and copies:
-            cutter.builder.when(cutter.value(cond), copies)
+            copier.builder.when(copier.value(cond), copies)
         else:
-            cutter.builder.ops += copies
-    ops = cutter.builder.ops
-    return cutter.finish([op for op in ops if any(v.cell.persistable for v in written(op))])
+            copier.builder.ops += copies
+    ops = copier.builder.ops
+    return copier.finish([op for op in ops if any(v.cell.persistable for v in written(op))])
 
 
 def norms_program(like: Program, update: Update, shapes: Shapes) -> Program:
     """Returns this server's part of each norm, and changes nothing."""
-    cutter = _Cutter(like, update, shapes)
-    cutter.copy(norm_ops(update))
-    builder, fetches = cutter.builder, []
+    copier = _ShardCopier(like, update, shapes)
+    copier.copy(norm_ops(update))
+    builder, fetches = copier.builder, []
     for value in (v for op in builder.ops for v in op.results() if v.cell.persistable):
         value.cell = builder.cell(value.name)
     for position, norm in enumerate(update.norms):
         if update.owner[norm] in shapes:
-            part = cutter.values[norm]
+            part = copier.values[norm]
             named = builder.call("assign", part.like(builder.cell(norm_name(position))), x=part)
             fetches.append(builder.fetch(named))
-    return cutter.finish(fetches)
+    return copier.finish(fetches)
 
 
 def merge_program(
@@ -85,7 +85,9 @@ def _scatter(builder: Builder, table: Value, rows: Value, values: Value) -> Valu
     return op.results()[0]
 
 
-class _Cutter(Copier):
+class _ShardCopier(Copier):
+    """Copies the update's ops into a new program, in which each parameter has its shard's shape."""
+
     def __init__(self, like: Program, update: Update, shapes: Shapes) -> None:
         super().__init__()
         self.update, self.shapes = update, shapes

@@ -52,13 +52,15 @@ def localise(program: Program, tables: Mapping[str, Embedding]) -> FoundLookups:
 
 
 def read_slots(program: Program, tables: Mapping[str, Embedding]) -> FoundLookups:
-    """Has the lookups read feeds of places, among rows of which the paddings' come first."""
+    """Has each lookup read a feed of slots in place of its ids.
+
+    A slot is a row's position among the pulled rows, in front of which stand the padding rows.
+    """
     keys = {op: _key(name, op) for name, t in tables.items() for op in _indexed(t)}
     ids = list(dict.fromkeys(ids for _, ids, _ in keys.values()))
-    computes = any(value.producer for value in ids)
-    ids_program, names = (
-        _ids_program(program, ids) if computes else (None, {v: v.name for v in ids})
-    )
+    ids_program, names = None, {value: value.name for value in ids}
+    if any(value.producer for value in ids):
+        ids_program, names = _ids_program(program, ids)
     builder = Builder(program)
     slots: dict[tuple[str, Value, int | None], Value] = {}
     entries = []
@@ -105,7 +107,8 @@ def _ids_program(program: Program, ids: list[Value]) -> tuple[Program, dict[Valu
 def return_gradients(training: TrainingProgram, narrows: bool, checks_overflow: bool) -> None:
     """Has the program return the loss, the gradients and, if they are scaled, an overflow flag.
 
-    With `narrows` the gradients travel low. `training.sent` is left with what is returned.
+    With `narrows` the gradients travel low. Without `checks_overflow` the flag is always false.
+    `training.sent` is left with what is returned.
     """
     program, graph, sent = training.main, training.graph, training.sent or {}
     builder, read_by = Builder(program, BACKWARD), readers(program)
@@ -120,7 +123,7 @@ def return_gradients(training: TrainingProgram, narrows: bool, checks_overflow: 
     if training.scales:
         scale_seeds(builder, graph, builder.input(VARIABLES["scale"], FP32, [1], True))
     if training.scales and not checks_overflow:
-        # No role has all the gradients, so each one's worker checks its own.
+        # No part of a cut program has all the gradients, so each one's worker checks its own.
         flags.append(builder.full(0, "bool"))
     elif training.scales:
         # Small gradients would vanish on their way if they were unscaled here.

@@ -26,7 +26,7 @@ class Update:
     gradients: dict[str, Value]
     # The ops that run only in some steps, as under gradient merge.
     conditions: dict[Op, Value]
-    # The parameter that each op, and each value that is not shared, belongs to.
+    # The name of the parameter that an op or a value belongs to. Shared ones have no entry.
     op_owner: dict[Op, str] = field(default_factory=dict)
     owner: dict[Value, str] = field(default_factory=dict)
     norms: list[Value] = field(default_factory=list)
@@ -46,14 +46,16 @@ class Update:
         return found
 
     def tables_by_row(self) -> list[str]:
+        """The tables of which the update stores only the pushed rows."""
         others = {
             self.op_owner[op]
             for op in self.op_owner
-            if op not in self.by_row and any(v.cell.persistable for v in self._cut(op))
+            if op not in self.by_row and any(v.cell.persistable for v in self._sharded(op))
         }
         return sorted({self.op_owner[op] for op in self.by_row} - others)
 
-    def _cut(self, op: Op) -> list[Value]:
+    def _sharded(self, op: Op) -> list[Value]:
+        """The op's tensors that have its parameter's shape."""
         shape = self.parameters[self.op_owner[op]].shape
         return [value for value in (*op.operands(), *op.results()) if value.shape == shape]
 
@@ -102,7 +104,7 @@ def _overwritten(op: Op | None) -> set[Cell]:
 def _server_ops(
     program: Program, graph: TrainingGraph, gradients: set[Value], conditions: dict[Op, Value]
 ) -> list[Op]:
-    """The update, with the constants that it shares with the passes."""
+    """The update's ops, and the constants that they share with the forward and backward passes."""
     own = {op for op in graph.update if op.kind not in OUTPUT_KINDS}
     read = [v for op in graph.update if op in own for v in touched(op) if v not in gradients]
     read += conditions.values()
@@ -157,7 +159,7 @@ def _assign_owners(update: Update, owners: dict[Cell, str]) -> None:
         is_norm = is_total(op) and op.operands()[0].size == parameter.size
         if is_norm and _is_summary(update, op.results()[0]):
             norms[op.results()[0]] = None
-        elif not is_elementwise(op, parameter.shape) or _spreads(update, op):
+        elif not is_elementwise(op, parameter.shape) or _reads_shared_tensor(update, op):
             update.whole.setdefault(name, f"{op.type} needs all of it")
     update.norms = list(norms)
 
@@ -174,7 +176,7 @@ def _all_summaries(update: Update, op: Op) -> bool:
     return all(_is_summary(update, v) for v in op.operands() if v in update.owner)
 
 
-def _spreads(update: Update, op: Op) -> bool:
+def _reads_shared_tensor(update: Update, op: Op) -> bool:
     """Whether the op reads a shared tensor, which has no shards."""
     return any(v not in update.owner and v.size != 1 for v in op.operands() if v.form != "none")
 
@@ -184,14 +186,14 @@ def _find_compact(update: Update, tables: Collection[str]) -> None:
     for op, name in update.op_owner.items():
         tensors = [v for v in op.operands() if v.size != 1 and v.form != "none"]
         if is_optimizer(op):
-            _sort_optimizer(update, op, name)
+            _classify_optimizer(update, op, name)
         elif update.compact.issuperset(tensors) and tensors and not op.blocks:
             out = op.results()[0]
             if not out.cell.persistable and (out.form == "rows" or keeps_zero(op)):
                 update.compact.add(out)
 
 
-def _sort_optimizer(update: Update, op: Op, name: str) -> None:
+def _classify_optimizer(update: Update, op: Op, name: str) -> None:
     gradient = op.inputs["grad"][0]
     is_lazy = gradient.form == "rows" and (op.attrs.get("lazy_mode") or op.kind == "ftrl")
     if is_lazy and op.kind == "adamw":

@@ -23,7 +23,7 @@ def with_wires(
         return tuple(parameters)
     if cut.heter or cut.party:
         first.warnings.append("--target cpu: what crosses a cut travels in float32")
-    if cut.party:  # which keep their parameters to themselves
+    if cut.party:  # a party's parameters never travel
         return tuple(parameters)
     exact = dict(found for training in trainings for found in _exact(training))
     read = {name for training in trainings for name in training.main.persistables()}
@@ -40,7 +40,8 @@ def with_wires(
 def _exact(training: TrainingProgram) -> Iterator[tuple[str, str]]:
     """The stored tensors that must not be rounded, each with the reason."""
     program, dtype = training.main, training.precision.dtype
-    asked, read_by = settings(program, training.precision)[0], readers(program)
+    asked, _ = settings(program, training.precision)
+    read_by = readers(program)
     forward = set(program.walk()) - {*training.graph.backward, *training.graph.update}
     for value in (value for value in program.inputs if value.cell.persistable):
         ops, peak = forward.intersection(read_by[value]), training.peaks.get(value.name, 1.0)
