@@ -43,7 +43,8 @@ class Console:
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         for position, row in enumerate(cells):
             text = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
-            self.line(f"  {text.rstrip()}", **({"dim": True} if header and not position else {}))
+            style = {"dim": True} if header and position == 0 else {}
+            self.line(f"  {text.rstrip()}", **style)
 
 
 console = Console()
@@ -88,7 +89,7 @@ def finish(failures: Sequence[str]) -> None:
     shown = 10
     for failure in failures[:shown]:
         error(failure)
-    if failures[shown:]:
+    if len(failures) > shown:
         error(f"and {len(failures) - shown} more; --json lists them all")
     if failures:
         raise click.exceptions.Exit(1)

@@ -96,8 +96,8 @@ def _tables(report: Inspection, with_ops: bool) -> list[_Table]:
     tables = []
     for survey in each_program(report):
         place = f" of {survey['program']}" if report["other_programs"] else ""
-        for table in (_casts(survey), *([_ops(survey)] if with_ops else [])):
-            tables.append(replace(table, title=table.title + place))
+        own = [_casts(survey), _ops(survey)] if with_ops else [_casts(survey)]
+        tables += [replace(table, title=table.title + place) for table in own]
     return [table for table in tables if table.rows]
 
 
@@ -193,12 +193,9 @@ def _show_markdown(
     if facts:
         grid(("", ""), facts)
     for table in tables:
-        for line in (
-            "",
-            f"<details><summary>{_escaped(table.title)} ({len(table.rows)})</summary>",
-            "",
-        ):
-            console.line(line)
+        console.line()
+        console.line(f"<details><summary>{_escaped(table.title)} ({len(table.rows)})</summary>")
+        console.line()
         grid(table.header, table.rows)
         console.line()
         console.line("</details>")

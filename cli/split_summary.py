@@ -1,90 +1,116 @@
 """A split in a few lines: the roles, the placement and the traffic."""
 
-from collections import Counter
-
-from ampify.core.report.sections import PlacedEntry, SplitSection, Traffic, choice_of_auto
+from ampify.core.report.sections import (
+    ChannelEntry,
+    PlacedEntry,
+    SplitSection,
+    Traffic,
+    choice_of_auto,
+)
 from ampify.core.report.units import counted, size
 
 from .console import labelled
 
-_PARAMETERS_SHOWN = _TENSORS_SHOWN = 8
+Rows = list[tuple[str, str]]
+
+_PARAMETERS_SHOWN = 8
+_TENSORS_SHOWN = 8
 
 
-def split_rows(split: SplitSection) -> list[tuple[str, str]]:
-    kinds = Counter(role["kind"] for role in split["roles"])
-    if kinds["party"]:
-        return [("split", f"{kinds['party']} parties on ray{_pipelining(split)}"), *_parties(split)]
-    workers = (
-        counted(kinds["stage"], "stage")
-        if kinds["stage"]
-        else counted(split["trainers"], "trainer")
-    )
-    roles = f"{workers} and {counted(len(split['servers']), 'server')}"
-    merges = f", merging every {counted(split['k_steps'], 'step')}" if split["k_steps"] else ""
-    rows = [
-        ("split", f"{roles} on {split['runtime']}, {split['mode']}{merges}{_pipelining(split)}")
-    ]
-    if clients := split.get("clients_per_round"):
-        rows.append(("rounds", f"each averages {clients} of the {split['trainers']} trainers"))
-    for kept in ("private", "remote"):
-        names = [p["name"] for p in split["parameters"] if p.get("kept") == kept]
-        rows += labelled(kept, names[:_PARAMETERS_SHOWN], len(names))
-    if (estimate := choice_of_auto(split)) and not kinds["stage"]:
-        needed, memory = size(estimate["needed_bytes"]), size(estimate["trainer_memory"])
-        rows.append(("auto mode", f"{estimate['mode']}: {estimate['reason']}"))
-        rows.append(("", f"geo would need {needed} of {memory}"))
-    rows += [
-        (r["name"], counted(r["workers"], "worker")) for r in split["roles"] if r["kind"] == "stage"
-    ]
-    rows += [
-        (
-            f"server-{server['server']}",
-            f"{size(server['bytes'])} in {counted(server['shards'], 'shard')}",
-        )
-        for server in split["servers"]
-    ]
-    rows += [*_placement(split["parameters"]), ("traffic", _traffic(split["traffic"]))]
-    return rows + _channels(split)
+def split_rows(split: SplitSection) -> Rows:
+    if any(role["kind"] == "party" for role in split["roles"]):
+        return [*_parties(split), *_channels(split)]
+    stages = [role for role in split["roles"] if role["kind"] == "stage"]
+    is_federated = "clients_per_round" in split
+    rows = [("split", _headline(split, len(stages)))]
+    if is_federated:
+        rows += _federation(split)
+    if not stages:
+        rows += _auto_mode(split)
+    for stage in stages:
+        rows.append((stage["name"], counted(stage["workers"], "worker")))
+    for server in split["servers"]:
+        held = f"{size(server['bytes'])} in {counted(server['shards'], 'shard')}"
+        rows.append((f"server-{server['server']}", held))
+    rows += _placement(split["parameters"])
+    rows.append(("traffic", _traffic(split["traffic"])))
+    # The channels of a plain split say no more than its traffic does.
+    if stages or is_federated:
+        rows += _channels(split)
+    return rows
 
 
-def _pipelining(split: SplitSection) -> str:
+def _headline(split: SplitSection, stages: int) -> str:
+    workers = counted(stages, "stage") if stages else counted(split["trainers"], "trainer")
+    servers = counted(len(split["servers"]), "server")
+    line = f"{workers} and {servers} on {split['runtime']}, {split['mode']}"
+    if split["k_steps"]:
+        line += f", merging every {counted(split['k_steps'], 'step')}"
+    return line + _micro_batches(split)
+
+
+def _micro_batches(split: SplitSection) -> str:
     return f", in {split['micro_batches']} micro-batches" if split["micro_batches"] > 1 else ""
 
 
-def _parties(split: SplitSection) -> list[tuple[str, str]]:
-    rows: list[tuple[str, str]] = []
-    for name in (role["name"] for role in split["roles"]):
+def _federation(split: SplitSection) -> Rows:
+    clients = split["clients_per_round"]
+    rows = [("rounds", f"each averages {clients} of the {split['trainers']} trainers")]
+    for kept in ("private", "remote"):
+        names = [p["name"] for p in split["parameters"] if p.get("kept") == kept]
+        rows += labelled(kept, names[:_PARAMETERS_SHOWN], len(names))
+    return rows
+
+
+def _auto_mode(split: SplitSection) -> Rows:
+    estimate = choice_of_auto(split)
+    if not estimate:
+        return []
+    needed, memory = size(estimate["needed_bytes"]), size(estimate["trainer_memory"])
+    return [
+        ("auto mode", f"{estimate['mode']}: {estimate['reason']}"),
+        ("", f"geo would need {needed} of {memory}"),
+    ]
+
+
+def _parties(split: SplitSection) -> Rows:
+    names = [role["name"] for role in split["roles"]]
+    rows = [("split", f"{len(names)} parties on ray{_micro_batches(split)}")]
+    for name in names:
         own = [p["shards"][0]["bytes"] for p in split["parameters"] if p.get("party") == name]
-        label = "" if rows else ", and the label"
+        label = ", and the label" if name == names[0] else ""
         rows.append((name, f"{size(sum(own))} in {counted(len(own), 'parameter')}{label}"))
-    return rows + _channels(split)
+    return rows
 
 
-def _channels(split: SplitSection) -> list[tuple[str, str]]:
-    """Those of a plain split say no more than its traffic does."""
-    kinds = {role["name"]: role["kind"] for role in split["roles"]}
-    lines, width = [], max(map(len, kinds))
-    for channel in (
-        split["channels"] if "trainer" not in kinds or "clients_per_round" in split else ()
-    ):
-        source, target, tensors = channel["source"], channel["target"], channel["tensors"]
-        arrow = f"{source:<{width}} --> {target:<{width}}"
-        lines.append(f"{arrow}  {size(channel['bytes'])} in {counted(len(tensors), 'tensor')}")
-        shown = tensors[:_TENSORS_SHOWN] if "server" not in (kinds[source], kinds[target]) else []
-        lines += [
-            f"  {t['name']} {t['dtype']} {t['shape']}{', a gradient' * t.get('is_gradient', False)}"
-            f": {size(t['bytes'])}"
-            for t in shown
-        ]
-        lines += (
-            [f"  and {len(tensors) - len(shown)} more"] if 0 < len(shown) < len(tensors) else []
-        )
+def _channels(split: SplitSection) -> Rows:
+    if not split["channels"]:
+        return []
+    servers = {role["name"] for role in split["roles"] if role["kind"] == "server"}
+    width = max(len(role["name"]) for role in split["roles"])
     when = "a round" if split["k_steps"] else "a step"
-    head = [f"in {when}, at batch {split['traffic']['batch']:,}"] if lines else []
-    return labelled("channels", head + lines, len(head + lines))
+    lines = [f"in {when}, at batch {split['traffic']['batch']:,}"]
+    for channel in split["channels"]:
+        source, target = channel["source"], channel["target"]
+        carried = f"{size(channel['bytes'])} in {counted(len(channel['tensors']), 'tensor')}"
+        lines.append(f"{source:<{width}} --> {target:<{width}}  {carried}")
+        if servers.isdisjoint((source, target)):
+            lines += _tensors(channel)
+    return labelled("channels", lines)
 
 
-def _placement(parameters: list[PlacedEntry]) -> list[tuple[str, str]]:
+def _tensors(channel: ChannelEntry) -> list[str]:
+    lines = []
+    for tensor in channel["tensors"][:_TENSORS_SHOWN]:
+        kind = ", a gradient" if tensor.get("is_gradient") else ""
+        described = f"{tensor['name']} {tensor['dtype']} {tensor['shape']}{kind}"
+        lines.append(f"  {described}: {size(tensor['bytes'])}")
+    if (more := len(channel["tensors"]) - _TENSORS_SHOWN) > 0:
+        lines.append(f"  and {more} more")
+    return lines
+
+
+def _placement(parameters: list[PlacedEntry]) -> Rows:
     largest = sorted(parameters, key=lambda p: -sum(shard["bytes"] for shard in p["shards"]))
     lines = [f"{p['name']} {p['shape']}: {_where(p)}" for p in largest[:_PARAMETERS_SHOWN]]
     return labelled("placement", lines, len(largest))

@@ -3,13 +3,13 @@
 import math
 
 from ampify.core.report.schema import DataSection, Destination, Sections, Survey, Surveys
+from ampify.core.report.sections import TrainingSection
 from ampify.core.report.survey import each_program
 from ampify.core.report.units import counted, share
 from ampify.core.report.verdict import Latency
 
 from .console import labelled
 from .split_summary import split_rows
-from .training_summary import training_rows
 
 
 def target_row(report: Destination) -> tuple[str, str]:
@@ -33,9 +33,31 @@ def _coverage(report: Survey) -> str:
 
 def section_rows(report: Sections) -> list[tuple[str, str]]:
     """A labelled line for each fact of the sections that only some reports have."""
-    rows = training_rows(report["training"]) if report.get("training") else []
+    rows = _training_rows(report["training"]) if report.get("training") else []
     rows += split_rows(report["split"]) if report.get("split") else []
     return rows + (_data_rows(report["data"]) if report.get("data") else [])
+
+
+def _training_rows(training: TrainingSection) -> list[tuple[str, str]]:
+    ops, scaling = training["ops"], training["loss_scaling"]
+    parameters = counted(training["parameters"], "parameter")
+    if sparse := training["sparse_parameters"]:
+        parameters += f" ({len(sparse)} sparse)"
+    extras = [word for word in ("clipping", "decay") if ops[word]]
+    optimizers = ", ".join([*training["optimizers"], *extras]) or "no optimizer"
+    rows = [
+        ("loss", training["loss"] or "not found"),
+        ("passes", f"{ops['forward']:,} forward ops, {ops['backward']:,} backward"),
+        ("update", f"{parameters}; {optimizers}"),
+    ]
+    if training["master_weights"]:
+        rows.append(("master weights", f"{len(training['master_weights']):,}"))
+    if scaling:
+        freeze = f"; {scaling['stop_update']} freezes it" if scaling["stop_update"] else ""
+        rows.append(("loss scaling", f"{scaling['mode']}, in {scaling['scale']}{freeze}"))
+    if training["step_counter"]:
+        rows.append(("schedule", f"counts updates in {training['step_counter']}"))
+    return rows
 
 
 def _data_rows(data: DataSection) -> list[tuple[str, str]]:
