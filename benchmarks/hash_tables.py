@@ -13,7 +13,7 @@ from measure import print_table
 from ampify.core.partition.hashed.spec import Hashing, Initialiser
 from ampify.core.partition.placement import Shard
 from ampify.core.partition.plan import Placement
-from ampify.core.tables.hash_shard import HashStore
+from ampify.core.tables.hash_shard import HashShard
 
 WIDTH, BATCH, LOOKUPS = 8, 10_000, 5_000_000
 # An odd factor gives distinct numbers distinct keys, all over the 64 bits.
@@ -39,7 +39,7 @@ def measure(count: int, file: Path | None) -> list[str]:
     """The rows have Adam's two moments beside them."""
     hashing = Hashing(initialiser=Initialiser("uniform", (-1.0, 1.0)), fills=(0.0, 0.0))
     table = Placement("table", (1, WIDTH), "float32", True, ("m", "v"), (Shard(0, 0, 1),), hashing)
-    store, tally = HashStore(table, 0, file), np.ones((BATCH, 1), np.float32)
+    store, tally = HashShard(table, 0, file), np.ones((BATCH, 1), np.float32)
     before, start = peak_bytes(), time.perf_counter()
     for first in range(0, count, BATCH):
         store.write_rows(keys_of(np.arange(first, first + BATCH)), None, tally)

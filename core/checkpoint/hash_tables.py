@@ -13,10 +13,9 @@ from ..formats.tensors import Array, numpy_dtype
 from ..partition.plan import Placement
 from ..tables.admission import OCCURRENCES
 from ..tables.eviction import slices
-from ..tables.hash_shard import STATUS, HashStore
-from ..tables.sharded import ShardedTable, StoreHost
-from ..tables.stores import HashStores
-from ..tables.table import Table
+from ..tables.hash_shard import STATUS, HashShard
+from ..tables.sharded import ShardedTable
+from ..tables.table import table_of
 from .loading import Checkpoint
 from .parameter_files import is_finite, not_finite
 from .pieces import KeyedRows, TableState
@@ -25,14 +24,14 @@ from .saved_rows import COUNTS, DECAYS, EVICTED, KEYS, SavedRows
 _VALUES_AT_ONCE = 2**21
 
 
-def table_pieces(stores: Mapping[str, HashStore]) -> Iterator[KeyedRows | TableState]:
+def table_pieces(stores: Mapping[str, HashShard]) -> Iterator[KeyedRows | TableState]:
     """What a role writes of its hash tables into a checkpoint."""
     for name, store in stores.items():
         for part in slices(len(store), store.keys_at_once):
             slots = np.arange(part.start, part.stop)
-            yield KeyedRows(name, store.ledger.index.keys(part), store.columns(slots))
+            yield KeyedRows(name, store.usage.index.keys(part), store.columns(slots))
         store.waiting.sweep()
-        waiting = store.waiting.ledger
+        waiting = store.waiting.usage
         for part in slices(len(waiting), store.keys_at_once) if len(waiting) else ():
             columns = waiting.read(np.arange(part.start, part.stop))
             yield KeyedRows(name, waiting.index.keys(part), columns, "waiting")
@@ -41,16 +40,13 @@ def table_pieces(stores: Mapping[str, HashStore]) -> Iterator[KeyedRows | TableS
         yield TableState(name, store.is_saved, tuple(store.decays))
 
 
-def restore_tables(
-    stores: HashStores, checkpoint: Checkpoint, names: Iterable[str] | None = None
-) -> None:
+def restore_tables(stores: Mapping[str, HashShard], checkpoint: Checkpoint) -> None:
     """Gives a role the keys that are its own, whichever role wrote them."""
-    for name in names or stores:
-        store = stores[name]
-        own = partial(_own_rows, store.table, stores.server, checkpoint.path)
+    for name, store in stores.items():
+        own = partial(_own_rows, store.table, store.server, checkpoint.path)
         for keys, columns in own(_rows_of(checkpoint, store), name):
             store.load(keys, columns)
-        waiting = store.waiting.ledger
+        waiting = store.waiting.usage
         for keys, columns in own(checkpoint.keyed(name, "waiting"), OCCURRENCES):
             waiting.write(waiting.slots(keys), columns)
         for keys, _ in own(checkpoint.keyed(name, "evicted"), None):
@@ -69,11 +65,11 @@ def _own_rows(
         if not fits or (needed and needed not in columns) or len(np.unique(keys)) < len(keys):
             cause = f"{path} holds rows of {table.name} that do not fit the program."
             raise InputError(cause, "It is damaged, or another model's checkpoint.")
-        own = next(r.places for r in Table(table).routes(keys) if r.server == server)
+        own = next(r.places for r in table_of(table).routes(keys) if r.server == server)
         yield keys[own], {name: column[own] for name, column in columns.items()}
 
 
-def _rows_of(checkpoint: Checkpoint, store: HashStore) -> Iterator[KeyedRows]:
+def _rows_of(checkpoint: Checkpoint, store: HashShard) -> Iterator[KeyedRows]:
     """The table may have been a plain one then, whose ids now are keys."""
     name, (height, width) = store.table.name, store.table.shape
     yield from checkpoint.keyed(name)
@@ -86,13 +82,13 @@ def _rows_of(checkpoint: Checkpoint, store: HashStore) -> Iterator[KeyedRows]:
         yield KeyedRows(name, keys, {**columns, STATUS: np.zeros(len(keys), np.uint8)})
 
 
-def load_rows(host: StoreHost, tables: Sequence[Placement], rows: Sequence[SavedRows]) -> None:
+def load_rows(tables: Sequence[ShardedTable], rows: Sequence[SavedRows]) -> None:
     """Gives the running roles the rows of some files, in their order."""
-    by_name = {table.name: ShardedTable(table, host) for table in tables}
+    by_name = {table.name: table for table in tables}
     for saved in rows:
         table = by_name[saved.table]
         if saved.is_delta:
-            table.each(partial(HashStore.catch_up, decays=saved.decays, evicted=saved.evicted))
+            table.each(partial(HashShard.catch_up, decays=saved.decays, evicted=saved.evicted))
         for part in saved.parts():
             table.load(part.keys, part.columns)
 
@@ -101,14 +97,14 @@ def saved_arrays(
     table: ShardedTable, path: Path, is_delta: bool, with_counts: bool
 ) -> Iterator[tuple[str, Array | Streamed]]:
     """What the file `path` holds of a table. Keys rise, so that no layout shows in it."""
-    keys = table.joined(partial(HashStore.keys, changed=is_delta))
+    keys = table.joined(partial(HashShard.keys, changed=is_delta))
     yield table.name, _streamed_rows(table, keys, path)
     yield table.name + KEYS, keys.view(np.uint64)
     for suffix, column in COUNTS.items() if with_counts else ():
         runs = (table.read(keys[part], column) for part in slices(len(keys), 2**18))
         yield table.name + suffix, Streamed(keys.shape, table.read(keys[:0], column).dtype, runs)
     if is_delta:
-        yield table.name + EVICTED, table.joined(HashStore.keys_gone).view(np.uint64)
+        yield table.name + EVICTED, table.joined(HashShard.keys_gone).view(np.uint64)
     if is_delta and with_counts:
         yield table.name + DECAYS, np.array(table.each(attrgetter("decays"))[0], float)
 

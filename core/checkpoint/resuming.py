@@ -8,7 +8,7 @@ from ..formats.tensors import Array
 from ..passes.masters import master_names
 from ..passes.scaling import VARIABLES
 from ..report.units import counted
-from ..training.job import Backend
+from ..training.job import Job
 from ..training.options import TrainOptions
 from .init_files import no_hash_table
 from .loading import Checkpoint
@@ -32,31 +32,33 @@ class Start:
     warnings: list[str] = field(default_factory=list)
 
 
-def first_start(backend: Backend, options: TrainOptions, fresh: Start) -> Start:
+def first_start(job: Job, options: TrainOptions, fresh: Start) -> Start:
     """A checkpoint is never overwritten unasked, and a resumed run never starts afresh."""
     root = options.checkpoint
-    checkpoint = latest_checkpoint(root, backend.weights) if root else None
+    checkpoint = latest_checkpoint(root, job.tensors.weights) if root else None
     if checkpoint and not options.resume:
         remedy = "Go on from it with --resume, or name another folder."
         raise InputError(f"{root} holds a checkpoint already.", remedy)
     if options.resume and not checkpoint:
         raise InputError(f"{root} holds no checkpoint.", "Start without --resume.")
-    return _resumed(backend, checkpoint, fresh) if checkpoint else fresh
+    return _resumed(job, checkpoint, fresh) if checkpoint else fresh
 
 
-def restart(backend: Backend, options: TrainOptions, fresh: Start) -> Start:
+def restart(job: Job, options: TrainOptions, fresh: Start) -> Start:
     """From the last checkpoint, after a role was lost."""
     root = options.checkpoint
-    checkpoint = latest_checkpoint(root, backend.weights) if root else None
-    return _resumed(backend, checkpoint, fresh) if checkpoint else fresh
+    checkpoint = latest_checkpoint(root, job.tensors.weights) if root else None
+    return _resumed(job, checkpoint, fresh) if checkpoint else fresh
 
 
-def _resumed(backend: Backend, checkpoint: Checkpoint, fresh: Start) -> Start:
+def _resumed(job: Job, checkpoint: Checkpoint, fresh: Start) -> Start:
     step, path = checkpoint.step, checkpoint.path
-    checkpoint.check(backend.stored)
-    if keyed := next(filter(checkpoint.is_keyed, backend.stored), None):
+    checkpoint.check(job.tensors.stored)
+    if keyed := next(filter(checkpoint.is_keyed, job.tensors.stored), None):
         raise no_hash_table(path, keyed)
-    needed = (weight.name for weight in backend.weights if weight.name not in backend.constants)
+    needed = (
+        weight.name for weight in job.tensors.weights if weight.name not in job.tensors.constants
+    )
     if name := next((name for name in needed if name not in checkpoint), None):
         cause = f"{path} is no checkpoint of this program: it lacks {name}."
         raise InputError(cause, "Name the folder that this program's training wrote.")
@@ -64,33 +66,33 @@ def _resumed(backend: Backend, checkpoint: Checkpoint, fresh: Start) -> Start:
     is_same = position.identity == fresh.data.identity
     notes = [] if is_same else ["the checkpoint is of other data, so this starts at its beginning"]
     # Loss scaling begins anew where the checkpoint had none, and masters follow their parameters.
-    unneeded = {*VARIABLES.values(), *master_names(backend.main).values(), *backend.constants}
-    new = [name for name in backend.stored if name not in checkpoint and name not in unneeded]
+    unneeded = {*VARIABLES.values(), *master_names(job.main).values(), *job.tensors.constants}
+    new = [name for name in job.tensors.stored if name not in checkpoint and name not in unneeded]
     warnings = [
         f"the checkpoint lacks {counted(len(new), 'stored tensor')}, such as {name}, "
         "which began as in a new job"
         for name in new[:1]
     ]
-    warnings += _private_warnings(backend, checkpoint)
+    warnings += _private_warnings(job, checkpoint)
     data = fresh.data.resumed(position)
     given = {name: array for name, array in fresh.given.items() if name not in checkpoint}
     rows = [saved for saved in fresh.rows if saved.table not in checkpoint]
     if isinstance(checkpoint, WholeCheckpoint):
-        given |= matching(checkpoint.arrays, backend.stored, path)
+        given |= matching(checkpoint.arrays, job.tensors.stored, path)
         rows += filter(
-            None, (rows_in_arrays(path, t, checkpoint.arrays) for t in backend.hash_tables)
+            None, (rows_in_arrays(path, t, checkpoint.arrays) for t in job.tensors.hash_tables)
         )
         return Start(step, data, given, rows, None, notes, warnings)
     return Start(step, data, given, rows, checkpoint, notes, warnings)
 
 
-def _private_warnings(backend: Backend, checkpoint: Checkpoint) -> list[str]:
+def _private_warnings(job: Job, checkpoint: Checkpoint) -> list[str]:
     """A client's private parameter goes only to the client of its rank, and only as one."""
-    ranks = set(range(len(backend.trainers)))
+    ranks = set(range(len(job.trainers)))
     return [
         f"the checkpoint's {name} is private to its clients, so "
-        f"{'for the others' if name in backend.private else 'here'} it began as in a new job"
-        for name in (weight.name for weight in backend.weights)
+        f"{'for the others' if name in job.tensors.private else 'here'} it began as in a new job"
+        for name in (weight.name for weight in job.tensors.weights)
         if (owners := checkpoint.owners(name))
-        if name not in backend.private or not ranks.issubset(owners)
+        if name not in job.tensors.private or not ranks.issubset(owners)
     ][:1]

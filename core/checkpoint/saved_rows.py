@@ -18,7 +18,7 @@ from .pieces import KeyedRows
 
 # What follows a table's name. Only a delta has the last two.
 KEYS, EVICTED, DECAYS = ".keys", ".evicted", ".decays"
-# Each with its column of the ledger.
+# Each with its column of the usage.
 COUNTS = {".shows": SHOWS, ".clicks": CLICKS, ".age": AGE}
 _ROWS_AT_ONCE = 2**16
 

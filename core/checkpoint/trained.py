@@ -15,8 +15,8 @@ from ..ir.model import Value
 from ..partition.placement import Shard
 from ..partition.plan import Placement, SplitPlan
 from ..tables.eviction import slices
-from ..tables.hash_shard import HashStore
-from ..tables.stores import HashStores, StoreSettings
+from ..tables.hash_shard import HashShard, ShardSettings, open_hash_shards
+from ..tables.sharded import in_this_process
 from .hash_tables import load_rows, restore_tables
 from .init_files import Init, no_hash_table, read_inits
 from .loading import Checkpoint
@@ -29,7 +29,7 @@ from .saved_rows import rows_in_arrays
 @dataclass(frozen=True)
 class Trained:
     arrays: dict[str, Array]
-    tables: Mapping[str, HashStore]
+    tables: Mapping[str, HashShard]
     warnings: list[str]
     # Whose private parameters are among them, where that is known.
     client: int | None
@@ -47,7 +47,7 @@ def read_trained(
     plain = {n: value for n, value in stored.items() if all(n != table.name for table in tables)}
     root, stores = (
         path.parent if path.name == INDEX_NAME else path,
-        HashStores(tables, 0, "", StoreSettings()),
+        open_hash_shards(tables, 0, "", ShardSettings()),
     )
     if paths[1:] or not root.is_dir():
         init = read_inits(paths, plain, tables)
@@ -73,11 +73,11 @@ def read_trained(
     for name, array in init.given.items():
         if np.isnan(array).any():
             raise InputError(f"{paths[-1]} holds NaN in {name}.", "Export from an earlier state.")
-    load_rows(stores, tables, init.rows)
+    load_rows(in_this_process(stores), init.rows)
     return Trained(init.given, stores, init.warnings, owner)
 
 
-def served_rows(store: HashStore) -> tuple[Array, Streamed]:
+def served_rows(store: HashShard) -> tuple[Array, Streamed]:
     """Its keys, rising as int64, and their rows behind one of zeros."""
     width, dtype = store.table.shape[1], numpy_dtype(store.table.dtype)
     keys = np.sort(store.keys())
@@ -85,7 +85,7 @@ def served_rows(store: HashStore) -> tuple[Array, Streamed]:
     def runs() -> Iterator[Array]:
         yield np.zeros((1, width), dtype)
         for part in slices(len(keys), store.keys_at_once):
-            yield store.read(keys[part], trains=False)
+            yield store.pull(keys[part], trains=False)
 
     return keys, Streamed((len(keys) + 1, width), dtype, runs())
 
@@ -98,7 +98,7 @@ def _rows_alone(table: Placement) -> Placement:
 
 
 def _from_checkpoint(
-    checkpoint: Checkpoint, stored: Mapping[str, Value], stores: HashStores
+    checkpoint: Checkpoint, stored: Mapping[str, Value], stores: Mapping[str, HashShard]
 ) -> Init:
     path = checkpoint.path
     if isinstance(checkpoint, WholeCheckpoint):

@@ -1,13 +1,13 @@
-"""Keys with how much, and how lately, each was seen: what eviction goes by."""
+"""How much and how lately each key was seen, and which keys the end of a day evicts."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..formats.tensors import Array
-from .columns import MemoryColumn
-from .key_index import KeyIndex
+from .key_index import KeyedColumns
 from .tallies import counts_shows_clicks
 
 SHOWS, CLICKS, AGE = "@shows", "@clicks", "@age"
@@ -26,38 +26,11 @@ class Ageing(NamedTuple):
     most_days: int | None = None
 
 
-class Ledger:
-    """A key's age is the number of days that have ended since it was last seen."""
+class Usage(KeyedColumns):
+    """Each key's shows, clicks and age: the number of days that have ended since it was seen."""
 
-    def __init__(self, more: Mapping[str, Any]) -> None:
-        self.index = KeyIndex()
-        self._columns = {name: MemoryColumn(dtype) for name, dtype in {**_DTYPES, **more}.items()}
-
-    def __len__(self) -> int:
-        return len(self.index)
-
-    def __getitem__(self, column: str) -> Array:
-        """The column's own memory, until keys are added."""
-        return self._columns[column].values
-
-    def slots(self, keys: Array) -> Array:
-        """Adds those of these distinct keys that it lacks."""
-        slots = self.index.find(keys)
-        slots[slots < 0] = self.add(keys[slots < 0])
-        return slots
-
-    def add(self, keys: Array) -> Array:
-        for column in self._columns.values():
-            column.append(np.zeros(len(keys), np.uint8))
-        return self.index.add(keys)
-
-    def read(self, slots: Array) -> dict[str, Array]:
-        return {name: column.take(slots) for name, column in self._columns.items()}
-
-    def write(self, slots: Array, columns: Mapping[str, Array]) -> None:
-        """Takes the columns that are its own."""
-        for name in columns.keys() & self._columns.keys():
-            self._columns[name].put(slots, columns[name])
+    def __init__(self, more: Mapping[str, DTypeLike]) -> None:
+        super().__init__({name: np.zeros(0, dtype) for name, dtype in {**_DTYPES, **more}.items()})
 
     def count(self, slots: Array, tally: Array) -> None:
         counts, shows, clicks = counts_shows_clicks(tally)
@@ -80,14 +53,6 @@ class Ledger:
             ages[ages < OLDEST] += 1
             going.append(part.start + np.flatnonzero(goes))
         return np.concatenate(going)
-
-    def remove(self, slots: Array) -> tuple[Array, Array]:
-        """As `KeyIndex.remove`."""
-        sources, holes = self.index.remove(slots)
-        for column in self._columns.values():
-            column.put(holes, column.take(sources))
-            column.truncate(len(self.index))
-        return sources, holes
 
 
 def slices(count: int, at_once: int) -> Iterator[slice]:

@@ -1,16 +1,21 @@
-"""One process's share of a hash table: its rows, their optimizer's state, and their keys."""
+"""A shard of a hash table: its keys, their rows, and their optimizer's state."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from ..execution.session import Session
 from ..formats.tensors import Array, numpy_dtype
 from ..partition.plan import Placement
 from .admission import Waiting
 from .columns import Column, DiskColumn, MemoryColumn
 from .draws import Draws
-from .eviction import AGE, CLICKS, SHOWS, Ageing, Ledger, slices
+from .eviction import AGE, CLICKS, SHOWS, Ageing, Usage, slices
+from .shard import Loan, lend_copies
+from .table import hash_tables_of
 
 # How a row stands to the last save.
 STATUS = "@status"
@@ -18,14 +23,24 @@ NEW, CHANGED, SAVED = 0, 1, 2
 _VALUES_AT_ONCE = 2**21
 
 
-class HashStore:
-    """Keys are int64, and distinct within a call. Reading changes nothing.
+class ShardSettings(NamedTuple):
+    # `--seed` as it was given, since a new row must not depend on the role.
+    seed: int = 0
+    # Where the rows lie. None is in memory.
+    folder: Path | None = None
+
+
+class HashShard:
+    """A `TableShard`. Keys are int64, and distinct within a call. Reading changes nothing.
 
     A row and its state lie side by side in `_data`, so that on disk they share a page.
     """
 
-    def __init__(self, table: Placement, seed: int, file: Path | None = None) -> None:
+    def __init__(
+        self, table: Placement, seed: int, file: Path | None = None, server: int = 0
+    ) -> None:
         assert table.hashing
+        self.server = server
         self.table, self.hashing, self._width = table, table.hashing, table.shape[1]
         self._tensors, self._dtype = (table.name, *table.state), numpy_dtype(table.dtype)
         self._draws = Draws(table.name, table.hashing, self._width, seed)
@@ -34,7 +49,7 @@ class HashStore:
             if file
             else MemoryColumn(self._dtype, (self._width,))
         )
-        self.ledger, self.waiting = Ledger({STATUS: np.uint8}), Waiting(self._draws)
+        self.usage, self.waiting = Usage({STATUS: np.uint8}), Waiting(self._draws)
         # The keys of the last save that have been evicted since.
         self.evicted: Array = np.zeros(0, np.int64)
         # The decay of each day that has ended since then.
@@ -45,9 +60,9 @@ class HashStore:
         self.keys_at_once = max(_VALUES_AT_ONCE // (self._width * len(self._tensors)), 1)
 
     def __len__(self) -> int:
-        return len(self.ledger)
+        return len(self.usage)
 
-    def read(self, keys: Array, trains: bool = True) -> Array:
+    def pull(self, keys: Array, trains: bool = True) -> Array:
         """A key without a row reads zeros, or in training the row that a push would give it."""
         return self._read(keys, 1, trains)[:, 0]
 
@@ -56,21 +71,22 @@ class HashStore:
         found = self._read(keys, len(self._tensors), True)
         return {name: found[:, n].copy() for n, name in enumerate(self._tensors)}
 
-    def write_rows(self, keys: Array, tensors: Mapping[str, Array] | None, tally: Array) -> None:
+    def write_rows(self, keys: Array, tensors: Mapping[str, Array], tally: Array | None) -> None:
         """Counts and admits the keys, and keeps what a step made of `read_rows`, if anything.
 
         A key that read zeros starts from its first row once it is admitted.
         """
+        assert tally is not None
         self._leave_save()
-        slots, is_seen = self.ledger.index.find(keys), tally[:, 0] > 0
+        slots, is_seen = self.usage.index.find(keys), tally[:, 0] > 0
         is_new = (slots < 0) & is_seen
         if self.hashing.filters and is_new.any():
             waits = np.flatnonzero(is_new)[self._draws.occurrences_needed(keys[is_new]) > 1]
             is_new[waits] = False
             admitted, so_far = self.waiting.count(keys[waits], tally[waits])
-            self.ledger.write(self._add(admitted, self._first(admitted)), so_far)
+            self.usage.write(self._add(admitted, self._first(admitted)), so_far)
         old = np.flatnonzero(slots >= 0)
-        if tensors is None:
+        if not tensors:
             fresh = self._first(keys[is_new])
         else:
             data = np.stack([tensors[name] for name in self._tensors], axis=1)
@@ -80,20 +96,22 @@ class HashStore:
             moved = (self._take(slots[unseen], 1)[:, 0] != data[unseen, 0]).any(axis=1)
             self._note_changes(slots[unseen[moved]])
             self._put(slots[old], data if len(old) == len(keys) else data[old])
-        if tensors is not None or self._saves_counts:
+        if tensors or self._saves_counts:
             self._note_changes(slots[old[is_seen[old]]])
         slots[is_new] = self._add(keys[is_new], fresh)
-        self.ledger.count(slots[slots >= 0], tally[slots >= 0])
+        self.usage.count(slots[slots >= 0], tally[slots >= 0])
+
+    def lend(self, session: Session, loan: Loan) -> AbstractContextManager[Array]:
+        """A server that only merges deltas goes by row, whatever the trainers' optimizer does."""
+        is_by_row = loan.is_by_row or self.hashing.is_by_row
+        return lend_copies(self, session, loan._replace(is_by_row=is_by_row))
 
     def others(self, keys: Array) -> Array:
-        """Its keys that are not among these."""
-        slots, is_other = self.ledger.index.find(keys), np.ones(len(self), bool)
-        is_other[slots[slots >= 0]] = False
-        return self.ledger.index.keys(is_other)
+        return self.usage.others(keys)
 
     def load(self, keys: Array, columns: Mapping[str, Array]) -> None:
         """Takes rows as they were saved, with what there is of their state and their counts."""
-        rows, slots = columns[self.table.name], self.ledger.index.find(keys)
+        rows, slots = columns[self.table.name], self.usage.index.find(keys)
         data = self._blank(len(keys), len(self._tensors))
         for n, name in enumerate(self._tensors):
             data[:, n] = columns.get(name, data[:, n])
@@ -102,18 +120,18 @@ class HashStore:
         known = {STATUS: np.array(SAVED), AGE: np.array(1)}
         if self.hashing.has_counters:
             known |= {SHOWS: rows[:, 0], CLICKS: rows[:, 1]}
-        self.ledger.write(slots, {**known, **columns})
+        self.usage.write(slots, {**known, **columns})
 
     def columns(self, slots: Array) -> dict[str, Array]:
         """All that `load` takes."""
-        return self.read_rows(self.ledger.index.keys(slots)) | self.ledger.read(slots)
+        return self.read_rows(self.usage.index.keys(slots)) | self.usage.read(slots)
 
     def keys(self, changed: bool = False) -> Array:
         """All of them, or those whose rows are not as they were last saved."""
-        return self.ledger.index.keys(self.ledger[STATUS] != SAVED if changed else slice(None))
+        return self.usage.index.keys(self.usage[STATUS] != SAVED if changed else slice(None))
 
     def keys_gone(self) -> Array:
-        return np.asarray(self.evicted[self.ledger.index.find(self.evicted) < 0])
+        return np.asarray(self.evicted[self.usage.index.find(self.evicted) < 0])
 
     def note_save(self) -> None:
         self.is_saved = True
@@ -126,30 +144,30 @@ class HashStore:
         """Returns how many rows that evicts."""
         self._leave_save()
         self.decays.append(ageing.decay)
-        ledger = self.ledger
+        usage = self.usage
         if self.hashing.has_counters and ageing.decay != 1:
-            self._note_changes(np.flatnonzero((ledger[SHOWS] != 0) | (ledger[CLICKS] != 0)))
+            self._note_changes(np.flatnonzero((usage[SHOWS] != 0) | (usage[CLICKS] != 0)))
         self.waiting.end_day(ageing)
-        going = ledger.end_day(ageing)
-        were_saved = going[ledger[STATUS][going] != NEW]
-        self.evicted = np.union1d(self.evicted, ledger.index.keys(were_saved))
+        going = usage.end_day(ageing)
+        were_saved = going[usage[STATUS][going] != NEW]
+        self.evicted = np.union1d(self.evicted, usage.index.keys(were_saved))
         self._remove(going)
         return len(going)
 
     def catch_up(self, decays: Sequence[float], evicted: Array) -> None:
         """Does what a delta says of the days since its base, beside the rows that it changes."""
         for decay in decays:
-            self.ledger.end_day(Ageing(decay))
-        slots = self.ledger.index.find(evicted)
+            self.usage.end_day(Ageing(decay))
+        slots = self.usage.index.find(evicted)
         self._remove(slots[slots >= 0])
 
     def _leave_save(self) -> None:
         if self.is_saved:
-            self.ledger[STATUS][:] = SAVED
+            self.usage[STATUS][:] = SAVED
             self.evicted, self.decays, self.is_saved = self.evicted[:0], [], False
 
     def _read(self, keys: Array, depth: int, fills: bool) -> Array:
-        slots = self.ledger.index.find(keys)
+        slots = self.usage.index.find(keys)
         is_held = slots >= 0
         if is_held.all():
             found = self._take(slots, depth)
@@ -161,10 +179,10 @@ class HashStore:
                 new = new[self._draws.occurrences_needed(keys[new]) <= 1]
             found[new, 0] = self._draws.first_rows(keys[new])
         if self.hashing.has_counters:
-            # The ledger's are the ones that count, whatever weight decay did to the row's.
+            # The usage's are the ones that count, whatever weight decay did to the row's.
             found[:, 0, :2] = 0
             for column, name in enumerate((SHOWS, CLICKS)):
-                found[is_held, 0, column] = self.ledger[name][slots[is_held]]
+                found[is_held, 0, column] = self.usage[name][slots[is_held]]
         return found
 
     def _blank(self, count: int, depth: int) -> Array:
@@ -188,16 +206,30 @@ class HashStore:
 
     def _add(self, keys: Array, data: Array) -> Array:
         self._data.append(data.reshape(-1, self._width))
-        return self.ledger.add(keys)
+        return self.usage.add(keys)
 
     def _note_changes(self, slots: Array) -> None:
-        status = self.ledger[STATUS]
+        status = self.usage[STATUS]
         status[slots] = np.minimum(status[slots], CHANGED)
 
     def _remove(self, slots: Array) -> None:
         if not len(slots):
             return
-        sources, holes = self.ledger.remove(slots)
+        sources, holes = self.usage.remove(slots)
         for part in slices(len(holes), self.keys_at_once):
             self._put(holes[part], self._take(sources[part], len(self._tensors)))
         self._data.truncate(len(self) * len(self._tensors))
+
+
+def open_hash_shards(
+    parameters: Sequence[Placement], server: int, role: str, settings: ShardSettings
+) -> dict[str, HashShard]:
+    """That server's empty shard of each hash table. One process is server 0 of all its tables."""
+    shards, folder = {}, settings.folder
+    for number, table in enumerate(hash_tables_of(parameters)):
+        if table.shard_on(server):
+            if folder:
+                folder.mkdir(parents=True, exist_ok=True)
+            file = folder and folder / f"{role}.table-{number}.rows"
+            shards[table.name] = HashShard(table, settings.seed, file, server)
+    return shards

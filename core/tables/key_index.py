@@ -1,4 +1,6 @@
-"""A map from 64-bit keys to the slots 0, 1, 2 and so on, which works on whole arrays of keys."""
+"""Maps 64-bit keys to the slots 0, 1, 2 and so on, a whole array of keys at a time."""
+
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -94,3 +96,52 @@ class KeyIndex:
             self._cells[cells[is_free]] = slots[is_free]
             lost = self._cells.take(cells) != slots
             slots, cells = slots[lost], (cells[lost] + 1) & (len(self._cells) - 1)
+
+
+class KeyedColumns:
+    """Arrays with one entry for each key. Each has the dtype and the row shape of its example."""
+
+    def __init__(self, examples: Mapping[str, Array]) -> None:
+        self.index = KeyIndex()
+        self._columns = {n: MemoryColumn(a.dtype, a.shape[1:]) for n, a in examples.items()}
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, column: str) -> Array:
+        """The column's own memory, until keys are added."""
+        return self._columns[column].values
+
+    def slots(self, keys: Array) -> Array:
+        """Adds those of these distinct keys that it lacks."""
+        slots = self.index.find(keys)
+        slots[slots < 0] = self.add(keys[slots < 0])
+        return slots
+
+    def add(self, keys: Array) -> Array:
+        """Gives the next slots to these new keys. Their entries start at zero."""
+        for column in self._columns.values():
+            column.append(np.zeros((len(keys), *column.values.shape[1:]), column.values.dtype))
+        return self.index.add(keys)
+
+    def others(self, keys: Array) -> Array:
+        """Its keys that are not among these."""
+        slots, is_other = self.index.find(keys), np.ones(len(self), bool)
+        is_other[slots[slots >= 0]] = False
+        return self.index.keys(is_other)
+
+    def read(self, slots: Array, names: Iterable[str] | None = None) -> dict[str, Array]:
+        return {name: self._columns[name].take(slots) for name in names or self._columns}
+
+    def write(self, slots: Array, columns: Mapping[str, Array]) -> None:
+        """Passes over the columns that it does not have."""
+        for name in columns.keys() & self._columns.keys():
+            self._columns[name].put(slots, columns[name])
+
+    def remove(self, slots: Array) -> tuple[Array, Array]:
+        """As `KeyIndex.remove`."""
+        sources, holes = self.index.remove(slots)
+        for column in self._columns.values():
+            column.put(holes, column.take(sources))
+            column.truncate(len(self.index))
+        return sources, holes

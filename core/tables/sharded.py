@@ -1,6 +1,6 @@
-"""A whole hash table, as the driver reaches it in the roles that hold its keys."""
+"""A whole hash table, as the driver reaches it in the roles that hold its shards."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol, TypeVar
@@ -9,62 +9,70 @@ import numpy as np
 
 from ..formats.tensors import Array
 from ..partition.plan import Placement
-from .hash_shard import HashStore
-from .table import Table
+from .hash_shard import HashShard
+from .table import Tensors, table_of
 
 Answer = TypeVar("Answer")
 
 
-class StoreHost(Protocol):
-    def with_store(self, table: str, server: int, action: Callable[[HashStore], Answer]) -> Answer:
-        """As a back end's."""
+class ShardAccess(Protocol):
+    def __call__(self, server: int, action: Callable[[HashShard], Answer], /) -> Answer:
+        """Between runs, has the role that is this server do that to its shard of the table."""
 
 
 @dataclass(frozen=True)
 class ShardedTable:
     placement: Placement
-    host: StoreHost
+    on_shard: ShardAccess
 
     @property
     def name(self) -> str:
         return self.placement.name
 
-    def each(self, action: Callable[[HashStore], Answer]) -> list[Answer]:
-        return [self.host.with_store(self.name, s.server, action) for s in self.placement.shards]
+    def each(self, action: Callable[[HashShard], Answer]) -> list[Answer]:
+        return [self.on_shard(shard.server, action) for shard in self.placement.shards]
 
-    def joined(self, action: Callable[[HashStore], Array]) -> Array:
-        """The keys that every share answers with, rising as unsigned numbers."""
+    def joined(self, action: Callable[[HashShard], Array]) -> Array:
+        """The keys that every shard answers with, rising as unsigned numbers."""
         keys = np.concatenate(self.each(action))
         keys.view(np.uint64).sort()
         return keys
 
     def read(self, keys: Array, column: str | None = None) -> Array:
-        """The rows as they are served, or a column of their ledger."""
+        """The rows as they are served, or a column of their usage."""
         return self.gather(keys, partial(_column, column))[""]
 
     def gather(
-        self, keys: Array, action: Callable[[HashStore, Array], Mapping[str, Array]]
-    ) -> dict[str, Array]:
-        """Each column in the order of the keys, from the shares that have them."""
-        found: dict[str, Array] = {}
-        for server, places, own in Table(self.placement).routes(keys):
-            answer = self.host.with_store(self.name, server, partial(_on_keys, action, own))
-            for name, part in answer.items():
+        self, keys: Array, action: Callable[[HashShard, Array], Mapping[str, Array]]
+    ) -> Tensors:
+        """Each column in the order of the keys, from the shards that have them."""
+        found: Tensors = {}
+        for server, places, own in table_of(self.placement).routes(keys):
+            for name, part in self.on_shard(server, partial(_on_keys, action, own)).items():
                 if name not in found:
                     found[name] = np.empty((len(keys), *part.shape[1:]), part.dtype)
                 found[name][places] = part
         return found
 
     def load(self, keys: Array, columns: Mapping[str, Array]) -> None:
-        for server, places, own in Table(self.placement).routes(keys):
+        for server, places, own in table_of(self.placement).routes(keys):
             part = {name: column.take(places, axis=0) for name, column in columns.items()}
-            self.host.with_store(self.name, server, partial(HashStore.load, keys=own, columns=part))
+            self.on_shard(server, partial(HashShard.load, keys=own, columns=part))
 
 
-def _on_keys(action: Callable[[HashStore, Array], Answer], keys: Array, store: HashStore) -> Answer:
-    return action(store, keys)
+def in_this_process(shards: Mapping[str, HashShard]) -> Sequence[ShardedTable]:
+    """The tables of which each of these shards is the only one."""
+    return [ShardedTable(shard.table, partial(_on_only_shard, shard)) for shard in shards.values()]
 
 
-def _column(column: str | None, store: HashStore, keys: Array) -> dict[str, Array]:
-    ledger = store.ledger
-    return {"": ledger[column][ledger.index.find(keys)] if column else store.read(keys, False)}
+def _on_only_shard(shard: HashShard, server: int, action: Callable[[HashShard], Answer]) -> Answer:
+    return action(shard)
+
+
+def _on_keys(action: Callable[[HashShard, Array], Answer], keys: Array, shard: HashShard) -> Answer:
+    return action(shard, keys)
+
+
+def _column(column: str | None, shard: HashShard, keys: Array) -> Tensors:
+    usage = shard.usage
+    return {"": usage[column][usage.index.find(keys)] if column else shard.pull(keys, trains=False)}

@@ -28,14 +28,14 @@ class Occurrences(NamedTuple):
 
 
 def tally_of(
-    table: Placement,
+    table: str,
+    hashing: Hashing,
     lookups: Sequence[Occurrences],
     places: Array,
     count: int,
     batch: Mapping[str, Array | Lod],
 ) -> Array:
     """`places` says which of `count` keys each id is, lookup after lookup. Padding counts as 0."""
-    assert table.hashing
     sizes, counted = [values_of(own.ids).size for own in lookups], None
     if any(own.padding is not None for own in lookups):
         counted = np.ones(len(places))
@@ -44,16 +44,20 @@ def tally_of(
                 counted[stop - size : stop] = values_of(own.ids).ravel() != own.padding
     columns: list[Array] = [np.bincount(places, counted, count)]
     samples = None
-    for source in _sources(table.hashing):
+    for source in _sources(hashing):
         if source.feed is None or source.feed not in batch:
             columns.append(columns[0] * source.default)
             continue
-        numbers = _numbers(table.name, source, values_of(batch[source.feed]))
+        numbers = _numbers(table, source, values_of(batch[source.feed]))
         if samples is None:
             samples = np.concatenate([_samples(table, o.ids, len(numbers), batch) for o in lookups])
         weights = numbers.take(samples) * (1 if counted is None else counted)
         columns.append(np.bincount(places, weights, count))
     return np.stack(columns, axis=1).astype(np.float32)
+
+
+def tally_width(hashing: Hashing) -> int:
+    return 1 + len(_sources(hashing))
 
 
 def with_sources(feeds: Sequence[Value], tables: Sequence[Placement]) -> list[Value]:
@@ -86,9 +90,7 @@ def _numbers(table: str, source: Source, fed: Array) -> Array:
     return np.nan_to_num(columns[:, source.column].astype(np.float64), posinf=0, neginf=0)
 
 
-def _samples(
-    table: Placement, ids: Array | Lod, count: int, batch: Mapping[str, Array | Lod]
-) -> Array:
+def _samples(table: str, ids: Array | Lod, count: int, batch: Mapping[str, Array | Lod]) -> Array:
     """The sample, of `count`, to which each id belongs."""
     values = values_of(ids)
     # Ids that the program computed have lost their offsets, which are those of their feed.
@@ -103,7 +105,7 @@ def _samples(
                 return np.repeat(np.arange(count), np.diff(edges) * width)
     if not count or values.size % count:
         raise InputError(
-            f"a batch has {count:,} shows or clicks, which do not fit the keys of {table.name}.",
+            f"a batch has {count:,} shows or clicks, which do not fit the keys of {table}.",
             "Give one show and one click for each sample.",
         )
     return np.repeat(np.arange(count), values.size // count)

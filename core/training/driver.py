@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Iterator
-from contextlib import closing, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -16,17 +16,22 @@ from ..checkpoint.run_folder import write_checkpoint
 from ..execution.stopping import stop_request
 from ..progress import Advance, Progress
 from ..report.units import counted
-from ..tables.stores import StoreSettings
-from .job import Backend, LostError, Workload
+from ..tables.hash_shard import ShardSettings
+from .hosts.host import LostError
+from .job import Job, StartingState, Workload
 from .metrics.evaluation import EvalData
 from .metrics.history import History
 from .metrics.monitor import Monitor
 from .options import TrainOptions
 from .result import Details, TrainResult
+from .strategies.strategy import Strategy, Summary
 from .upkeep import Upkeep
 
 # How long a job that is asked to stop waits for its step, beyond the length of the last one.
 _PATIENCE_SECONDS = 20
+
+# Starts a job's roles, and ends them on leaving. It is called again after a role is lost.
+Running = Callable[[Workload, StartingState], AbstractContextManager[Strategy]]
 
 
 class _CutShortError(Exception):
@@ -36,29 +41,32 @@ class _CutShortError(Exception):
 class Driver:
     """Every file is checked on construction, before any role starts."""
 
-    def __init__(self, backend: Backend, options: TrainOptions, progress: Progress) -> None:
-        self._backend, self._options, self._progress = backend, options, progress
-        data = backend.open_data(options.data, options.batch_size, options)
-        chosen_scorings(backend.main, options.score_names)
-        evaluates = options.eval_data and backend.saves
-        self._eval_data = EvalData(backend, options) if evaluates else None
-        self._tables = Upkeep(backend, backend.hash_tables, options)
+    def __init__(
+        self, job: Job, running: Running, options: TrainOptions, progress: Progress
+    ) -> None:
+        self._job, self._running, self._options, self._progress = job, running, options, progress
+        tensors = job.tensors
+        data = job.open_data(options.data, options.batch_size, options)
+        chosen_scorings(job.main, options.score_names)
+        evaluates = options.eval_data and job.saves
+        self._eval_data = EvalData(job, options) if evaluates else None
+        self._tables = Upkeep(tensors.hash_tables, options)
         self._init = read_inits(
-            options.init, backend.stored, backend.hash_tables, backend.saved_rows
+            options.init, tensors.stored, tensors.hash_tables, tensors.saved_rows
         )
         self._fresh = Start(0, data, self._init.given, self._init.rows)
-        self._start = self._first_start = start = first_start(backend, options, self._fresh)
-        left = start.data.steps(None, len(backend.trainers) + backend.trainers_elsewhere)
+        self._start = self._first_start = start = first_start(job, options, self._fresh)
+        left = start.data.steps(None, len(job.trainers) + job.trainers_elsewhere)
         self._last = options.steps
         # In rounds, a trainer may sit steps out, so its data does not tell their number.
-        if options.steps is None and left is not None and not backend.round_steps:
+        if options.steps is None and left is not None and not job.round_steps:
             self._last = start.step + left
-        self._history = History(start.step, len(backend.trainers), backend.lockstep)
-        rounds = backend.round_steps or 1
+        self._history = History(start.step, len(job.trainers), job.lockstep)
+        rounds = job.round_steps or 1
         self._period = math.ceil(options.checkpoint_every / rounds) * rounds
         self._seconds, self._bad_lines = 0.0, 0
         self._restarts: list[str] = []
-        self._monitor = Monitor(options.log, options.resume, len(backend.trainers))
+        self._monitor = Monitor(options.log, options.resume, len(job.trainers))
 
     def run(self) -> TrainResult:
         # Only a job that has a checkpoint to write is worth waiting for.
@@ -73,68 +81,85 @@ class Driver:
             except KeyboardInterrupt:
                 if not stop_request.is_made:
                     raise
-                return self._steps_done()
+                return self._steps_done(Summary())
             except LostError as lost:
                 if stop_request.is_made:
-                    return self._steps_done()
+                    return self._steps_done(Summary())
                 if len(self._restarts) == self._options.max_restarts:
                     raise
                 self._restarts.append(lost.cause)
-                self._start = restart(self._backend, self._options, self._fresh)
+                self._start = restart(self._job, self._options, self._fresh)
                 self._monitor.note(self._start.step, "restart", lost.cause)
             finally:
                 stop_request.patience = math.inf
-                self._backend.stop()
 
     def _attempt(self) -> TrainResult:
-        backend, options, history = self._backend, self._options, self._history
-        start, data, checkpoint = self._start.step, self._start.data, self._start.checkpoint
-        seeds, stores = (
-            backend.seeding(options.seed),
-            StoreSettings(options.seed, options.table_dir),
+        options, start = self._options, self._start
+        workload = Workload(
+            start.data,
+            self._job.seeding(options.seed),
+            start.step,
+            self._last,
+            options.device,
+            options.score_names,
+            shards=ShardSettings(options.seed, options.table_dir),
         )
-        workload = Workload(data, seeds, start, self._last, options.score_names, stores)
         stop_request.patience = 0
-        with self._progress.task("Starting"):
-            backend.start(workload, self._start.given, checkpoint)
-            self._tables.fill(self._start.rows)
-        if checkpoint:
-            checkpoint.close()
-        history.go_back(start)
+        with ExitStack() as stack:
+            with self._progress.task("Starting"):
+                state = StartingState(start.given, start.checkpoint)
+                strategy = stack.enter_context(self._running(workload, state))
+                self._tables.fill(strategy.roles.hash_tables, start.rows)
+            if start.checkpoint:
+                start.checkpoint.close()
+            self._history.go_back(start.step)
+            self._train_to_the_end(strategy)
+            if not stop_request.is_made:
+                # A fault in the held-out data must not cost the weights, so they are saved first.
+                self._save(strategy)
+                if self._eval_data:
+                    with self._progress.task("Evaluating") as advance:
+                        self._evaluate(strategy, advance)
+                stop_request.patience = 0
+            return self._result(strategy)
+
+    def _train_to_the_end(self, strategy: Strategy) -> None:
+        options, history, start, data = (
+            self._options,
+            self._history,
+            self._start.step,
+            self._start.data,
+        )
         total = None if self._last is None else max(self._last - start, 0)
         with self._progress.task("Training", total) as advance:
             for stop in self._stops(start):
-                self._train(stop, advance)
+                self._train(strategy, stop, advance)
                 is_end = history.reached != stop or (self._last is not None and stop >= self._last)
                 is_end |= stop_request.is_made
                 keeps = options.checkpoint and (is_end or not history.reached % self._period)
                 stop_request.patience = math.inf
                 if is_end or keeps:
-                    backend.settle()
+                    strategy.settle()
                 if is_end and not stop_request.is_made:
                     self._end_run()
-                self._bad_lines = data.bad_lines(marks := backend.marks())
+                self._bad_lines = data.bad_lines(marks := strategy.marks())
                 if keeps and (root := options.checkpoint):
-                    position, write = data.position(marks), backend.write_pieces
-                    write_checkpoint(root, history.reached, position, write, backend.constants)
+                    position, constants = data.position(marks), self._job.tensors.constants
+                    write_checkpoint(
+                        root, history.reached, position, strategy.roles.save, constants
+                    )
                 if is_end:
                     break
                 if options.eval_every and not history.reached % options.eval_every:
-                    self._evaluate(advance)
-        if stop_request.is_made:
-            return self._result()
-        # A fault in the held-out data must not cost the weights, so they are saved first.
+                    self._evaluate(strategy, advance)
+
+    def _save(self, strategy: Strategy) -> None:
+        options, roles = self._options, strategy.roles
         for path, is_delta in ((options.save, False), (options.save_delta, True)):
-            if path and backend.saves:
-                finite = only_finite(backend.parameters(), backend.constants, path)
+            if path and self._job.saves:
+                finite = only_finite(roles.parameters(), self._job.tensors.constants, path)
                 arrays = chain(finite, self._tables.saved(path, is_delta))
-                write_save(path, arrays, lambda: backend.client)
-        if self._eval_data:
-            with self._progress.task("Evaluating") as advance:
-                self._evaluate(advance)
-        stop_request.patience = 0
-        backend.finish()
-        return self._result()
+                write_save(path, arrays, roles.client)
 
     def _end_run(self) -> None:
         """A run is a day of the hash tables, unless it resumes one that had ended."""
@@ -154,15 +179,15 @@ class Driver:
             yield stop
         yield None if self._last is None else max(self._last, start)
 
-    def _train(self, stop: int | None, advance: Advance) -> None:
-        backend, history, monitor = self._backend, self._history, self._monitor
+    def _train(self, strategy: Strategy, stop: int | None, advance: Advance) -> None:
+        job, history, monitor = self._job, self._history, self._monitor
         monitor.resume(history.reached)
         began = before = time.perf_counter()
         self._wait_for_steps_of(0)
         try:
-            for update in backend.run(stop):
+            for update in strategy.run(stop, lambda: stop_request.is_made):
                 shown, scale = history.reached, update[0].scale
-                status = monitor.add(history.add(update), update, backend.lockstep)
+                status = monitor.add(history.add(update), update, job.lockstep)
                 if history.reached > shown:
                     scaling = f"  scale {scale:g}  skipped {len(history.skipped)}" if scale else ""
                     advance(status=status + scaling)
@@ -173,10 +198,9 @@ class Driver:
             monitor.pause()
 
     def _wait_for_steps_of(self, seconds: float) -> None:
-        self._backend.is_stopping = stop_request.is_made
         stop_request.patience = _PATIENCE_SECONDS + seconds if self._options.checkpoint else 0
 
-    def _evaluate(self, advance: Advance) -> None:
+    def _evaluate(self, strategy: Strategy, advance: Advance) -> None:
         def unless_stopping(amount: int = 1, /, status: str = "") -> None:
             if stop_request.is_made:
                 raise _CutShortError
@@ -185,27 +209,26 @@ class Driver:
         step, data = self._history.reached, self._eval_data
         self._wait_for_steps_of(0)
         # The data may end just after an evaluation. Only trainers that were not in step have more.
-        if data and not (self._backend.lockstep and data.has(step)):
+        if data and not (self._job.lockstep and data.has(step)):
             with suppress(_CutShortError):
-                self._monitor.evaluated(data.evaluate(step, unless_stopping))
+                self._monitor.evaluated(data.evaluate(strategy, step, unless_stopping))
 
-    def _result(self) -> TrainResult:
-        # Asking for its details completes the back end's notes and warnings.
-        backend, details = self._backend, self._backend.details()
-        done = self._steps_done()
-        details |= done.details
-        if backend.hash_tables:
+    def _result(self, strategy: Strategy) -> TrainResult:
+        summary = strategy.summary()
+        done = self._steps_done(summary)
+        details = summary.details | done.details
+        if self._job.tensors.hash_tables:
             details["tables"] = self._tables.counts()
-        return replace(done, loss_scale=backend.loss_scale(), details=details)
+        return replace(done, loss_scale=strategy.roles.loss_scale(), details=details)
 
-    def _steps_done(self) -> TrainResult:
+    def _steps_done(self, summary: Summary) -> TrainResult:
         """The result, as far as no role must be asked for it."""
-        backend, history, evaluated = self._backend, self._history, self._eval_data
+        job, history, evaluated = self._job, self._history, self._eval_data
         losses, counts = history.mean_losses(), history.counts()
         ran_out = [
             f"{name} ran out of batches after {steps:,} steps, and the others went on"
-            for name, steps in zip(backend.trainers, counts, strict=True)
-            if steps < len(losses) and not (stop_request.is_made or backend.round_steps)
+            for name, steps in zip(job.trainers, counts, strict=True)
+            if steps < len(losses) and not (stop_request.is_made or job.round_steps)
         ]
         notes = [
             *self._init.notes,
@@ -221,14 +244,14 @@ class Driver:
             bad_lines=self._bad_lines,
             evals=evaluated.results if evaluated else [],
             samples=self._monitor.samples,
-            emulated=backend.emulated,
+            emulated=job.emulated,
             seconds=self._seconds,
-            notes=[*notes, *backend.notes],
-            warnings=[*self._warnings(len(losses))],
+            notes=[*notes, *summary.notes],
+            warnings=[*self._warnings(len(losses), summary)],
             details=Details(trainer_steps=counts, restarts=len(self._restarts)),
         )
 
-    def _warnings(self, steps: int) -> Iterator[str]:
+    def _warnings(self, steps: int, summary: Summary) -> Iterator[str]:
         options, has_ended = self._options, not stop_request.is_made
         yield from (f"{cause} The job went back to its last checkpoint" for cause in self._restarts)
         yield from (*self._fresh.data.warnings, *self._first_start.warnings)
@@ -238,7 +261,7 @@ class Driver:
             yield f"skipped {counted(self._bad_lines, 'bad line')}"
         yield from (*self._init.warnings, *self._tables.warnings(self._first_start.rows))
         given = self._init.names()
-        lacking = [name for name in self._backend.parameter_names if name not in given]
+        lacking = [name for name in self._job.tensors.parameter_names if name not in given]
         if options.init and lacking:
             name = Path(options.init[0]).name
             yield f"{name} lacks {len(lacking)} parameters, such as {lacking[0]}"
@@ -246,7 +269,7 @@ class Driver:
         if has_ended and options.steps and not options.resume and steps < options.steps:
             yield f"the data ended after {steps:,} of {options.steps:,} steps"
         yield from self._eval_data.warnings() if self._eval_data else ()
-        yield from (*self._monitor.warnings(), *self._backend.warnings)
+        yield from (*self._monitor.warnings(), *summary.warnings)
 
 
 def _nothing_left(steps: int | None, first: int) -> str:

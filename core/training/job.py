@@ -1,54 +1,92 @@
-"""The interface through which `train` and `verify` step a job, wherever its roles run."""
+"""A job's description: what its programs need and hold, and what its trainers are to do."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 from ..analysis.scoring import ScoreNames
 from ..checkpoint.loading import Checkpoint
 from ..checkpoint.saved_rows import SavedRows
-from ..data.batches import BatchSource, open_data
-from ..data.position import Mark, Reading
+from ..data.batches import BatchSource, id_limits, open_data
+from ..data.parties import PartyColumns, PartyData, data_by_party
+from ..data.position import Reading
 from ..data.reading_options import ReadingOptions
-from ..errors import RunError
+from ..data.schema import Schema
+from ..execution.emulation import is_emulated
 from ..formats.tensors import Array
-from ..ir.model import Program, Value
+from ..ir.model import Cell, Program, Value
 from ..partition.plan import Placement
-from ..tables.hash_shard import HashStore
-from ..tables.stores import StoreSettings
+from ..partition.split import Split
+from ..passes.state import constants
+from ..tables.hash_shard import ShardSettings
+from ..tables.table import arrays_of, hash_tables_of, tables_of
+from ..tables.tallies import with_sources
 from .gradients import Gradient
 from .metrics.auc import ClassScores
-from .result import Details
-from .seeds import Seeds
+from .seeds import HashedSeeds, Seeds
 
 # Unscaled, by their parameters' names.
 Gradients = Mapping[str, Gradient]
-_Answer = TypeVar("_Answer")
 
 
-class LostError(RunError):
-    """A role's process has died, or no longer answers."""
+@dataclass(frozen=True, kw_only=True)
+class Inputs:
+    """What a batch must hold."""
 
-    # Its name, where that is known.
-    role: str | None = None
+    feeds: Sequence[Value]
+    # The bound on each feed of ids.
+    id_limits: Mapping[str, int]
+    # Where each party may bring files of its own: its feeds, and the column that lines rows up.
+    party_feeds: Mapping[str, list[str]] = field(default_factory=dict)
+    id_column: str | None = None
 
 
-class Step(NamedTuple):
-    """What one trainer made of one batch."""
+@dataclass(frozen=True, kw_only=True)
+class StoredTensors:
+    """What the job stores."""
 
-    rank: int
-    loss: float
-    scale: float | None = None
-    skipped: bool = False
-    # Only from a back end that was asked to keep them.
-    gradients: Gradients = {}  # noqa: RUF012
-    samples: int = 0
-    # For each of the program's scorings that may have an AUC.
-    scores: tuple[ClassScores | None, ...] = ()
-    # The feed for whose NaN or infinity the batch was not run.
-    bad_feed: str | None = None
+    # The whole tensors that may be given a starting value, and the parameters among them.
+    stored: Mapping[str, Value]
+    parameter_names: Sequence[str] = ()
+    # What a checkpoint must hold, and the stored tensors that no step changes.
+    weights: Sequence[Placement] = ()
+    constants: Collection[str] = ()
+    # They are not among `stored`, and are reached through their shards.
+    hash_tables: Sequence[Placement] = ()
+    # What the files beside the program hold of them, for those that --init lacks.
+    saved_rows: Sequence[SavedRows] = ()
+    # The parameters that never leave their trainers.
+    private: Sequence[str] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """It is known before any role starts, so that every file can be checked first."""
+
+    # What a trainer runs, which shows the feeds that are labels.
+    main: Program
+    inputs: Inputs
+    tensors: StoredTensors
+    trainers: Sequence[str] = ("trainer",)
+    # Where each role is started by hand: the job's other trainers, and whether this one saves.
+    trainers_elsewhere: int = 0
+    saves: bool = True
+    # Whether the trainers' steps make one update together.
+    lockstep: bool = True
+    # Where trainers work in rounds: their length. Checkpoints fall between them.
+    round_steps: int | None = None
+    emulated: bool = False
+    seeding: type[Seeds] = Seeds
+
+    def open_data(self, names: Sequence[str], size: int, options: ReadingOptions) -> BatchSource:
+        """What `--data` or `--eval-data` names, in batches of that size."""
+        inputs = self.inputs
+        if inputs.party_feeds and (places := data_by_party(names, list(inputs.party_feeds))):
+            schema = Schema.of(inputs.feeds, inputs.id_limits, self.main)
+            columns = PartyColumns(schema, inputs.party_feeds, inputs.id_column)
+            return PartyData(places, columns, size, options)
+        return open_data(names, inputs.feeds, size, inputs.id_limits, options, self.main)
 
 
 class Batches(Protocol):
@@ -65,9 +103,11 @@ class Workload:
     seeds: Seeds
     first: int
     last: int | None
-    # None where nobody watches the scores.
+    device: str = "cpu"
+    # What each step reports beside its loss: its scores, unless None, and its gradients.
     score_names: ScoreNames | None = None
-    stores: StoreSettings = field(default_factory=StoreSettings)
+    reports_gradients: bool = False
+    shards: ShardSettings = field(default_factory=ShardSettings)
     # Where a generator's module and its relative paths are looked up.
     folder: Path = field(default_factory=Path.cwd)
 
@@ -75,96 +115,68 @@ class Workload:
         return self.data.batches(rank, trainers, 0, self.last and max(self.last - self.first, 0))
 
 
-class Backend(ABC):
-    """Constructing one starts nothing, so that every file is checked before any role runs."""
+class StartingState(NamedTuple):
+    """`given` wins over the startup programs, and the checkpoint over both."""
 
-    # What a batch must hold, and the bound on each feed of ids.
-    feeds: Sequence[Value]
-    id_limits: Mapping[str, int]
-    # What a trainer runs, which shows the feeds that are labels.
-    main: Program
-    # The whole tensors that may be given a starting value, and the parameters among them.
-    stored: Mapping[str, Value]
-    parameter_names: Sequence[str] = ()
-    # What a checkpoint must hold, and the stored tensors that no step changes.
-    weights: Sequence[Placement] = ()
-    constants: Collection[str] = ()
-    # They are in neither `stored`, `parameters` nor `state`: `with_store` reaches their rows.
-    hash_tables: Sequence[Placement] = ()
-    # What the checkpoint beside the program holds of them, for those that --init lacks.
-    saved_rows: Sequence[SavedRows] = ()
-    # The parameters that never leave their trainers.
-    private: Sequence[str] = ()
-    # Whose of them `parameters` has given.
-    client: int | None = None
-    trainers: Sequence[str] = ("trainer",)
-    # Where each role is started by hand: the job's other trainers, and whether this one saves.
-    trainers_elsewhere, saves = 0, True
-    # Whether the trainers' steps make one update together.
-    lockstep = True
-    # Where trainers work in rounds: their length. Checkpoints fall between them.
-    round_steps: int | None = None
-    # Set by the driver: `run` is to end as soon as a checkpoint can be written.
-    is_stopping = False
-    emulated = False
-    seeding = Seeds
-    notes: Sequence[str] = ()
-    warnings: Sequence[str] = ()
+    given: Mapping[str, Array]
+    checkpoint: Checkpoint | None = None
 
-    def open_data(self, names: Sequence[str], size: int, options: ReadingOptions) -> BatchSource:
-        """What `--data` or `--eval-data` names, in batches of that size."""
-        return open_data(names, self.feeds, size, self.id_limits, options, self.main)
 
-    @abstractmethod
-    def start(
-        self, workload: Workload, given: Mapping[str, Array], checkpoint: Checkpoint | None = None
-    ) -> None:
-        """Starts the roles. `given` wins over their startup programs, the checkpoint over it."""
+class Step(NamedTuple):
+    """What one trainer made of one batch."""
 
-    @abstractmethod
-    def run(self, until: int | None) -> Iterator[list[Step]]:
-        """The steps of each update, until every trainer has reached `until` or its data's end."""
+    rank: int
+    loss: float
+    scale: float | None = None
+    skipped: bool = False
+    gradients: Gradients = {}  # noqa: RUF012
+    samples: int = 0
+    # For each of the program's scorings that may have an AUC.
+    scores: tuple[ClassScores | None, ...] = ()
+    # The feed for whose NaN or infinity the batch was not run.
+    bad_feed: str | None = None
 
-    def settle(self) -> None:  # noqa: B027
-        """Merges what trainers keep to themselves between runs, before it is written anywhere."""
 
-    def evaluate(self, data: Batches) -> Iterator[Step | Mark]:
-        """Between runs, scores each batch of `data` in test mode, and changes nothing.
+def describe_split(split: Split, device: str) -> Job:
+    """The job of a split whose trainers each run whole main programs."""
+    plan, mains = split.plan, split.mains()
+    hash_tables = hash_tables_of(plan.parameters)
+    pushed = {name for task in plan.tasks for name in task.pushes}
+    return Job(
+        main=mains[0],
+        inputs=Inputs(
+            feeds=with_sources(list(split.feeds().values()), hash_tables),
+            id_limits=_id_limits(split),
+        ),
+        tensors=StoredTensors(
+            stored=_whole_tensors(split),
+            parameter_names=[*(p.name for p in plan.parameters), *split.on_trainers()],
+            weights=plan.parameters,
+            constants=set.intersection(*map(constants, mains)) - pushed,
+            hash_tables=hash_tables,
+        ),
+        trainers=plan.roles[0].processes(),
+        lockstep=plan.mode == "sync",
+        emulated=is_emulated(device, *mains),
+        seeding=HashedSeeds,
+    )
 
-        Each trainer ends with its mark.
-        """
-        raise NotImplementedError
 
-    @abstractmethod
-    def parameters(self) -> Iterator[tuple[str, Array]]:
-        """Each one whole, and in fp32."""
+def _whole_tensors(split: Split) -> dict[str, Value]:
+    """Every stored tensor but the hash tables', with its shape in the original program."""
+    programs = split.startups()
+    found = {name: value for program in programs for name, value in program.persistables().items()}
+    for parameter in arrays_of(split.plan.parameters):
+        for name in (parameter.name, *parameter.state):
+            found[name] = Value(Cell(name, True), found[name].dtype, parameter.shape)
+    return found
 
-    def state(self) -> Iterator[tuple[str, Array]]:
-        """Likewise every stored tensor that can be read."""
-        return self.parameters()
 
-    def with_store(
-        self, table: str, server: int, action: Callable[[HashStore], _Answer]
-    ) -> _Answer:
-        """Between runs, has the role that is this server do that to its share of a hash table."""
-        raise NotImplementedError
-
-    def write_pieces(self, folder: Path) -> None:
-        """Has each role write its part of a checkpoint there, with `pieces.write_pieces`."""
-        raise NotImplementedError
-
-    def marks(self) -> Sequence[Mark]:
-        """How far each trainer has read, after `run`."""
-        raise NotImplementedError
-
-    def loss_scale(self) -> float | None:
-        return None
-
-    def details(self) -> Details:
-        return {}
-
-    def finish(self) -> None:  # noqa: B027
-        """Waits for the roles that leave by themselves."""
-
-    def stop(self) -> None:  # noqa: B027 - not every back end has roles
-        """Ends the roles. They may be started again."""
+def _id_limits(split: Split) -> dict[str, int]:
+    """For each feed of ids, the height of the smallest table in which it is looked up."""
+    tables, limits = tables_of(arrays_of(split.plan.parameters)), dict[str, int]()
+    for task, main in zip(split.plan.tasks, split.mains(), strict=True):
+        on_servers = ((k.ids, tables[k.table].height) for k in task.lookups if k.table in tables)
+        for name, limit in (*id_limits(main).items(), *on_servers):
+            limits[name] = min(limit, limits.get(name, limit))
+    return limits

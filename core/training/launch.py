@@ -1,67 +1,118 @@
-"""Gives the driver the back end that a folder was converted for. Runs in a child."""
+"""From a converted folder to a running job: chooses its strategy and its host. Runs in a child."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
 from ..analysis.graph import AFTER_MINIMIZE
 from ..errors import InputError
 from ..formats.folders import is_split
+from ..partition.cut.cut_split import CutSplit
 from ..partition.federated.federated_split import FederatedSplit
 from ..partition.fleet.fleet_split import FleetSplit
 from ..partition.split import Split
 from ..partition.split_folder import read_split
 from ..progress import Progress
 from .driver import Driver
+from .hosts.host import Host
+from .hosts.ray_actors import RayHost, connected
+from .hosts.ray_resources import demands_of
+from .job import Job, StartingState, Workload, describe_split
 from .model_files import load_model
 from .options import TrainOptions
 from .result import TrainResult
 from .roles.standalone import StandaloneTrainer
-from .strategies.one_process import LocalBackend
+from .strategies.asynchronous import AsyncStrategy
+from .strategies.federated.averaging import FederatedAveraging, Participation, describe_federation
+from .strategies.geo import GeoStrategy
+from .strategies.one_process import OneProcessStrategy, describe_unsplit
+from .strategies.pipeline.pipeline_strategy import PipelineStrategy, describe_pipeline
+from .strategies.row_cache import CacheStrategy
+from .strategies.strategy import Deployment, Strategy
+from .strategies.sync import SyncStrategy
 from .tuning import choose_matmul_kernels
 
+_Start = Callable[[Workload, StartingState], Strategy]
+
+_BY_MODE = {"sync": SyncStrategy, "async": AsyncStrategy, "geo": GeoStrategy}
 _OF_RAY, _OF_FLEET = ("address", "max_restarts", "resources"), ("launch_barrier", "timeout")
 _OF_FEDERATION = ("client", "clients_per_round")
 
 
-def launch(folder: Path, options: TrainOptions, progress: Progress) -> TrainResult:
+def launch(
+    folder: Path, options: TrainOptions, progress: Progress, host: Host | None = None
+) -> TrainResult:
+    """A split's roles run on `host`: by default, on Ray."""
     choose_matmul_kernels()
     split = read_split(folder) if is_split(folder) else None
+    _check_options(folder, split, options)
+    if split is None:
+        return _in_one_process(folder, options, progress).run()
+    if isinstance(split, FleetSplit):
+        # Imported on demand, since it loads only on Unix.
+        from .fleet.fleet_strategy import train_on_fleet
+
+        return train_on_fleet(split, options, progress)
+    if host:
+        return _on_host(split, host, options, progress).run()
+    demands = demands_of(split.plan, options.device, options.resources or ())
+    driver = _on_host(split, RayHost(options.address, demands), options, progress)
+    with connected(options.address, demands):
+        return driver.run()
+
+
+def _in_one_process(folder: Path, options: TrainOptions, progress: Progress) -> Driver:
+    model = load_model(folder)
+    if not model.graph.trains:
+        cause = f"{model.path} computes gradients, but has no optimizer to apply them."
+        raise InputError(cause, AFTER_MINIMIZE)
+    trainer = StandaloneTrainer(model, options.device)
+
+    def running(workload: Workload, state: StartingState) -> nullcontext[Strategy]:
+        return nullcontext(OneProcessStrategy(trainer, workload, state))
+
+    return Driver(describe_unsplit(trainer), running, options, progress)
+
+
+def _on_host(split: Split, host: Host, options: TrainOptions, progress: Progress) -> Driver:
+    job, start = _strategy_for(split, host, options)
+
+    @contextmanager
+    def running(workload: Workload, state: StartingState) -> Iterator[Strategy]:
+        try:
+            yield start(workload, state)
+        finally:
+            host.stop()
+
+    return Driver(job, running, options, progress)
+
+
+def _strategy_for(split: Split, host: Host, options: TrainOptions) -> tuple[Job, _Start]:
+    """The one place that knows every mode."""
+    if isinstance(split, CutSplit):
+        job = describe_pipeline(split, options.device, options.id_column)
+        return job, partial(PipelineStrategy, Deployment(job, split, host))
+    if isinstance(split, FederatedSplit):
+        job = describe_federation(split, options.device)
+        size = options.clients_per_round or split.plan.federation.clients_per_round
+        drawn = Participation(options.seed, size, options.client).checked(split.plan.trainers)
+        return job, partial(FederatedAveraging, Deployment(job, split, host), participation=drawn)
+    job = describe_split(split, options.device)
+    kind = CacheStrategy if split.plan.cache else _BY_MODE[split.plan.mode]
+    return job, partial(kind, Deployment(job, split, host))
+
+
+def _check_options(folder: Path, split: Split | None, options: TrainOptions) -> None:
     if options.id_column and not (split and split.plan.roles[0].kind == "party"):
         cause = f"--id-column lines up the rows of parties, and {folder} has none."
         raise InputError(cause, "Leave the option out.")
     if not isinstance(split, FederatedSplit) and (flag := options.among(*_OF_FEDERATION)):
         cause = f"{flag} is for a federated split, and {folder} holds none."
         raise InputError(cause, "Leave the option out, or convert with --mode federated.")
-    if not split:
-        return _in_one_process(folder, options, progress)
-    # A split's back end is imported on demand: it is large, and some of it loads only on Unix.
-    if isinstance(split, FleetSplit):
-        from .fleet.fleet_strategy import train_on_fleet
-
-        return train_on_fleet(split, options, progress)
-    if options.among(*_OF_FLEET):
-        cause = f"--no-launch-barrier and --timeout are for fleet, and {folder} is split for Ray."
-        raise InputError(cause, "Leave them out.")
-    return _on_ray(split, options, progress)
-
-
-def _in_one_process(folder: Path, options: TrainOptions, progress: Progress) -> TrainResult:
-    if flag := options.among(*_OF_RAY, *_OF_FLEET):
+    if split is None and (flag := options.among(*_OF_RAY, *_OF_FLEET)):
         remedy = "Leave the option out, or convert with --servers."
         raise InputError(f"{flag} is for a split, and {folder} holds none.", remedy)
-    model = load_model(folder)
-    if not model.graph.trains:
-        cause = f"{model.path} computes gradients, but has no optimizer to apply them."
-        raise InputError(cause, AFTER_MINIMIZE)
-    return Driver(LocalBackend(StandaloneTrainer(model, options.device)), options, progress).run()
-
-
-def _on_ray(split: Split, options: TrainOptions, progress: Progress) -> TrainResult:
-    from .hosts.ray_actors import RayHost, connected
-    from .hosts.ray_resources import demands_of
-    from .strategies.choice import split_backend
-
-    demands = demands_of(split.plan, options.device, options.resources or ())
-    backend = split_backend(split, RayHost(options.address, demands), options)
-    driver = Driver(backend, options, progress)
-    with connected(options.address, demands):
-        return driver.run()
+    if not isinstance(split, FleetSplit) and options.among(*_OF_FLEET):
+        cause = f"--no-launch-barrier and --timeout are for fleet, and {folder} is split for Ray."
+        raise InputError(cause, "Leave them out.")

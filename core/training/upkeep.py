@@ -11,8 +11,8 @@ from ..formats.streamed import Streamed
 from ..formats.tensors import Array
 from ..partition.plan import Placement
 from ..tables.eviction import Ageing
-from ..tables.hash_shard import HashStore
-from ..tables.sharded import ShardedTable, StoreHost
+from ..tables.hash_shard import HashShard
+from ..tables.sharded import ShardedTable
 from .options import TrainOptions
 from .result import TableCounts
 
@@ -20,16 +20,17 @@ _AGEING = ("show_click_decay", "evict_below", "evict_after_days")
 
 
 class Upkeep:
-    def __init__(self, host: StoreHost, tables: Sequence[Placement], options: TrainOptions) -> None:
-        self._tables, self._options = [ShardedTable(table, host) for table in tables], options
-        self._host, self._ages = host, bool(options.among(*_AGEING))
+    def __init__(self, tables: Sequence[Placement], options: TrainOptions) -> None:
+        self._placements, self._options = tables, options
+        self._tables: Sequence[ShardedTable] = ()
+        self._ages = bool(options.among(*_AGEING))
         self._evicted = dict.fromkeys((table.name for table in tables), 0)
         if not tables and (flag := options.among("table_dir", "save_delta", *_AGEING)):
             cause = f"{flag} is for hash tables, and the program has none."
             raise InputError(cause, "Convert with --hash-tables, and not for --runtime fleet.")
 
     def warnings(self, rows: Sequence[SavedRows]) -> Iterator[str]:
-        for table in (each.placement for each in self._tables):
+        for table in self._placements:
             assert table.hashing
             if self._options.table_dir and not table.hashing.is_by_row:
                 yield (
@@ -43,11 +44,12 @@ class Upkeep:
                     "rows by this run alone"
                 )
 
-    def fill(self, rows: Sequence[SavedRows]) -> None:
+    def fill(self, tables: Sequence[ShardedTable], rows: Sequence[SavedRows]) -> None:
         """After the roles have started."""
-        load_rows(self._host, [table.placement for table in self._tables], rows)
+        self._tables = tables
+        load_rows(tables, rows)
         for table in self._tables if self._ages else ():
-            table.each(HashStore.save_counts)
+            table.each(HashShard.save_counts)
 
     def end_day(self) -> None:
         options = self._options
@@ -55,11 +57,11 @@ class Upkeep:
             options.show_click_decay or 1.0, options.evict_below, options.evict_after_days
         )
         for table in self._tables:
-            self._evicted[table.name] = sum(table.each(partial(HashStore.end_day, ageing=ageing)))
+            self._evicted[table.name] = sum(table.each(partial(HashShard.end_day, ageing=ageing)))
 
     def note_save(self) -> None:
         for table in self._tables if self._options.save or self._options.save_delta else ():
-            table.each(HashStore.note_save)
+            table.each(HashShard.note_save)
 
     def saved(self, path: Path, is_delta: bool) -> Iterator[tuple[str, Array | Streamed]]:
         for table in self._tables:
@@ -76,6 +78,6 @@ class Upkeep:
         return found
 
 
-def _waiting(store: HashStore) -> int:
+def _waiting(store: HashShard) -> int:
     store.waiting.sweep()
-    return len(store.waiting.ledger)
+    return len(store.waiting.usage)

@@ -3,16 +3,10 @@
 import numpy as np
 
 from ampify import core
-from ampify.core.formats.folders import is_split
-from ampify.core.partition.split_folder import read_split
 from ampify.core.progress import Progress
-from ampify.core.training.driver import Driver
 from ampify.core.training.hosts.host import OneProcess
-from ampify.core.training.model_files import load_model
+from ampify.core.training.launch import launch
 from ampify.core.training.options import TrainOptions
-from ampify.core.training.roles.standalone import StandaloneTrainer
-from ampify.core.training.strategies.choice import split_backend
-from ampify.core.training.strategies.one_process import LocalBackend
 
 from .paths import ROOT, SAMPLES, SUFFIX, training_programs
 
@@ -47,12 +41,7 @@ def train_here(folder, host=None, **options):
     """The result, and the saved parameters."""
     saved = folder.with_suffix(".npz")
     settings = {"data": str(DATA), "batch_size": 32, "steps": 20, "save": saved} | options
-    settings = TrainOptions(**settings)
-    if is_split(folder):
-        backend = split_backend(read_split(folder), host or OneProcess(), settings)
-    else:
-        backend = LocalBackend(StandaloneTrainer(load_model(folder)))
-    return Driver(backend, settings, Progress()).run(), load(saved)
+    return launch(folder, TrainOptions(**settings), Progress(), host or OneProcess()), load(saved)
 
 
 def load(path):

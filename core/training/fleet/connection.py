@@ -18,7 +18,8 @@ from ...ir.model import Program, Value
 from ...partition.fleet import remote_ops
 from ...partition.fleet.fleet_plan import FleetPlan, FleetTable, host_and_port
 from ...partition.fleet.table_config import MOST_MESSAGE_BYTES, table_config
-from ...tables.table import Push, Tensors, tables_of
+from ...tables.table import Tensors, tables_of
+from ..roles.pushes import Push
 
 _BUFFER = "ampify.buffer"
 _IDS = "ampify.buffer.ids"
@@ -55,7 +56,7 @@ class FleetClient:
 
     def __init__(self, plan: FleetPlan, endpoints: Sequence[str], rank: int, session: Session):
         core = load_paddle().base.core
-        self._session, self._tables = session, tables_of(plan)
+        self._session, self._tables = session, tables_of(plan.parameters)
         self._numbers = {table.name: table.id for table in plan.tables}
         self._fleet = core.DistFleetWrapper()
         config, hosts = table_config(plan), paddle_hosts(endpoints)

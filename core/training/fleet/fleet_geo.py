@@ -12,7 +12,13 @@ from ...ir.edit import copy_program
 from ...ir.model import Block, Cell, Op, Program, Value
 from ...partition.fleet.fleet_plan import FleetPlan, FleetTable
 from ...partition.fleet.remote_ops import LOOKUP, PUSH, SEND
-from ...tables.table import Push, RowCache, TableClient, Tensors, tables_of
+from ...tables.replica import Replica
+from ...tables.table import Tensors, tables_of
+from ..roles.client import ParameterClient
+from ..roles.pushes import Push
+
+# The state that a replica keeps beside each row.
+_GRADIENT_SUM = "@gradient_sum"
 
 
 class Intercepted:
@@ -26,7 +32,7 @@ class Intercepted:
         self._session = session
         self._pieces = _pieces(copy_program(program), {plan.loss, *kept})
 
-    def run(self, tables: TableClient) -> Array:
+    def run(self, tables: ParameterClient) -> Array:
         """Returns the loss. The feeds must be in the session."""
         for piece in self._pieces:
             if isinstance(piece, Program):
@@ -37,7 +43,7 @@ class Intercepted:
         loss: Array = self._session.get(self._plan.loss)
         return loss
 
-    def _answer(self, op: Op, tables: TableClient) -> None:
+    def _answer(self, op: Op, tables: ParameterClient) -> None:
         table = self._plan.tables[op.attrs["table_id"]]
         if op.kind == SEND:
             gradient = np.concatenate([array.ravel() for array in self._read(op, "x")])
@@ -82,40 +88,48 @@ def _pieces(program: Program, kept: Collection[str]) -> list[Program | Op]:
 class GeoCopy:
     """Applies SGD here. Its delta is the rate times the summed gradient, so `flush` sends that."""
 
-    def __init__(self, plan: FleetPlan, session: Session, servers: TableClient) -> None:
+    def __init__(self, plan: FleetPlan, session: Session, servers: ParameterClient) -> None:
         self._plan, self._session, self._servers = plan, session, servers
         self._by_name = {table.name: table for table in plan.tables}
-        self._forget()
+        self._drop_copy()
 
     def pull(self, ids: Mapping[str, Array], task: int = 0) -> Tensors:
         for name, own in ids.items():
-            if len(missing := self._caches[name].missing(own)):
-                self._caches[name].add(missing, self._servers.pull({name: missing})[name])
-        return {n: self._caches[n].rows[self._caches[n].find(own)] for n, own in ids.items()}
+            if len(missing := self._replicas[name].missing(own)):
+                self._replicas[name].add(missing, self._servers.pull({name: missing}))
+        return {name: self._replicas[name].pull(own) for name, own in ids.items()}
 
     def push(self, push: Push) -> None:
         for name, gradient in push.gradients.items():
-            if cache := self._caches.get(name):
-                slots = cache.find(push.ids[name])
-                np.subtract.at(cache.rows, slots, self._by_name[name].rule.rate * gradient)
-                np.add.at(cache.state, slots, gradient)
+            table = self._by_name[name]
+            if name in self._replicas:
+                ids, places = np.unique(push.ids[name], return_inverse=True)
+                tensors = self._replicas[name].read_rows(ids)
+                np.subtract.at(tensors[name], places, table.rule.rate * gradient)
+                np.add.at(tensors[_GRADIENT_SUM], places, gradient)
+                self._replicas[name].write_rows(ids, tensors, None)
             else:
-                self._dense[name] = self._dense.get(name, 0) + gradient
-                descend(self._session, self._by_name[name], gradient)
+                self._dense_sums[name] = self._dense_sums.get(name, 0) + gradient
+                descend(self._session, table, gradient)
 
     def flush(self) -> None:
-        """Pushes this trainer's share of the mean delta, and forgets its rows."""
-        ids = {name: own for name, cache in self._caches.items() if len(own := cache.ids())}
-        sums = self._dense | {n: self._caches[n].state for n in ids}
+        """Pushes this trainer's share of the mean delta, and drops its rows."""
+        sums, ids = self._dense_sums, {}
+        for name, replica in self._replicas.items():
+            changes = replica.take_changes()
+            if len(changes.ids):
+                ids[name], sums[name] = changes.ids, changes.tensors[_GRADIENT_SUM]
         share = 1 / self._plan.trainers
         self._servers.push(Push({name: share * total for name, total in sums.items()}, ids))
         self._servers.flush()
-        self._forget()
+        self._drop_copy()
 
-    def _forget(self) -> None:
-        # The summed gradients of the dense tables. A cached row's state is likewise.
-        self._dense: Tensors = {}
-        self._caches = {name: RowCache(table) for name, table in tables_of(self._plan).items()}
+    def _drop_copy(self) -> None:
+        self._dense_sums: Tensors = {}
+        self._replicas = {
+            name: Replica(table, [_GRADIENT_SUM], gives_deltas=False)
+            for name, table in tables_of(self._plan.parameters).items()
+        }
 
 
 def descend(session: Session, table: FleetTable, gradient: Array) -> None:

@@ -5,162 +5,217 @@ import re
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from functools import cached_property, partial
+from pathlib import Path
 
 from ...checkpoint.init_files import read_inits
-from ...checkpoint.loading import Checkpoint
 from ...data.batches import needed_feeds
 from ...data.position import Mark
-from ...errors import RunError
+from ...errors import InputError, RunError
 from ...execution.session import load_paddle
+from ...execution.stopping import stop_request
 from ...formats.tensors import Array
 from ...partition.fleet.fleet_split import FleetSplit
 from ...partition.fleet.server_rules import refusal
 from ...partition.unsplitting import joined_main
 from ...progress import Progress
 from ..driver import Driver
-from ..job import Backend, Batches, Step, Workload
+from ..job import Batches, Inputs, Job, StartingState, Step, StoredTensors, Workload
 from ..options import TrainOptions
 from ..result import Details, TrainResult
 from ..roles.evaluator import Evaluator, ScoreFetcher
 from ..seeds import Seeds
+from ..strategies.strategy import IsStopping, Strategy, Summary
 from . import network
 from .environment import NamedRole, named_role
 from .fleet_server import serve
-from .fleet_trainer import Worker
+from .fleet_trainer import FleetTrainer
 from .processes import Group, Saved
 from .starting_values import whole_parameters
 
 
 def train_on_fleet(split: FleetSplit, options: TrainOptions, progress: Progress) -> TrainResult:
     if flag := options.among("checkpoint", "address"):
-        raise refusal(f"train with {flag}", "that is a feature of the Ray runtime")
+        raise _ray_only(flag)
     if options.eval_every:
         why = "its trainers run to their end once started; --eval-data alone evaluates there"
         raise refusal("train with --eval-every", why)
     if options.device != "cpu":
         raise refusal("train on a GPU", "its trainers exchange tensors in the CPU's memory")
     role = named_role(os.environ, split.plan)
-    backend = FleetBackend(split, options, role)
     if role and role.is_server:
-        backend.serve_alone(role)
-        return TrainResult(losses=[], details=backend.details())
-    return Driver(backend, options, progress).run()
+        _serve_alone(split, options, role)
+        return TrainResult(losses=[], details=_details(split, role))
+    job = _describe(split, role)
+
+    @contextmanager
+    def running(workload: Workload, start: StartingState) -> Iterator[Strategy]:
+        with closing(Group()) as group:
+            yield FleetStrategy(job, split, options, role, group, workload, start.given)
+            # The trainers leave by themselves, and the first stops the servers.
+            while not (group.ended.issuperset(job.trainers) or stop_request.is_made):
+                group.poll()
+
+    return Driver(job, running, options, progress).run()
 
 
-class FleetBackend(Backend):
+def _describe(split: FleetSplit, role: NamedRole | None) -> Job:
+    ranks = _ranks(split, role)
+    return Job(
+        main=split.main,
+        inputs=Inputs(feeds=needed_feeds(split.main), id_limits={}),
+        tensors=StoredTensors(stored=whole_parameters(split), parameter_names=[*split.plan.shapes]),
+        trainers=[f"trainer {rank}" for rank in ranks],
+        trainers_elsewhere=split.plan.trainers - len(ranks),
+        saves=0 in ranks,
+        lockstep=False,
+    )
+
+
+def _ranks(split: FleetSplit, role: NamedRole | None) -> Sequence[int]:
+    return [role.index] if role else range(split.plan.trainers)
+
+
+class FleetRoles:
+    """The parameters come once, at the end, when trainer 0 hands them over."""
+
+    hash_tables = ()
+
+    def __init__(self, group: Group, first_trainer: str, is_read_twice: bool) -> None:
+        self._group, self._first_trainer, self._is_read_twice = group, first_trainer, is_read_twice
+
+    def parameters(self) -> Iterator[tuple[str, Array]]:
+        return iter(self._kept) if self._is_read_twice else self._handed_over()
+
+    def save(self, folder: Path) -> None:
+        raise _ray_only("--checkpoint")
+
+    def loss_scale(self) -> None:
+        return None
+
+    def client(self) -> None:
+        return None
+
+    @cached_property
+    def _kept(self) -> list[tuple[str, Array]]:
+        return list(self._handed_over())
+
+    def _handed_over(self) -> Iterator[tuple[str, Array]]:
+        while isinstance(news := self._group.receive(self._first_trainer)[1], Saved):
+            yield news
+
+
+class FleetStrategy:
     """The trainers keep step among themselves, and run to their end once they have started."""
 
-    lockstep = False
-
-    def __init__(self, split: FleetSplit, options: TrainOptions, role: NamedRole | None) -> None:
-        self._split, self._options, self._role, self._group = split, options, role, Group()
-        self.trainers_elsewhere = split.plan.trainers - 1 if role else 0
-        self._ranks = [role.index] if role else range(split.plan.trainers)
-        self.trainers = [f"trainer {rank}" for rank in self._ranks]
-        self.main, self.feeds, self.id_limits = split.main, needed_feeds(split.main), {}
-        self._marks: list[Mark] = []
-        self.stored, self.parameter_names = whole_parameters(split), list(split.plan.shapes)
-        self.saves = self._ranks[0] == 0
-        if (options.save or options.eval_data) and not self.saves:
-            self.notes = ["trainer 0 writes --save and reads --eval-data, and this one does not"]
-
-    def start(
-        self, workload: Workload, given: Mapping[str, Array], checkpoint: Checkpoint | None = None
+    def __init__(
+        self,
+        job: Job,
+        split: FleetSplit,
+        options: TrainOptions,
+        role: NamedRole | None,
+        group: Group,
+        workload: Workload,
+        given: Mapping[str, Array],
     ) -> None:
+        self._job, self._split, self._options = job, split, options
+        self._role, self._group = role, group
+        self._marks: list[Mark] = []
+        self.roles = FleetRoles(group, job.trainers[0], is_read_twice=bool(options.eval_data))
         _require_servers()
-        if self._role:
-            endpoints = tuple(map(network.resolved, self._role.endpoints))
+        if role:
+            endpoints = tuple(map(network.resolved, role.endpoints))
         else:
-            endpoints = network.free_endpoints(self._split.plan.servers)
-            self._start_servers(range(len(endpoints)), endpoints, given, workload.seeds)
-            for name in self._group.ended:
+            endpoints = network.free_endpoints(split.plan.servers)
+            _start_servers(group, split, range(len(endpoints)), endpoints, given, workload.seeds)
+            for name in group.ended:
                 raise RunError(f"{name} stopped as it started.", "Set AMPIFY_DEBUG=1 to see why.")
-        for name, rank in zip(self.trainers, self._ranks, strict=True):
-            worker = Worker(self._split, self._options, workload, endpoints, rank)
-            self._group.start(name, partial(worker.work, given))
-        for name in self.trainers:
-            self._group.receive(name)
+        for name, rank in zip(job.trainers, _ranks(split, role), strict=True):
+            trainer = FleetTrainer(split, options, workload, endpoints, rank)
+            group.start(name, partial(trainer.work, given))
+        for name in job.trainers:
+            group.receive(name)
 
-    def run(self, until: int | None) -> Iterator[list[Step]]:
-        running = list(self.trainers)
+    def run(self, until: int | None, is_stopping: IsStopping) -> Iterator[list[Step]]:
+        running = list(self._job.trainers)
         while running:
             name, news = self._group.receive(*running)
             if isinstance(news, Step):
-                yield [news._replace(rank=self.trainers.index(name))]
-            else:
-                running.remove(name)
-                self._marks += [news] if isinstance(news, Mark) else []
+                yield [news._replace(rank=self._job.trainers.index(name))]
+                continue
+            running.remove(name)
+            if isinstance(news, Mark):
+                self._marks.append(news)
 
-    def marks(self) -> list[Mark]:
-        return self._marks
+    def settle(self) -> None:
+        """Each trainer has merged its own copy before it reports its end."""
 
     def evaluate(self, data: Batches) -> Iterator[Step | Mark]:
-        """Only at the end, and in this process, from the parameters that trainer 0 hands over."""
+        """Only at the end, and in this process."""
         main = joined_main(self._split)
         loss = next(value for value in main.values() if value.name == self._split.plan.loss)
         evaluator = Evaluator(main, loss, ScoreFetcher(main, self._options.score_names))
-        evaluator.session.update(self._final)
+        evaluator.session.update(self.roles.parameters())
         batches = data.batches(0, 1, 0, None)
         yield from (evaluator.step(0, batch) for batch in batches)
         yield batches.mark
 
-    def parameters(self) -> Iterator[tuple[str, Array]]:
-        return iter(self._final) if self._options.eval_data else self._handed_over()
+    def marks(self) -> list[Mark]:
+        return self._marks
 
-    @cached_property
-    def _final(self) -> list[tuple[str, Array]]:
-        return list(self._handed_over())
+    def summary(self) -> Summary:
+        notes = []
+        if (self._options.save or self._options.eval_data) and not self._job.saves:
+            notes.append("trainer 0 writes --save and reads --eval-data, and this one does not")
+        return Summary(_details(self._split, self._role), notes)
 
-    def _handed_over(self) -> Iterator[tuple[str, Array]]:
-        while isinstance(news := self._group.receive(self.trainers[0])[1], Saved):
-            yield news
 
-    def details(self) -> Details:
-        plan, role = self._split.plan, self._role
-        name = f"{'server' if role.is_server else 'trainer'} {role.index}" if role else None
-        return Details(
-            runtime="fleet", mode=plan.mode, servers=plan.servers, trainers=plan.trainers, role=name
-        )
+def _details(split: FleetSplit, role: NamedRole | None) -> Details:
+    plan = split.plan
+    name = f"{'server' if role.is_server else 'trainer'} {role.index}" if role else None
+    return Details(
+        runtime="fleet", mode=plan.mode, servers=plan.servers, trainers=plan.trainers, role=name
+    )
 
-    def finish(self) -> None:
-        while not self._group.ended.issuperset(self.trainers):
-            self._group.poll()
 
-    def stop(self) -> None:
-        self._group.stop()
+def _serve_alone(split: FleetSplit, options: TrainOptions, role: NamedRole) -> None:
+    """Ends when a trainer stops the servers, or when none has been connected for too long."""
+    given = read_inits(options.init, whole_parameters(split)).given
+    _require_servers()
+    endpoints = tuple(map(network.resolved, role.endpoints))
+    with closing(Group()) as group:
+        _start_servers(group, split, [role.index], endpoints, given, Seeds(options.seed))
+        expects_trainers, since = options.launch_barrier, time.monotonic()
+        while not group.ended:
+            group.poll()
+            if network.has_clients(endpoints[role.index]):
+                expects_trainers, since = True, time.monotonic()
+            elif expects_trainers and time.monotonic() - since > options.timeout:
+                raise RunError(
+                    f"server {role.index} has had no trainer for {options.timeout:g} s.",
+                    "Check that the trainers are running, or allow them longer with --timeout.",
+                )
 
-    def serve_alone(self, role: NamedRole) -> None:
-        """Ends when a trainer stops the servers, or when none has been connected for too long."""
-        options, group = self._options, self._group
-        given = read_inits(options.init, self.stored).given
-        _require_servers()
-        endpoints = tuple(map(network.resolved, role.endpoints))
-        try:
-            self._start_servers([role.index], endpoints, given, Seeds(options.seed))
-            expects, since = options.launch_barrier, time.monotonic()
-            while not group.ended:
-                group.poll()
-                if network.has_clients(endpoints[role.index]):
-                    expects, since = True, time.monotonic()
-                elif expects and time.monotonic() - since > options.timeout:
-                    raise RunError(
-                        f"server {role.index} has had no trainer for {options.timeout:g} s.",
-                        "Check that the trainers are running, or allow them longer with --timeout.",
-                    )
-        finally:
-            self.stop()
 
-    def _start_servers(
-        self, own: Sequence[int], endpoints: Sequence[str], given: Mapping[str, Array], seeds: Seeds
-    ) -> None:
-        """Waits as long as they live, since a large table takes minutes to load."""
-        for index in own:
-            work = partial(serve, self._split, index, endpoints, given, seeds)
-            self._group.start(f"server {index}", work)
-        for index in own:
-            while not (network.is_listening(endpoints[index]) or self._group.ended):
-                self._group.poll(0.02)
+def _start_servers(
+    group: Group,
+    split: FleetSplit,
+    own: Sequence[int],
+    endpoints: Sequence[str],
+    given: Mapping[str, Array],
+    seeds: Seeds,
+) -> None:
+    """Waits as long as they live, since a large table takes minutes to load."""
+    for index in own:
+        group.start(f"server {index}", partial(serve, split, index, endpoints, given, seeds))
+    for index in own:
+        while not (network.is_listening(endpoints[index]) or group.ended):
+            group.poll(0.02)
+
+
+def _ray_only(flag: str) -> InputError:
+    return refusal(f"train with {flag}", "that is a feature of the Ray runtime")
 
 
 def _require_servers() -> None:

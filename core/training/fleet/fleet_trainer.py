@@ -28,7 +28,7 @@ from .starting_values import started_session
 _VALUES_AT_ONCE = 2**20
 
 
-class Worker:
+class FleetTrainer:
     """It is made by the launcher, and works in a process of its own."""
 
     def __init__(
@@ -41,7 +41,7 @@ class Worker:
     ) -> None:
         self._split, self._options, self._workload = split, options, workload
         self._plan, self._main, self._endpoints = split.plan, split.main, endpoints
-        self._rank, self._tables = rank, tables_of(split.plan)
+        self._rank, self._tables = rank, tables_of(split.plan.parameters)
         lookups = (op for op in self._main.body.ops if op.kind == LOOKUP)
         self._ids = [
             (self._tables[split.plan.tables[op.attrs["table_id"]].name], ids)
@@ -166,7 +166,8 @@ class Worker:
             )
 
     def _whole(self, table: Table) -> Array:
-        whole, name = table.zeros(table.id_limit), table.placement.name
-        for ids in table.all_ids(_VALUES_AT_ONCE):
-            whole[ids] = self._client.pull({name: ids})[name]
+        whole, count = table.zeros(table.height), max(_VALUES_AT_ONCE // table.width, 1)
+        for start in range(0, table.height, count):
+            ids = np.arange(start, min(start + count, table.height))
+            whole[ids] = self._client.pull({table.name: ids})[table.name]
         return whole

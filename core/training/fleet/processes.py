@@ -115,6 +115,6 @@ class Group:
             else:
                 self._inbox.append((process.name, news))
 
-    def stop(self) -> None:
+    def close(self) -> None:
         while self._processes:
             self._processes.pop().stop()

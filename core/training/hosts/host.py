@@ -1,19 +1,27 @@
-"""How roles call each other, wherever they run, and the host that keeps them in this process."""
+"""What a host does for roles, how they are called, and the host that keeps them in this process."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
 
+from ...errors import RunError
+
 Arguments = ParamSpec("Arguments")
-_Method = TypeVar("_Method", bound=Callable[..., object])
 Answer = TypeVar("Answer")
 Hosted = TypeVar("Hosted")
+_Method = TypeVar("_Method", bound=Callable[..., object])
 _Answer = TypeVar("_Answer", covariant=True)
 _Hosted = TypeVar("_Hosted", covariant=True)
 
-
 EACH_STEP: set[Callable[..., object]] = set()
+
+
+class LostError(RunError):
+    """A role's process has died, or no longer answers."""
+
+    # The role's name, where that is known.
+    role: str | None = None
 
 
 class Call(Protocol[_Answer]):
@@ -22,6 +30,8 @@ class Call(Protocol[_Answer]):
 
 
 class Handle(Protocol[_Hosted]):
+    """The way to one role: `handle.call(Server.read, name, 0, 1)`."""
+
     def call(
         self,
         method: Callable[Concatenate[_Hosted, Arguments], Answer],
@@ -56,8 +66,8 @@ def each_step(method: _Method) -> _Method:
     return method
 
 
-def overriding(hosted: object, method: Callable[..., Answer]) -> Callable[..., Answer]:
-    """Bound to the role, whose class may have a method of its own in place of this one."""
+def bound(hosted: object, method: Callable[..., Answer]) -> Callable[..., Answer]:
+    """The method as the role's own class has it, or a plain function with the role first."""
     return partial(getattr(type(hosted), method.__name__, method), hosted)
 
 
@@ -65,9 +75,21 @@ def results(host: Host, calls: Sequence[Call[Answer]]) -> list[Answer]:
     """Waits for all the calls, but raises as soon as one fails."""
     answers, waiting = {}, list(calls)
     while waiting:
-        waiting.remove(call := host.first(waiting))
+        call = host.first(waiting)
+        waiting.remove(call)
         answers[call] = call.result()
     return [answers[call] for call in calls]
+
+
+def ask_all(
+    host: Host,
+    roles: Sequence[Handle[Hosted]],
+    method: Callable[Concatenate[Hosted, Arguments], Answer],
+    *args: Arguments.args,
+    **kwargs: Arguments.kwargs,
+) -> list[Answer]:
+    """Calls the roles side by side, and waits for their answers."""
+    return results(host, [role.call(method, *args, **kwargs) for role in roles])
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,10 +102,12 @@ class Answered(Generic[Answer]):
 
 @dataclass(frozen=True)
 class Direct:
+    """The handle of a role in this process."""
+
     hosted: object
 
     def call(self, method: Callable[..., Answer], *args: Any, **kwargs: Any) -> Call[Answer]:
-        return Answered(overriding(self.hosted, method)(*args, **kwargs))
+        return Answered(bound(self.hosted, method)(*args, **kwargs))
 
 
 class OneProcess:

@@ -18,9 +18,8 @@ from urllib.parse import urlsplit
 from ...errors import AmpifyError, InputError, RunError
 from ...execution.child import die_with_parent
 from ...execution.failures import SEE_LOG, as_ampify_error
-from ..job import LostError
 from ..tuning import choose_matmul_kernels, role_environment
-from .host import EACH_STEP, Answer, Call, Handle, Hosted, overriding
+from .host import EACH_STEP, Answer, Call, Handle, Hosted, LostError, bound
 from .links import Endpoint, connect, listen
 from .ray_resources import Demands, actor_options, check_offered, local_resources
 
@@ -152,7 +151,7 @@ class _Actor:
         self.hosted = make()
 
     def forward(self, method: Callable[..., object], args: Any, kwargs: Any) -> object:
-        return overriding(self.hosted, method)(*args, **kwargs)
+        return bound(self.hosted, method)(*args, **kwargs)
 
     def endpoint(self, name: str) -> Endpoint:
         import ray

@@ -14,10 +14,11 @@ from ...data.readers.detection import binary_format
 from ...errors import InputError
 from ...progress import Advance
 from ...report.units import counted
-from ..job import Backend
+from ..job import Job
 from ..options import TrainOptions
 from ..result import Evaluation
 from ..roles.evaluator import ScoreFetcher
+from ..strategies.strategy import Strategy
 from .auc import Auc
 
 
@@ -37,15 +38,15 @@ def _task_name(scoring: Scoring) -> str:
 class EvalData:
     """The start of the data is checked on construction."""
 
-    def __init__(self, backend: Backend, options: TrainOptions) -> None:
-        self._backend, names = backend, options.eval_data or ()
+    def __init__(self, job: Job, options: TrainOptions) -> None:
+        names = options.eval_data or ()
         reading = replace(options, epochs=1, shuffle=False)
         if is_generator(names):
             reading = replace(reading, data_format=None, slots=(), max_bad_lines=0)
         elif options.data_format in ("npz", "parquet") or _is_binary(names):
             reading = replace(reading, data_format=None)  # it is the training data's
-        self._data = backend.open_data(names, options.batch_size, reading)
-        scorings = ScoreFetcher(backend.main, options.score_names).scorings
+        self._data = job.open_data(names, options.batch_size, reading)
+        scorings = ScoreFetcher(job.main, options.score_names).scorings
         self._names = [_task_name(scoring) for scoring in scorings]
         self._is_binary = bool(self._names)
         self.results: list[Evaluation] = []
@@ -53,10 +54,10 @@ class EvalData:
     def has(self, step: int) -> bool:
         return any(result["step"] == step for result in self.results[-1:])
 
-    def evaluate(self, step: int, advance: Advance) -> Evaluation:
+    def evaluate(self, strategy: Strategy, step: int, advance: Advance) -> Evaluation:
         aucs, marks = [Auc() for _ in self._names], []
         loss, samples = 0.0, 0
-        for news in self._backend.evaluate(self._data):
+        for news in strategy.evaluate(self._data):
             if isinstance(news, Mark):
                 marks.append(news)
                 continue

@@ -1,76 +1,116 @@
-"""A role's programs and stored tensors, and its part of a checkpoint."""
+"""What a role of a split stores: its programs, its tensors, its table shards.
 
-from collections.abc import Iterator, Mapping
-from copy import copy
+It is also the role's part of a checkpoint.
+"""
 
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from ...checkpoint.hash_tables import table_pieces
 from ...checkpoint.loading import Checkpoint
-from ...checkpoint.pieces import Piece
+from ...checkpoint.pieces import Piece, Saved
 from ...execution.session import Session
-from ...formats.programs import parse_program
+from ...formats.programs import parse_program, serialise_program
 from ...formats.tensors import Array
 from ...ir.model import Program
-from ...partition.plan import SplitPlan, server_role
+from ...partition.placement import Shard
+from ...partition.plan import Placement, SplitPlan, server_role
+from ...partition.split import Split
+from ...tables.hash_shard import HashShard, ShardSettings, open_hash_shards
+from ...tables.shard import DenseShard, TableShard
+from ...tables.table import Tensors, tables_of
+from ..job import Workload
 
 
-class Store:
-    """Programs come as bytes, so that a role needs no access to the converted folder."""
+@dataclass(frozen=True)
+class RolePrograms:
+    """As bytes, so that a role needs no access to the converted folder."""
+
+    plan: SplitPlan
+    role: str
+    files: Mapping[str, bytes]
+
+    @classmethod
+    def of(cls, split: Split, role: str) -> "RolePrograms":
+        names = split.plan.files(role)
+        return cls(split.plan, role, {n: serialise_program(split.programs[n]) for n in names})
+
+    def parse(self, stem: str, task: int) -> Program:
+        return parse_program(self.files[self.plan.file(self.role, stem, task)])
+
+
+class RoleState:
+    """One Paddle session, in which the role's program `startup` has run."""
 
     def __init__(
-        self,
-        plan: SplitPlan,
-        files: Mapping[str, bytes],
-        role: str,
-        seed: int,
-        prefix: str = "",
-        device: str = "cpu",
+        self, programs: RolePrograms, seed: int, startup: str = "startup", device: str = "cpu"
     ) -> None:
-        self._plan, self._files, self._role, self._prefix = plan, files, role, prefix
+        self._source = programs
         self._programs: dict[tuple[str, int], Program] = {}
-        self._shards = {
-            name: (shard, parameter.shape)
-            for parameter in plan.parameters
-            for shard in parameter.shards
-            if server_role(shard.server) == role
-            for name in (parameter.name, *parameter.state)
-        }
         self.session = Session(device)
-        startup = self.program("startup")
-        self.stored = startup.persistables()
-        if startup.body.ops:
+        program = programs.parse(startup, 0)
+        self.stored = program.persistables()
+        if program.body.ops:
             self.session.seed(seed)
-            self.session.run(startup)
+            self.session.run(program)
+        # By the tables' names. The hash shards are also among the shards.
+        self.shards: dict[str, TableShard] = {}
+        self.hash_shards: dict[str, HashShard] = {}
+        # For each tensor of which it has only some rows: those, and the whole one's shape.
+        self._parts: dict[str, tuple[Shard, tuple[int, ...]]] = {}
+
+    def hold(
+        self, parameters: Sequence[Placement], server: int, name: str, settings: ShardSettings
+    ) -> None:
+        """Makes it the holder of that server's shards. `name` tells its files from others'."""
+        own = [parameter for parameter in parameters if parameter.shard_on(server)]
+        self.hash_shards = open_hash_shards(parameters, server, name, settings)
+        for table in tables_of(own).values():
+            stored = [tensor for tensor in table.tensors if tensor in self.stored]
+            self.shards[table.name] = DenseShard(self.session, stored)
+        self.shards |= self.hash_shards
+        for parameter in own:
+            if shard := parameter.shard_on(server):
+                tensors = (parameter.name, *parameter.state)
+                self._parts |= dict.fromkeys(tensors, (shard, parameter.shape))
 
     def program(self, stem: str, task: int = 0) -> Program:
         if (stem, task) not in self._programs:
-            file = self._plan.file(self._role, self._prefix + stem, task)
-            self._programs[stem, task] = program = parse_program(self._files[file])
-            if stem != "startup":
-                self.session.keep_results(program)
+            self._programs[stem, task] = program = self._source.parse(stem, task)
+            self.session.keep_results(program)
         return self._programs[stem, task]
 
-    def under(self, prefix: str) -> "Store":
-        """The same tensors, with the role's programs that have this prefix."""
-        other = copy(self)
-        other._prefix, other._programs = prefix, {}
-        return other
+    def tensors(self) -> Tensors:
+        return {name: self.session.get(name) for name in self.stored}
 
-    def tensors(self) -> Iterator[tuple[str, Array]]:
-        return ((name, self.session.get(name)) for name in self.stored)
+    def load(self, tensors: Mapping[str, Array]) -> None:
+        """Takes those of the tensors that it stores."""
+        self.session.update({name: tensors[name] for name in tensors if name in self.stored})
 
-    def pieces(self, trainer: int | None = None) -> Iterator[Piece]:
-        """Its part of a checkpoint. `trainer` is the rank of a role that has copies of its own."""
+    def pieces(self, trainer: int | None = None) -> Iterator[Saved]:
+        """Its part of a checkpoint. `trainer` is the rank of a role whose copies are its own."""
         for name in self.stored:
-            if name in self._shards:
-                shard, shape = self._shards[name]
+            if name in self._parts and trainer is None:
+                shard, shape = self._parts[name]
                 yield Piece(name, self.session.view(name), shape[0] if shape else None, shard.rows)
             else:
                 yield Piece(name, self.session.get(name), trainer=trainer)
+        for piece in table_pieces(self.hash_shards):
+            yield piece._replace(trainer=trainer)
 
-    def restore(self, checkpoint: Checkpoint, trainer: int | None = None) -> None:
+    def restore_tensors(self, checkpoint: Checkpoint, trainer: int | None = None) -> None:
         """What the checkpoint lacks stays as it is."""
         for name in (name for name in self.stored if checkpoint.has(name, trainer)):
-            if name in self._shards:
-                checkpoint.fill(name, self.session.view(name), self._shards[name][0].rows)
+            if name in self._parts and trainer is None:
+                checkpoint.fill(name, self.session.view(name), self._parts[name][0].rows)
             else:
-                checkpoint.fill(name, own := self.session.get(name), trainer=trainer)
+                own = self.session.get(name)
+                checkpoint.fill(name, own, trainer=trainer)
                 self.session.set(name, own)
+
+
+def server_state(programs: RolePrograms, number: int, workload: Workload) -> RoleState:
+    """The state with which the server of that number starts."""
+    state = RoleState(programs, workload.seeds.role(number))
+    state.hold(programs.plan.parameters, number, server_role(number), workload.shards)
+    return state

@@ -1,262 +1,218 @@
-"""The running roles of a split for Ray, and what is done to all of them at once."""
+"""The running roles as the driver sees them: one model, wherever its parts are held."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Concatenate
+from typing import Protocol
 
 import numpy as np
 
-from ...checkpoint.loading import Checkpoint
 from ...checkpoint.parameter_files import mean_of_copies, with_fused
-from ...data.batches import id_limits
-from ...data.position import Mark
-from ...execution.emulation import is_emulated
-from ...formats.programs import serialise_program
 from ...formats.tensors import Array, numpy_dtype
-from ...ir.model import Cell, Value
-from ...partition.plan import TRAINER, Placement, server_role
+from ...ir.model import Value
+from ...partition.plan import Placement, server_role
 from ...partition.split import Split
-from ...passes.state import constants
-from ...tables.hash_shard import HashStore
-from ...tables.table import Tensors, tables_of
-from ...tables.tallies import with_sources
-from ..hosts.host import Answer, Arguments, Call, Handle, Host, Hosted, results
-from ..job import Backend, Batches, Step, Workload
+from ...tables.hash_shard import HashShard
+from ...tables.sharded import ShardedTable
+from ...tables.table import Tensors, arrays_of, hash_tables_of
+from ..hosts.host import Answer, Call, Handle, Host, ask_all, results
+from ..job import StartingState, Workload
 from ..result import Details
-from ..seeds import HashedSeeds
-from .client import summed
-from .server import Server, start_server
-from .trainer import Trainer, joined
+from .pushes import summed_norms
+from .role_state import RolePrograms, server_state
+from .server import Server
+from .trainer import Effort, Worker
 
-# Whole tensors move in pieces, so that no role holds more than its shard and one of these.
-_PIECE_ELEMENTS = 2**22
+# Whole tensors move in blocks, so that no role holds more than its shard and one of these.
+_BLOCK_ELEMENTS = 2**22
 
 
-class RayBackend(Backend):
-    """Given a task to verify, it runs just that one, in lockstep, and keeps the gradients."""
+class Roles(Protocol):
+    """Ask it only between runs."""
 
-    seeding = HashedSeeds
-
-    def __init__(self, split: Split, host: Host, device: str, verified: int | None = None) -> None:
-        self._split, self._plan, self._host, self._device = split, split.plan, host, device
-        plan, self._verified = split.plan, verified
-        self._plain = [p for p in plan.parameters if not p.hashing]
-        self.hash_tables = [p for p in plan.parameters if p.hashing]
-        self._cut = {name: p for p in self._plain for name in (p.name, *p.state)}
-        # Those that lead steps, and all the processes that are no servers.
-        self.trainers = self._processes = plan.roles[0].processes()
-        self.lockstep = plan.mode == "sync" or verified is not None
-        self.emulated = is_emulated(device, *split.mains())
-        self.main = split.mains()[0]
-        self.feeds = with_sources(list(split.feeds().values()), self.hash_tables)
-        self.id_limits, self.stored = _id_limits(split), whole_tensors(split)
-        self.parameter_names = [*(p.name for p in plan.parameters), *split.on_trainers()]
-        pushed = {name for task in plan.tasks for name in task.pushes}
-        self.weights = plan.parameters
-        self.constants = set.intersection(*map(constants, split.mains())) - pushed
-
-    def start(
-        self, workload: Workload, given: Mapping[str, Array], checkpoint: Checkpoint | None = None
-    ) -> None:
-        self._done = workload.first
-        self._servers, self._trainers = self._start_roles(workload)
-        self._host.wait_until_ready()
-        self._load(given)
-        if checkpoint:
-            self._all(self._servers, Server.restore, checkpoint)
-            self._all(self._trainers, Trainer.restore, checkpoint)
-        self._all(self._trainers, Trainer.begin, self._servers, self.lockstep)
-
-    def _start_roles(
-        self, workload: Workload
-    ) -> tuple[Sequence[Handle[Server]], Sequence[Handle[Trainer]]]:
-        servers = self._host.start(self._server_makers(workload))
-        keeps = self._verified is not None
-        trainer = partial(Trainer, self._plan, self._files(TRAINER), workload, self._device, keeps)
-        makers = {name: partial(trainer, rank) for rank, name in enumerate(self.trainers)}
-        return servers, self._host.start(makers)
-
-    def _server_makers(
-        self, workload: Workload, kind: type[Server] = Server
-    ) -> dict[str, Callable[[], Server]]:
-        plan, seeds = self._plan, workload.seeds
-        return {
-            role: partial(
-                start_server, plan, self._files(role), role, seeds.role(n), workload.stores, kind
-            )
-            for n, role in enumerate(map(server_role, range(plan.servers)))
-        }
-
-    def _files(self, role: str) -> dict[str, bytes]:
-        return {n: serialise_program(self._split.programs[n]) for n in self._plan.files(role)}
-
-    def run(self, until: int | None) -> Iterator[list[Step]]:
-        # A cache's trainer tells the servers itself when to update, as in async mode.
-        is_free = not self.lockstep or bool(self._plan.cache and self._verified is None)
-        if is_free:
-            turn = self._host.turn_seconds
-            yield from ([s] for s in self._freely(lambda t: t.call(Trainer.run, until, turn)))
-        while not is_free and self._done != until and (steps := self._step()):
-            self._done += 1
-            yield steps
-            if self.is_stopping:
-                break
-
-    def _step(self) -> list[Step]:
-        """One step of all the trainers that still have a batch."""
-        plan = self._plan
-        tasks = range(len(plan.tasks)) if self._verified is None else [self._verified]
-        done, has_copies = dict[int, list[Step]](), plan.mode == "geo" or plan.cache
-        for position, task in enumerate(tasks):
-            for step in filter(
-                None, self._all(self._trainers, Trainer.compute, task, not position)
-            ):
-                done.setdefault(step.rank, []).append(step)
-            is_sound = not any(steps[0].bad_feed for steps in done.values())
-            if (ranks := list(done)) and is_sound and not has_copies:
-                has_norms = plan.tasks[task].norms
-                norms = summed(self._all(self._servers, Server.measure, ranks) if has_norms else [])
-                self._all(self._servers, Server.apply, ranks, norms)
-        if has_copies:
-            self._all(self._trainers, Trainer.flush)
-        return list(map(joined, done.values()))
-
-    def _freely(
-        self, turn: Callable[[Handle[Trainer]], Call[tuple[list[Answer], bool]]]
-    ) -> Iterator[Answer]:
-        """What the trainers do at their own pace, each in as many turns as it asks for."""
-        running = {turn(trainer): trainer for trainer in self._trainers}
-        while running:
-            trainer = running.pop(call := self._host.first(list(running)))
-            done, has_more = call.result()
-            if has_more and not self.is_stopping:
-                running[turn(trainer)] = trainer
-            yield from done
-
-    def settle(self) -> None:
-        self._all(self._trainers, Trainer.flush)
-
-    def evaluate(self, data: Batches) -> Iterator[Step | Mark]:
-        self._all(self._trainers, Trainer.begin_evaluation, data, self._own_tensors())
-        return self._freely(lambda t: t.call(Trainer.evaluate, self._host.turn_seconds))
-
-    def marks(self) -> list[Mark]:
-        return self._all(self._trainers, Trainer.mark)
+    @property
+    def hash_tables(self) -> Sequence[ShardedTable]: ...
 
     def parameters(self) -> Iterator[tuple[str, Array]]:
-        return with_fused(self._parameters(), self._split.startups())
+        """Each one but the hash tables, whole and in fp32."""
 
-    def _parameters(self) -> Iterator[tuple[str, Array]]:
-        yield from ((p.name, self._whole(p, p.name)) for p in self._plain)
-        yield from self._own_tensors().items()
+    def save(self, folder: Path) -> None:
+        """Has each role write its part of a checkpoint there."""
 
-    def _own_tensors(self) -> Tensors:
-        """What every trainer has of its own is averaged."""
-        own = self._all(self._trainers, Trainer.tensors)
-        return {n: mean_of_copies([each[n] for each in own]) for n in self._split.on_trainers()}
+    def loss_scale(self) -> float | None: ...
+
+    def client(self) -> int | None:
+        """Of a federation: whose private parameters `parameters` has given."""
+
+
+def server_makers(
+    split: Split, workload: Workload, kind: type[Server] = Server
+) -> dict[str, Callable[[], Server]]:
+    """For a host to start, by the servers' names."""
+    return {
+        role: partial(_make_server, kind, RolePrograms.of(split, role), number, workload)
+        for number, role in enumerate(map(server_role, range(split.plan.servers)))
+    }
+
+
+def _make_server(
+    kind: type[Server], programs: RolePrograms, number: int, workload: Workload
+) -> Server:
+    return kind(programs.plan, server_state(programs, number, workload))
+
+
+class Servers:
+    """A split's servers together: they take and give whole tensors, and update as one."""
+
+    def __init__(self, split: Split, host: Host, handles: Sequence[Handle[Server]]) -> None:
+        self._split, self._host, self.handles = split, host, handles
+        held = [parameter for parameter in split.plan.parameters if parameter.shards]
+        self._arrays = arrays_of(held)
+        # Each tensor that is cut among the servers, with the parameter whose cut it follows.
+        self._sharded = {name: p for p in self._arrays for name in (p.name, *p.state)}
+        self.hash_tables = [
+            ShardedTable(p, partial(self._with_shard, p.name)) for p in hash_tables_of(held)
+        ]
+
+    def update(self, task: int, ranks: Sequence[int]) -> None:
+        """Applies the mean of those trainers' waiting pushes."""
+        norms = {}
+        if self._split.plan.tasks[task].norms:
+            norms = summed_norms(ask_all(self._host, self.handles, Server.measure, ranks))
+        ask_all(self._host, self.handles, Server.apply, ranks, norms)
+
+    def load(self, start: StartingState) -> Tensors:
+        """Gives each server its part. Returns the given tensors that are not cut among them."""
+        for number, server in enumerate(self.handles):
+            for name in filter(start.given.__contains__, self._stored_on(number)):
+                shard = self._sharded[name].shard_on(number) if name in self._sharded else None
+                rows = np.atleast_1d(start.given[name])[shard.rows if shard else slice(None)]
+                for first, stop in _blocks(rows.shape):
+                    ask_all(
+                        self._host, [server], Server.write, name, first, np.array(rows[first:stop])
+                    )
+        if start.checkpoint:
+            ask_all(self._host, self.handles, Server.restore, start.checkpoint)
+        return {name: array for name, array in start.given.items() if name not in self._sharded}
+
+    def parameters(self) -> Iterator[tuple[str, Array]]:
+        return ((p.name, self._whole(p, p.name)) for p in self._arrays)
 
     def state(self) -> Iterator[tuple[str, Array]]:
-        """Of the tensors that several servers have, each one's in turn."""
-        yield from ((name, self._whole(parameter, name)) for name, parameter in self._cut.items())
-        for number, server in enumerate(self._servers):
+        """Every stored tensor. One that several servers have whole comes once from each."""
+        yield from ((name, self._whole(p, name)) for name, p in self._sharded.items())
+        for number in range(len(self.handles)):
             for name, value in self._stored_on(number).items():
-                if name not in self._cut:
-                    (rows,) = self._all([server], Server.read, name, 0, None)
-                    yield name, rows.reshape(value.shape or ())
-        yield from self._all(self._trainers[:1], Trainer.tensors)[0].items()
+                if name not in self._sharded:
+                    yield name, self.read(number, name).reshape(value.shape or ())
 
-    def with_store(self, table: str, server: int, action: Callable[[HashStore], Answer]) -> Answer:
-        return self._all([self._servers[server]], Server.with_store, table, action)[0]
+    def begin_saving(self, folder: Path) -> list[Call[None]]:
+        numbered = enumerate(self.handles)
+        return [
+            server.call(Server.save, folder / f"{server_role(n)}.npz") for n, server in numbered
+        ]
 
-    def write_pieces(self, folder: Path) -> None:
-        servers = enumerate(self._servers)
-        trainers = zip(self._processes, self._trainers, strict=True)
-        calls = [s.call(Server.save, folder / f"{server_role(n)}.npz") for n, s in servers]
-        calls += [trainer.call(Trainer.save, folder / f"{name}.npz") for name, trainer in trainers]
-        results(self._host, calls)
+    def read(self, server: int, name: str, first: int = 0, stop: int | None = None) -> Array:
+        return ask_all(self._host, [self.handles[server]], Server.read, name, first, stop)[0]
 
-    def loss_scale(self) -> float | None:
-        name = self._plan.loss_scale
-        if name and self._plan.mode == "geo":
-            return float(self._all(self._trainers[:1], Trainer.tensors)[0][name].item())
-        return self._all(self._servers[:1], Server.read, name, 0, 1)[0].item() if name else None
-
-    def details(self) -> Details:
-        steps, pulled, pushed, peaks = zip(*self._all(self._trainers, Trainer.usage), strict=True)
-        down, up = (round(sum(moved) / max(sum(steps), 1)) for moved in (pulled, pushed))
-        return {
-            "mode": self._plan.mode,
-            "trainer_peak_bytes": max(peaks),
-            "traffic": {"pull_bytes": down, "push_bytes": up},
-            "cache_hit_rate": self._hit_rate() if self._plan.cache else None,
-        }
-
-    def _hit_rate(self) -> float:
-        needed, fetched = map(sum, zip(*self._all(self._trainers, Trainer.cache_use), strict=True))
-        return float(max(1 - fetched / needed, 0)) if needed else 0.0
-
-    def stop(self) -> None:
-        self._host.stop()
+    def _with_shard(self, table: str, server: int, action: Callable[[HashShard], Answer]) -> Answer:
+        return ask_all(self._host, [self.handles[server]], Server.with_shard, table, action)[0]
 
     def _stored_on(self, server: int) -> dict[str, Value]:
         return self._split.startup(server_role(server)).persistables()
 
-    def _load(self, tensors: Mapping[str, Array]) -> None:
-        """Gives each role its part of these whole tensors."""
-        cut = self._cut
-        for number, server in enumerate(self._servers):
-            for name in filter(tensors.__contains__, self._stored_on(number)):
-                shard = cut[name].shard_on(number) if name in cut else None
-                rows = np.atleast_1d(tensors[name])[shard.rows if shard else slice(None)]
-                for start, stop in _pieces(rows.shape):
-                    self._all([server], Server.write, name, start, np.array(rows[start:stop]))
-        self._all(self._trainers, Trainer.load, {n: a for n, a in tensors.items() if n not in cut})
-
     def _whole(self, parameter: Placement, name: str) -> Array:
         whole = np.empty(parameter.shape, numpy_dtype(parameter.dtype))
         for shard in parameter.shards:
-            rows, server = np.atleast_1d(whole)[shard.rows], self._servers[shard.server]
-            for start, stop in _pieces(rows.shape):
-                (rows[start:stop],) = self._all([server], Server.read, name, start, stop)
+            rows = np.atleast_1d(whole)[shard.rows]
+            for first, stop in _blocks(rows.shape):
+                rows[first:stop] = self.read(shard.server, name, first, stop)
         return whole
 
-    def _all(
+
+class SplitRoles:
+    """Servers, and workers whose own stored tensors are averaged when the model is read."""
+
+    def __init__(
         self,
-        roles: Sequence[Handle[Hosted]],
-        method: Callable[Concatenate[Hosted, Arguments], Answer],
-        *args: Arguments.args,
-        **kwargs: Arguments.kwargs,
-    ) -> list[Answer]:
-        return results(self._host, [role.call(method, *args, **kwargs) for role in roles])
+        split: Split,
+        host: Host,
+        servers: Servers,
+        workers: Mapping[str, Handle[Worker]],
+        start: StartingState,
+    ) -> None:
+        """Waits for the roles, and gives them their starting state."""
+        self._split, self._host, self.servers = split, host, servers
+        self._names, self._workers = list(workers), list(workers.values())
+        self.hash_tables = servers.hash_tables
+        host.wait_until_ready()
+        ask_all(host, self._workers, Worker.load, servers.load(start))
+        if start.checkpoint:
+            ask_all(host, self._workers, Worker.restore, start.checkpoint)
 
+    def parameters(self) -> Iterator[tuple[str, Array]]:
+        def found() -> Iterator[tuple[str, Array]]:
+            yield from self.servers.parameters()
+            yield from self.worker_tensors().items()
 
-def whole_tensors(split: Split) -> dict[str, Value]:
-    """Every stored tensor but the hash tables', with its shape in the original program."""
-    programs = split.startups()
-    found = {name: value for program in programs for name, value in program.persistables().items()}
-    for parameter in (p for p in split.plan.parameters if not p.hashing):
-        for name in (parameter.name, *parameter.state):
-            found[name] = Value(Cell(name, True), found[name].dtype, parameter.shape)
-    return found
+        return with_fused(found(), self._split.startups())
 
+    def worker_tensors(self) -> Tensors:
+        """The model's tensors that no server holds, as the mean of the workers that have each."""
+        copies = self._copies()
+        return {name: mean_of_copies(copies[name]) for name in self._split.on_trainers()}
 
-def _id_limits(split: Split) -> dict[str, int]:
-    """For each feed of ids, the bound of the smallest table in which it is looked up."""
-    tables = {n: table for n, table in tables_of(split.plan).items() if not table.placement.hashing}
-    limits: dict[str, int] = {}
-    for task, main in zip(split.plan.tasks, split.mains(), strict=True):
-        sparse = (
-            (lookup.ids, tables[lookup.table].id_limit)
-            for lookup in task.lookups
-            if lookup.table in tables
+    def state(self) -> Iterator[tuple[str, Array]]:
+        """Every stored tensor but the hash tables'. Of the workers' own, the first copy."""
+        yield from self.servers.state()
+        yield from ((name, copies[0]) for name, copies in self._copies().items())
+
+    def save(self, folder: Path) -> None:
+        workers = zip(self._names, self._workers, strict=True)
+        calls = [worker.call(Worker.save, folder / f"{name}.npz") for name, worker in workers]
+        results(self._host, [*self.servers.begin_saving(folder), *calls])
+
+    def loss_scale(self) -> float | None:
+        name = self._split.plan.loss_scale
+        if name is None:
+            return None
+        is_on_workers = self._split.plan.merges
+        return float(
+            (self._copies()[name][0] if is_on_workers else self.servers.read(0, name)).item()
         )
-        for name, limit in (*id_limits(main).items(), *sparse):
-            limits[name] = min(limit, limits.get(name, limit))
-    return limits
+
+    def client(self) -> None:
+        return None
+
+    def details(self) -> Details:
+        return effort_details(
+            self._split.plan.mode, ask_all(self._host, self._workers, Worker.effort)
+        )
+
+    def _copies(self) -> dict[str, list[Array]]:
+        copies = defaultdict(list)
+        for tensors in ask_all(self._host, self._workers, Worker.tensors):
+            for name, array in tensors.items():
+                copies[name].append(array)
+        return copies
 
 
-def _pieces(shape: tuple[int, ...]) -> list[tuple[int, int]]:
-    rows = max(1, _PIECE_ELEMENTS // max(math.prod(shape[1:]), 1))
+def effort_details(mode: str, efforts: Sequence[Effort]) -> Details:
+    """The traffic is the mean for one trainer and step."""
+    steps = max(sum(effort.steps for effort in efforts), 1)
+    return {
+        "mode": mode,
+        "trainer_peak_bytes": max(effort.peak_bytes for effort in efforts),
+        "traffic": {
+            "pull_bytes": round(sum(effort.traffic.pulled for effort in efforts) / steps),
+            "push_bytes": round(sum(effort.traffic.pushed for effort in efforts) / steps),
+        },
+        "cache_hit_rate": None,
+    }
+
+
+def _blocks(shape: tuple[int, ...]) -> list[tuple[int, int]]:
+    rows = max(1, _BLOCK_ELEMENTS // max(math.prod(shape[1:]), 1))
     return [(start, start + rows) for start in range(0, shape[0], rows)]

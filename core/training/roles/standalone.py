@@ -20,12 +20,12 @@ from ...partition.plan import Placement
 from ...passes.masters import master_names
 from ...passes.scaling import VARIABLES
 from ...passes.state import stored_inputs
-from ...tables.stores import StoreSettings
+from ...tables.hash_shard import ShardSettings
 from ..gradients import scaled, under_keys
 from ..job import Step
 from ..model_files import Model
 from .evaluator import Evaluator, ScoreFetcher
-from .local_tables import LocalTables
+from .standalone_tables import StandaloneTables
 
 _STARTS_AT_ZERO = frozenset(
     """adadelta adagrad adam adamax adamw lamb lars_momentum merged_adam merged_momentum momentum
@@ -47,7 +47,7 @@ class StandaloneTrainer:
         self.given_model, self.session = model, Session(device)
         hashed = model.hash_tables() if hashed is None else hashed
         self.model = model = model.copy() if hashed else model
-        self.tables = tables = LocalTables(model.main, model.startup, hashed)
+        self.tables = tables = StandaloneTables(model.main, model.startup, hashed)
         self.stored = {
             n: v for n, v in model.main.persistables().items() if n not in tables.tensors
         }
@@ -85,13 +85,13 @@ class StandaloneTrainer:
         return (evaluator.step(0, batch, tables.evaluating(session, batch)) for batch in batches)
 
     def start(
-        self, given: Mapping[str, Array], seed: int = 0, stores: StoreSettings | None = None
+        self, given: Mapping[str, Array], seed: int = 0, shards: ShardSettings | None = None
     ) -> None:
         """Runs the startup program. The checkpoint wins over it, and `given` over both."""
         model = self.model
         known = model.saved | {self.masters[n]: a for n, a in given.items() if n in self.masters}
         known = {n: array for n, array in (known | dict(given)).items() if n in self.stored}
-        self.tables.start(stores or StoreSettings())
+        self.tables.start(shards or ShardSettings())
         if startup := model.startup:
             for value in stored_inputs(startup):
                 if value.name not in known:
@@ -184,7 +184,9 @@ class StandaloneTrainer:
         names -= {*self.masters.values(), *(rate.name for rate in graph.rates)}
         if graph.scaling and graph.scaling.scale:
             names.discard(graph.scaling.scale.name)
-        return [name for name in self.stored if name in names and self.session.has(name)]
+        # A stored result that nothing starts or reads has no value before the first step.
+        names &= {value.name for value in stored_inputs(self.model.main)} | self.model.started()
+        return [name for name in self.stored if name in names]
 
     def _assume_state(self, parameter: Parameter) -> None:
         """Without a startup program, an optimizer starts as Paddle starts it by default."""

@@ -1,217 +1,266 @@
-"""A trainer: pulls what its batch needs, runs the passes, and pushes the gradients."""
+"""A trainer: pulls what its batch needs, runs the model, and pushes the gradients."""
 
 import os
 import resource
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from ...checkpoint.loading import Checkpoint
 from ...checkpoint.pieces import write_pieces
 from ...data.batches import Batch
-from ...data.position import Mark
+from ...data.position import Mark, Reading
 from ...execution.emulation import Emulation, for_device
 from ...execution.failures import blaming_data
 from ...formats.tensors import Array, numpy_dtype
 from ...ir.edit import Copier
 from ...ir.model import Program
 from ...ir.ports import has_trait
-from ...partition.plan import LOCAL, TRAINER, SplitPlan
+from ...partition.plan import LOCAL, SplitPlan
 from ...passes.biases import fuse_biases
-from ...tables.lookups import Lookups
-from ...tables.table import Push, TableClient, Tensors, unscaled
+from ...passes.lookups import fuse_lookups
+from ...tables.lookups import Lookups, Needs
+from ...tables.table import Tensors, tables_of
 from ..hosts.host import Handle
 from ..job import Batches, Step, Workload
-from ..strategies.geo import GeoClient
-from ..strategies.lookahead import Lookahead
-from ..strategies.row_cache import CacheClient
-from .client import AsyncClient, SyncClient
-from .evaluator import ScoreFetcher, batch_samples
-from .role_state import Store
+from .client import ParameterClient, ServerClient, Traffic
+from .evaluator import Evaluator, ScoreFetcher, batch_samples
+from .pushes import Push
+from .role_state import RolePrograms, RoleState
 from .screening import Screen
 from .server import Server
-from .split_evaluation import SplitEvaluator
+
+_Report = TypeVar("_Report")
+# Reads parameters for an evaluation: those dtypes, and of a table the rows of those ids.
+Reader = Callable[[Mapping[str, str], Mapping[str, Array]], Tensors]
 
 
-class Usage(NamedTuple):
+@dataclass(frozen=True)
+class WorkerSetup:
+    """All that a worker is made from, in whichever process that happens."""
+
+    programs: RolePrograms
+    workload: Workload
+    servers: Sequence[Handle[Server]]
+    rank: int
+
+    @property
+    def plan(self) -> SplitPlan:
+        return self.programs.plan
+
+    def local_state(self) -> RoleState:
+        """For the programs with which a trainer updates parameters by itself."""
+        return RoleState(self.programs, self.workload.seeds.startup(), f"{LOCAL}startup")
+
+
+class Effort(NamedTuple):
     steps: int
-    pulled_bytes: int
-    pushed_bytes: int
+    traffic: Traffic
     peak_bytes: int
+
+
+@dataclass(frozen=True)
+class Turn(Generic[_Report]):
+    """What a worker did in the time that it was given, and whether it has more to do."""
+
+    reports: list[_Report]
+    has_more: bool
+
+
+class Worker:
+    """A role that runs the model, or a part of it, on its share of the data.
+
+    `local` holds what it updates by itself, which goes into checkpoints with its other tensors.
+    """
+
+    def __init__(self, setup: WorkerSetup, traffic: Traffic, local: RoleState | None) -> None:
+        plan, workload = setup.plan, setup.workload
+        self._plan, self._workload, self._rank, self._traffic = plan, workload, setup.rank, traffic
+        self._state = RoleState(setup.programs, workload.seeds.startup(), device=workload.device)
+        self._states = [self._state, local] if local else [self._state]
+        self._tables = tables_of(plan.parameters)
+        self._lookups = [self._fused_lookups(task) for task in range(len(plan.tasks))]
+        # As they were written, and as this device runs them.
+        self._mains = [self._state.program("main", task) for task in range(len(plan.tasks))]
+        self._runnables = [_runnable(main, workload.device) for main in self._mains]
+        self._is_random = any(has_trait(op, "random") for main in self._mains for op in main.walk())
+        with suppress(OSError):
+            os.chdir(workload.folder)
+        self._batches = workload.batches(setup.rank, plan.trainers)
+        # The job's step that it has reached, and how many of them it has run itself.
+        self._step, self._steps_run = workload.first, 0
+
+    def mark(self) -> Mark:
+        return self._batches.mark
+
+    def effort(self) -> Effort:
+        unit = 1 if sys.platform == "darwin" else 1024
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+        return Effort(self._steps_run, self._traffic, peak)
+
+    def tensors(self) -> Tensors:
+        """The stored tensors that no server holds, such as batch norm's statistics."""
+        return {name: array for state in self._states for name, array in state.tensors().items()}
+
+    def load(self, tensors: Tensors) -> None:
+        for state in self._states:
+            state.load(tensors)
+
+    def save(self, path: Path) -> None:
+        write_pieces(path, (piece for state in self._states for piece in state.pieces(self._rank)))
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        for state in self._states:
+            state.restore_tensors(checkpoint, self._rank)
+
+    def _fused_lookups(self, number: int) -> Lookups:
+        """Rewrites the task's main program, so it comes before anything else reads that."""
+        task, main = self._plan.tasks[number], self._state.program("main", number)
+        ids_program = self._state.program("ids", number) if task.computes_ids else None
+        joined = fuse_lookups(main, {lookup.slots for lookup in task.lookups})
+        return Lookups(self._tables, main, task.lookups, ids_program, joined)
+
+
+class Trainer(Worker):
+    """It knows no mode: that lies in its `client`, and in who tells it when to step."""
+
+    def __init__(
+        self,
+        setup: WorkerSetup,
+        client: ParameterClient,
+        traffic: Traffic,
+        local: RoleState | None = None,
+    ) -> None:
+        super().__init__(setup, traffic, local)
+        self._client, self._servers = client, setup.servers
+        self._fetcher = ScoreFetcher(self._mains[0], setup.workload.score_names)
+        self._outputs = [[v for _, v in main.program.fetches()] for main in self._runnables]
+        self._watched = [self._runnables[0].values[value] for value in self._fetcher.values]
+        for main in self._runnables:
+            self._state.session.keep_results(main.program)
+        self._screen = Screen(*self._mains)
+        self._batch: Batch | None = None
+        self._evaluation: Iterator[Step | Mark] = iter(())
+
+    def compute(self, task: int, takes_batch: bool) -> Step | None:
+        """Runs one task, on the next batch or the last. None once the batches have run out."""
+        if takes_batch:
+            self._batch = next(self._batches, None)
+            if self._batch is not None:
+                self._step, self._steps_run = self._step + 1, self._steps_run + 1
+        if self._batch is None:
+            return None
+        step = self._screen.skipped(self._batch, self._rank) or self._train(task, self._batch)
+        return step._replace(samples=batch_samples(self._batch))
+
+    def run(self, until: int | None, seconds: float) -> Turn[Step]:
+        """Steps without waiting for other trainers."""
+        done, end, merge_every = [], time.monotonic() + seconds, self._plan.k_steps
+        while self._step != until:
+            tasks = [self.compute(task, takes_batch=task == 0) for task in range(len(self._mains))]
+            if self._batch is None:
+                break
+            done.append(joined([step for step in tasks if step]))
+            if merge_every and self._step % merge_every == 0:
+                self.flush()
+            if time.monotonic() >= end:
+                return Turn(done, has_more=True)
+        # When a trainer merges its copy bears on what it learns, so a mere pause must not make it.
+        if not merge_every or self._batch is None:
+            self.flush()
+        return Turn(done, has_more=False)
+
+    def flush(self) -> None:
+        self._client.flush()
+
+    def begin_evaluation(self, data: Batches, own: Tensors) -> None:
+        """`own` has the stored tensors that no server holds."""
+        batches = data.batches(self._rank, self._plan.trainers, 0, None)
+        self._evaluation = self._scored(batches, own, self._held_out_reader())
+
+    def evaluate(self, seconds: float) -> Turn[Step | Mark]:
+        """Goes on with the evaluation, which ends with its mark."""
+        done, end = [], time.monotonic() + seconds
+        for report in self._evaluation:
+            done.append(report)
+            if time.monotonic() >= end:
+                return Turn(done, has_more=True)
+        return Turn(done, has_more=False)
+
+    def _train(self, task: int, batch: Batch) -> Step:
+        main, session, scale_name = (
+            self._runnables[task],
+            self._state.session,
+            self._plan.loss_scale,
+        )
+        needs = self._needs(task, batch)
+        pulled = self._client.pull(needs.ids, task)
+        session.update(main.tensors(pulled.items()))
+        if self._is_random:
+            session.seed(self._workload.seeds.step(self._step, self._rank, task))
+        # A main program returns its loss, its gradients and, if it scales them, an overflow flag.
+        outputs, watched = self._outputs[task], self._watched if task == 0 else []
+        with blaming_data(f"trainer {self._rank}"):
+            feeds = dict(main.tensors(needs.feeds.items()))
+            found = session.run(main.program, feeds, [*outputs, *watched])
+        pushes = zip(self._plan.tasks[task].pushes.items(), found[1:], strict=False)
+        gradients = {
+            n: array.astype(numpy_dtype(dtype), copy=False) for (n, dtype), array in pushes
+        }
+        ids = {n: own for n, own in needs.ids.items() if n in gradients or n in needs.tallies}
+        push = Push(needs.used(gradients), needs.used(ids), task, tallies=needs.used(needs.tallies))
+        scale = pulled[scale_name].item() if scale_name else None
+        if scale is not None:
+            push = push._replace(scale=scale, overflow=found[len(outputs) - 1].item())
+        self._client.push(push)
+        reported = push.unscaled(self._tables) if self._workload.reports_gradients else {}
+        scores = self._fetcher.scores(found[len(outputs) :]) if watched else ()
+        loss = float(np.mean(found[0]))
+        return Step(self._rank, loss, scale, push.overflow, reported, scores=scores)
+
+    def _needs(self, task: int, batch: Batch) -> Needs:
+        return self._lookups[task].needs(self._state.session, batch)
+
+    def _held_out_reader(self) -> Reader:
+        """A client of its own, so that training's traffic and waiting pushes stay as they are."""
+        client = ServerClient(self._plan, self._servers, self._rank, Traffic())
+        return lambda dtypes, ids: client.fetch(dtypes, ids, trains=False)
+
+    def _scored(self, batches: Reading, own: Tensors, read: Reader) -> Iterator[Step | Mark]:
+        dtypes = {parameter.name: parameter.dtype for parameter in self._plan.parameters}
+        for evaluator in self._evaluators:
+            dense = [n for n in evaluator.stored if n in dtypes and n not in self._tables]
+            evaluator.session.update({n: own[n] for n in evaluator.stored if n in own})
+            evaluator.session.update(read({name: dtypes[name] for name in dense}, {}))
+        for batch in batches:
+            tasks = []
+            for evaluator, lookups in zip(self._evaluators, self._lookups, strict=True):
+                needs = lookups.needs(self._state.session, batch)
+                evaluator.session.update(read({n: dtypes[n] for n in needs.ids}, needs.ids))
+                tasks.append(evaluator.step(self._rank, batch, needs.feeds))
+            yield joined(tasks)
+        yield batches.mark
+
+    @cached_property
+    def _evaluators(self) -> list[Evaluator]:
+        """Only the first task is scored."""
+        evaluators = []
+        for task, main in enumerate(self._mains):
+            fetcher = self._fetcher if task == 0 else ScoreFetcher(main, None)
+            evaluators.append(Evaluator(main, main.fetches()[0][1], fetcher, self._workload.device))
+        return evaluators
 
 
 def joined(tasks: Sequence[Step]) -> Step:
     """One trainer's step, from that of each main program."""
     return tasks[0]._replace(loss=sum(t.loss for t in tasks), skipped=any(t.skipped for t in tasks))
-
-
-class Trainer:
-    def __init__(
-        self,
-        plan: SplitPlan,
-        files: Mapping[str, bytes],
-        workload: Workload,
-        device: str,
-        keeps_gradients: bool,
-        rank: int,
-    ) -> None:
-        self._plan, self._rank, self._workload = plan, rank, workload
-        self._keeps_gradients, seed = keeps_gradients, workload.seeds.startup()
-        self._store = Store(plan, files, TRAINER, seed, device=device)
-        self._local = Store(plan, files, TRAINER, seed, LOCAL) if plan.mode == "geo" else None
-        self._lookups = [Lookups(plan, self._store, task) for task in range(len(plan.tasks))]
-        mains = [self._store.program("main", task) for task in range(len(plan.tasks))]
-        self._is_random = any(has_trait(op, "random") for main in mains for op in main.walk())
-        self._mains = [_runnable(main, device) for main in mains]
-        for main in self._mains:
-            self._store.session.keep_results(main.program)
-        self._device, self._fetcher = device, ScoreFetcher(mains[0], workload.score_names)
-        self._fetches = [[value for _, value in main.program.fetches()] for main in self._mains]
-        self._fetches[0] += [self._mains[0].values[value] for value in self._fetcher.values]
-        self._screen = Screen(*mains)
-        self._batch: Batch | None = None
-        with suppress(OSError):
-            os.chdir(workload.folder)
-        self._step, self._batches = workload.first, workload.batches(rank, plan.trainers)
-        self._cache: tuple[Store, Lookahead] | None = None
-        if plan.cache:
-            self._batches = ahead = Lookahead(self._batches, self._lookups)
-            self._cache = Store(plan, files, TRAINER, seed, LOCAL), ahead
-
-    def begin(self, servers: Sequence[Handle[Server]], lockstep: bool) -> None:
-        plan, local, self._servers = self._plan, self._local, servers
-        kind = SyncClient if lockstep and not local else AsyncClient
-        self._remote = remote = (
-            CacheClient(plan, servers, self._rank, *self._cache)
-            if self._cache
-            else kind(plan, servers, self._rank)
-        )
-        self._client: TableClient = GeoClient(plan, remote, local) if local else remote
-
-    def compute(self, number: int, takes_batch: bool) -> Step | None:
-        """Runs one task, on the next batch or the last. None once the batches have run out."""
-        if takes_batch:
-            self._batch = next(self._batches, None)
-            self._step += self._batch is not None
-        if self._batch is None:
-            return None
-        if skipped := self._screen.skipped(self._batch, self._rank):
-            return skipped._replace(samples=batch_samples(self._batch))
-        task, main, session = self._plan.tasks[number], self._mains[number], self._store.session
-        rows, feeds, tallies = (
-            self._cache[1].needs()[0][number]
-            if self._cache
-            else self._lookups[number].needs(self._batch)
-        )
-        pulled = self._client.pull(rows, number)
-        for table in rows:
-            if count := len(task.paddings(table)):
-                pulled[table] = np.pad(pulled[table], ((count, 0), (0, 0)))
-        if self._is_random:
-            session.seed(self._workload.seeds.step(self._step, self._rank, number))
-        session.update(main.tensors(pulled.items()))
-        with blaming_data(f"trainer {self._rank}"):
-            given = dict(main.tensors(feeds.items()))
-            loss, *outputs = session.run(main.program, given, self._fetches[number])
-        watched = len(outputs) - (0 if number else len(self._fetcher.values))
-        outputs, scores = (
-            outputs[:watched],
-            () if number else self._fetcher.scores(outputs[watched:]),
-        )
-        gradients = {}
-        for (name, dtype), gradient in zip(task.pushes.items(), outputs, strict=False):
-            if name in rows:
-                gradient = without_paddings(gradient, rows[name], task.paddings(name))
-            gradients[name] = gradient.astype(numpy_dtype(dtype), copy=False)
-        scale, overflow = None, False
-        if self._plan.loss_scale:
-            scale, overflow = pulled[self._plan.loss_scale].item(), outputs[-1].item()
-        pushed = {name: ids for name, ids in rows.items() if name in gradients or name in tallies}
-        push = Push(gradients, pushed, number, 1.0 if scale is None else scale, overflow, tallies)
-        self._client.push(push)
-        kept = unscaled(push, self._plan) if self._keeps_gradients else {}
-        samples = batch_samples(self._batch)
-        return Step(self._rank, float(np.mean(loss)), scale, overflow, kept, samples, scores)
-
-    def run(self, until: int | None, seconds: float) -> tuple[list[Step], bool]:
-        """Steps without waiting for other trainers. Also returns whether it has more to do."""
-        done, end = [], time.monotonic() + seconds
-        while self._step != until:
-            tasks = [self.compute(number, number == 0) for number in range(len(self._mains))]
-            if self._batch is None:
-                break
-            done.append(joined([step for step in tasks if step]))
-            if self._plan.k_steps and self._step % self._plan.k_steps == 0:
-                self.flush()
-            if time.monotonic() >= end:
-                return done, True
-        # When a geo trainer merges bears on what it learns, so a mere pause must not make it.
-        if not self._local or self._batch is None:
-            self.flush()
-        return done, False
-
-    def begin_evaluation(self, data: Batches, own: Tensors) -> None:
-        batches = data.batches(self._rank, self._plan.trainers, 0, None)
-        self._evaluated: Iterator[Step | Mark] = self._evaluator.steps(
-            self._rank, batches, own, self._lookups
-        )
-
-    def evaluate(self, seconds: float) -> tuple[list[Step | Mark], bool]:
-        """Goes on with the evaluation, and answers as `run` does."""
-        done, end = [], time.monotonic() + seconds
-        for news in self._evaluated:
-            done.append(news)
-            if time.monotonic() >= end:
-                return done, True
-        return done, False
-
-    @cached_property
-    def _evaluator(self) -> SplitEvaluator:
-        plan, names = self._plan, self._workload.score_names
-        mains = [self._store.program("main", task) for task in range(len(plan.tasks))]
-        return SplitEvaluator(plan, mains, names, self._device, self._reader())
-
-    def _reader(self) -> SyncClient:
-        return SyncClient(self._plan, self._servers, self._rank)
-
-    def flush(self) -> None:
-        self._client.flush()
-
-    def mark(self) -> Mark:
-        return self._batches.mark
-
-    def usage(self) -> Usage:
-        steps, remote = self._step - self._workload.first, self._remote
-        return Usage(steps, remote.pulled_bytes, remote.pushed_bytes, _peak_memory())
-
-    def cache_use(self) -> tuple[int, int]:
-        """How many rows of the cached tables its steps needed, and how many it fetched."""
-        assert isinstance(self._remote, CacheClient)
-        return self._remote.needed_rows, self._remote.fetched_rows
-
-    def tensors(self) -> Tensors:
-        return {name: array for store in self._stores() for name, array in store.tensors()}
-
-    def load(self, tensors: Tensors) -> None:
-        for store in self._stores():
-            store.session.update({n: array for n, array in tensors.items() if n in store.stored})
-
-    def save(self, path: Path) -> None:
-        write_pieces(path, (p for store in self._stores() for p in store.pieces(self._rank)))
-
-    def restore(self, checkpoint: Checkpoint) -> None:
-        for store in self._stores():
-            store.restore(checkpoint, self._rank)
-
-    def _stores(self) -> list[Store]:
-        return [self._store, self._local] if self._local else [self._store]
 
 
 def _runnable(main: Program, device: str) -> Emulation:
@@ -221,16 +270,3 @@ def _runnable(main: Program, device: str) -> Emulation:
     if device == "cpu":
         fuse_biases(runnable.program)
     return replace(runnable, values={v: runnable.values[c] for v, c in copier.values.items()})
-
-
-def _peak_memory() -> int:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-
-
-def without_paddings(gradient: Array, rows: Array, paddings: list[int]) -> Array:
-    """What the kernel gave a padding row goes to the table's own row, as in the original."""
-    own = gradient[len(paddings) :]
-    for position, padding in enumerate(paddings):
-        own[rows == padding] += gradient[position]
-    return own

@@ -1,1 +1,1 @@
-"""Trains a split: servers and trainers as plain objects, hosted in one process or on Ray."""
+"""What one step or round does with the roles. Each mode of training is one module here."""

@@ -1,9 +1,8 @@
-"""Steps a program that is not split, in this process."""
+"""A program that is not split: one trainer in this process, which runs its own optimizer."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from itertools import chain, islice, starmap
 from pathlib import Path
-from typing import TypeVar
 
 from ...checkpoint.hash_tables import restore_tables, table_pieces
 from ...checkpoint.loading import Checkpoint
@@ -18,61 +17,47 @@ from ...partition.embeddings import find_tables
 from ...partition.plan import TRAINER, Placement
 from ...passes.masters import master_names
 from ...passes.state import constants
-from ...tables.hash_shard import HashStore
+from ...tables.sharded import in_this_process
 from ...tables.tallies import with_sources
-from ..job import Backend, Batches, Step, Workload
+from ..job import Batches, Inputs, Job, StartingState, Step, StoredTensors, Workload
 from ..model_files import Model
 from ..roles.evaluator import batch_samples
 from ..roles.screening import Screen
 from ..roles.standalone import StandaloneTrainer
+from .strategy import IsStopping, Summary
 
-_Answer = TypeVar("_Answer")
+
+def describe_unsplit(trainer: StandaloneTrainer) -> Job:
+    model, tables = trainer.given_model, trainer.tables
+    beside = (rows_in_arrays(model.path, table, model.saved) for table in tables.placements)
+    return Job(
+        main=model.main,
+        inputs=Inputs(
+            feeds=with_sources(needed_feeds(model.main), tables.placements),
+            id_limits=id_limits(model.main, tables.tensors),
+        ),
+        tensors=StoredTensors(
+            stored=trainer.stored,
+            parameter_names=[*trainer.parameter_names(), *(p.name for p in tables.placements)],
+            weights=_weights(model),
+            constants=constants(model.main),
+            hash_tables=tables.placements,
+            saved_rows=list(filter(None, beside)),
+        ),
+        emulated=trainer.emulated,
+    )
 
 
-class LocalBackend(Backend):
-    def __init__(self, trainer: StandaloneTrainer) -> None:
-        self._trainer, main = trainer, trainer.given_model.main
-        self.hash_tables = trainer.tables.placements
-        self.feeds = with_sources(needed_feeds(main), self.hash_tables)
-        self.id_limits = id_limits(main, trainer.tables.tensors)
-        self.main, self.stored, self.emulated = main, trainer.stored, trainer.emulated
-        self.weights, self.constants = _weights(trainer.given_model), constants(main)
-        self._screen, model = Screen(main), trainer.model
-        beside = (rows_in_arrays(model.path, table, model.saved) for table in self.hash_tables)
-        self.saved_rows = list(filter(None, beside))
-
-    def start(
-        self, workload: Workload, given: Mapping[str, Array], checkpoint: Checkpoint | None = None
+class OneProcessRoles:
+    def __init__(
+        self, trainer: StandaloneTrainer, workload: Workload, start: StartingState
     ) -> None:
-        trainer = self._trainer
-        resumed = self._read(checkpoint) if checkpoint else {}
-        trainer.start({**given, **resumed}, workload.seeds.startup(), workload.stores)
-        stores = trainer.tables.stores
-        if checkpoint:
-            restore_tables(stores, checkpoint)
-        trainer.watch(workload.score_names)
-        self.parameter_names = [*trainer.parameter_names(), *stores]
-        self._seeds, self._done, self._batches = workload.seeds, workload.first, workload.batches()
-        if trainer.assumed:
-            self.warnings = [
-                "no startup program made the optimizer's state, so it began at its default"
-            ]
-
-    def run(self, until: int | None) -> Iterator[list[Step]]:
-        for batch in islice(self._batches, None if until is None else until - self._done):
-            self._done += 1
-            self._trainer.session.seed(self._seeds.step(self._done))
-            step = self._screen.skipped(batch) or self._trainer.step(batch)
-            yield [step._replace(samples=batch_samples(batch))]
-            if self.is_stopping:
-                break
-
-    def evaluate(self, data: Batches) -> Iterator[Step | Mark]:
-        yield from self._trainer.evaluate(batches := data.batches(0, 1, 0, None))
-        yield batches.mark
-
-    def marks(self) -> list[Mark]:
-        return [self._batches.mark]
+        self._trainer = trainer
+        resumed = self._read(start.checkpoint) if start.checkpoint else {}
+        trainer.start({**start.given, **resumed}, workload.seeds.startup(), workload.shards)
+        if start.checkpoint:
+            restore_tables(trainer.tables.shards, start.checkpoint)
+        self.hash_tables = in_this_process(trainer.tables.shards)
 
     def parameters(self) -> Iterator[tuple[str, Array]]:
         return self._trainer.parameters()
@@ -80,24 +65,60 @@ class LocalBackend(Backend):
     def state(self) -> Iterator[tuple[str, Array]]:
         return self._trainer.state()
 
-    def with_store(
-        self, table: str, server: int, action: Callable[[HashStore], _Answer]
-    ) -> _Answer:
-        return action(self._trainer.tables.stores[table])
-
-    def write_pieces(self, folder: Path) -> None:
+    def save(self, folder: Path) -> None:
         """A parameter is read from its master weight, which is therefore left out."""
         state = self._trainer.state(without=set(self._trainer.masters.values()))
-        pieces = chain[Saved](starmap(Piece, state), table_pieces(self._trainer.tables.stores))
+        pieces = chain[Saved](starmap(Piece, state), table_pieces(self._trainer.tables.shards))
         write_pieces(folder / f"{TRAINER}.npz", pieces)
 
     def loss_scale(self) -> float | None:
         return self._trainer.loss_scale()
 
+    def client(self) -> None:
+        return None
+
     def _read(self, checkpoint: Checkpoint) -> dict[str, Array]:
-        arrays = {name: checkpoint.whole(name) for name in self.stored if checkpoint.has(name)}
-        startups = filter(None, [self._trainer.model.startup])
-        return matching(dict(with_fused(arrays.items(), startups)), self.stored, checkpoint.path)
+        stored, startup = self._trainer.stored, self._trainer.model.startup
+        arrays = ((name, checkpoint.whole(name)) for name in stored if checkpoint.has(name))
+        return matching(dict(with_fused(arrays, filter(None, [startup]))), stored, checkpoint.path)
+
+
+class OneProcessStrategy:
+    def __init__(
+        self, trainer: StandaloneTrainer, workload: Workload, start: StartingState
+    ) -> None:
+        self.roles = OneProcessRoles(trainer, workload, start)
+        trainer.watch(workload.score_names)
+        self._trainer, self._screen = trainer, Screen(trainer.given_model.main)
+        self._seeds, self._reached, self._batches = (
+            workload.seeds,
+            workload.first,
+            workload.batches(),
+        )
+
+    def run(self, until: int | None, is_stopping: IsStopping) -> Iterator[list[Step]]:
+        for batch in islice(self._batches, None if until is None else until - self._reached):
+            self._reached += 1
+            self._trainer.session.seed(self._seeds.step(self._reached))
+            step = self._screen.skipped(batch) or self._trainer.step(batch)
+            yield [step._replace(samples=batch_samples(batch))]
+            if is_stopping():
+                break
+
+    def settle(self) -> None:
+        """Nothing waits between two runs."""
+
+    def evaluate(self, data: Batches) -> Iterator[Step | Mark]:
+        batches = data.batches(0, 1, 0, None)
+        yield from self._trainer.evaluate(batches)
+        yield batches.mark
+
+    def marks(self) -> list[Mark]:
+        return [self._batches.mark]
+
+    def summary(self) -> Summary:
+        assumed = "no startup program made the optimizer's state, so it began at its default"
+        return Summary(warnings=[assumed] if self._trainer.assumed else [])
 
 
 def _weights(model: Model) -> list[Placement]:

@@ -9,12 +9,11 @@ from ...data.batches import Batch
 from ...execution.session import Rows, Session
 from ...formats.arrays import values_of
 from ...formats.tensors import Array
-from ...partition.plan import Placement
-from ...tables.hash_shard import HashStore
+from ...tables.hash_shard import HashShard
 from ...tables.key_index import KeyIndex
-from ...tables.sharded import ShardedTable, StoreHost
+from ...tables.sharded import ShardedTable
 from ...training.job import Step
-from ...training.roles.local_tables import LocalTables
+from ...training.roles.standalone_tables import StandaloneTables
 
 _HELD = "@held"
 
@@ -24,27 +23,26 @@ class AsArrays:
 
     def __init__(
         self,
-        host: StoreHost,
-        tables: Sequence[Placement],
-        original: LocalTables,
+        tables: Sequence[ShardedTable],
+        original: StandaloneTables,
         session: Session,
         batches: Iterable[Batch],
     ) -> None:
         self._original, self._session = original, session
-        self._tables = [ShardedTable(table, host) for table in tables]
+        self._tables = tables
         self._rows = {table.name: KeyIndex() for table in tables}
         self._held: dict[str, Array] = {}
         # For each tensor, the values that only the last step's update may have changed.
         self.judged: dict[str, Array] = {}
         for batch in batches if tables else ():
             # The padding's key leads in each batch, and so keeps its place.
-            for name, keys in original.look_up(session, batch).keys.items():
+            for name, keys in original.needs(session, batch).ids.items():
                 self._rows[name].add(keys[self._rows[name].find(keys) < 0])
 
-    def held_by(self, host: StoreHost, tables: Sequence[Placement]) -> "AsArrays":
+    def held_by(self, tables: Sequence[ShardedTable]) -> "AsArrays":
         """Another's copies of some of the tables, with the rows in the same order."""
         other = copy(self)
-        other._tables = [ShardedTable(table, host) for table in tables if table.name in self._rows]
+        other._tables = [table for table in tables if table.name in self._rows]
         other._held, other.judged = {}, {}
         return other
 
@@ -61,12 +59,15 @@ class AsArrays:
             yield from found.items()
 
     def feeds(self, batch: Batch) -> Batch:
-        feeds, keys, _ = self._original.look_up(self._session, batch)
-        for name, own in keys.items():
-            for lookup in self._original.lookups[name]:
-                slots = values_of(feeds[lookup.slots])
-                feeds[lookup.slots] = self._rows[name].find(own)[slots].astype(slots.dtype)
-        return feeds
+        """With each key's row of the array in place of its slot."""
+        if not (lookups := self._original.lookups):
+            return batch
+        needs = lookups.needs(self._session, batch)
+        for name, keys in needs.ids.items():
+            for feed in lookups.slot_feeds(name):
+                slots = values_of(needs.feeds[feed])
+                needs.feeds[feed] = self._rows[name].find(keys)[slots].astype(slots.dtype)
+        return needs.feeds
 
     def step(self, step: Step) -> Step:
         """With the gradients of the arrays."""
@@ -81,5 +82,5 @@ class AsArrays:
         return self._rows[table.name].keys()
 
 
-def _rows(store: HashStore, keys: Array) -> dict[str, Array]:
-    return store.read_rows(keys) | {_HELD: store.ledger.index.find(keys) >= 0}
+def _rows(shard: HashShard, keys: Array) -> dict[str, Array]:
+    return shard.read_rows(keys) | {_HELD: shard.usage.index.find(keys) >= 0}

@@ -1,8 +1,7 @@
 """Has the original repeat each client's step from that client's own state, and averages those."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from statistics import fmean
 from typing import cast
@@ -13,54 +12,48 @@ from ...data.batches import Batch
 from ...formats.tensors import Array
 from ...partition.plan import Placement
 from ...passes.schedule import COUNTER
-from ...tables.hash_shard import HashStore
-from ...tables.table import Tensors
+from ...tables.hash_shard import HashShard
+from ...tables.sharded import ShardedTable
+from ...tables.table import Tensors, hash_tables_of
 from ...training.gradients import aligned
 from ...training.hosts.host import Answer, Handle
 from ...training.job import Step
-from ...training.strategies.federated.averaging import FederatedBackend
-from ...training.strategies.federated.federated_client import Client
+from ...training.strategies.federated.federated_client import FederatedClient
+from ...training.strategies.federated.federation import Federation
 from .as_arrays import AsArrays
-from .replay import Replay
-
-
-@dataclass(frozen=True)
-class _ClientStores:
-    client: Handle[Client]
-
-    def with_store(self, table: str, server: int, action: Callable[[HashStore], Answer]) -> Answer:
-        return cast(Answer, self.client.call(Client.with_store, table, action, True).result())
+from .replay import ReadableRoles, Replay, Subject, TrainingTrial
 
 
 class FederatedReplay(Replay):
-    # What each client keeps from round to round.
-    _own: list[Tensors]
-
-    @cached_property
-    def _backend(self) -> FederatedBackend:
-        return cast(FederatedBackend, self._subject.backend)
+    def __init__(
+        self, subject: Subject, roles: ReadableRoles, trial: TrainingTrial, batches: Iterator[Batch]
+    ) -> None:
+        assert isinstance(roles, Federation)
+        self._plan, self._clients = roles.plan, list(roles.clients().values())
+        self._averaged = {parameter.name for parameter in self._plan.averaged}
+        # What each client keeps from round to round.
+        self._own: list[Tensors] = []
+        super().__init__(subject, roles, trial, batches)
 
     @cached_property
     def _own_tables(self) -> list[AsArrays]:
-        tables = [copy for copy in self._backend.plan.federation.local if copy.hashing]
-        clients = self._backend.clients().values()
-        return [self._tables.held_by(_ClientStores(client), tables) for client in clients]
-
-    @cached_property
-    def _averaged(self) -> set[str]:
-        return {parameter.name for parameter in self._backend.plan.averaged}
+        copies = hash_tables_of(self._plan.federation.local)
+        return [
+            self._tables.held_by(
+                [ShardedTable(c, partial(_on_client, client, c.name)) for c in copies]
+            )
+            for client in self._clients
+        ]
 
     def _kept(self, tables: list[Placement]) -> list[Placement]:
-        copies = {copy.name: copy for copy in self._backend.plan.federation.local}
+        copies = {copy.name: copy for copy in self._plan.federation.local}
         return [copies.get(table.name, table) for table in tables]
 
     def _read_state(self) -> Iterator[tuple[str, Array]]:
         self._own = [
-            client.call(Client.state).result()
+            client.call(FederatedClient.kept_tensors).result()
             | {name: array for name, array in tables.state() if name not in self._averaged}
-            for client, tables in zip(
-                self._backend.clients().values(), self._own_tables, strict=True
-            )
+            for client, tables in zip(self._clients, self._own_tables, strict=True)
         ]
         return chain(super()._read_state(), self._own[0].items())
 
@@ -95,8 +88,16 @@ class FederatedReplay(Replay):
             done = int(before[COUNTER].item())
             rates = {n: np.full_like(r, schedule.rate(r.item(), done)) for n, r in rates.items()}
         reference.load({n: array for n, array in before.items() if n in reference.stored} | rates)
-        reference.session.seed(self._backend.seeding(0).step(number, step.rank, self._subject.task))
+        reference.session.seed(
+            self._subject.job.seeding(0).step(number, step.rank, self._subject.task)
+        )
         repeated = reference.step_with(self._tables.feeds(batch), step.gradients)
         for name in filter(step.gradients.__contains__, repeated.gradients):
             found.gradients[name].add(*aligned(repeated.gradients[name], step.gradients[name]))
         return repeated.loss
+
+
+def _on_client(
+    client: Handle[FederatedClient], table: str, server: int, action: Callable[[HashShard], Answer]
+) -> Answer:
+    return cast(Answer, client.call(FederatedClient.with_shard, table, action, True).result())

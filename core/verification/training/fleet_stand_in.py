@@ -1,10 +1,11 @@
 """`verify` for a fleet folder: one trainer's program, with arrays in place of the servers."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import islice
 
 import numpy as np
 
-from ...checkpoint.loading import Checkpoint
 from ...data.batches import id_limits, needed_feeds
 from ...errors import InputError
 from ...formats.tensors import Array
@@ -13,45 +14,48 @@ from ...partition.fleet.fleet_split import FleetSplit
 from ...partition.split_folder import read_fleet_split
 from ...passes.rates import filled_numbers
 from ...progress import Progress
-from ...tables.table import Push, Tensors, tables_of
+from ...tables.table import Tensors, tables_of
 from ...training.fleet.fleet_geo import Intercepted, descend
 from ...training.fleet.starting_values import started_session, starting_rows, whole_parameters
-from ...training.job import Backend, Step, Workload
+from ...training.job import Inputs, Job, StartingState, Step, StoredTensors, Workload
 from ...training.model_files import Model, load_model
+from ...training.roles.pushes import Push
+from ...training.strategies.strategy import IsStopping
 from .deviations import TrainingComparison
 from .replay import Subject, TrainingTrial, compare
 
 
-class _WithoutServers(Backend):
-    """Also its own table client. Every trainer is taken to have the same batch, so one will do."""
+class _WithoutServers:
+    """One trainer, which is also its own roles and client. All are taken to have the same batch."""
 
-    def __init__(self, split: FleetSplit, original: Model) -> None:
-        self._split, self._tables = split, tables_of(split.plan)
-        self._by_name = {table.name: table for table in split.plan.tables}
-        self.feeds, self.id_limits = needed_feeds(original.main), id_limits(original.main)
-        self.stored, self._rates = whole_parameters(split), _rates(original, split)
+    hash_tables = ()
 
-    def start(
-        self, workload: Workload, given: Mapping[str, Array], checkpoint: Checkpoint | None = None
+    def __init__(
+        self, split: FleetSplit, rates: Tensors, workload: Workload, start: StartingState
     ) -> None:
-        split, self._workload = self._split, workload
-        self._session = session = started_session(split, given, workload.seeds)
+        self._split, self._rates, self._seeds = split, rates, workload.seeds
+        self._tables = tables_of(split.plan.parameters)
+        self._by_name = {table.name: table for table in split.plan.tables}
+        self._session = session = started_session(split, start.given, workload.seeds)
         if session.has(SHARE):
             session.set(SHARE, session.get(SHARE) * np.float32(split.plan.trainers))
-        self._rows = {name: table.zeros(table.id_limit) for name, table in self._tables.items()}
+        self._rows = {name: table.zeros(table.height) for name, table in self._tables.items()}
         for index in range(split.plan.servers):
-            for table, shard, rows in starting_rows(split, index, given, workload.seeds):
+            for table, shard, rows in starting_rows(split, index, start.given, workload.seeds):
                 self._rows[table.name][shard.rows] = rows
+        self._program = Intercepted(split.main, split.plan, session)
+        self._batches, self._reached = workload.batches(), 0
+        self.roles = self
 
-    def run(self, until: int | None) -> Iterator[list[Step]]:
-        program = Intercepted(self._split.main, self._split.plan, self._session)
-        for step, batch in zip(range(until or 0), self._workload.batches(), strict=False):
-            self._session.seed(self._workload.seeds.step(step + 1))
+    def run(self, until: int | None, is_stopping: IsStopping) -> Iterator[list[Step]]:
+        for batch in islice(self._batches, None if until is None else until - self._reached):
+            self._reached += 1
+            self._session.seed(self._seeds.step(self._reached))
             self._session.update(batch)
-            yield [Step(0, float(program.run(self).mean()))]
+            yield [Step(0, float(self._program.run(self).mean()))]
 
-    def parameters(self) -> Iterator[tuple[str, Array]]:
-        for name in self.stored:
+    def state(self) -> Iterator[tuple[str, Array]]:
+        for name in self._split.plan.shapes:
             yield name, self._rows[name].copy() if name in self._rows else self._session.get(name)
         yield from self._rates.items()
 
@@ -73,9 +77,12 @@ class _WithoutServers(Backend):
 
 def compare_with_fleet(trial: TrainingTrial, progress: Progress) -> TrainingComparison:
     split, original = read_fleet_split(trial.converted), load_model(trial.original)
-    backend = _WithoutServers(split, original)
-    given = trial.read_init(backend).given
-    return compare(Subject(backend, original, given), trial, progress)
+    inputs = Inputs(feeds=needed_feeds(original.main), id_limits=id_limits(original.main))
+    job = Job(
+        main=original.main, inputs=inputs, tensors=StoredTensors(stored=whole_parameters(split))
+    )
+    start = partial(_WithoutServers, split, _rates(original, split))
+    return compare(Subject(job, start, original, trial.read_init(job).given), trial, progress)
 
 
 def _rates(original: Model, split: FleetSplit) -> Tensors:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import chain, cycle, islice, tee
 from pathlib import Path
 from statistics import fmean
+from typing import Protocol
 
 import numpy as np
 
@@ -26,10 +27,12 @@ from ...partition.plan import Placement
 from ...passes.rates import filled_numbers
 from ...passes.schedule import COUNTER, Schedule
 from ...progress import Progress
+from ...tables.sharded import ShardedTable
 from ...training.gradients import aligned, dense, mean
-from ...training.job import Backend, Gradients, Step, Workload
+from ...training.job import Gradients, Job, StartingState, Step, Workload
 from ...training.model_files import Model
 from ...training.options import TrainOptions
+from ...training.strategies.strategy import IsStopping
 from .as_arrays import AsArrays
 from .deviations import Deviation, TrainingComparison
 from .reference import Reference
@@ -50,16 +53,34 @@ class TrainingTrial:
     device: str
     reading: ReadingOptions = field(default_factory=ReadingOptions)
 
-    def read_init(self, backend: Backend) -> Init:
-        entries = [self.init] if self.init else []
-        return read_inits(entries, backend.stored, backend.hash_tables, backend.saved_rows)
+    def read_init(self, job: Job) -> Init:
+        entries, tensors = [self.init] if self.init else [], job.tensors
+        return read_inits(entries, tensors.stored, tensors.hash_tables, tensors.saved_rows)
+
+
+class ReadableRoles(Protocol):
+    @property
+    def hash_tables(self) -> Sequence[ShardedTable]: ...
+
+    def state(self) -> Iterator[tuple[str, Array]]:
+        """Every stored tensor but the hash tables', whole and in fp32."""
+
+
+class Stepped(Protocol):
+    """What a trial needs of a strategy."""
+
+    @property
+    def roles(self) -> ReadableRoles: ...
+
+    def run(self, until: int | None, is_stopping: IsStopping) -> Iterator[list[Step]]: ...
 
 
 @dataclass(frozen=True)
 class Subject:
     """A conversion as `compare` steps it."""
 
-    backend: Backend
+    job: Job
+    start: Callable[[Workload, StartingState], Stepped]
     original: Model
     given: Mapping[str, Array]
     # Which of a split's main programs was made from the original.
@@ -71,7 +92,7 @@ class Subject:
     rows: Sequence[SavedRows] = ()
 
 
-class _Dealt:
+class _SharedBatches:
     """Deals one stream of batches out to the trainers in turn, and keeps a copy of it."""
 
     def __init__(self, batches: Iterator[Batch]) -> None:
@@ -89,28 +110,35 @@ def compare(
     progress: Progress,
     replaying: "type[Replay] | None" = None,
 ) -> TrainingComparison:
-    backend, trainers = subject.backend, len(subject.backend.trainers)
-    dealt = _Dealt(_batches(trial, subject))
-    backend.start(Workload(dealt, backend.seeding(0), 0, trial.steps), subject.given)
-    load_rows(backend, backend.hash_tables, subject.rows)
-    ahead, dealt.copy = tee(dealt.copy)
-    replay = (replaying or Replay)(subject, trial, islice(ahead, trial.steps * trainers))
-    del ahead
+    trainers, shared = len(subject.job.trainers), _SharedBatches(_batches(trial, subject))
+    seeds = subject.job.seeding(0)
+    workload = Workload(shared, seeds, 0, trial.steps, trial.device, reports_gradients=True)
+    strategy = subject.start(workload, StartingState(subject.given))
+    load_rows(strategy.roles.hash_tables, subject.rows)
+    ahead, shared.copy = tee(shared.copy)
+    batches = islice(ahead, trial.steps * trainers)
+    replay = (replaying or Replay)(subject, strategy.roles, trial, batches)
+    del ahead, batches
     with progress.task("Training both", trial.steps) as advance:
-        for number, steps in enumerate(backend.run(trial.steps), 1):
-            replay.follow(number, steps, list(islice(dealt.copy, trainers)))
-            advance()
+        for number in range(1, trial.steps + 1):
+            # One step at a time, so that a round's averaging is over when it is judged.
+            for steps in list(strategy.run(number, lambda: False)):
+                replay.follow(number, steps, list(islice(shared.copy, trainers)))
+                advance()
     return replay.found
 
 
 class Replay:
-    def __init__(self, subject: Subject, trial: TrainingTrial, batches: Iterator[Batch]) -> None:
-        self._subject, self._schedule, graph = subject, trial.schedule, subject.original.graph
-        backend, read = subject.backend, subject.original.main.persistables()
-        tables = [table for table in backend.hash_tables if table.name in read]
-        self._reference = reference = Reference(subject.original, trial.device, self._kept(tables))
-        self._tables = AsArrays(backend, tables, reference.tables, reference.session, batches)
-        self.found = TrainingComparison(subject.backend.emulated)
+    def __init__(
+        self, subject: Subject, roles: ReadableRoles, trial: TrainingTrial, batches: Iterator[Batch]
+    ) -> None:
+        self._subject, self._roles, self._schedule = subject, roles, trial.schedule
+        graph, read = subject.original.graph, subject.original.main.persistables()
+        tables = [table for table in roles.hash_tables if table.name in read]
+        kept = self._kept([table.placement for table in tables])
+        self._reference = reference = Reference(subject.original, trial.device, kept)
+        self._tables = AsArrays(tables, reference.tables, reference.session, batches)
+        self.found = TrainingComparison(subject.job.emulated)
         # The one copy of the conversion's state, as it was before its last step.
         self._state = {name: np.array(array) for name, array in self._read_state()}
         reference.start({n: array for n, array in self._state.items() if n in reference.stored})
@@ -164,7 +192,7 @@ class Replay:
             return
         before = dict(reference.state(without=state)) | self._scheduled_rates(state)
         before = {n: array for n, array in state.items() if n in reference.stored} | before
-        joint, seeds = _mean_gradients(steps), self._subject.backend.seeding(0)
+        joint, seeds = _mean_gradients(steps), self._subject.job.seeding(0)
         repeated, ends = [], list[Mapping[str, Array]]()
         for step, batch in zip(steps, batches, strict=True):
             if step.skipped:
@@ -188,7 +216,7 @@ class Replay:
         self._catch_up(self._counted, averaged if is_geo else reference.peek)
 
     def _read_state(self) -> Iterator[tuple[str, Array]]:
-        return chain(self._subject.backend.state(), self._tables.state())
+        return chain(self._roles.state(), self._tables.state())
 
     def _catch_up(self, counted: Mapping[str, Deviation], expected: Callable[[str], Array]) -> None:
         """Judges the conversion's new state and takes it over, one tensor at a time."""
@@ -217,7 +245,7 @@ def _mean_gradients(steps: Sequence[Step]) -> Gradients:
 
 
 def _batches(trial: TrainingTrial, subject: Subject) -> Iterator[Batch]:
-    feeds, limits = subject.backend.feeds, subject.backend.id_limits
+    feeds, limits = subject.job.inputs.feeds, subject.job.inputs.id_limits
     fixed = (feed.shape[0] for feed in feeds if feed.shape and feed.shape[0] > 1)
     size = trial.batch_size or next(fixed, TrainOptions.batch_size)
     if not trial.files:
@@ -229,5 +257,5 @@ def _batches(trial: TrainingTrial, subject: Subject) -> Iterator[Batch]:
         return open_data(names, feeds, size, limits, trial.reading, subject.original.main)
 
     if len(trial.files) == 1 or binary_format(trial.files[0]) != "npz":
-        return opened(*trial.files).batches(steps=trial.steps * len(subject.backend.trainers))
+        return opened(*trial.files).batches(steps=trial.steps * len(subject.job.trainers))
     return chain.from_iterable(opened(file).batches() for file in cycle(trial.files))

@@ -1,11 +1,13 @@
 """`verify` for a program that is not split. Runs in a child."""
 
+from functools import partial
+
 from ...ir.dtypes import FP16
 from ...passes.state import stored_inputs
 from ...progress import Progress
 from ...training.model_files import load_model
 from ...training.roles.standalone import StandaloneTrainer
-from ...training.strategies.one_process import LocalBackend
+from ...training.strategies.one_process import OneProcessStrategy, describe_unsplit
 from .deviations import TrainingComparison
 from .reference import avoid_sparse_adam
 from .replay import Subject, TrainingTrial, compare
@@ -16,19 +18,19 @@ def compare_unsplit(trial: TrainingTrial, progress: Progress) -> TrainingCompari
     hashed = converted.hash_tables()
     avoid_sparse_adam(converted.main)
     trainer = StandaloneTrainer(converted, trial.device, keeps_gradients=True, hashed=hashed)
-    backend = LocalBackend(trainer)
-    init = trial.read_init(backend)
+    job = describe_unsplit(trainer)
+    init = trial.read_init(job)
     given, started = init.given, converted.started()
     # Converted without --startup, it takes what it lacks from the original's.
     if original.started() and any(v.name not in started for v in stored_inputs(converted.main)):
         old = StandaloneTrainer(original, trial.device, hashed=())
         old.start({name: array for name, array in given.items() if name in old.stored})
         rates = {rate.name for rate in converted.graph.rates} & started
-        given = {n: a for n, a in old.state() if n in backend.stored and n not in rates}
+        given = {n: a for n, a in old.state() if n in trainer.stored and n not in rates}
     resumes = bool(original.saved or converted.saved)
-    found = compare(
-        Subject(backend, original, given, resumes=resumes, rows=init.rows), trial, progress
-    )
+    start = partial(OneProcessStrategy, trainer)
+    subject = Subject(job, start, original, given, resumes=resumes, rows=init.rows)
+    found = compare(subject, trial, progress)
     found.stale = trainer.stale()
     found.underflowing = {
         p.name

@@ -5,7 +5,7 @@ import pytest
 
 from ampify import core
 from ampify.core.checkpoint.run_folder import latest_checkpoint
-from ampify.core.training.job import LostError
+from ampify.core.training.hosts.host import LostError
 from ampify.core.training.roles.server import Server
 
 from support.paths import training_file

@@ -11,10 +11,10 @@ UNDER_A_CAP = """
 import resource, sys
 from pathlib import Path
 import numpy as np
-from ampify.core.tables.hash_shard import HashStore
+from ampify.core.tables.hash_shard import HashShard
 from support.hash_tables import placement
 
-store = HashStore(placement(width=256), 0, Path(sys.argv[1]) if sys.argv[1:] else None)
+store = HashShard(placement(width=256), 0, Path(sys.argv[1]) if sys.argv[1:] else None)
 used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 160 * 2**20,) * 2)
 batches = np.random.default_rng(0).permutation(2**19).reshape(128, -1)
@@ -22,7 +22,7 @@ for ids in batches:
     rows = np.repeat(np.float32(ids)[:, None], 256, axis=1)
     store.write_rows(ids << 40, {"table": rows}, np.ones((len(ids), 1), np.float32))
 ids = batches[:, :32].ravel()
-print(len(store), (store.read(ids << 40) == ids[:, None]).all())
+print(len(store), (store.pull(ids << 40) == ids[:, None]).all())
 """
 
 

@@ -3,7 +3,7 @@ import pytest
 
 from ampify.core.partition.placement import Shard
 from ampify.core.tables.key_index import KeyIndex
-from ampify.core.tables.table import Table
+from ampify.core.tables.table import table_of
 
 from support.hash_tables import placement
 
@@ -36,5 +36,5 @@ def test_it_holds_what_a_set_would(keys):
 @pytest.mark.parametrize("keys", PATTERNS.values(), ids=PATTERNS)
 def test_keys_spread_evenly_over_the_servers(keys, servers):
     table = placement(shards=tuple(Shard(n, n, 64, servers) for n in range(servers)))
-    counts = [len(route.places) for route in Table(table).routes(keys)]
+    counts = [len(route.places) for route in table_of(table).routes(keys)]
     assert counts == pytest.approx([len(keys) / servers] * servers, rel=0.07)

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from ampify import core
-from ampify.core.tables.table import Push, added
-from ampify.core.training.roles.pushes import narrowed_push
+from ampify.core.training.roles.pushes import Push, added, narrowed_push
 
 from support.in_process import in_process  # noqa: F401
 from support.splitting import DATA, INIT, distance, load, programs, split, train_here

@@ -5,7 +5,7 @@ import pytest
 
 from ampify import core
 from ampify.core.training.roles.server import Server
-from ampify.core.training.strategies.row_cache import CacheClient
+from ampify.core.training.strategies.row_cache import RowCache
 
 from support.in_process import in_process  # noqa: F401
 from support.splitting import DATA, INIT, distance, load, programs, split, train_here
@@ -53,14 +53,14 @@ def test_padding_and_computed_ids_pass_through_it(tmp_path):
 
 
 def test_it_holds_no_more_rows_than_asked_and_fetches_them_early(tmp_path, monkeypatch):
-    held, waits, push = [], [], CacheClient.push
+    held, waits, push = [], [], RowCache.push
 
     def watched(client, pushed):
         waits.append(bool(client._arriving))
         push(client, pushed)
         held.append(client._held())
 
-    monkeypatch.setattr(CacheClient, "push", watched)
+    monkeypatch.setattr(RowCache, "push", watched)
     split("adam_lazy", "desc", tmp_path / "split", trainers=1, cache_rows=200)
     train_here(tmp_path / "split", batch_size=8, steps=60)
     assert 180 < max(held) <= 200
@@ -99,7 +99,7 @@ def test_on_zipf_ids_table_traffic_falls_to_a_quarter(trainers, tmp_path):
 def test_with_several_trainers_no_row_is_staler_than_the_bound(tmp_path, monkeypatch):
     """No row is read more than 5 steps after it was fetched, or written back later than that."""
     clients, fetched, unwritten = [], {}, {}
-    pull, read, write = CacheClient.pull, Server.read_rows, Server.write_rows
+    pull, read, write = RowCache.pull, Server.read_rows, Server.write_rows
 
     def keys(server, rows):
         number = [handle.hosted for handle in clients[-1]._servers].index(server)
@@ -125,7 +125,7 @@ def test_with_several_trainers_no_row_is_staler_than_the_bound(tmp_path, monkeyp
 
     for kind, name, spy in ((Server, "read_rows", reading), (Server, "write_rows", writing)):
         monkeypatch.setattr(kind, name, spy)
-    monkeypatch.setattr(CacheClient, "pull", pulling)
+    monkeypatch.setattr(RowCache, "pull", pulling)
     split("adam_lazy", "desc", tmp_path / "split", mode="async", cache_rows=999, cache_staleness=5)
     train_here(tmp_path / "split", steps=23)
     assert len(clients) == 46

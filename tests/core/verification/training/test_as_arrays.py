@@ -1,7 +1,7 @@
 import pytest
 
 from ampify import core
-from ampify.core.tables.hash_shard import HashStore
+from ampify.core.tables.hash_shard import HashShard
 
 from support.hash_tables import FIXTURES, TABLE, converted, keyed_ctr
 from support.in_process import in_process  # noqa: F401
@@ -45,5 +45,5 @@ def test_verify_allows_for_entries_and_counters_but_not_for_lost_updates(
         return found.report["failures"]
 
     assert not failures()
-    monkeypatch.setattr(HashStore, "_put", lambda *_: None)
+    monkeypatch.setattr(HashShard, "_put", lambda *_: None)
     assert "table" in failures()[0]

@@ -1,7 +1,7 @@
 import pytest
 
 from ampify import core
-from ampify.core.training.strategies.federated.averaging_server import AveragingServer
+from ampify.core.training.strategies.federated.federated_client import AveragingServer
 
 from support.federations import federated
 from support.hash_tables import TABLE, keyed_ctr

@@ -3,9 +3,8 @@ import pytest
 
 from ampify import core
 from ampify.core.checkpoint.run_folder import latest_checkpoint
-from ampify.core.training.hosts.host import OneProcess
-from ampify.core.training.job import LostError
-from ampify.core.training.strategies.federated.rounds import drawn
+from ampify.core.training.hosts.host import LostError, OneProcess
+from ampify.core.training.strategies.federated.averaging import drawn
 
 from support.federations import ROWS, apart, federated, plain_averaging, train_clients
 from support.hash_tables import KEY_OF, keyed_ctr, rows_by_key

@@ -1,8 +1,9 @@
-"""A worker's share of one batch: its micro-batches, and what it has made of them so far."""
+"""A batch on its way through the parts: its header, its micro-batches, and the reports on it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from ....data.batches import Batch
 from ....data.samples import FeedColumn
@@ -11,8 +12,29 @@ from ....formats.arrays import Lod
 from ....formats.tensors import Array
 from ....ir.model import Value
 from ....partition.cut.cut_plan import Cut
-from ....tables.table import Push, Tensors
-from .messages import Dispatch
+from ....tables.lookups import Needs
+from ....tables.table import Tensors
+from ...hosts.host import Call
+from ...roles.pushes import Push
+
+
+class BatchHeader(NamedTuple):
+    """Goes with every tensor of a batch, so that any message can be a worker's first."""
+
+    # The worker of the first part that has read the batch, and how many it has begun.
+    rank: int
+    serial: int
+    # The step that it is for, counted from 1. None in an evaluation.
+    step: int | None
+    # The samples in each micro-batch. There are none once the data has ended.
+    sizes: tuple[int, ...]
+    scale: float | None = None
+    # Of the batch's values in `--id-column`.
+    digest: bytes = b""
+
+    @property
+    def trains(self) -> bool:
+        return self.step is not None
 
 
 @dataclass
@@ -20,16 +42,17 @@ class MicroBatch:
     # The turn that is next, and what its turns are fed.
     turn: int = 0
     held: dict[str, Tensor] = field(default_factory=dict)
-    # The rows of each table, with their ids and tallies.
+    # Its ids, and the rows that were pulled for them.
+    needs: Needs = field(default_factory=lambda: Needs({}, {}, {}, {}))
     rows: dict[str, Tensor] = field(default_factory=dict)
-    ids: Tensors = field(default_factory=dict)
-    tallies: Tensors = field(default_factory=dict)
     gradients: Tensors = field(default_factory=dict)
 
 
 @dataclass(eq=False)
-class StageStep:
-    header: Dispatch
+class BatchShare:
+    """One worker's micro-batches of a batch, and what it has made of them so far."""
+
+    header: BatchHeader
     # By their numbers, which rise. Each is dropped when its last turn has run.
     micro_batches: dict[int, MicroBatch]
     # The dense parameters and the loss scale, as they were when the share began.
@@ -41,6 +64,29 @@ class StageStep:
     pushes: list[Push] = field(default_factory=list)
     watched: dict[tuple[int, int], Array] = field(default_factory=dict)
     is_reported: bool = False
+
+
+class ShareReport(NamedTuple):
+    """A worker has finished its share of a batch, and the servers have its gradients."""
+
+    header: BatchHeader
+    # The number under which it has pushed.
+    sender: int
+    # Its micro-batches' part of the batch's loss.
+    loss: float
+    overflow: bool
+    bad_feed: str | None
+    # By their place among the scores and labels, and their micro-batch.
+    watched: dict[tuple[int, int], Array]
+    # Only if the workload reports gradients.
+    push: Push | None
+
+
+class Reply(NamedTuple):
+    """The answer to a message. The driver must also wait for the `calls` that it has set off."""
+
+    reports: list[ShareReport]
+    calls: list[Call["Reply"]]
 
 
 def worker_of(cut: Cut, part: int, rank: int, micro_batch: int) -> int:
