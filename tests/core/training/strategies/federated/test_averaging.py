@@ -134,7 +134,7 @@ class Lost(LostError):
     [
         (lambda method, args: True, [(0, 2), (0,), (0,)]),
         (lambda method, args: method == "train" and args[0] == 2, [(0, 2), (0,), (0,)]),
-        (lambda method, args: method == "offer", [(0, 2), (0,), (0,)]),
+        (lambda method, args: method == "end_round", [(0, 2), (0,), (0,)]),
         (lambda method, args: method == "train" and args[0] == 4, [(0, 1, 2), (0,), (0,)]),
     ],
 )
