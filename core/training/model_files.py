@@ -54,7 +54,10 @@ def load_model(model: Path, conversion: ConvertOptions | None = None) -> Model:
     path, main = load_main(model)
     _, startup = find_startup(path, main) or (None, None)
     make_runnable(main, startup)
-    adopt_table_optimizer(path, main, startup, conversion)
+    options = recorded_options(path.parent)
+    # A program that was never converted still gets the lazy Adam that it asks for.
+    as_converted = None if options else ConvertOptions()
+    adopt_table_optimizer(path, main, startup, conversion or as_converted)
     graph = analyse(main)
     if graph is None:
         cause = f"{path} has no gradient or optimizer ops, so it cannot be trained."
@@ -63,5 +66,4 @@ def load_model(model: Path, conversion: ConvertOptions | None = None) -> Model:
     stored = main.persistables()
     for file in checkpoint_files(path):
         saved |= matching(read_checkpoint(file, stored), stored, file)
-    options = recorded_options(path.parent)
     return Model(path, main, graph, startup, saved, options.update.hash_tables if options else ())
