@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..ir.model import Cell, Program, Value
 from .auto_mode import Estimate
 from .placement import Shard
-from .plan import TRAINER, Placement, ProgramKey, SplitPlan, Task
+from .plan import TRAINER, Placement, ProgramKey, SplitPlan, Task, server_role
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,11 @@ class Split(ABC):
 
     def programs_of(self, role: str) -> dict[ProgramKey, Program]:
         return {key: self.program(role, *key) for key in self.plan.program_keys(role)}
+
+    def server_programs(self, server: int) -> dict[ProgramKey, Program]:
+        """Whether the server is a role of its own or, as a party's is, within another."""
+        keys = self.plan.program_keys(server_role(server))
+        return {key: self.server_program(server, *key) for key in keys}
 
     def mains(self) -> list[Program]:
         """For each task, the forward and backward passes of a batch."""

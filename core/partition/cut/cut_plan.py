@@ -3,12 +3,12 @@
 import re
 from typing import Literal
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from ...analysis.reduction import Reduction
 from ...ir.dtypes import ITEM_SIZE
 from ...options.convert import MOST_MICRO_BATCHES, MOST_ROLES, PARTY_NAME
-from ..plan import LOCAL, TRAINER, Channel, ProgramKey, Role, SplitPlan, Task, server_role
+from ..plan import LOCAL, Channel, ProgramKey, Role, SplitPlan, Task
 
 Kind = Literal["stage", "party"]
 
@@ -69,11 +69,6 @@ class CutPlan(SplitPlan, frozen=True, kw_only=True):
         parts = [Role(part.name, self.cut.kind, part.workers) for part in self.cut.parts]
         return parts if self.has_parties else [*parts, *self.server_roles]
 
-    def uncut(self, part: Part | None = None) -> SplitPlan:
-        """The plan in which the whole program, or that part of it, is a plain trainer."""
-        own = {name: getattr(self, name) for name in SplitPlan.__struct_fields__}
-        return structs.replace(SplitPlan(**own), tasks=(part.task,) if part else self.tasks)
-
     def channels(self, task: int) -> list[Channel]:
         between: dict[tuple[str, str], dict[str, str]] = {}
         for c in self.cut.crossings:
@@ -99,21 +94,6 @@ class CutPlan(SplitPlan, frozen=True, kw_only=True):
         if self.has_parties:
             keys += [(LOCAL + stem, task) for stem, task in self._server_keys()]
         return keys
-
-    def uncut_files(self, role: str) -> dict[str, str]:
-        parts = [part.name for part in self.cut.parts]
-        if role not in parts:
-            return {name: name for name in self.uncut().files(role)}
-        number = parts.index(role)
-        plan = self.uncut(self.cut.parts[number])
-        folders = {TRAINER: f"{role}/"}
-        if self.has_parties:
-            folders[server_role(number)] = f"{role}/{LOCAL}"
-        return {
-            name: prefix + name.removeprefix(f"{folder}/")
-            for folder, prefix in folders.items()
-            for name in plan.files(folder)
-        }
 
     def checked(self) -> "CutPlan":
         super().checked()

@@ -5,7 +5,6 @@ from functools import cached_property
 
 from ...ir.edit import Copier
 from ...ir.model import Program, Value
-from ..plan import TRAINER
 from ..servers.server_split import ServerSplit
 from ..split import batch_feeds
 from .cut_plan import CutPlan, Part
@@ -17,16 +16,8 @@ class CutSplit(ServerSplit):
 
     plan: CutPlan
 
-    def program(self, role: str, stem: str, task: int = 0) -> Program:
-        return self.programs.get(self.plan.file(role, stem, task)) or self.uncut.program(role, stem)
-
     def mains_of_parts(self) -> list[Program]:
         return [self.program(part.name, "main") for part in self.plan.cut.parts]
-
-    def side(self, part: Part) -> ServerSplit:
-        """The split in which this part is the trainer, and is fed what it receives."""
-        files = self.plan.uncut_files(part.name).items()
-        return ServerSplit(self.plan.uncut(part), {name: self.programs[own] for name, own in files})
 
     def feeds_of(self, part: Part) -> dict[str, Value]:
         """What the part reads of a batch itself."""
@@ -52,20 +43,6 @@ class CutSplit(ServerSplit):
     @cached_property
     def joined(self) -> tuple[Program, list[Copier]]:
         return joined(self.plan, self.mains_of_parts())
-
-    @cached_property
-    def uncut(self) -> ServerSplit:
-        """The same job with one trainer in place of the parts."""
-        plan, parts = self.plan, self.plan.cut.parts
-        files = (item for role in plan.roles for item in plan.uncut_files(role.name).items())
-        programs = {name: self.programs[own] for name, own in files}
-        programs[plan.file(TRAINER, "main")] = self.joined[0]
-        having = {"startup": list(parts), "ids": [p for p in parts if p.task.computes_ids]}
-        for stem, own in having.items():
-            if own:
-                each = [self.program(part.name, stem) for part in own]
-                programs[plan.file(TRAINER, stem)] = side_by_side(each)
-        return ServerSplit(plan.uncut(), programs)
 
     def mismatches(self) -> Iterator[str]:
         plan = self.plan

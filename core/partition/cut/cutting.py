@@ -12,7 +12,7 @@ from ...ir.dataflow import written
 from ...ir.model import Op, Program, Value
 from ...ir.slicing import sliced
 from ...passes.pipeline import TrainingProgram
-from ..plan import TRAINER, Task, server_role
+from ..plan import TRAINER, Task
 from ..split import Split
 from ..startup_parts import Startup
 from .cut_plan import Crossing, Cut, CutPlan, Kind, Part
@@ -110,7 +110,7 @@ def _programs(plan: CutPlan, uncut: Split, mains: Sequence[Program]) -> dict[str
         if all_ids and part.task.computes_ids:
             programs[plan.file(part.name, "ids")] = _own_ids(all_ids, part.task)
     for server in range(plan.servers):
-        for key, program in uncut.programs_of(server_role(server)).items():
+        for key, program in uncut.server_programs(server).items():
             programs[plan.server_file(server, *key)] = program
     return {file: programs[file] for role in plan.roles for file in plan.files(role.name)}
 

@@ -1,6 +1,6 @@
 """The plan of a federated split: which parameters are averaged, private or remote."""
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from ..placement import Count
 from ..plan import (
@@ -46,17 +46,6 @@ class FederatedPlan(SplitPlan, frozen=True, kw_only=True):
         """With their optimizer's state."""
         private = set(self.federation.private)
         return private.union(*(p.state for p in self.federation.local if p.name in private))
-
-    def of_client(self) -> SplitPlan:
-        """The plan in which a client is its own, only server."""
-        return structs.replace(self._plain(), servers=1, parameters=self.federation.local)
-
-    def of_remote_tables(self) -> SplitPlan:
-        remote = tuple(self.remote)
-        return structs.replace(self._plain(), mode="async", k_steps=None, parameters=remote)
-
-    def _plain(self) -> SplitPlan:
-        return SplitPlan(**{name: getattr(self, name) for name in SplitPlan.__struct_fields__})
 
     def program_keys(self, role: str) -> list[ProgramKey]:
         keys = super().program_keys(role)

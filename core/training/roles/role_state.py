@@ -14,8 +14,7 @@ from ...formats.programs import parse_program, serialise_program
 from ...formats.tensors import Array
 from ...ir.model import Program
 from ...partition.placement import Shard
-from ...partition.plan import Placement, SplitPlan, server_role
-from ...partition.split import Split
+from ...partition.plan import Placement, ProgramKey, SplitPlan, Task, server_role
 from ...tables.hash_shard import HashShard, ShardSettings, open_hash_shards
 from ...tables.shard import DenseShard, TableShard
 from ...tables.table import Tensors, tables_of
@@ -27,16 +26,19 @@ class RolePrograms:
     """As bytes, so that a role needs no access to the converted folder."""
 
     plan: SplitPlan
-    role: str
-    files: Mapping[str, bytes]
+    # Those of the plan or, for a stage or party, its share of them.
+    tasks: Sequence[Task]
+    files: Mapping[ProgramKey, bytes]
 
     @classmethod
-    def of(cls, split: Split, role: str) -> "RolePrograms":
-        names = split.plan.files(role)
-        return cls(split.plan, role, {n: serialise_program(split.programs[n]) for n in names})
+    def of(
+        cls, plan: SplitPlan, programs: Mapping[ProgramKey, Program], tasks: Sequence[Task] = ()
+    ) -> "RolePrograms":
+        files = {key: serialise_program(program) for key, program in programs.items()}
+        return cls(plan, tasks or plan.tasks, files)
 
     def parse(self, stem: str, task: int) -> Program:
-        return parse_program(self.files[self.plan.file(self.role, stem, task)])
+        return parse_program(self.files[stem, task])
 
 
 class RoleState:

@@ -51,10 +51,11 @@ def server_makers(
     split: Split, workload: Workload, kind: type[Server] = Server
 ) -> dict[str, Callable[[], Server]]:
     """For a host to start, by the servers' names."""
-    return {
-        role: partial(_make_server, kind, RolePrograms.of(split, role), number, workload)
-        for number, role in enumerate(map(server_role, range(split.plan.servers)))
-    }
+    makers: dict[str, Callable[[], Server]] = {}
+    for number in range(split.plan.servers):
+        programs = RolePrograms.of(split.plan, split.server_programs(number))
+        makers[server_role(number)] = partial(_make_server, kind, programs, number, workload)
+    return makers
 
 
 def _make_server(
@@ -121,7 +122,7 @@ class Servers:
         return ask_all(self._host, [self.handles[server]], Server.with_shard, table, action)[0]
 
     def _stored_on(self, server: int) -> dict[str, Value]:
-        return self._split.startup(server_role(server)).persistables()
+        return self._split.server_program(server, "startup").persistables()
 
     def _whole(self, parameter: Placement, name: str) -> Array:
         whole = np.empty(parameter.shape, numpy_dtype(parameter.dtype))

@@ -7,9 +7,9 @@ import numpy as np
 
 from ...data.batches import Batch
 from ...execution.session import Session
-from ...ir.dataflow import upstream
-from ...ir.edit import feeds_as_inputs, remove_ops
+from ...ir.edit import feeds_as_inputs
 from ...ir.model import Program
+from ...ir.slicing import remove_makers
 from ...partition.embeddings import LOOKUP_GRADIENTS, Embedding
 from ...partition.plan import TRAINER, Placement
 from ...partition.servers.trainer_program import read_slots
@@ -32,8 +32,8 @@ class StandaloneTables:
         self.lookups = _look_up_slots(main, tables) if tables else None
         if tables and startup:
             made = last_values(startup)
-            others = upstream(value for name, value in made.items() if name not in self.tensors)
-            remove_ops(startup, upstream(made[n] for n in self.tensors if n in made) - others)
+            others = (value for name, value in made.items() if name not in self.tensors)
+            remove_makers(startup, (made[name] for name in self.tensors if name in made), others)
 
     def start(self, settings: ShardSettings) -> None:
         self.shards = open_hash_shards(self.placements, 0, TRAINER, settings)

@@ -85,10 +85,10 @@ class Worker:
         self._plan, self._workload, self._rank, self._traffic = plan, workload, setup.rank, traffic
         self._state = RoleState(setup.programs, workload.seeds.startup(), device=workload.device)
         self._states = [self._state, local] if local else [self._state]
-        self._tables = tables_of(plan.parameters)
-        self._lookups = [self._fused_lookups(task) for task in range(len(plan.tasks))]
+        self._tables, self._tasks = tables_of(plan.parameters), setup.programs.tasks
+        self._lookups = [self._fused_lookups(task) for task in range(len(self._tasks))]
         # As they were written, and as this device runs them.
-        self._mains = [self._state.program("main", task) for task in range(len(plan.tasks))]
+        self._mains = [self._state.program("main", task) for task in range(len(self._tasks))]
         self._runnables = [_runnable(main, workload.device) for main in self._mains]
         self._is_random = any(has_trait(op, "random") for main in self._mains for op in main.walk())
         with suppress(OSError):
@@ -122,7 +122,7 @@ class Worker:
 
     def _fused_lookups(self, number: int) -> Lookups:
         """Rewrites the task's main program, so it comes before anything else reads that."""
-        task, main = self._plan.tasks[number], self._state.program("main", number)
+        task, main = self._tasks[number], self._state.program("main", number)
         ids_program = self._state.program("ids", number) if task.computes_ids else None
         joined = fuse_lookups(main, {lookup.slots for lookup in task.lookups})
         return Lookups(self._tables, main, task.lookups, ids_program, joined)

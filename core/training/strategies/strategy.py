@@ -76,7 +76,10 @@ class OnServers:
         self._host = host
         self._servers = Servers(split, host, host.start(server_makers(split, workload)))
         setup = partial(
-            WorkerSetup, RolePrograms.of(split, TRAINER), workload, self._servers.handles
+            WorkerSetup,
+            RolePrograms.of(split.plan, split.programs_of(TRAINER)),
+            workload,
+            self._servers.handles,
         )
         makers = {name: partial(make_trainer, setup(rank)) for rank, name in enumerate(names)}
         self._trainers = host.start(makers)

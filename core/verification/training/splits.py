@@ -11,7 +11,6 @@ from functools import partial
 from ...errors import InputError
 from ...partition.cut.cut_split import CutSplit
 from ...partition.federated.federated_split import FederatedSplit
-from ...partition.plan import TRAINER
 from ...partition.split import Split
 from ...partition.split_folder import read_split
 from ...progress import Progress
@@ -118,9 +117,7 @@ def _task_of(split: Split, job: Job, model: Model, trial: TrainingTrial) -> int:
         raise InputError(cause, "Give a training program and its own conversion.")
 
     def likeness(task: int) -> int:
-        ops = zip(
-            split.program(TRAINER, "main", task).numbered(), original.numbered(), strict=False
-        )
+        ops = zip(split.mains()[task].numbered(), original.numbered(), strict=False)
         return sum(ours.type == theirs.type for ours, theirs in ops)
 
     return max(tasks, key=likeness)

@@ -82,7 +82,9 @@ class Federation:
         self.host = host = ForgivingHost(deployment.host, self._names)
         servers = host.start(server_makers(split, workload, AveragingServer))
         self.servers = Servers(split, host, servers)
-        setup = partial(WorkerSetup, RolePrograms.of(split, TRAINER), workload, servers)
+        setup = partial(
+            WorkerSetup, RolePrograms.of(split.plan, split.programs_of(TRAINER)), workload, servers
+        )
         makers = {n: partial(FederatedClient, plan, setup(r)) for r, n in enumerate(self._names)}
         self.handles = host.start(makers)
         on_servers = {table.name: table for table in self.servers.hash_tables}

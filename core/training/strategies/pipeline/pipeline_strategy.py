@@ -15,7 +15,6 @@ from ....data.parties import PartyData
 from ....data.position import Mark, Reading
 from ....ir.model import Cell
 from ....partition.cut.cut_split import CutSplit
-from ....partition.plan import TRAINER
 from ....tables.table import tables_of
 from ...hosts.host import Answer, Call, Handle, LostError, ask_all, results
 from ...job import Batches, Job, StartingState, Step, Workload, describe_split
@@ -36,7 +35,7 @@ _Reports = dict[int, list[ShareReport]]
 
 
 def describe_pipeline(split: CutSplit, device: str, id_column: str | None) -> Job:
-    job, plan = describe_split(split.uncut, device), split.plan
+    job, plan = describe_split(split, device), split.plan
     if plan.has_parties:
         feeds = {part.name: list(split.feeds_of(part)) for part in plan.cut.parts}
         job = replace(job, inputs=replace(job.inputs, party_feeds=feeds, id_column=id_column))
@@ -51,14 +50,14 @@ class PipelineStrategy:
         split, plan, host = self._split, self._split.plan, self._host
         self._fetcher = ScoreFetcher(self._job.main, workload.score_names)
         self._reached = [workload.first] * len(self._job.trainers)
-        servers = [] if plan.has_parties else host.start(server_makers(split.uncut, workload))
+        servers = [] if plan.has_parties else host.start(server_makers(split, workload))
         makers = self._worker_makers(workload, servers)
         self._workers = host.start(makers)
         handles = iter(self._workers)
         self._parts = [[next(handles) for _ in range(part.workers)] for part in plan.cut.parts]
-        self._servers = Servers(split.uncut, host, servers or list(map(_OwnServer, self._workers)))
+        self._servers = Servers(split, host, servers or list(map(_OwnServer, self._workers)))
         workers = dict(zip(makers, self._workers, strict=True))
-        self.roles = SplitRoles(split.uncut, host, self._servers, workers, start)
+        self.roles = SplitRoles(split, host, self._servers, workers, start)
         ask_all(host, self._workers, PartWorker.connect, self._parts)
 
     def run(self, until: int | None, is_stopping: IsStopping) -> Iterator[list[Step]]:
@@ -104,15 +103,12 @@ class PipelineStrategy:
         self, workload: Workload, servers: list[Handle[Server]]
     ) -> dict[str, Callable[[], PartWorker]]:
         split, plan, screen = self._split, self._split.plan, Screen(self._job.main)
-        own_servers = (
-            list(server_makers(split.uncut, workload).values()) if plan.has_parties else []
-        )
+        own_servers = list(server_makers(split, workload).values()) if plan.has_parties else []
         makers: dict[str, Callable[[], PartWorker]] = {}
         for number, (main, columns) in enumerate(with_watched(split, self._fetcher.values)):
             part = plan.cut.parts[number]
-            side = split.side(part)
-            side.programs[plan.file(TRAINER, "main")] = main
-            programs = RolePrograms.of(side, TRAINER)
+            own_programs = split.programs_of(part.name) | {("main", 0): main}
+            programs = RolePrograms.of(plan, own_programs, [part.task])
             reads_all = number == 0 and not plan.has_parties
             read = self._job.inputs.feeds if reads_all else split.feeds_of(part).values()
             feeds = [feed.like(Cell(feed.name)) for feed in read]
