@@ -38,7 +38,8 @@ def settle(
         why = Reason("no-kernel", fusion.obstacle) if fusion.obstacle else blocked.get(fusion)
         if why and (fusion.obstacle or not any(category(op) == "white" for op in fusion.ops)):
             for op in fusion.ops:
-                kept.setdefault(op, why)
+                if kept.setdefault(op, why) is not why and fusion.obstacle:
+                    kept[op] = kept[op]._replace(also=why)
     return chosen, kept
 
 

@@ -16,6 +16,8 @@ class Reason(NamedTuple):
     text: str
     # The op from which this one has its reason, where that is another.
     cause: Op | None = None
+    # What would still keep the op in fp32 if the user's white list lifted this reason.
+    also: "Reason | None" = None
 
 
 @dataclass(frozen=True)

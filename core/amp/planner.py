@@ -73,7 +73,8 @@ def make_plan(program: Program, options: PrecisionOptions, context: Context) -> 
         return plan
 
     def keep(chosen: Mapping[Op, Setting]) -> dict[Op, Reason]:
-        return hazards.reasons(chosen) | _ruled(program, whole, chosen, purpose, context)
+        ruled = _ruled(program, whole, chosen, purpose, context)
+        return hazards.reasons(chosen) | hazards.behind(ruled)
 
     op_settings, kept = fusing.settle(fusions, op_settings, keep, fixed)
     ruled = dict(kept)

@@ -54,6 +54,9 @@ def _finite(value: Any) -> Any:
 class _StoredReason(msgspec.Struct):
     code: str
     text: str
+    also: "_StoredReason | None" = None
+    # Only of a second reason: the first has its cause beside it.
+    cause: int | None = None
 
 
 class _StoredOp(msgspec.Struct):
@@ -102,8 +105,13 @@ def reported_reasons(report: StoredReport, name: str, program: Program) -> dict[
     if [(op.type, precision(op)) for op in ops] != [(op.type, op.precision) for op in stored]:
         return None
     numbered: dict[int | None, Op] = dict(enumerate(ops))
+
+    def restored(reason: _StoredReason, cause: int | None) -> Reason:
+        also = restored(reason.also, reason.also.cause) if reason.also else None
+        return Reason(reason.code, reason.text, numbered.get(cause), also)
+
     return {
-        op: Reason(entry.reason.code, entry.reason.text, numbered.get(entry.cause))
+        op: restored(entry.reason, entry.cause)
         for op, entry in zip(ops, stored, strict=True)
         if entry.reason
     }

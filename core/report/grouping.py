@@ -52,6 +52,34 @@ _UNREMARKABLE = {
     "none": "compute nothing: feeds, fetches, weights and sizes",
 }
 
+# Of the casts that no op's reason explains.
+_OF_CASTS = {
+    "interface": "feeds and fetches keep their dtype",
+    "weight": "weights that are stored in float32",
+    "fp32-port": "tensors that a low op has only in float32",
+}
+# Of the ops that are not fp32, under "low-" or "other-" and the code.
+_NOT_FP32 = {
+    "low-added": "added by ampify",
+    "low-already-low": "were saved so",
+    "low-follows": "follow their neighbours",
+    "low-fused": "fused with a lowered op",
+    "low-gradient": "gradients of lowered ops",
+    "low-level": "lowered at this level",
+    "low-master-weight": "update a master weight",
+    "low-none": "compute nothing: weights and sizes",
+    "low-own-cast": "the model's own casts",
+    "low-saves-casts": "save casting a whole table",
+    "low-white-list": "on the white list",
+    "other-added": "added by ampify",
+    "other-none": "handle no floats",
+    "other-other-dtype": "run in another dtype",
+}
+
+
+def reason_titles() -> dict[str, str]:
+    return TITLES | _UNREMARKABLE | _OF_CASTS | _NOT_FP32
+
 
 @dataclass(frozen=True)
 class KeptGroup:

@@ -3,7 +3,7 @@
 from typing import Any, TypedDict
 
 from ..ir.model import Format
-from .sections import SplitSection, TrainingSection
+from .sections import Objective, SplitSection, TrainingSection
 from .verdict import Latency
 
 Json = dict[str, Any]
@@ -15,7 +15,18 @@ class Tensor(TypedDict):
     shape: list[int]
 
 
-class ReasonEntry(TypedDict):
+class SecondReason(TypedDict):
+    code: str
+    text: str
+    cause: int | None
+
+
+class _Also(TypedDict, total=False):
+    # What would still keep the op in fp32 if the white list lifted the first reason.
+    also: SecondReason
+
+
+class ReasonEntry(_Also):
     code: str
     text: str
 
@@ -157,6 +168,8 @@ class Sections(TypedDict, total=False):
     fusions: list[FusionEntry]
     masks: list[MaskEntry]
     training: TrainingSection
+    # In a split, for each main program.
+    objectives: list[Objective]
     split: SplitSection
 
 

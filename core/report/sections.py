@@ -34,6 +34,13 @@ class TrainingSection(_OfConvert):
     step_counter: str | None
 
 
+class Objective(TypedDict):
+    """What a program trained, and with which ops, before it was split."""
+
+    loss: str | None
+    optimizers: dict[str, int]
+
+
 class EstimateEntry(TypedDict):
     parameter_bytes: int
     activation_bytes: int

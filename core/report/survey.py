@@ -13,6 +13,7 @@ from .schema import (
     CastEntry,
     Explained,
     Mention,
+    ReasonEntry,
     Survey,
     Surveys,
     Tensor,
@@ -79,10 +80,13 @@ def _tensor(name: str, value: Value) -> Tensor:
 
 
 def _explained(reason: Reason | None, numbers: Mapping[Op, int]) -> Explained:
-    return {
-        "reason": {"code": reason.code, "text": reason.text} if reason else None,
-        "cause": numbers.get(reason.cause) if reason and reason.cause else None,
-    }
+    if reason is None:
+        return {"reason": None, "cause": None}
+    entry: ReasonEntry = {"code": reason.code, "text": reason.text}
+    if also := reason.also:
+        cause = numbers.get(also.cause) if also.cause else None
+        entry["also"] = {"code": also.code, "text": also.text, "cause": cause}
+    return {"reason": entry, "cause": numbers.get(reason.cause) if reason.cause else None}
 
 
 def _op(op: Op, block: int, line: int) -> AddedOpEntry:

@@ -37,6 +37,11 @@ class Hazards:
             for group in (_HAZARDS, _CAUTIONS, _CAUTIONS_AT_O2)
         )
 
+    def behind(self, ruled: Mapping[Op, Reason]) -> dict[Op, Reason]:
+        """The `ruled` reasons, each with the hazard that no list overrides, where there is one."""
+        firm = {op: reason for op, reason in reversed(self._firm) if op in ruled}
+        return {**ruled, **{op: ruled[op]._replace(also=firm[op]) for op in firm}}
+
     def reasons(self, settings: Mapping[Op, Setting]) -> dict[Op, Reason]:
         at_o2 = (f for f in self._at_o2 if settings[f[0]].level == "O2" or settings[f[0]].fused)
         heeded = (f for f in (*self._cautions, *at_o2) if settings[f[0]].listed != "white")

@@ -9,6 +9,7 @@ from ...formats.pdparams import checkpoint_files
 from ...partition.modes import split_programs
 from ...report.document import json_text
 from ...report.split import split_section
+from ...report.training import objectives_section
 from .job import Job
 from .preparation import rewrite_of, saved_checkpoint, training_programs
 from .rewrite import Rewrite
@@ -17,6 +18,7 @@ from .rewrite import Rewrite
 def convert_split(job: Job) -> Rewrite:
     assert job.startup is not None
     trainings = training_programs(job, saved_checkpoint(job))
+    objectives = objectives_section(job.mains.values())
     split, estimate, whole = split_programs(trainings, job.options.split)
     plan, rewrite = split.plan, rewrite_of(job, split.programs, trainings)
     rewrite.options = replace(job.options, split=replace(job.options.split, mode=plan.mode))
@@ -25,6 +27,7 @@ def convert_split(job: Job) -> Rewrite:
         rewrite.origins[plan.file(role, "startup")] = job.startup[0]
     texts = {CLUSTER_NAME: json_text(msgspec.to_builtins(plan))} | split.configs()
     rewrite.files = {name: text.encode() for name, text in texts.items()}
+    rewrite.sections["objectives"] = objectives
     rewrite.sections["split"] = split_section(split, estimate, whole)
     for file in checkpoint_files(job.path, job.params)[:1]:
         rewrite.notes.append(f"{file.name} was not split; give it to `ampify train --init`")

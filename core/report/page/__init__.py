@@ -3,9 +3,12 @@
 from pathlib import Path
 from string import Template
 
+from ...amp.hazards.forward_pass import largest_safe
 from ...ir.dtypes import LARGEST, SMALLEST, SMALLEST_NORMAL
 from ..document import json_line
+from ..grouping import reason_titles
 from ..schema import Report
+from .decisions import Decisions
 from .markup import Html, joined
 from .summary import heading, links, summary
 
@@ -17,6 +20,7 @@ _SCRIPTS = [
     "graph",
     "address",
     "drawing",
+    "search",
     "list",
     "tables",
     "diff",
@@ -30,14 +34,22 @@ def render_page(report: Report, diff: str) -> str:
     """The summary is plain HTML. Scripts draw all that grows with the program, from its JSON."""
     dtype = report["options"]["dtype"]
     limits = {"largest": LARGEST, "normal": SMALLEST_NORMAL, "smallest": SMALLEST}
-    extras = {"diff": diff, "limits": {k: v[dtype] for k, v in limits.items()}}
+    decisions = Decisions(report)
+    extras = {
+        "diff": diff,
+        "limits": {name: by_dtype[dtype] for name, by_dtype in limits.items()}
+        | {"safe": largest_safe(dtype)},
+        "titles": reason_titles(),
+        "remedies": decisions.remedies(),
+        "remedyPlaces": decisions.places,
+    }
     # Not Jinja2: importing it takes longer than converting a small model.
     return Template(_asset("page.html")).substitute(
         model=joined([report["model"]]),
         dtype=joined([dtype]),
         heading=heading(report),
         links=links(report),
-        summary=summary(report),
+        summary=summary(report, decisions),
         report=_embedded(report),
         extras=_embedded(extras),
         style=_asset("page.css"),

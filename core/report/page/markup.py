@@ -47,6 +47,11 @@ def table(
     return tag("div", tag("table", head, body, foot), class_="scroll")
 
 
+def option(text: str) -> Html:
+    """Part of a command. The page's scripts give it a button that copies it."""
+    return tag("span", tag("code", text), class_="option")
+
+
 def meter(share: float, kind: str = "low") -> Html:
     return tag("span", tag("span", class_=kind, style=f"width:{share:.1%}"), class_="meter")
 

@@ -66,10 +66,10 @@ def _arrow(
         lines.append(tag("small", f"report.json has the other {len(tensors) - len(lines):,}."))
     return tag(
         "details",
-        tag("summary", label, aria_label=f"{ends}: {label}"),
+        tag("summary", tag("b", ends), " ", tag("span", label)),
         *lines,
         class_="edge" if source < target else "edge leftward",
-        style=f"grid-area:{row}/{2 * left + 2}/auto/{2 * right + 2}",
+        style=f"grid-area:{row}/{2 * left + 2}/auto/{2 * right + 2};--gaps:{right - left}",
     )
 
 

@@ -2,42 +2,53 @@
 
 import json
 import math
+from collections import Counter
 
-from ...ir.dtypes import LOW
-from ..grouping import KeptGroup, fp32_groups
+from ...ir.dtypes import FP32, LOW
 from ..schema import DataSection, FusionEntry, Report, Tensor
+from ..sections import SplitSection
+from ..survey import each_program
 from ..units import counted, share, size
+from .decisions import Decisions
 from .markup import Html, facts, joined, listed, meter, section, table, tag
-from .training import split_section, training_section
+from .opening import asks_for_low, computes_low, opening
+from .training import objectives_section, split_section, training_section
 
 
 def heading(report: Report) -> Html:
     options = report["options"]
-    how = "with no change of precision" if options["level"] == "O0" else f"to {options['dtype']}"
-    lead = joined([tag("code", report["program"]), f" converted {how} at {options['level']}"])
-    lead = joined([lead, f", for {report['target_runtime']}"])
-    return joined([tag("h1", report["model"]), tag("p", lead, class_="muted")])
+    flags = f"--level {options['level']}"
+    if asks_for_low(report):
+        flags = f"--target {report['target']} --dtype {options['dtype']} {flags}"
+    lead = tag("p", tag("code", report["program"]), " with ", tag("code", flags), class_="muted")
+    return joined([tag("h1", report["model"]), lead])
 
 
 def links(report: Report) -> Html:
     """To the sections that only some reports have."""
     roles = "Servers" if "split" in report and report["split"]["servers"] else "Parties"
-    titles = {"fusions": "Fusions", "training": "Training", "split": roles}
-    return joined(tag("a", text, href=f"#{key}") for key, text in titles.items() if report.get(key))
+    sections = [
+        ("fusions", "Fusions", report.get("fusions")),
+        ("training", "Training", report.get("training") or report.get("objectives")),
+        ("split", roles, report.get("split")),
+    ]
+    return joined(tag("a", text, href=f"#{name}") for name, text, found in sections if found)
 
 
-def summary(report: Report) -> Html:
+def summary(report: Report, decisions: Decisions) -> Html:
     messages = [("Warning", text) for text in report["warnings"]]
     messages += [("Note", text) for text in report["notes"]]
     return joined(
         [
+            opening(report),
             tag("div", *_figures(report), class_="figures"),
             _extremes(report),
             *(tag("p", tag("b", kind), " ", text, class_=kind.lower()) for kind, text in messages),
             _settings(report),
-            _kept(report),
+            decisions.section(),
             _fusions(report.get("fusions", [])),
             training_section(report["training"]) if "training" in report else "",
+            objectives_section(report.get("objectives", []), report["options"]),
             split_section(report["split"]) if "split" in report else "",
         ]
     )
@@ -49,36 +60,60 @@ def _figure(label: str, value: str, detail: str, part: float | None = None) -> H
 
 
 def _figures(report: Report) -> list[Html]:
-    totals, dtype = report["totals"], report["options"]["dtype"]
+    """Only those that mean something for this kind of conversion."""
     figures = []
-    before, after = totals["weight_bytes_before"], totals["weight_bytes_after"]
-    if before and after:
+    before, after = report["totals"]["weight_bytes_before"], report["totals"]["weight_bytes_after"]
+    if before and after and before != after:
         change = f"{size(abs(before - after))} {'more' if after > before else 'saved'}"
         detail = f"{size(before)} before: {change}"
         figures.append(_figure("Weights", size(after), detail, min(after / before, 1)))
+    if "split" in report:
+        figures += _split_figures(report["split"])
+    if computes_low(report):
+        figures += _precision_figures(report)
+    return [*figures, *_measured(report["data"])] if "data" in report else figures
+
+
+def _split_figures(split: SplitSection) -> list[Html]:
+    traffic = split["traffic"]
+    when = "a step" if traffic["every"] == 1 else counted(traffic["every"], "step")
+    moved = sum(channel["bytes"] for channel in split["channels"])
+    detail = f"at most, between all roles in {when} at batch {traffic['batch']:,}"
+    if len(split["roles"]) == len(split["servers"]) + 1:
+        moved = traffic["pull_bytes"] + traffic["push_bytes"]
+        detail = f"at most, for one trainer in {when} at batch {traffic['batch']:,}"
+    figures = [_figure("Traffic", size(moved), detail)]
+    if held := [server["bytes"] for server in split["servers"]]:
+        detail = f"with the optimizer's state; {size(max(held))} on the fullest"
+        figures.append(_figure("On the servers", size(sum(held)), detail))
+    return figures
+
+
+def _precision_figures(report: Report) -> list[Html]:
+    figures = []
     low, total = report["contractions"]["low"], report["contractions"]["total"]
     if total:
         detail = f"{low:,} of {total:,} convolutions and matmuls"
         figures.append(_figure("Coverage", f"{low / total:.1%}", detail, low / total))
-    else:
-        figures.append(_figure("Coverage", "n/a", "no convolutions or matmuls"))
-    counts = totals["ops_by_precision"]
-    low, total = sum(counts.get(name, 0) for name in LOW), sum(counts.values())
-    detail = f"of {total:,} that handle floats"
-    figures.append(_figure(f"Ops in {dtype}", f"{low:,}", detail, low / total if total else None))
-    detail = f"{totals['casts_before']:,} before"
-    figures.append(_figure("Casts", f"{totals['casts_after']:,}", detail))
-    return [*figures, *_measured(report["data"])] if "data" in report else figures
+    # The same ops as in the tables below, which also list those that ampify added.
+    added = [op["precision"] for s in each_program(report) for op in s["added_ops"]]
+    counts = Counter(report["totals"]["ops_by_precision"]) + Counter(filter(None, added))
+    low, total = sum(counts[dtype] for dtype in LOW), counts.total()
+    detail = f"of {total:,} that handle floats; {counts[FP32]:,} are float32"
+    label = f"Ops in {report['options']['dtype']}"
+    figures.append(_figure(label, f"{low:,}", detail, low / total if total else None))
+    detail = f"{report['totals']['casts_before']:,} before"
+    return [*figures, _figure("Casts", f"{report['totals']['casts_after']:,}", detail)]
 
 
 def _measured(data: DataSection) -> list[Html]:
-    detail = f"on {counted(data['files'], 'input file')}"
+    detail = f"the worst on {counted(data['files'], 'input file')}"
     if data["tolerance"]:
         detail += f", with a tolerance of {data['tolerance']:g}"
     how = f"run in {data['runtime']}" if data["runtime"] else "emulated"
     by = f"of the answers, by {', '.join(dict.fromkeys(data['metrics']))}"
     figures = [
-        _figure("Error", _scientific(data["error"]), f"{detail}, {how}"),
+        _figure("Output error", _scientific(data["error"]), f"{detail}, {how}"),
         _figure("Agreement", share(data["agreement"]), by, data["agreement"]),
     ]
     if latency := data["latency"]:
@@ -94,12 +129,19 @@ def _extremes(report: Report) -> Html:
     # A magnitude that is not finite is null once stored; an error is null where none was taken.
     values = {m["number"]: math.inf if m["largest"] is None else m["largest"] for m in measures}
     errors = {m["number"]: m["error"] for m in measures if m["error"]}
-    rows = []
-    for label, found in (("Largest value", values), ("Largest error", errors)):
-        if found:
-            number = max(found, key=found.__getitem__)
-            op = tag("a", f"op {number} {report['ops'][number]['type']}", href=f"#op={number}")
-            rows.append((label, joined([f"{_scientific(found[number])}, at ", op])))
+
+    def highest(found: dict[int, float]) -> Html:
+        number = max(found, key=found.__getitem__)
+        op = tag("a", f"op {number} {report['ops'][number]['type']}", href=f"#op={number}")
+        return joined([op, f", at {_scientific(found[number])}"])
+
+    rows = [("Largest value", highest(values))] if values else []
+    if errors:
+        basis = (
+            "An estimate from a sample of the first file, emulated. It shows where error arises; "
+            "the output error above is the one that counts, and may be larger."
+        )
+        rows.append(("Least exact op", joined([highest(errors), tag("small", basis)])))
     return facts(rows) if rows else Html()
 
 
@@ -109,28 +151,6 @@ def _scientific(number: float | None) -> str:
         return "not finite"
     digits, power = f"{number:.1e}".split("e")
     return f"{digits}e{int(power):+}"
-
-
-def _kept(report: Report) -> Html:
-    groups = fp32_groups(report)
-    if report["options"]["level"] == "O0" or not groups:
-        return Html()
-    ops, casts = sum(g.types.total() for g in groups), sum(g.casts for g in groups)
-    total = [f"{ops:,}", "in all", "", f"{casts:,}"]
-    rows = table(["#Ops", "Reason", "Types", "#Cost in casts"], map(_kept_row, groups), total)
-    return section("kept", "What stayed in float32", rows)
-
-
-def _kept_row(group: KeptGroup) -> list[str]:
-    common = group.types.most_common()
-    types = [name if count == 1 else f"{name} ({count:,})" for name, count in common]
-    filters = f"precision=float32&reason={group.code}&opsFilter=&opsPage="
-    return [
-        f"{group.types.total():,}",
-        tag("a", group.title, href=f"#to=ops&{filters}"),
-        listed(types),
-        f"{group.casts:,}",
-    ]
 
 
 def _fusions(fusions: list[FusionEntry]) -> Html:

@@ -1,10 +1,11 @@
 """The page's sections on a training program, and on its split."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from ..sections import (
     EstimateEntry,
+    Objective,
     PlacedEntry,
     ServerEntry,
     ShardEntry,
@@ -16,6 +17,7 @@ from ..sections import (
 )
 from ..units import counted, size
 from .markup import Html, facts, folded, joined, listed, meter, section, table, tag
+from .opening import roles_in_words
 from .roles import roles_drawing
 
 _PARAMETERS_SHOWN = 200
@@ -31,14 +33,13 @@ _SCALING_STATE = {
 
 def training_section(training: TrainingSection) -> Html:
     scaling = {key: str(v) for key, v in (training["loss_scaling"] or {}).items() if v}
-    optimizers = [f"{name} ({count:,})" for name, count in training["optimizers"].items()]
     rows = [
         ("Loss", _names([training["loss"]])),
         ("Ops", ", ".join(f"{n:,} {stage}" for stage, n in training["ops"].items() if n)),
         ("Parameters", f"{training['parameters']:,}"),
         ("Sparse gradients", _names(training["sparse_parameters"])),
         ("Master weights", _names([*training["master_weights"].values()])),
-        ("Optimizers", listed(optimizers)),
+        ("Optimizers", _optimizers(training["optimizers"])),
         ("Learning rates", _names(training["learning_rates"])),
         ("Step counter", _names([training["step_counter"]])),
         ("Loss scaling", scaling.get("mode", "none")),
@@ -47,6 +48,28 @@ def training_section(training: TrainingSection) -> Html:
         ("Checkpoints", _names(training.get("checkpoints", []))),
     ]
     return section("training", "Training", facts(row for row in rows if row[1]))
+
+
+def objectives_section(objectives: list[Objective], options: Mapping[str, Any]) -> Html:
+    """A split's counterpart of `training_section`, with rows for each main program."""
+    if not objectives:
+        return Html()
+    rows = []
+    for objective in objectives:
+        rows.append(("Loss", _names([objective["loss"]])))
+        rows.append(("Optimizers", _optimizers(objective["optimizers"])))
+    rate = options.get("learning_rate")
+    rows += [
+        ("For the sparse tables instead", _names([options.get("table_optimizer")])),
+        ("Learning rate", f"{rate:g}" if rate else ""),
+        ("Schedule", _names([options.get("lr_schedule")])),
+        ("Loss scaling", options.get("loss_scaling", "none")),
+    ]
+    return section("training", "Training", facts(row for row in rows if row[1]))
+
+
+def _optimizers(counts: Mapping[str, int]) -> Html:
+    return listed([f"{name} ({count:,})" for name, count in counts.items()])
 
 
 def _names(names: Iterable[str | None]) -> str:
@@ -69,16 +92,10 @@ def split_section(split: SplitSection) -> Html:
         mode += f" from {counted(clients, 'trainer')}"
     if split["micro_batches"] > 1:
         mode += f", in {split['micro_batches']} micro-batches"
-    workers: Counter[str] = Counter()
-    for role in split["roles"]:
-        workers[role["kind"]] += 1 if role["kind"] == "stage" else role["workers"]
-    roles = " and ".join(
-        f"{count} parties" if kind == "party" else counted(count, kind)
-        for kind, count in workers.items()
-    )
-    estimate = choice_of_auto(split) if workers["trainer"] else None
+    has_trainers = any(role["kind"] == "trainer" for role in split["roles"])
+    estimate = choice_of_auto(split) if has_trainers else None
     rows = [
-        ("Roles", f"{roles}, on {split['runtime']}"),
+        ("Roles", f"{roles_in_words(split)}, on {split['runtime']}"),
         ("Mode", mode),
         ("Traffic", _traffic(split["traffic"]) if split["servers"] else ""),
         ("Trainer's memory", _estimate(estimate) if estimate else ""),

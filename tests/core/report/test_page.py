@@ -86,11 +86,83 @@ def test_the_page_is_among_the_written_files(transformer):
 def test_the_summary_reads_without_scripts(transformer):
     report = transformer.report | {"notes": ["mind this"], "warnings": ["and that"]}
     text = Page(render_page(report, "")).text
-    assert "converted to float16 at O1" in text
+    assert "--dtype float16 --level O1" in text
     assert "Coverage 100.0%" in text
     assert f"Casts {len(report['casts'])} " in text
     assert re.search(r"on the black list at O1 .*softmax", text)
     assert re.search(r"Warning +and that Note +mind this", text)
+
+
+def opening_of(report):
+    html = render_page(report, "")
+    return " ".join(Page(re.search('<p id="opening">.*?</p>', html)[0]).text.split())
+
+
+def cards_of(report):
+    return re.findall('class="label">(.*?)<', render_page(report, ""))
+
+
+def test_a_cpu_page_leads_with_its_size_and_has_no_coverage(tmp_path):
+    report = convert(SAMPLES / "cnn" / "desc", tmp_path, target="cpu", dry_run=True).report
+    before, after = (report["totals"][f"weight_bytes_{when}"] for when in ("before", "after"))
+    text = opening_of(report)
+    assert text.startswith("This model's weights are now stored in float16")
+    assert f"{1 - after / before:.0%} smaller: {size(after)}, down from {size(before)}" in text
+    assert "will be no faster" in text and "not checked on data" in text
+    assert cards_of(report) == ["Weights"]
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({}, "Its speed on a GPU was not measured."),
+        ({"level": "O0"}, "left as it was, as --level O0 asks. It is no smaller"),
+        ({"no_params": True}, "No weights were written"),
+        ({"target": "onnx"}, "on a CPU will be no faster"),
+        ({"target": "openvino"}, "no faster on x86"),
+        ({"target": "openvino", "dtype": "bfloat16"}, "only on a CPU with AVX-512 BF16 or AMX"),
+    ],
+)
+def test_the_opening_promises_no_speed_that_was_not_measured(options, said, tmp_path):
+    text = opening_of(convert(SAMPLES / "cnn" / "desc", tmp_path, dry_run=True, **options).report)
+    assert said in text and "as fast" not in text
+
+
+@pytest.mark.parametrize(
+    ("converted_ms", "said"),
+    [(5, "ran 1.60 times as fast."), (7.8, "ran no faster."), (16, "ran slower, at 0.50")],
+)
+def test_the_opening_tells_what_was_measured(converted_ms, said, transformer):
+    data = {"files": 3, "tolerance": 1e-2, "error": 4e-3, "ops": [], "agreement": 0.975}
+    data |= {"metrics": ["top"], "runtime": "OpenVINO"}
+    data |= {"latency": {"original_ms": 8.0, "converted_ms": converted_ms}}
+    text = opening_of(transformer.report | {"data": data})
+    assert said in text and "checked on 3 input files: 97.5% of the answers" in text
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"level": "O0"}, "1 trainer and 2 servers, and computes in float32."),
+        ({"runtime": "fleet"}, "1 trainer and 2 servers, and computes in float32."),
+        ({"target": "cpu"}, "its parameters travel in float16"),
+    ],
+)
+def test_a_split_in_float32_shows_no_cards_on_precision(options, said, tmp_path):
+    main, startup = training_programs("ctr", "desc")
+    report = convert(main, tmp_path, startup=startup, servers=2, dry_run=True, **options).report
+    assert said in opening_of(report)
+    assert cards_of(report) == ["Traffic", "On the servers"]
+
+
+@pytest.mark.parametrize("split", [{"servers": 2}, {"servers": 1, "heter": True}])
+def test_a_split_page_has_the_loss_and_optimizer_of_the_whole(split, format, tmp_path):
+    main, startup = training_programs("ads", format)
+    whole = convert(main, tmp_path, startup=startup, dry_run=True).report["training"]
+    report = convert(main, tmp_path, startup=startup, dry_run=True, **split).report
+    ((optimizer, count),) = whole["optimizers"].items()
+    text = Page(render_page(report, "")).text
+    assert f"Loss {whole['loss']} Optimizers {optimizer} ({count})" in text
 
 
 def test_a_training_page_names_the_scaling_state(tmp_path):
@@ -104,7 +176,9 @@ def test_a_training_page_names_the_scaling_state(tmp_path):
 @pytest.mark.parametrize(("runtime", "unit"), [("ray", "rows"), ("fleet", "elements")])
 def test_a_split_page_shows_placement_and_traffic(runtime, unit, tmp_path):
     main, startup = training_programs("ctr", "desc")
-    options = {"servers": 2, "min_block_size": 256, "runtime": runtime}
+    options = {"servers": 2, "runtime": runtime}
+    if runtime == "ray":
+        options["min_block_size"] = 256
     result = convert(main, tmp_path / "out", startup=startup, **options)
     text, split = Page(page_of(result)).text, result.report["split"]
     assert f"1 trainer and 2 servers, on {runtime}" in text

@@ -42,5 +42,13 @@ addEventListener("click", (event) => {
   const target = link.hash.includes("=") ? link.hash.slice(1) : `to=${link.hash.slice(1)}`;
   const { to, ...changes } = Object.fromEntries(new URLSearchParams(target));
   go(changes);
-  byId(to)?.scrollIntoView();
+  if (changes.op) focusSelection(link);
+  if (byId(to)) focusSection(byId(to));
 });
+
+// The next Tab then goes on from there.
+function focusSection(section) {
+  section.tabIndex = -1;
+  section.focus({ preventScroll: true });
+  section.scrollIntoView();
+}

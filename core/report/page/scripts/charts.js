@@ -15,7 +15,7 @@ function binned(count, height) {
   return bins;
 }
 
-// A bin is a bar from `foot(bin)` to its top. `lines` are [value, label] pairs.
+// A bin is a bar from `foot(bin)` to its top. `lines` are [value, label, side of the label].
 function logChart({ height, foot, lowest, highest, lines }) {
   const [low, high] = [Math.floor(Math.log10(lowest)), Math.ceil(Math.log10(highest))];
   let bins, right, pitch;
@@ -51,13 +51,14 @@ function logChart({ height, foot, lowest, highest, lines }) {
     }
   }
 
-  function paintLine(pen, colours, [value, label]) {
+  function paintLine(pen, colours, [value, label, side]) {
     const level = Math.round(y(value));
+    const middle = side === "below" ? level + 10 : level - 9;
     pen.fillStyle = colours.ink;
     for (let x = CHART.left; x < right; x += 7) pen.fillRect(x, level, 4, 1);
     Object.assign(pen, { strokeStyle: colours.panel, lineWidth: 4, lineJoin: "round" });
-    pen.strokeText(label, CHART.left + 4, level - 9);
-    pen.fillText(label, CHART.left + 4, level - 9);
+    pen.strokeText(label, CHART.left + 4, middle);
+    pen.fillText(label, CHART.left + 4, middle);
   }
 
   function paint(pen, colours) {
@@ -96,6 +97,7 @@ function rangeChart() {
     highest: spread("largest", limits.largest * 100).at(-1),
     lines: [
       [limits.largest, `overflows above ${figure(limits.largest)}`],
+      [limits.safe, `kept in float32 above ${figure(limits.safe)}, for a margin`, "below"],
       ...(report.options.dtype === "float16" ? [subnormal] : []),
       [limits.smallest, `vanishes below ${figure(limits.smallest)}`],
     ],

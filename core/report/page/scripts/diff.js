@@ -22,27 +22,25 @@ function diffLines() {
 
 const allLines = diffLines();
 
-// A whole name does not also find the longer names that start with it.
-function foundLines(search) {
-  const found = matching(
-    allLines,
-    search,
-    (line) => line.text,
-    (line) => line.node,
-  );
-  const whole = found.filter((line) =>
-    line.text
-      .slice(1)
-      .split(/[\s(),:=]+/)
-      .includes(search),
-  );
-  return new Set(whole.length ? whole : found);
-}
+// A listing spells a line's dtypes as f32[...], and removed lines have no op.
+const lineFacets = {
+  noun: "Lines",
+  relation: "of",
+  numbers: (line) => [line.node?.number],
+  types: (line) => [line.text.match(/(?:^. *|= )([\w.]+)\(/)?.[1]],
+  dtypes: (line) => [...line.text.matchAll(/\b(b?f\d\d)\[/g)].map(([, short]) => dtypeNamed(short)),
+  cast: (line) => line.node?.cast,
+  block: (line) => line.node?.block.index,
+  reason: () => [],
+  names: (line) => line.text.slice(1).split(/[\s(),:=[\]]+/),
+  text: (line) => line.text,
+};
 
 function shownLines() {
-  const search = addressed("diffFilter").trim();
-  if (!search) return allLines;
-  const [found, shown] = [foundLines(search), []];
+  const text = addressed("diffFilter").trim();
+  if (!text) return { items: allLines, reading: "" };
+  const { items, reading } = search(allLines, text, lineFacets);
+  const [found, shown] = [new Set(items), []];
   let end = 0;
   for (const [index, line] of allLines.entries()) {
     if (!found.has(line)) continue;
@@ -53,7 +51,8 @@ function shownLines() {
       ...allLines.slice(start, end).map((near) => ({ ...near, isContext: !found.has(near) })),
     );
   }
-  return shown;
+  const absent = shown.length ? "" : " The diff has only what changed, and the lines around it.";
+  return { items: shown, reading: reading + absent };
 }
 
 function diffRow({ text, kind, node, isContext }) {

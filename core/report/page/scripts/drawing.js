@@ -40,6 +40,7 @@ function mountDrawing(host, drawing) {
     const font = (pens[0].font = `12px ${style.fontFamily}`);
     [colours, width, pointed] = [coloursOf(style), host.clientWidth, undefined];
     height = drawing.layOut(width, pens[0]);
+    anchor.style.cssText = "";
     // Browsers draw nothing on a canvas that is too tall.
     const scale = Math.min(devicePixelRatio, 16000 / height);
     for (const pen of pens) {
@@ -98,7 +99,8 @@ function mountDrawing(host, drawing) {
 
   function select(item, isStep) {
     go({ op: item.node.id }, { isStep });
-    anchor.style.cssText = `left:${item.x}px;top:${item.y}px;height:${item.height}px`;
+    placeSelectionAfter(host);
+    anchor.style.cssText = `top:${item.y}px;height:${item.height}px`;
     anchor.scrollIntoView({ block: "nearest" });
     point(undefined);
   }
@@ -116,7 +118,9 @@ function mountDrawing(host, drawing) {
   };
   addEventListener("keydown", (event) => {
     if (event.key === "Escape") point(undefined);
-    if (event.key !== "Enter" || !pointed) return;
+    // Enter on a button or a link is theirs, wherever the pointer rests.
+    const isOurs = event.target === host || !event.target.closest("a, button, input, select, summary");
+    if (event.key !== "Enter" || !pointed || !isOurs) return;
     event.preventDefault();
     host.focus({ preventScroll: true });
     select(pointed, true);

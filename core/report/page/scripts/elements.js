@@ -27,6 +27,33 @@ const swatch = (dtype) => [element("i", { className: tone(dtype) }), dtype ?? "n
 const castWay = (cast) => (isLow(cast.to) ? "down" : "up");
 const figure = (number) => (Number.isFinite(number) ? number.toExponential(1) : "not finite");
 
+// Gives an option or command the button that copies it.
+function withCopyButton(option) {
+  const text = option.firstChild;
+  // A line may then break between flags and after a comma, but not inside a name.
+  const pieces = text.textContent.split(/( )|(?<=,)/).filter(Boolean);
+  text.replaceChildren(...pieces.map((piece) => (piece === " " ? piece : element("span", {}, piece))));
+  const button = element("button", { ariaLabel: `Copy ${text.textContent}` }, "Copy");
+  button.onclick = async () => {
+    // A page that is served over plain HTTP has no clipboard, and leaves the text selected.
+    getSelection().selectAllChildren(text);
+    await navigator.clipboard?.writeText(text.textContent).then(
+      () => (button.textContent = "Copied"),
+      () => {},
+    );
+  };
+  button.onblur = () => (button.textContent = "Copy");
+  option.append(button);
+  return option;
+}
+
+function remedyLine(remedy) {
+  if (!remedy) return null;
+  const [sentence, flags] = remedy;
+  const option = flags && withCopyButton(element("span", { className: "option" }, code(flags)));
+  return element("div", { className: "remedy" }, sentence, " ", option);
+}
+
 // The first `most` items, and the rest behind a control that is drawn when it is opened.
 function folded(items, most, draw) {
   const rest = items.slice(most);
@@ -36,3 +63,5 @@ function folded(items, most, draw) {
   });
   return [items.slice(0, most).map(draw), rest.length ? more : null];
 }
+
+for (const option of document.querySelectorAll(".option")) withCopyButton(option);

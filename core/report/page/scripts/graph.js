@@ -1,7 +1,7 @@
 // The report as one graph: a node for each op and cast, in the order they run.
 
 const report = JSON.parse(byId("report").textContent);
-const { diff, limits } = JSON.parse(byId("extras").textContent);
+const { diff, limits, titles, remedies, remedyPlaces } = JSON.parse(byId("extras").textContent);
 const programs = [report, ...report.other_programs];
 
 function blocksOf(program) {
@@ -32,7 +32,12 @@ function nodesOf(program, position) {
     Object.assign(node, { program, block: blocks[node.block], sources: [], sinks: [] });
   }
   program.byLine = new Map(nodes.map((node) => [node.line, node]));
-  for (const cast of program.casts) program.byLine.get(cast.place.line).cast = cast;
+  const places = remedyPlaces[position];
+  for (const [index, op] of program.ops.entries()) op.remedy = remedies[places.ops[index]];
+  for (const [index, cast] of program.casts.entries()) {
+    const node = Object.assign(program.byLine.get(cast.place.line), { cast });
+    if (node.isAdded) node.remedy = remedies[places.casts[index]];
+  }
   return nodes;
 }
 

@@ -1,25 +1,5 @@
 // A list that is filtered, sorted and shown one page at a time.
 
-// What a search asks of an item, given its node and its text. "block 1", "op 7" and a dtype are
-// each one term about the node, since as loose words they would match names and reasons.
-function searchFor(text) {
-  const terms = text.toLowerCase().match(/\b(?:block|op) +\d+\b|\bno floats\b|\S+/g) ?? [];
-  const tests = terms.map((term) => {
-    const [, word, number] = term.match(/^(block|op) +(\d+)$/) ?? [];
-    if (word === "block") return (node) => node?.block.index === +number;
-    if (word === "op") return (node) => node?.number === +number;
-    if (!/^(b?float\d\d|no floats)$/.test(term)) return (_, words) => words().includes(term);
-    return (node) => node && [node.precision ?? "no floats", node.cast?.from].includes(term);
-  });
-  return (node, words) => tests.every((test) => test(node, words));
-}
-
-function matching(items, text, wordsOf, nodeOf = (item) => item) {
-  const accepts = searchFor(text);
-  const words = (item) => (item.words ??= printable(wordsOf(item)).toLowerCase());
-  return items.filter((item) => accepts(nodeOf(item), () => words(item)));
-}
-
 // A column is [heading, class] and, if it sorts, the node's number to sort by.
 function headingRow(columns, sortKey, pageKey) {
   const headings = columns.map(([title, className, sortBy]) => {
@@ -42,14 +22,16 @@ function sorted(items, order) {
   return [...known.sort((a, b) => sign * (a[key] - b[key]) || 0), ...rest];
 }
 
-// Each field of the section is kept in the address under its name. `find()` gives the items that
-// pass them, and `nodeOf(item)` what an item shows. Returns a function that goes to a node's row.
+// Each field of the section is kept in the address under its name. `find()` gives the `items`
+// that pass them and the `reading` of the search, and `nodeOf(item)` what an item shows.
+// Returns a function that goes to a node's row.
 function pagedList(section, { find, row, pageSize, columns = [], nodeOf = (item) => item }) {
   const [controls, body] = [".controls", "tbody"].map((part) => section.querySelector(part));
   const fields = [...controls.querySelectorAll("input, select")];
   const [pageKey, sortKey] = [`${section.id}Page`, `${section.id}Sort`];
   const filterKeys = [...fields.map((field) => field.name), sortKey];
   const status = element("output", { className: "muted" });
+  const understood = element("p", { className: "reading muted" });
   let matches;
 
   const lastPage = () => Math.max(0, Math.ceil(matches.length / pageSize) - 1);
@@ -66,7 +48,10 @@ function pagedList(section, { find, row, pageSize, columns = [], nodeOf = (item)
 
   function filter() {
     for (const field of fields) field.value = addressed(field.name);
-    matches = addressed(sortKey) ? sorted(find(), addressed(sortKey)) : find();
+    const { items, reading } = find();
+    matches = addressed(sortKey) ? sorted(items, addressed(sortKey)) : items;
+    understood.textContent = printable(reading);
+    understood.hidden = !reading;
   }
 
   function turn() {
@@ -92,6 +77,7 @@ function pagedList(section, { find, row, pageSize, columns = [], nodeOf = (item)
 
   section.querySelector("thead")?.append(headingRow(columns, sortKey, pageKey));
   controls.append(element("div", { className: "pager" }, status, buttons));
+  controls.after(understood);
   controls.oninput = ({ target }) => {
     const isStep = target.type !== "search" || !addressed(target.name);
     go({ [target.name]: target.value, [pageKey]: "" }, { isStep });

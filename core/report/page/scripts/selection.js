@@ -63,6 +63,8 @@ function selection(node) {
       element("div", { className: "actions" }, actions),
     ),
     nodeFacts(node),
+    node.reason?.also && element("div", {}, `A second reason: ${node.reason.also.text}`),
+    remedyLine(node.remedy),
     reasons(node),
     fusionOf(node),
     element(
@@ -75,13 +77,37 @@ function selection(node) {
   ];
 }
 
+const panel = byId("selection");
+// What made the selection, and gets the focus back when the panel closes.
+let opener = byId("picture");
+
+// The panel is fixed to the window, so its place in the document decides only the order of Tab.
+function placeSelectionAfter(control) {
+  if (panel.contains(control) || !control.isConnected) return;
+  opener = control;
+  (control.closest("section, dl") ?? control).after(panel);
+}
+
+function focusSelection(link) {
+  placeSelectionAfter(link);
+  panel.focus({ preventScroll: true });
+}
+
+// The page scrolls far enough to show what the panel would cover.
+function makeRoomForPanel() {
+  document.documentElement.style.setProperty("--covered", `${panel.offsetHeight}px`);
+}
+
 watch(["op"], () => {
-  const [panel, node] = [byId("selection"), selected()];
+  const node = selected();
   const hadFocus = panel.contains(document.activeElement);
   panel.replaceChildren(element("div", {}, node && selection(node)));
   panel.hidden = !node;
-  if (hadFocus) (node ? panel : byId("picture")).focus({ preventScroll: true });
-  document.documentElement.style.setProperty("--covered", `${panel.offsetHeight}px`);
+  const back = opener.isConnected ? opener : byId("picture");
+  if (hadFocus) (node ? panel : back).focus({ preventScroll: true });
+  makeRoomForPanel();
 });
+new ResizeObserver(makeRoomForPanel).observe(panel);
+if (selected()) focusSelection(opener);
 
 addEventListener("keydown", ({ key }) => key === "Escape" && selected() && go({ op: "" }));
