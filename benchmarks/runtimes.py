@@ -23,7 +23,7 @@ from ampify.core.execution.runtime import Runner, Runtime
 from ampify.core.formats.arrays import read_arrays
 from ampify.core.formats.folders import load_program
 from ampify.core.formats.weights import require_weights
-from ampify.core.verification.inference.latency import median_milliseconds
+from ampify.core.verification.inference.latency import time_in_turns
 from ampify.core.verification.inference.measures import error
 
 TOLERANCES = (2e-2, 1e-2)
@@ -46,7 +46,7 @@ def load(runtime: Runtime, model: Path) -> Runner:
 def compared(runners: list[Runner], feeds: Feeds) -> list[list[str]]:
     """Each one's time, its speed against the first, and its error."""
     outputs = [runner.run(feeds)[0] for runner in runners]
-    times = median_milliseconds([(runner, feeds) for runner in runners], SECONDS)
+    times = [t.milliseconds for t in time_in_turns([(r, [feeds]) for r in runners], SECONDS)]
     return [
         [f"{time:.1f} ms", f"{times[0] / time:.2f}", f"{error(output, outputs[0]):.1e}"]
         for time, output in zip(times, outputs, strict=True)

@@ -28,6 +28,7 @@ def command(models: tuple[Path, ...], **flags: Any) -> None:
 
     \b
     Examples:
+      ampify convert det --target auto --inputs feeds
       ampify convert det/inference.pdmodel --target cpu
       ampify convert det --target openvino --dtype bfloat16 --inputs feeds
       ampify convert main.pdmodel --startup startup.pdmodel

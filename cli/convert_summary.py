@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ampify.core import ConvertResult, FolderResult
+from ampify.core.report.choice import CANDIDATE_COLUMNS, candidate_rows
 from ampify.core.report.grouping import kept_groups
 from ampify.core.report.schema import Report
 from ampify.core.report.units import counted, size
@@ -23,12 +24,17 @@ def show_conversion(result: ConvertResult) -> None:
     rows = [target_row(report), *_total_rows(report), *coverage_rows(report), *section_rows(report)]
     rows += _names_row("carried", report["companions"]) + _names_row("left out", result.left_out)
     console.fields(rows)
+    _show_candidates(report)
     if options["level"] != "O0" and (kept := _kept_rows(report)):
         console.line("Stayed in float32", bold=True)
         console.table(kept)
     for note in report["notes"]:
         console.line(f"Note: {note}")
     _show_output(result.output)
+    if result.output and "chosen" in report:
+        console.line(f"{result.output / 'load.py'} loads {report['chosen']['file']}:")
+        for line in report["chosen"]["code"].split("\n\n", 1)[1].splitlines():
+            console.line(f"  {line}".rstrip())
 
 
 def show_conversions(result: FolderResult[ConvertResult]) -> None:
@@ -51,11 +57,18 @@ def show_conversions(result: FolderResult[ConvertResult]) -> None:
         if sections := section_rows(report):
             console.line(name, bold=True)
             console.fields(sections)
+        _show_candidates(report)
         for note in report["notes"]:
             notes.setdefault(note, []).append(name)
     for note, names in notes.items():
         console.line(f"Note on {', '.join(names)}: {note}")
     _show_output(result.output)
+
+
+def _show_candidates(report: Report) -> None:
+    if "candidates" in report:
+        console.line(f"Candidates, on {counted(report['chosen']['threads'], 'thread')}", bold=True)
+        console.table(candidate_rows(report), [word.lower() for word in CANDIDATE_COLUMNS])
 
 
 def _cells(model: ConvertResult) -> list[str]:
@@ -64,6 +77,8 @@ def _cells(model: ConvertResult) -> list[str]:
 
 
 def _how(report: Report) -> str:
+    if "chosen" in report:
+        return "for this machine"
     options = report["options"]
     how = "with no change of precision" if options["level"] == "O0" else f"to {options['dtype']}"
     return f"{how} at {options['level']}"

@@ -6,7 +6,7 @@ from ampify.core.report.schema import DataSection, Destination, Sections, Survey
 from ampify.core.report.sections import TrainingSection
 from ampify.core.report.survey import each_program
 from ampify.core.report.units import counted, share
-from ampify.core.report.verdict import Latency
+from ampify.core.report.verdict import Latency, no_gain
 
 from .console import labelled
 from .split_summary import split_rows
@@ -35,6 +35,8 @@ def section_rows(report: Sections) -> list[tuple[str, str]]:
     """A labelled line for each fact of the sections that only some reports have."""
     rows = _training_rows(report["training"]) if report.get("training") else []
     rows += split_rows(report["split"]) if report.get("split") else []
+    if chosen := report.get("chosen"):
+        rows.append(("chosen", f"{chosen['file']}, for {chosen['title']}"))
     return rows + (_data_rows(report["data"]) if report.get("data") else [])
 
 
@@ -71,13 +73,21 @@ def _data_rows(data: DataSection) -> list[tuple[str, str]]:
         figures = f"error {error_figure(held['error'])}, agreement {share(held['agreement'])}"
         rows.append(("held out", f"{figures} on {held['files']} of those files"))
     if latency := data.get("latency"):
-        rows += [("run", f"in {data['runtime']}, not emulated"), latency_row(latency)]
+        rows += [("run", f"in {data['runtime']}, not emulated"), *latency_rows(latency)]
     return rows
 
 
-def latency_row(latency: Latency) -> tuple[str, str]:
+def latency_rows(latency: Latency) -> list[tuple[str, str]]:
     before, after = latency["original_ms"], latency["converted_ms"]
-    return "latency", f"{before:g} ms -> {after:g} ms on one thread ({before / after:.2f}x)"
+    figure = f"{before:g} ms -> {after:g} ms on one thread ({before / after:.2f}x)"
+    if remark := no_gain(latency):
+        return [("latency", figure), ("speed", remark)]
+    if same := latency.get("float32_ms"):
+        return [
+            ("latency", figure),
+            ("speed", f"{same / after:.2f}x that of float32 in its runtime"),
+        ]
+    return [("latency", figure)]
 
 
 def agreement_figure(

@@ -14,11 +14,11 @@ from .console import common_options, console, finish, labelled, print_json, term
 from .flags import PATH, GroupedCommand, Word, agreement_flags, flag, given, group, target_flag
 from .folders import finish_folder, show_models, tell
 from .reading import reading_flags
-from .summary import agreement_figure, error_figure, latency_row
+from .summary import agreement_figure, error_figure, latency_rows
 
 _SHOWN = 8
 # The facts that a folder's summary gives of each model.
-_COLUMNS = ("error", "agreement", "inputs", "latency")
+_COLUMNS = ("error", "agreement", "inputs", "latency", "speed")
 
 _FLAGS = [
     *group(
@@ -112,7 +112,7 @@ def _facts(report: Verdict) -> list[tuple[str, str]]:
         figure = agreement_figure(report["agreement"], metrics, least, is_default)
         rows.insert(1, ("agreement", figure))
     if latency := report.get("latency"):
-        rows.append(latency_row(latency))
+        rows += latency_rows(latency)
     if "gpu_passes" in report:
         rows.append(("GPU passes", _passes(report["gpu_passes"])))
     if "steps" in report:

@@ -50,6 +50,10 @@ def _on_fleet(o: ConvertOptions) -> bool:
     return o.split.runtime == "fleet"
 
 
+def _is_auto(o: ConvertOptions) -> bool:
+    return o.precision.target == "auto"
+
+
 def _merges(o: ConvertOptions) -> bool:
     return o.split.mode in ("geo", "federated")
 
@@ -67,6 +71,32 @@ CONVERT: list[Conflict[ConvertOptions]] = [
         "{flag} needs --servers.",
         "Say how many servers to split between.",
         when=lambda o: not o.split.splits,
+    ),
+    # --target auto
+    Conflict(
+        ["threads", "candidate", "onednn"],
+        "{flag} has no effect without --target auto.",
+        when=lambda o: o.precision.target != "auto",
+        is_harmless=True,
+    ),
+    Conflict(
+        ["target"],
+        "--target auto needs --inputs.",
+        "Give some feeds to time and compare the candidates on; `ampify record` collects them.",
+        when=lambda o: _is_auto(o) and not (o.calibration.inputs or o.auto.candidate),
+        on="inference",
+    ),
+    Conflict(
+        ["dtype"],
+        "--target auto chooses the dtype itself.",
+        "Leave --dtype out, or use --target openvino.",
+        when=lambda o: _is_auto(o) and o.auto.candidate != "openvino-bfloat16",
+    ),
+    Conflict(
+        ["no_params", "keep_io_types"],
+        "--target auto writes a whole model, which takes and gives what the original does.",
+        "Leave out --no-params and --no-keep-io-types.",
+        when=_is_auto,
     ),
     # Stages and parties
     Conflict(
@@ -260,7 +290,7 @@ CONVERT: list[Conflict[ConvertOptions]] = [
     ),
     Conflict(
         ["dtype"],
-        "paddle2onnx exports no bfloat16, and ONNX Runtime has no convolution for it.",
+        "--target onnx exports no bfloat16, since ONNX Runtime has no convolution for it.",
         "Use --dtype float16, or --target openvino for bfloat16 on a CPU.",
         when=lambda o: o.precision.target == "onnx" and o.precision.dtype == "bfloat16",
         on="inference",

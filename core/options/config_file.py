@@ -68,6 +68,8 @@ def _parse(path: Path) -> dict[str, Any]:
 def options_table(options: ConvertOptions, trains: bool) -> dict[str, Any]:
     """The options that bear on this kind of conversion, as plain data."""
     structs: list[Options] = [options.precision, options.gates]
+    if options.precision.target == "auto":
+        structs.append(options.auto)
     if trains:
         structs += [options.scaling, options.update]
     if options.split.splits:

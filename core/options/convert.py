@@ -24,7 +24,17 @@ from .parsers import (
 
 LEVELS = ("O0", "OD", "O1", "O2")
 DTYPES = ("float16", "bfloat16")
-TARGETS = ("gpu", "cpu", "openvino", "onnx")
+TARGETS = ("gpu", "cpu", "openvino", "onnx", "auto")
+# Each is a runtime and a precision. They are in the order of how much they change.
+CANDIDATE_NAMES = (
+    "paddle-float32",
+    "paddle-half",
+    "onnxruntime-half",
+    "onnxruntime-float32",
+    "openvino-half",
+    "openvino-float32",
+    "openvino-bfloat16",
+)
 LOSS_SCALINGS = ("dynamic", "static", "none")
 MODES = ("sync", "async", "geo", "federated", "auto")
 RUNTIMES = ("ray", "fleet")
@@ -45,6 +55,17 @@ _SCHEDULE_HELP = (
 _above_zero = number(float, "a number above 0, such as 1e-2", lambda n: n > 0)
 _above_one = number(float, "a number above 1", lambda n: n > 1)
 _below_one = number(float, "a number between 0 and 1", lambda n: 0 < n < 1)
+
+
+class _Dtype(Choice):
+    def __call__(self, given: Any) -> str:
+        if re.fullmatch(r"(q?u?int|[iu])[48]", str(given).strip().lower()):
+            raise ValueError(
+                "ampify has no quantiser. Write model.onnx with --target onnx --level O0, quantise "
+                "it with NNCF or onnxruntime.quantization, and check the result with "
+                "`ampify verify MODEL FILE`."
+            )
+        return super().__call__(given)
 
 
 def op_ranges(text: str) -> list[range]:
@@ -148,9 +169,9 @@ class PrecisionOptions(Options):
 
     heading = "Precision"
 
-    target: str = option("gpu", Choice(TARGETS), "Where it will run.")
+    target: str = option("gpu", Choice(TARGETS), "Where it will run; auto finds the fastest here.")
     level: str | None = option(None, Choice(LEVELS), "How much to lower.", shown="O1")
-    dtype: str = option("float16", Choice(DTYPES), "The low precision.")
+    dtype: str = option("float16", _Dtype(DTYPES), "The low precision.")
     promote: bool | None = option(
         None, flag, "Run ops with mixed inputs in fp32.", shown="on; off at O2", negatable=True
     )
@@ -223,6 +244,16 @@ class CalibrationOptions(Options):
     metric: tuple[str, ...] = option(
         (), texts, METRIC_HELP, "[OUTPUT=]M", shown="inferred", repeats=True
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AutoOptions(Options):
+    heading = "With --target auto"
+
+    threads: int = option(1, count(1, 1024), "Time it on as many as it will run on.", "N")
+    # What was chosen, as ampify.toml records it.
+    candidate: str | None = option(None, Choice(CANDIDATE_NAMES))
+    onednn: bool = option(True, flag)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -346,6 +377,7 @@ class ConvertOptions(Options):
     precision: PrecisionOptions = nested(PrecisionOptions)
     gates: GateOptions = nested(GateOptions)
     calibration: CalibrationOptions = nested(CalibrationOptions)
+    auto: AutoOptions = nested(AutoOptions)
     scaling: LossScaleOptions = nested(LossScaleOptions)
     update: UpdateOptions = nested(UpdateOptions)
     split: SplitOptions = nested(SplitOptions)

@@ -161,10 +161,38 @@ class FusionEntry(TypedDict):
     why: str | None
 
 
+class CandidateEntry(TypedDict):
+    """One that `--target auto` considered. A figure is None if it was dropped before that."""
+
+    name: str
+    title: str
+    runtime: str
+    latency_ms: float | None
+    # Of the files that the runtime loads.
+    bytes: int | None
+    error: float | None
+    agreement: float | None
+    dropped: str | None
+
+
+class ChosenEntry(TypedDict):
+    """`file` is relative to the output folder, and `code` is the text of load.py there."""
+
+    name: str
+    title: str
+    runtime: str
+    file: str
+    threads: int
+    code: str
+
+
 class Sections(TypedDict, total=False):
     """What only some kinds of program have."""
 
     data: DataSection
+    chosen: ChosenEntry
+    # Not where a config file repeated the choice.
+    candidates: list[CandidateEntry]
     fusions: list[FusionEntry]
     masks: list[MaskEntry]
     training: TrainingSection

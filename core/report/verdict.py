@@ -2,6 +2,9 @@
 
 from typing import TypedDict
 
+# A smaller ratio of two times is within what two loads of one model differ by.
+CLEAR_GAIN = 1.04
+
 
 class CulpritEntry(TypedDict):
     """`number` is the op's in the original, and the range that of its result there."""
@@ -36,11 +39,32 @@ class InputsEntry(TypedDict):
     seeded: dict[str, list[int]] | None
 
 
-class Latency(TypedDict):
-    """The median time of a run in the target's runtime, on one thread."""
+class _SameRuntime(TypedDict, total=False):
+    # The original's in the runtime of an .onnx or .xml file, if that runtime takes it.
+    float32_ms: float
+
+
+class Latency(_SameRuntime):
+    """The median time of a run on one thread.
+
+    Both are in the target's runtime, but beside an .onnx or .xml file `original_ms` is Paddle's.
+    """
 
     original_ms: float
     converted_ms: float
+
+
+def no_gain(latency: Latency) -> str | None:
+    """A plain sentence, if the conversion is no faster than the original in the same runtime."""
+    before, after = latency["original_ms"], latency["converted_ms"]
+    if latency.get("float32_ms", before) / after >= CLEAR_GAIN:
+        return None
+    if "float32_ms" not in latency:
+        return "The conversion is no faster than the original."
+    sentence = f"It is no faster than float32 in its runtime, at {latency['float32_ms']:g} ms"
+    if before / after >= CLEAR_GAIN:
+        return f"{sentence}: the gain over Paddle Inference is the runtime's."
+    return f"{sentence}, nor than the original in Paddle Inference."
 
 
 class Losses(TypedDict):

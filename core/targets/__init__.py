@@ -15,6 +15,8 @@ __all__ = ["GPU", "Fusion", "Target", "target_named", "target_of"]
 
 GPU = Gpu()
 _TARGETS: dict[str, Target] = {target.name: target for target in (GPU, Cpu(), OpenVino(), Onnx())}
+# A conversion for auto is one for cpu, unless the ops that it added name another target.
+_TARGETS["auto"] = _TARGETS["cpu"]
 
 
 def target_named(name: str) -> Target:

@@ -95,6 +95,10 @@ def _with_config(flags: dict[str, Any]) -> tuple[ConvertOptions, set[str]]:
 def _converted(job: Job, folder: Path, is_dry: bool) -> ConvertResult:
     before = {} if is_dry else {path: keyed_listing(p) for path, p in job.originals.items()}
     casts_before = sum(map(count_casts, job.mains.values()))
+    if job.options.precision.target == "auto":
+        from .auto import add_choice, settle
+
+        job, choice = settle(job)
     if exported := job.exported_file:
         from .exports import add_export, check_export
 
@@ -104,6 +108,8 @@ def _converted(job: Job, folder: Path, is_dry: bool) -> ConvertResult:
     first = next(iter(rewrite.programs.values()))
     rewrite.notes += job.target.notes(first)
     rewrite.warnings += [*job.warnings, *job.target.warnings(first)]
+    if job.candidate:
+        add_choice(job, rewrite, choice)
     companions = model_companions(job, rewrite, folder)
     rewrite.warnings += companions.warnings
     if exported:

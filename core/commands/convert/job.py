@@ -13,6 +13,7 @@ from ...options.combinations import CONVERT, InputKind, check_combinations
 from ...options.convert import ConvertOptions
 from ...progress import Progress
 from ...targets import Target, target_named
+from ...targets.auto import Candidate
 from ...targets.translating import Translating
 
 
@@ -30,6 +31,8 @@ class Job:
     warnings: list[str]
     # The folder of several models that this one is in.
     collection: Path | None = None
+    # What --target auto has settled on. The options are then those of that conversion.
+    candidate: Candidate | None = None
 
     @property
     def path(self) -> Path:
@@ -42,6 +45,8 @@ class Job:
     @property
     def exported_file(self) -> str | None:
         """The runtime's own file, if the output has one beside Paddle's."""
+        if self.candidate:
+            return self.candidate.exported_file
         if self.options.precision.no_params or not isinstance(self.target, Translating):
             return None
         return self.target.exported_file(self.main)

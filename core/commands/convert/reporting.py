@@ -9,6 +9,7 @@ from ...report.diff import Listing, keyed_listing, unified_diff
 from ...report.document import SCHEMA_VERSION
 from ...report.schema import Report
 from ...report.survey import describe_all, each_program
+from ...targets.auto import AUTO_RUNTIME
 from .job import Job
 from .rewrite import Rewrite
 
@@ -24,8 +25,8 @@ def report_of(job: Job, rewrite: Rewrite, casts_before: int) -> Report:
     return {
         "schema_version": SCHEMA_VERSION,
         "model": model_name(job.path),
-        "target": job.target.name,
-        "target_runtime": job.target.runtime,
+        "target": rewrite.options.precision.target,
+        "target_runtime": AUTO_RUNTIME if job.candidate else job.target.runtime,
         "options": options_table(rewrite.options, rewrite.trains),
         "totals": {
             "ops": len(ops),

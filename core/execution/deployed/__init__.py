@@ -5,10 +5,13 @@ from .onnx_runtime import OnnxRuntime
 from .openvino_cpu import OpenVinoCpu
 from .predictor import Predictor
 
-FileRuntime = OnnxRuntime | OpenVinoCpu
+__all__ = ["FILE_RUNTIMES", "OnnxRuntime", "OpenVinoCpu", "Predictor", "runtime_for"]
 
 # The runtimes that read a file of their own, by that file's suffix.
-FILE_RUNTIMES: dict[str, type[FileRuntime]] = {".onnx": OnnxRuntime, ".xml": OpenVinoCpu}
+FILE_RUNTIMES: dict[str, type[OnnxRuntime | OpenVinoCpu]] = {
+    ".onnx": OnnxRuntime,
+    ".xml": OpenVinoCpu,
+}
 
 _RUNTIMES: dict[str, type[Runtime]] = {
     "cpu": Predictor,

@@ -17,7 +17,7 @@ from ...formats.vocabularies import vocabulary_names
 from ...formats.weights import Weights
 from ...ir.conventions import conventions
 from ...ir.dtypes import FP32, LOW
-from ...ir.model import Program
+from ...ir.model import Program, Value
 
 
 @contextmanager
@@ -40,12 +40,12 @@ def saved(program: Program, weights: Weights) -> Iterator[tuple[str, str]]:
         yield str(path), str(params) if records else ""
 
 
-def typed_arrays(program: Program, feeds: Feeds) -> dict[str, Array]:
-    """Each feed's values in the dtype that `program` declares."""
+def typed_arrays(declared: Sequence[Value], feeds: Feeds) -> dict[str, Array]:
+    """Each feed's values in the dtype that it is declared with."""
     with np.errstate(over="ignore"):
         return {
             feed.name: np.asarray(values_of(feeds[feed.name]), numpy_dtype(str(feed.dtype)), "C")
-            for feed in program.feeds()
+            for feed in declared
         }
 
 

@@ -33,11 +33,12 @@ class Predictor:
 
     def loading_code(self, *paths: str) -> str:
         """For a program and its weight file, or for the folder of a model with one for each."""
+        without_onednn = "config.disable_mkldnn()\n" if self.uses_onednn is False else ""
         return (
             "from paddle import inference\n\n"
             f"config = inference.Config({', '.join(paths)})\n"
             f"config.set_cpu_math_library_num_threads({self.threads})\n"
-            f"config.{'disable' if self.uses_onednn is False else 'enable'}_mkldnn()\n"
+            f"{without_onednn}"
             "model = inference.create_predictor(config)\n"
         )
 
@@ -45,6 +46,7 @@ class Predictor:
 class _Runner:
     def __init__(self, runtime: Predictor, program: Program, weights: Weights) -> None:
         self._runtime, self._program, self._weights = runtime, program, weights
+        self._feeds = program.feeds()
         self._load()
 
     def _load(self) -> None:
@@ -78,7 +80,7 @@ class _Runner:
 
     def _outputs(self, feeds: Feeds) -> list[Array]:
         predictor = self._predictor
-        for name, array in typed_arrays(self._program, feeds).items():
+        for name, array in typed_arrays(self._feeds, feeds).items():
             handle = predictor.get_input_handle(name)
             handle.copy_from_cpu(array)
             if isinstance(given := feeds[name], Lod):

@@ -1,33 +1,98 @@
-"""How long a model and its conversion take in one runtime."""
+"""How long models take on the same feeds, measured so that a busy machine favours none."""
 
+import math
 import statistics
 import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
 
 from ...data.feeds import Feeds
 from ...execution.runtime import Runner
-from ...report.verdict import Latency
+from ...progress import Advance
+from ...report.verdict import CLEAR_GAIN, Latency
 
-_SECONDS = 1.0
-_LEAST_ROUNDS, _MOST_ROUNDS = 3, 50
+_LEAST_ROUNDS, _MOST_ROUNDS = 5, 60
+# A clearly faster model wins at least this share of the rounds.
+_CLEAR_SHARE = 0.75
+# A quick model is run often enough to fill a turn of this many seconds.
+_SHORTEST_TURN = 0.005
+_COARSEST_TICK = 1e-4
+
+# A model, and the feeds that it runs on in each turn.
+Workload = tuple[Runner, Sequence[Feeds]]
 
 
-def median_milliseconds(runs: list[tuple[Runner, Feeds]], seconds: float = _SECONDS) -> list[float]:
-    """They take turns, so that a busy machine slows all alike. The first round is not counted."""
+@dataclass(frozen=True)
+class Timing:
+    """The milliseconds of one run, in each round."""
+
+    rounds: Sequence[float]
+
+    @property
+    def milliseconds(self) -> float:
+        return float(f"{statistics.median(self.rounds):.4g}")
+
+    def is_clearly_faster_than(self, other: "Timing") -> bool:
+        gains = [theirs / ours for ours, theirs in zip(self.rounds, other.rounds, strict=True)]
+        wins = sum(gain > 1 for gain in gains)
+        return statistics.median(gains) >= CLEAR_GAIN and wins >= _CLEAR_SHARE * len(gains)
+
+
+def time_in_turns(
+    workloads: Sequence[Workload], seconds: float, threads: int = 1, advance: Advance | None = None
+) -> list[Timing]:
+    """Goes on for about `seconds`, or for as long as a few rounds take."""
+    # CPU time leaves out other programs' time, but would hide what more threads gain.
+    uses_cpu_time = threads == 1 and _has_fine_cpu_clock()
+    for workload in workloads:
+        _turn(workload, 1, uses_cpu_time)  # a runtime prepares for each shape as it first meets it
+    repeats = [
+        math.ceil(_SHORTEST_TURN / (_turn(workload, 1, uses_cpu_time) * len(workload[1])))
+        for workload in workloads
+    ]
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + seconds
-    while len(rounds) <= _LEAST_ROUNDS or (
-        time.perf_counter() < deadline and len(rounds) <= _MOST_ROUNDS
+    while len(rounds) < _LEAST_ROUNDS or (
+        time.perf_counter() < deadline and len(rounds) < _MOST_ROUNDS
     ):
-        rounds.append([_milliseconds(*run) for run in runs])
-    return [float(f"{statistics.median(times):.4g}") for times in zip(*rounds[1:], strict=True)]
+        turns = zip(workloads, repeats, strict=True)
+        rounds.append([1e3 * _turn(workload, count, uses_cpu_time) for workload, count in turns])
+        if advance:
+            advance()
+    return [Timing(times) for times in zip(*rounds, strict=True)]
 
 
 def latency(original: tuple[Runner, Feeds], converted: tuple[Runner, Feeds]) -> Latency:
-    before, after = median_milliseconds([original, converted])
-    return {"original_ms": before, "converted_ms": after}
+    workloads = [(runner, [feeds]) for runner, feeds in (original, converted)]
+    before, after = time_in_turns(workloads, seconds=1)
+    return {"original_ms": before.milliseconds, "converted_ms": after.milliseconds}
 
 
-def _milliseconds(runner: Runner, feeds: Feeds) -> float:
-    start = time.perf_counter()
-    runner.run(feeds)
-    return (time.perf_counter() - start) * 1e3
+def _turn(workload: Workload, repeats: int, uses_cpu_time: bool) -> float:
+    """The seconds of one run."""
+    runner, cases = workload
+    # Not counted: it refills the caches, while the last model's idle threads stop spinning.
+    runner.run(cases[-1])
+    clocks: list[Callable[[], float]] = [time.perf_counter]
+    if uses_cpu_time:
+        clocks.append(time.process_time)
+    starts = [clock() for clock in clocks]
+    for _ in range(repeats):
+        for feeds in cases:
+            runner.run(feeds)
+    spent = min(clock() - start for clock, start in zip(clocks, starts, strict=True))
+    return spent / (repeats * len(cases))
+
+
+@cache
+def _has_fine_cpu_clock() -> bool:
+    """On Windows and in some sandboxes it ticks every 10 ms or so, whatever it claims."""
+
+    def tick() -> float:
+        start = time.process_time()
+        while (now := time.process_time()) == start:
+            pass
+        return now - start
+
+    return min(tick() for _ in range(3)) < _COARSEST_TICK

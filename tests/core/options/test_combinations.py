@@ -10,6 +10,7 @@ from ampify.core.options.convert import ConvertOptions
 from support.command import ampify
 from support.paths import SAMPLES
 
+AUTO = {"target": "auto", "inputs": "feeds"}
 SPLIT = {"servers": 2, "startup": "startup"}
 FLEET = SPLIT | {"runtime": "fleet"}
 STAGES = SPLIT | {"heter": True}
@@ -20,6 +21,10 @@ CACHED = SPLIT | {"cache_rows": 10}
 CONVERT_CASES = [
     ("inference", {"metric": "ctc"}, "--metric needs --inputs"),
     ("training", {"k_steps": 3}, "--k-steps needs --servers"),
+    ("inference", {"threads": 2}, "--threads has no effect without --target auto"),
+    ("inference", {"target": "auto"}, "--target auto needs --inputs"),
+    ("inference", AUTO | {"dtype": "bf16"}, "chooses the dtype itself"),
+    ("inference", AUTO | {"no_params": True}, "writes a whole model"),
     ("training", SPLIT | {"stage_workers": "1,1"}, "--stage-workers needs --heter"),
     ("training", SPLIT | {"region": [{"ops": "1", "stage": 1}]}, "stage needs --heter"),
     ("training", SPLIT | {"micro_batches": 2}, "needs --heter or --party"),
