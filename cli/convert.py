@@ -38,11 +38,11 @@ def command(models: tuple[Path, ...], **flags: Any) -> None:
     output = result.output and str(result.output)
     if isinstance(result, core.FolderResult):
         tell(result, {"output": output, "companions": result.companions})
-        show_conversions(result)
+        show_conversions(result, models[0])
         finish_folder(result)
     warn(result.report["warnings"])
     if console.json:
         outcome = {"passed": result.passed, "failures": result.failures, "output": output}
         print_json({**outcome, **result.report})
-    show_conversion(result)
+    show_conversion(result, models[0])
     finish(result.failures)

@@ -1,5 +1,8 @@
 """A conversion in a few lines, for people."""
 
+import os
+import shlex
+import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,7 +20,7 @@ _TYPES_SHOWN = 4
 _FILES_SHOWN = 12
 
 
-def show_conversion(result: ConvertResult) -> None:
+def show_conversion(result: ConvertResult, model: Path) -> None:
     report = result.report
     options = report["options"]
     console.line(f"Converted {report['model']} {_how(report)}", bold=True)
@@ -35,9 +38,11 @@ def show_conversion(result: ConvertResult) -> None:
         console.line(f"{result.output / 'load.py'} loads {report['chosen']['file']}:")
         for line in report["chosen"]["code"].split("\n\n", 1)[1].splitlines():
             console.line(f"  {line}".rstrip())
+    if _is_unchecked(report):
+        _show_check(model, result.output)
 
 
-def show_conversions(result: FolderResult[ConvertResult]) -> None:
+def show_conversions(result: FolderResult[ConvertResult], model: Path) -> None:
     reports = {name: model.report for name, model in result.results.items()}
     count = counted(len(result.models), "model")
     first = next(iter(reports.values()), None)
@@ -63,6 +68,21 @@ def show_conversions(result: FolderResult[ConvertResult]) -> None:
     for note, names in notes.items():
         console.line(f"Note on {', '.join(names)}: {note}")
     _show_output(result.output)
+    if any(map(_is_unchecked, reports.values())):
+        _show_check(model, result.output)
+
+
+def _is_unchecked(report: Report) -> bool:
+    """Whether an inference model was lowered without data."""
+    is_lowered = report["options"]["level"] != "O0"
+    return is_lowered and not report.keys() & {"data", "chosen", "training", "split"}
+
+
+def _show_check(model: Path, output: Path | None) -> None:
+    if output:
+        command = ["ampify", "verify", str(model), str(output), "--inputs", "DATA"]
+        typed = subprocess.list2cmdline(command) if os.name == "nt" else shlex.join(command)
+        console.line(f"Only data can show an overflow or changed answers. To check: {typed}")
 
 
 def _show_candidates(report: Report) -> None:

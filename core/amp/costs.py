@@ -6,6 +6,7 @@ from .flow import Flow
 from .plan import Context, Plan, Reason
 
 _LARGE_WEIGHT_BYTES = 2**22
+_OVERFLOWS = ("large-value", "long-sum", "norm-bound", "raw-input", "statistics")
 
 
 def cast_warnings(plan: Plan, flow: Flow, context: Context) -> Iterator[str]:
@@ -29,4 +30,4 @@ def cast_warnings(plan: Plan, flow: Flow, context: Context) -> Iterator[str]:
 def _guards_large_value(reason: Reason) -> bool:
     # Calibration hands on what it saw as regions, which keep only their text.
     was_seen = reason.code == "region" and " reaches " in reason.text
-    return was_seen or reason.code in ("large-value", "statistics")
+    return was_seen or reason.code in _OVERFLOWS

@@ -79,4 +79,8 @@ def _why_unfused(fusion: Fusion, plan: Plan, ruled: Mapping[Op, Reason]) -> str 
     if not high or plan.low_ops.isdisjoint(fusion.ops):
         return None
     cause = next((op for op in high if op in ruled), high[0])
-    return f"{cause.type} stays float32, since {plan.reasons[cause].text}"
+    reason = plan.reasons[cause]
+    why = f"{cause.type} stays float32, since {reason.text}"
+    if reason.code == "large-value" and any(op.kind == "softmax" for op in fusion.ops):
+        return f"{why}; if that is a mask, --clamp-masks makes it fit"
+    return why

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..ir.model import Format, Op, Value
 from ..ir.ports import PortRole, has_trait
 from ..targets import Fusion, Target
+from .weight_sums import WeightSums
 
 
 class Reason(NamedTuple):
@@ -35,6 +36,8 @@ class Context:
     # In training: the ops of the backward pass, and each gradient op's forward op.
     backward: Collection[Op] = ()
     forward_of: Mapping[Op, Op] = field(default_factory=dict)
+    # An inference program's weights, where they were found.
+    weights: WeightSums | None = None
 
 
 @dataclass

@@ -1,14 +1,15 @@
 """Makes the plan: rules keep ops in fp32, low precision spreads, trimming saves casts."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from ..ir.conventions import conventions
 from ..ir.dataflow import Groups, with_blocks
 from ..ir.dtypes import FP32, LOW
 from ..ir.model import Op, Program, Value
-from ..ir.ports import CARRIERS, category, compute_outputs, is_gradient
-from ..options.convert import PrecisionOptions
+from ..ir.ports import CARRIERS, category, compute_outputs, has_trait, is_gradient
+from ..options.convert import PrecisionOptions, Region
 from ..targets import target_named
 from . import fusing, rules
 from .costs import cast_warnings
@@ -61,7 +62,17 @@ def make_plan(program: Program, options: PrecisionOptions, context: Context) -> 
 
     purpose = rules.Purpose(target, options.dtype, program.format, trains=bool(backward))
     leaving = set(map(groups.leader, outputs))
-    forward_pass = ForwardPass(forward_ops, forward, options.dtype, context.peaks, leaving)
+    ranked = leaving if options.keep_io_types and not backward else set()
+    forward_pass = ForwardPass(
+        forward_ops,
+        forward,
+        options.dtype,
+        context.peaks,
+        leaving,
+        ranked,
+        context.weights,
+        target.computes_low,
+    )
     hazards = Hazards(forward_pass)
     if not target.computes_low:
         found = hazards.reasons(op_settings)
@@ -98,6 +109,20 @@ def make_plan(program: Program, options: PrecisionOptions, context: Context) -> 
         plan.warnings.extend(cast_warnings(plan, whole, context))
     plan.warnings.extend(_warnings(plan, op_settings, options))
     return plan
+
+
+def overruling_bounds(
+    program: Program, options: PrecisionOptions, context: Context
+) -> PrecisionOptions:
+    """For a conversion with data, whose measured ranges say more than a bound for any data."""
+    reasons = make_plan(program, options, context).reasons
+    bounded: dict[str, list[str]] = defaultdict(list)
+    for op, number in program.numbered().items():
+        if has_trait(op, "contraction") and op in reasons and reasons[op].code == "norm-bound":
+            bounded[op.type].append(str(number))
+    reason = "its weights allow an overflow, but the inputs show none"
+    regions = [Region(ops=",".join(n), white_list=(t,), reason=reason) for t, n in bounded.items()]
+    return replace(options, region=(*options.region, *regions))
 
 
 def is_converted(program: Program) -> bool:
@@ -237,6 +262,7 @@ def _warnings(
         op.type: reason.text
         for op, reason in plan.reasons.items()
         if op_settings[op].listed == "white" and op not in plan.low_ops and reason.code != "level"
+        if op_settings[op].why_listed is None
     }
     warnings = [
         f"{name} is on your white list, but stays float32: {why}" for name, why in refused.items()

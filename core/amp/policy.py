@@ -22,6 +22,8 @@ class Setting:
     promote: bool
     # "white" or "black", where the user lists the op.
     listed: str | None = None
+    # The reason of the region that lists it, where that gives one.
+    why_listed: str | None = None
     # The region that set the level.
     region: Region | None = None
     black_var: str | None = None
@@ -77,11 +79,12 @@ def _check_names(options: PrecisionOptions, present: set[str]) -> None:
 def _apply_lists(
     found: dict[Op, Setting], ops: list[Op], source: PrecisionOptions | Region
 ) -> None:
+    why = source.reason if isinstance(source, Region) else None
     for colour, names in (("white", source.white_list), ("black", source.black_list)):
         kinds = {_kind_named(name) for name in names}
         for op in ops if names else ():
             if op.type in names or op.kind in kinds:
-                found[op] = replace(found[op], listed=colour)
+                found[op] = replace(found[op], listed=colour, why_listed=why or None)
 
 
 def _kind_named(name: str) -> str:

@@ -98,7 +98,9 @@ def _choose(
         return _LOW, Reason("fused", f"the runtime fuses it into {setting.fused}")
     if assignment.is_white(op):
         whose = "your" if setting.listed else "the"
-        return _LOW, Reason("white-list", f"{op.type} is on {whose} white list")
+        return _LOW, Reason(
+            "white-list", setting.why_listed or f"{op.type} is on {whose} white list"
+        )
     sources = flow.sources[op]
     read = list(map(precisions.get, sources))
     high, has_low = read.count(_HIGH), _LOW in read

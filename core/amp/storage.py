@@ -1,19 +1,24 @@
 """The plan for a target that computes in fp32: which weights are stored low."""
 
 from collections.abc import Collection, Mapping
+from itertools import accumulate
 
 from ..ir.dataflow import readers
 from ..ir.dtypes import FP32, LARGEST, SMALLEST_NORMAL
 from ..ir.model import Op, Program, Value
 from ..ir.ports import category, has_trait
+from .hazards.forward_pass import kinds
 from .plan import Plan, Reason
 
 _COMPUTES_FP32 = Reason("computes-fp32", "this target computes in float32")
 # Biases and the like stay exact while they are at most this share of the bytes.
 _VECTORS_SHARE = 0.15
+# So do the smallest of the rest, up to the first share, and the second with the vectors.
+# Their few errors do not average out: in an OCR model they make most of the whole error.
+_SMALLEST_SHARE, _EXACT_SHARE = 0.02, 0.1
 _STATISTICS = ("mean", "variance")
 # These say that a layer's activations cannot be low, which is no matter to its weights.
-_ACTIVATION_HAZARDS = ("large-value", "tiny-value", "epsilon", "unbounded", "statistics", "square")
+_ACTIVATION_HAZARDS = kinds("epsilon large-value square statistics tiny-value unbounded")
 
 
 def plan_storage(
@@ -59,10 +64,17 @@ def _worth_lowering(program: Program, read_by: Mapping[Value, list[Op]]) -> list
         if value.cell.persistable and value.dtype == FP32 and value.form == "dense"
         if value.cell not in written and (value.size or 0) > 1 and read_by[value]
     ]
-    matrices = [value for value in weights if len(value.shape or ()) > 1]
-    if sum(v.nbytes for v in matrices) >= (1 - _VECTORS_SHARE) * sum(v.nbytes for v in weights):
-        return matrices
-    return [v for v in weights if len(v.shape or ()) > 1 or not _is_statistic(v, read_by[v])]
+    total = sum(value.nbytes for value in weights)
+    worth = [value for value in weights if len(value.shape or ()) > 1]
+    if sum(value.nbytes for value in worth) < (1 - _VECTORS_SHARE) * total:
+        worth = [v for v in weights if len(v.shape or ()) > 1 or not _is_statistic(v, read_by[v])]
+    exact = total - sum(value.nbytes for value in worth)
+    room = min(_SMALLEST_SHARE * total, _EXACT_SHARE * total - exact)
+    # Of two that are as large, the earlier layer's error passes through more of the model.
+    order = {op: number for number, op in enumerate(program.walk())}
+    worth.sort(key=lambda value: (value.nbytes, order[read_by[value][0]]))
+    sizes = accumulate(value.nbytes for value in worth)
+    return [value for value, so_far in zip(worth, sizes, strict=True) if so_far > room]
 
 
 def _is_statistic(vector: Value, ops: list[Op]) -> bool:

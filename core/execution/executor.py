@@ -7,6 +7,7 @@ import numpy as np
 
 from ..data.feeds import Feeds
 from ..formats.arrays import Lod
+from ..formats.streaming import as_written
 from ..formats.tensors import Array, Record, numpy_dtype
 from ..formats.weights import Weights
 from ..ir.build import Builder
@@ -62,7 +63,7 @@ class ExecutorRunner:
         for name, record in self._records.items():
             low, held = self._emulation.low.get(name), self._held.get(name)
             if name in self._state or not held or held[0] is not record or held[1] != low:
-                self.session.set(name, self._emulation.tensor(name, record.read()))
+                self.session.set(name, self._emulation.tensor(name, as_written(record, low)))
                 self._held[name] = record, low
         self.session.seed(0)
         return {name: self._feed(name, tensor) for name, tensor in feeds.items()}

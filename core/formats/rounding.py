@@ -1,7 +1,4 @@
-"""Rounds fp32 to nearest even, bit for bit as NumPy does, and to float16 in under half its time.
-
-NumPy converts to float16 one element at a time, while its integer ops use vector instructions.
-"""
+"""Rounds fp32 weights: to nearest even, or so that the errors of each filter cancel."""
 
 from typing import Any
 
@@ -17,10 +14,44 @@ _OVERFLOW = 0x477F_F000
 _LEAST_EXPONENT, _DROPPED_BITS = 113, 13
 # For fewer, the calls take longer than NumPy's own loop.
 _LEAST_ELEMENTS = 4096
+# A filter is balanced with this many of its weights, of which at most this many change.
+_CANDIDATES, _MOST_CHANGES = 64, 16
+
+
+def balanced(filters: Array, dtype: np.dtype[Any]) -> Array:
+    """Rounds each row so that its errors sum to about zero. Each weight gets a neighbouring value.
+
+    A convolution's inputs share a large mean, being pixels or coming of a ReLU, so its error is
+    mostly that mean times the sum of its filter's errors. One weight at a time is rounded the
+    other way, while that lessens the squared sum by more than it adds to the sum of squares.
+    """
+    with np.errstate(all="ignore"):
+        low = filters.astype(dtype)
+        sums = (low.astype(np.float32) - filters).sum(axis=1, dtype=np.float64)
+        stride = -(-filters.shape[1] // _CANDIDATES)
+        exact, chosen = filters[:, ::stride].astype(np.float64), low[:, ::stride]
+        nearest, bits = chosen.astype(np.float64), chosen.view(np.uint16)
+        others = (bits + (abs(nearest) < abs(exact)) - (abs(nearest) > abs(exact))).view(dtype)
+        steps = others.astype(np.float64) - nearest
+        costs = steps * (2 * (nearest - exact) + 2 * steps)
+        rows = np.arange(len(filters))
+        for _ in range(_MOST_CHANGES):
+            changes = costs[rows] + 2 * sums[rows, None] * steps[rows]
+            gains = changes.min(axis=1) < 0
+            rows, columns = rows[gains], changes.argmin(axis=1)[gains]
+            if not rows.size:
+                break
+            chosen[rows, columns] = others[rows, columns]
+            sums[rows] += steps[rows, columns]
+            costs[rows, columns] = np.inf
+    return low
 
 
 class Rounder:
-    """Rounds arrays of at most `capacity` elements without allocating."""
+    """Rounds arrays of at most `capacity` elements to nearest even, bit for bit as NumPy does.
+
+    NumPy converts to float16 one element at a time, while its integer ops use vector instructions.
+    """
 
     def __init__(self, capacity: int) -> None:
         self._scratch = np.empty((2, capacity), _U32)

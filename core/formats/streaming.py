@@ -11,7 +11,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..ir.dtypes import FP32, ITEM_SIZE
-from .rounding import Rounder
+from .rounding import Rounder, balanced
 from .tensors import Array, Record, header, numpy_dtype
 from .weights import Weights
 
@@ -30,12 +30,28 @@ class _Chunk(NamedTuple):
     nbytes: int
 
 
+def _filter_bytes(record: Record) -> int:
+    """The size of each filter that is to be balanced, or 0. One that no chunk holds is not."""
+    nbytes = record.nbytes // record.shape[0] if record.is_balanced and record.size else 0
+    return nbytes if nbytes <= _CHUNK_BYTES else 0
+
+
+def as_written(record: Record, dtype: str | None) -> Array:
+    """An fp32 weight in fp32, but balanced already if `write_weights` would do that for `dtype`."""
+    values = record.read()
+    if dtype is None or not _filter_bytes(record):
+        return values
+    filters = balanced(values.reshape(len(values), -1), numpy_dtype(dtype))
+    return filters.astype(np.float32).reshape(values.shape)
+
+
 def _tasks(records: Iterable[Record]) -> Iterator[list[_Chunk]]:
     """The chunks in order, in runs that are worth a thread's while. An empty tensor has one."""
     task, room = list[_Chunk](), _TASK_BYTES
     for record in records:
-        for offset in range(0, (nbytes := record.nbytes) or 1, _CHUNK_BYTES):
-            task.append(_Chunk(record, offset, min(_CHUNK_BYTES, nbytes - offset)))
+        step = _CHUNK_BYTES - _CHUNK_BYTES % (_filter_bytes(record) or 1)
+        for offset in range(0, (nbytes := record.nbytes) or 1, step):
+            task.append(_Chunk(record, offset, min(step, nbytes - offset)))
             if (room := room - task[-1].nbytes) <= 0:
                 yield task
                 task, room = [], _TASK_BYTES
@@ -58,9 +74,9 @@ def _in_parallel(
     return results
 
 
-def _read(task: Iterable[_Chunk]) -> Iterator[tuple[_Chunk, Array]]:
+def _read(task: Iterable[_Chunk], most_bytes: int = _CHUNK_BYTES) -> Iterator[tuple[_Chunk, Array]]:
     """Each chunk with its bytes, which are valid until the next."""
-    buffer = np.empty(_CHUNK_BYTES, np.uint8)
+    buffer = np.empty(most_bytes, np.uint8)
     for path, chunks in groupby(task, lambda chunk: chunk.record.path):
         with path.open("rb") as file:
             for chunk in chunks:
@@ -75,6 +91,19 @@ def _read(task: Iterable[_Chunk]) -> Iterator[tuple[_Chunk, Array]]:
                     with np.errstate(all="ignore"):
                         record.scale(data.view(np.float32), offset // ITEM_SIZE[FP32])
                 yield chunk, data
+
+
+def row_blocks(record: Record, width: int) -> Iterator[tuple[slice, Array]]:
+    """An fp32 weight as rows of `width`, some at a time. Each block is valid until the next."""
+    row_bytes = width * ITEM_SIZE[FP32]
+    step = max(_CHUNK_BYTES // row_bytes, 1) * row_bytes
+    chunks = (
+        _Chunk(record, at, min(step, record.nbytes - at)) for at in range(0, record.nbytes, step)
+    )
+    for chunk, data in _read(chunks, step):
+        block = data.view(np.float32).reshape(-1, width)
+        first = chunk.offset // row_bytes
+        yield slice(first, first + len(block)), block
 
 
 def finite_peak(values: Array) -> float:
@@ -114,7 +143,7 @@ def write_weights(
     dtypes: Mapping[str, str],
     advance: Advance | None = None,
 ) -> None:
-    """Writes each file to `target(name)`, rounding to nearest even the records in `dtypes`."""
+    """Writes each file to `target(name)`, rounding the records in `dtypes`."""
     places, ends = dict[str, _Place](), dict[Path, int]()
     for name, records in groupby(weights.records.values(), weights.file_name):
         (path := target(name)).touch()
@@ -127,16 +156,20 @@ def write_weights(
         ends[path] = end
     low_types = {dtype: numpy_dtype(dtype) for dtype in set(dtypes.values())}
 
+    def rounded(record: Record, values: Array, rounder: Rounder) -> Array:
+        dtype = low_types[dtypes[record.name]]
+        if width := _filter_bytes(record) // ITEM_SIZE[FP32]:
+            return balanced(values.reshape(-1, width), dtype).ravel()
+        return rounder.rounded(values, dtype)
+
     def copy(task: list[_Chunk]) -> None:
         rounder = Rounder(_CHUNK_BYTES // 4)
         for path, run in groupby(task, lambda chunk: places[chunk.record.name].path):
             with path.open("r+b") as file, np.errstate(all="ignore"):
                 for number, ((record, offset, _), data) in enumerate(_read(run)):
                     if record.name in dtypes:
-                        data = rounder.rounded(
-                            data.view(np.float32), low_types[dtypes[record.name]]
-                        )
-                        data, offset = data.view(np.uint8), offset // 2
+                        low = rounded(record, data.view(np.float32), rounder)
+                        data, offset = low.view(np.uint8), offset // 2
                     _, head, data_start = places[record.name]
                     if not number:
                         file.seek(data_start + offset if offset else data_start - len(head))

@@ -46,6 +46,8 @@ class Record:
     # factors, each of which multiplies an equal run of the elements.
     held: Array | None = field(default=None, compare=False)
     factors: Array | None = field(default=None, compare=False)
+    # Whether each slice along the first axis is a filter, to be rounded so that its errors cancel.
+    is_balanced: bool = False
 
     @property
     def size(self) -> int:

@@ -20,6 +20,31 @@ def apply_plan(program: Program, plan: Plan) -> None:
     rewriter = _Rewriter(program, plan)
     rewriter.retype()
     rewriter.block(program.body, None)
+    _scale_queries(program, plan, rewriter.builder)
+
+
+def _scale_queries(program: Program, plan: Plan, builder: Builder) -> None:
+    """Moves an attention's factor from its scores to its queries, where it fuses only so.
+
+    A `scale` by 1 stays behind, which the runtime removes, so that every op keeps its number.
+    """
+    fused = (f for f in plan.fusions if f.scaled_late and plan.low_ops.issuperset(f.ops))
+    scorings = {fusion.scaled_late[0]: fusion.scaled_late for fusion in fused}
+    for block in program.blocks() if scorings else ():
+        with builder.rewriting(block) as ops:
+            for op in block.ops:
+                if op in scorings:
+                    op.inputs["x"] = [builder.scale(op.inputs["x"][0], _take_factor(scorings[op]))]
+                ops.append(op)
+
+
+def _take_factor(ops: tuple[Op, ...]) -> float:
+    factor = 1.0
+    for op in ops:
+        for name in op.attrs.keys() & {"alpha", "scale"}:
+            factor *= op.attrs[name]
+            op.attrs[name] = 1.0
+    return factor
 
 
 @dataclass

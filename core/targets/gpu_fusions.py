@@ -44,10 +44,19 @@ def _form(attention: Attention) -> tuple[bool, str]:
     return attention.is_packed, attention.scales
 
 
+def _has_plain_factor(op: Op) -> bool:
+    return not (op.input("scale") or op.attrs.get("bias"))
+
+
 def _of_desc(patterns: Patterns, dtype: str, stores_low: bool) -> Iterator[Fusion]:
     for found in patterns.attentions():
-        if found.has_mask and _form(found) == (False, "queries"):
+        if found.is_packed or not found.has_mask:
+            continue
+        if found.scales == "queries":
             yield Fusion(_ATTENTION, found.ops, obstacle=_unless_bfloat("multihead_matmul", dtype))
+        elif dtype != BF16 and all(map(_has_plain_factor, found.scoring)):
+            # The pass for this form is not among those that a program with low weights gets.
+            yield Fusion(_ATTENTION, found.ops, scaled_late=found.scoring if stores_low else ())
     for ops in patterns.embedding_norms():
         obstacle = _unless_bfloat("fused_embedding_eltwise_layernorm", dtype)
         yield Fusion(_EMBEDDINGS, ops, _norm_ports(ops), obstacle)

@@ -20,6 +20,8 @@ class Attention:
     is_packed: bool
     scales: Literal["queries", "scores"]
     has_mask: bool
+    # The matmul of queries by keys, and the `scale` of its result if there is one.
+    scoring: tuple[Op, ...]
 
 
 def _is_identity(op: Op) -> bool:
@@ -178,7 +180,7 @@ def _attention(match: _Match, softmax: Op) -> Attention:
     late = match.maybe_maker(masking or softmax, "x", "scale")
     scoring = match.maker(late or masking or softmax, "x", *MATMULS)
     early = match.maybe_maker(scoring, "x", "scale")
-    if not (early or late):
+    if not (early or late or scoring.attrs.get("alpha", 1) != 1):
         raise _NoMatchError
     heads = [(early or scoring, "x"), (scoring, "y"), (mixing, "y")]
     if is_packed := match.maybe_maker(*heads[0], "slice") is not None:
@@ -190,4 +192,10 @@ def _attention(match: _Match, softmax: Op) -> Attention:
     adds = [match.maker(match.maker(split, "x", "reshape"), "x", "add") for split in splits]
     if len({match.linear(add).input("x") for add in adds}) != 1:
         raise _NoMatchError
-    return Attention(tuple(match.ops), is_packed, "queries" if early else "scores", bool(masking))
+    return Attention(
+        tuple(match.ops),
+        is_packed,
+        scales="queries" if early else "scores",
+        has_mask=bool(masking),
+        scoring=(scoring, late) if late else (scoring,),
+    )

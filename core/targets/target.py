@@ -24,6 +24,9 @@ class Fusion:
     waived: str | None = None
     # One commutative op that must not be fused if low, and is not once its operands are swapped.
     is_avoided_by_swap: bool = False
+    # An attention's matmul of queries by keys, and the `scale` after it if there is one. With low
+    # weights the runtime fuses them only if their factor is applied to the queries instead.
+    scaled_late: tuple[Op, ...] = ()
 
 
 class Target(ABC):
@@ -35,6 +38,8 @@ class Target(ABC):
     runtime: str
     # If not, a conversion changes only how the weights are stored.
     computes_low = True
+    # Whether each convolution filter is rounded so that its errors cancel, and not to nearest.
+    balances_filters = True
 
     @property
     def scope(self) -> str:

@@ -1,4 +1,5 @@
 import json
+import shlex
 import shutil
 import subprocess
 import sys
@@ -39,6 +40,13 @@ def test_the_output_is_a_drop_in_folder_named_after_the_model(model, tmp_path):
         "report.diff",
         "report.html",
     }
+
+
+def test_without_data_the_summary_gives_the_command_that_checks_it(model):
+    line = ampify("convert", model, "-o", "my output").out.splitlines()[-1]
+    command = shlex.split(line.partition("To check: ")[2])
+    assert command == ["ampify", "verify", str(model), "my output", "--inputs", "DATA"]
+    assert "To check" not in ampify("convert", model, "--level", "O0").out
 
 
 def test_convert_and_inspect_do_not_import_paddle():

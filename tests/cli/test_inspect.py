@@ -38,7 +38,7 @@ def test_casts_are_listed_without_a_report_too(folder):
 
 
 def test_another_programs_report_is_not_believed(folder, format, tmp_path):
-    other = convert_text(MODEL, format, tmp_path / "other", level="O2").path
+    other = convert_text(MODEL, format, tmp_path / "other", white_list=["softmax"]).path
     (folder / other.name).write_bytes(other.read_bytes())
     done = ampify("inspect", folder, "--ops")
     assert "about another program" in done.err and "black list" not in done.out

@@ -85,6 +85,20 @@ def test_a_hazard_wins_over_a_fusion_and_both_commands_say_what_it_cost(models, 
     assert not found.failures
 
 
+@LEVELS
+def test_an_attention_that_scales_its_scores_fuses_as_before(models, tmp_path, level):
+    report = core.convert(models / "scaled_scores", tmp_path, level=level).report
+    before = types_after_passes(saved(models / "scaled_scores"))["multihead_matmul"]
+    assert types_after_passes(saved(tmp_path))["multihead_matmul"] == before
+    assert before == (report["format"] == "desc") and not report["warnings"]
+
+
+@pytest.mark.parametrize("options", [{}, {"no_params": True}, {"target": "cpu"}])
+def test_layers_that_share_a_feed_survive_the_passes(models, tmp_path, options):
+    core.convert(models / "experts", tmp_path, **options)
+    assert types_after_passes(saved(tmp_path, models / "experts"))
+
+
 @pytest.mark.parametrize("name", ["ernie", "cnn"])
 def test_the_passes_do_break_a_conversion_that_ignores_them(models, tmp_path, monkeypatch, name):
     monkeypatch.setattr(GPU, "fusions", lambda *arguments: ())

@@ -25,6 +25,26 @@ def ernie(masked=-1e4):
     return [words, kinds], encoder(nn.LayerNorm(WIDTH)(embedded), mask)
 
 
+def scaled_scores():
+    """Attention as Hugging Face spells it, on a sum of lookups that no feed of floats enters."""
+    words, kinds, seen = (data(name, [-1, LENGTH], "int64") for name in ("words", "kinds", "seen"))
+    mask = (1.0 - seen.astype("float32").unsqueeze([1, 2])) * -1e4
+    x = nn.LayerNorm(WIDTH)(nn.Embedding(50, WIDTH)(words) + nn.Embedding(2, WIDTH)(kinds))
+    q, k, v = (
+        nn.Linear(WIDTH, WIDTH)(x).reshape([0, 0, HEADS, WIDTH // HEADS]).transpose([0, 2, 1, 3])
+        for _ in range(3)
+    )
+    weights = F.softmax(paddle.matmul(q, k, transpose_y=True) * 0.25 + mask)
+    mixed = paddle.matmul(weights, v).transpose([0, 2, 1, 3]).reshape([0, 0, WIDTH])
+    return [words, kinds, seen], nn.Linear(WIDTH, WIDTH)(mixed)
+
+
+def experts():
+    x = data("x", [-1, WIDTH])
+    parts = [F.relu(nn.Linear(WIDTH, 8)(x)) for _ in range(3)]
+    return [x], nn.Linear(24, 4)(paddle.concat(parts, 1))
+
+
 def vit():
     x = data("x", [-1, LENGTH, WIDTH])
     packed = nn.Linear(WIDTH, 3 * WIDTH)(x).reshape([-1, LENGTH, 3, HEADS, WIDTH // HEADS])
@@ -48,7 +68,14 @@ def cnn():
     return [x], F.relu(nn.Linear(288, 8)(paddle.concat(heads, 1)))
 
 
-NETWORKS = {"ernie": ernie, "huge_mask": lambda: ernie(-1e9), "vit": vit, "cnn": cnn}
+NETWORKS = {
+    "ernie": ernie,
+    "huge_mask": lambda: ernie(-1e9),
+    "vit": vit,
+    "cnn": cnn,
+    "scaled_scores": scaled_scores,
+    "experts": experts,
+}
 
 if __name__ == "__main__":
     paddle.enable_static()

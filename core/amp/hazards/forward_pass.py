@@ -4,12 +4,13 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from ...ir.dtypes import LARGEST, SMALLEST_NORMAL
+from ...ir.dtypes import FP16, LARGEST, SMALLEST_NORMAL
 from ...ir.model import Op, Value
 from ...ir.ports import has_trait
 from ..flow import Flow
 from ..magnitudes import Assumptions, Magnitudes
 from ..plan import Reason
+from ..weight_sums import WeightSums
 
 Findings = Iterator[tuple[Op, Reason]]
 
@@ -33,6 +34,13 @@ def largest_safe(dtype: str) -> float:
     return LARGEST[dtype] / _HEADROOM
 
 
+def out_of_range(size: float, dtype: str) -> str:
+    """A size above `largest_safe`, and what is wrong with it."""
+    if size > LARGEST[dtype]:
+        return f"{size:.3g}, too large for {dtype}"
+    return f"{size:.3g}, too near {dtype}'s limit of {LARGEST[dtype]:.5g}"
+
+
 def _is_fixed(op: Op, sources: list[Value]) -> bool:
     """Whether the op gives the same results whenever its float operands are the same."""
     if op.kind == "embedding" or has_trait(op, "random"):
@@ -49,10 +57,20 @@ class ForwardPass:
     dtype: str
     peaks: Mapping[str, float]
     outputs: set[Value]
+    # The outputs that a user may rank by, and wants in float32.
+    ranked_outputs: Collection[Value] = ()
+    weights: WeightSums | None = None
+    # If not, only weights are rounded, and a tensor that is computed cannot overflow.
+    computes_low: bool = True
 
     @cached_property
     def limits(self) -> tuple[float, float]:
         return SMALLEST_NORMAL[self.dtype], largest_safe(self.dtype)
+
+    @property
+    def may_overflow(self) -> bool:
+        """Whether a tensor that is computed from sane data can leave the dtype's range."""
+        return self.computes_low and self.dtype == FP16
 
     @cached_property
     def sizes(self) -> Magnitudes:

@@ -11,7 +11,7 @@ from .forward_pass import INTEGERS, Findings, ForwardPass
 def index_arithmetic(forward: ForwardPass) -> Findings:
     if not forward.has("arange", "range_v2", "cast"):
         return
-    flow, counted, constant = forward.flow, set[Value](), set[Value]()
+    flow, counted = forward.flow, set[Value]()
     reason = Reason("index-arithmetic", "it computes with positions or sizes, which must be exact")
     for op in flow.ops:
         sources = flow.sources[op]
@@ -22,9 +22,9 @@ def index_arithmetic(forward: ForwardPass) -> Findings:
         )
         if op.kind in ("arange", "range_v2") or reads_integers:
             counted.update(flow.results[op])
-        elif all(node in constant or node.cell.persistable for node in sources):
-            constant.update(flow.results[op])
-        elif category(op) != "white" and all(n in counted or n in constant for n in sources):
+        elif counted.isdisjoint(sources) or category(op) == "white":
+            continue
+        elif all(node in counted or forward.is_constant(node) for node in sources):
             yield op, reason
             if not has_trait(op, "saturates"):
                 counted.update(flow.results[op])

@@ -4,7 +4,7 @@ from ...ir.model import Op, Value
 from ...ir.ports import has_trait
 from ..plan import Reason
 from .epsilons import ADDITIVE
-from .forward_pass import Findings, ForwardPass
+from .forward_pass import Findings, ForwardPass, out_of_range
 
 _IGNORES_TINY = frozenset({"sigmoid", "hardsigmoid", "softmax", "cos", "exp", "clip", "minimum"})
 
@@ -18,12 +18,12 @@ def large_values(forward: ForwardPass) -> Findings:
         origins.update((node, cause or op) for node in flow.results[op] if node in large)
         nodes = (node for node in flow.inputs[op] + flow.results[op] if node in large)
         if (node := next(nodes, None)) is not None:
-            what = f"{node.name} reaches about {sizes[node]:.3g}"
+            what = f"{node.name} reaches about {out_of_range(sizes[node], forward.dtype)}"
         elif op.kind == "scale" and (factor := sizes.constant(op, "scale") or 0) > limit:
-            what = f"its factor is {factor:.3g}"
+            what = f"its factor is {out_of_range(factor, forward.dtype)}"
         else:
             continue
-        yield op, Reason("large-value", f"{what}, too large for {forward.dtype}", cause)
+        yield op, Reason("large-value", what, cause)
 
 
 def tiny_values(forward: ForwardPass) -> Findings:

@@ -8,7 +8,7 @@ from ...ir.model import Op, Value
 from ...ir.ports import has_trait
 from ..magnitudes import scalar
 from ..plan import Reason
-from .forward_pass import Findings, ForwardPass, largest_safe
+from .forward_pass import Findings, ForwardPass, largest_safe, out_of_range
 from .layers import is_layer, layer_gain
 
 _DEVIATIONS = 4
@@ -78,7 +78,7 @@ def strains(forward: ForwardPass) -> Findings:
 
 def _told(norm: Op, node: Value, spread: Spread, dtype: str) -> str:
     if spread.reach > largest_safe(dtype):
-        what = f"reaches about {spread.reach:.3g}, too large for {dtype}"
+        what = f"reaches about {out_of_range(spread.reach, dtype)}"
     elif spread.is_off_centre:
         what = f"lies near {spread.mean:.3g} and varies too little for {dtype}"
     else:

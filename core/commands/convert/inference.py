@@ -6,7 +6,8 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from ...amp.plan import Context
-from ...amp.planner import make_plan
+from ...amp.planner import make_plan, overruling_bounds
+from ...amp.weight_sums import WeightSums
 from ...analysis.folds import find_folds
 from ...errors import InputError
 from ...files.output import Stage
@@ -14,6 +15,8 @@ from ...formats.programs import serialise_program
 from ...formats.streaming import peaks, write_weights
 from ...formats.weights import Weights, find_weights, require_weights
 from ...ir.dtypes import FP32, ITEM_SIZE
+from ...ir.model import Program
+from ...options.convert import PrecisionOptions
 from ...passes.casts import apply_plan
 from ...passes.folding import apply_folds, overflowing_peaks, wanted_folds
 from ...report.fusions import fusions_section
@@ -36,9 +39,14 @@ def convert_inference(job: Job) -> Rewrite:
     if options.clamp_masks and job.inputs and weights:
         unclamped = serialise_program(program), weights
     weights, found, masks = clamped(job, weights, found)
-    context = Context(found, stores_low=not options.no_params)
-    calibration = _calibration(job, weights, context, unclamped) if job.inputs and weights else None
-    if calibration:
+    if weights and job.target.balances_filters:
+        weights = _with_balanced_filters(program, weights)
+    sums = WeightSums(weights.records) if weights else None
+    context = Context(found, stores_low=not options.no_params, weights=sums)
+    calibration = None
+    if job.inputs and weights:
+        options = overruling_bounds(program, options, context)
+        calibration = _calibration(job, options, weights, context, unclamped)
         options = replace(options, region=(*options.region, *calibration.regions))
 
     plan = make_plan(program, options, context)
@@ -77,8 +85,23 @@ def _folded(job: Job, weights: Weights) -> tuple[Weights, dict[str, float], list
     return folded, found, [f"folded {count} into convolutions, in float32"] if wanted else []
 
 
+def _with_balanced_filters(program: Program, weights: Weights) -> Weights:
+    """A transposed convolution's filters do not lie along its weight's first axis."""
+    layers = (op for op in program.walk() if not op.kind.endswith("_transpose"))
+    filters = {value.name for op in layers for value in op.inputs.get("filter", ())}
+    records = {
+        name: replace(record, is_balanced=True) if name in filters and record.shape else record
+        for name, record in weights.records.items()
+    }
+    return replace(weights, records=records)
+
+
 def _calibration(
-    job: Job, weights: Weights, context: Context, unclamped: tuple[bytes, Weights] | None
+    job: Job,
+    options: PrecisionOptions,
+    weights: Weights,
+    context: Context,
+    unclamped: tuple[bytes, Weights] | None,
 ) -> "Calibration":
     from ...data.feeds import checked_files
     from ...execution.child import run_in_child
@@ -102,7 +125,7 @@ def _calibration(
         return run_in_child(
             calibrate,
             model,
-            job.options.precision,
+            options,
             context,
             files,
             goal,

@@ -1,12 +1,13 @@
 """The IR to PIR JSON. Whatever is unchanged is copied from the document that was read."""
 
 import json
+from collections import defaultdict
 from typing import Any
 
 from ... import ops as op_tables
 from ...ir.model import Block, Cell, Op, Ports, Program, Value
 from .json_types import ANY_PLACE, NULL, Json, named, tag_of
-from .read import STORES, BlockSource, Folded, OpSource, ProgramSource
+from .read import DECLARATIONS, STORES, BlockSource, Folded, OpSource, ProgramSource
 from .value_ids import Meaning, Values, absent, plain_op, scope_of, with_attrs
 
 _NEW_DOCUMENT = {"base_code": {"magic": "pir", "trainable": True, "version": 4}, "program": {}}
@@ -65,7 +66,7 @@ class _Writer:
         ]
         before, trailing = _folded_before(block)
         for op in block.ops:
-            for folded in before.pop(op.source, ()):
+            for folded in before.pop(op, ()):
                 self.values.replay(folded)
             self._op(op)
         for folded in trailing:
@@ -225,14 +226,27 @@ def _attrs(op: Op, known: op_tables.PirSignature | None) -> list[Json]:
     return attrs + [named(n, tags.get(n) or tag_of(v), v) for n, v in values.items()]
 
 
-def _folded_before(block: Block) -> tuple[dict[OpSource, list[Folded]], list[Folded]]:
-    """The folded ops that stood before each op that is still in the block, and after the last."""
-    present = {op.source for op in block.ops}
-    before: dict[OpSource, list[Folded]] = {}
+def _folded_before(block: Block) -> tuple[dict[Op, list[Folded]], list[Folded]]:
+    """The folded ops that stood before each op that is still in the block, and after the last.
+
+    Declarations also go before the new ops that lead up to that op. Paddle's passes take the
+    weights to be declared before whatever is computed, and some abort if they are not.
+    """
+    first_of_run: dict[OpSource, tuple[Op, Op]] = {}
+    first: Op | None = None
+    for op in block.ops:
+        first = first or op
+        if op.source is not None:
+            first_of_run.setdefault(op.source, (first, op))
+            first = None
+    before: dict[Op, list[Folded]] = defaultdict(list)
     waiting: list[Folded] = []
     for entry in block.source.sequence if block.source else ():
         if isinstance(entry, Folded):
             waiting.append(entry)
-        elif entry in present:
-            before[entry], waiting = waiting, []
+        elif waiting and entry in first_of_run:
+            first, op = first_of_run[entry]
+            for folded in waiting:
+                before[first if folded.json["#"] in DECLARATIONS else op].append(folded)
+            waiting = []
     return before, waiting

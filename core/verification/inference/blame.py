@@ -44,10 +44,16 @@ def _is_folded(original: Op, converted: Op) -> bool:
     return original.kind == "batch_norm" and converted.kind in ("add", "scale")
 
 
+def _is_scaled_early(value: Value) -> bool:
+    return value.producer is not None and value.producer.added and value.producer.kind == "scale"
+
+
 def _rescaled(pairs: Mapping[Op, Op]) -> set[Value]:
     """What lies between a convolution and the place of the batch norm that was folded into it."""
     starts = [v for op, old in pairs.items() if _is_folded(old, op) for v in op.operands()]
     between = upstream(starts, lambda op: not has_trait(op, "convolution"))
+    # So is what lies between an attention's queries and the place of the factor that moved there.
+    starts += [v for op in pairs if any(map(_is_scaled_early, op.operands())) for v in op.results()]
     return {*starts, *(value for op in between for value in op.operands())}
 
 

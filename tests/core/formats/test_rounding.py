@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from ampify.core.formats.rounding import Rounder
+from ampify.core.formats.rounding import Rounder, balanced
+from ampify.core.formats.tensors import numpy_dtype
 
 
 @pytest.mark.parametrize("extra", [0.0, 65519.996, 65520.0, -np.inf, np.nan])
@@ -13,3 +14,21 @@ def test_every_float16_every_tie_and_their_neighbours_round_as_in_numpy(extra):
     with np.errstate(all="ignore"):
         got = Rounder(values.size + 7).rounded(values, np.dtype(np.float16))
         assert got.tobytes() == values.astype(np.float16).tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("width", [9, 64, 1152])
+def test_a_balanced_filter_has_neighbouring_values_whose_errors_cancel(dtype, width):
+    filters = np.random.default_rng(0).normal(0, 0.1, (300, width)).astype(np.float32)
+    low = numpy_dtype(dtype)
+    got, nearest = balanced(filters, low), filters.astype(low)
+    assert abs(got.view(np.int16) - nearest.view(np.int16)).max() == 1
+    errors, usual = (rounded.astype(np.float64) - filters for rounded in (got, nearest))
+    assert (errors * usual <= 0)[got != nearest].all()
+    assert np.std(errors.sum(axis=1)) < 0.65 * np.std(usual.sum(axis=1))
+    assert np.std(errors) < 1.2 * np.std(usual)
+
+
+def test_balancing_leaves_exact_values_and_makes_no_infinity():
+    filters = np.float32([[0, -0.0, 1, 1.0004], [65510, 65510, 65510, 1], [np.inf, np.nan, 0.1, 1]])
+    assert balanced(filters, np.dtype("float16")).tobytes() == filters.astype("float16").tobytes()

@@ -106,3 +106,29 @@ def test_converting_again_changes_nothing(format, tmp_path):
 def test_what_makes_no_sense_is_refused(model, flags, words):
     outcome = ampify("convert", model, "--target", "cpu", "--dry-run", *flags)
     assert outcome.code == 2 and words in outcome.err
+
+
+FILTERS = """
+    x = feed([2, 3, 8, 8])
+    stem = weight([8, 3, 1, 1])
+    wide = weight([64, 8, 3, 3])
+    h = conv2d(x, stem, {0}, as_shape=[2, 8, 8, 8])
+    y = conv2d(h, wide, {0}, as_shape=[2, 64, 6, 6])
+    fetch(y)
+""".format(
+    'strides=[1, 1], paddings=[0, 0], padding_algorithm="EXPLICIT", dilations=[1, 1], groups=1, '
+    'data_format="NCHW"'
+)
+
+
+def test_the_smallest_weights_stay_exact_and_each_other_filters_errors_cancel(format, tmp_path):
+    conversion = convert_text(FILTERS, format, tmp_path, target="cpu")
+    before, after = (
+        dict(require_weights(read_program(path), path).arrays())
+        for path in (conversion.original, conversion.path)
+    )
+    assert after["stem"].tobytes() == before["stem"].tobytes()
+    assert after["wide"].dtype == "float16"
+    exact = before["wide"].astype("float64")
+    sums = [(low - exact).sum(axis=(1, 2, 3)) for low in (after["wide"], exact.astype("float16"))]
+    assert np.std(sums[0]) < np.std(sums[1]) / 3
