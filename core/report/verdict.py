@@ -2,8 +2,8 @@
 
 from typing import TypedDict
 
-# A smaller ratio of two times is within what two loads of one model differ by.
-CLEAR_GAIN = 1.04
+# Timings of one model differ by about this much from run to run.
+SAME_SPEED = 1.1
 
 
 class CulpritEntry(TypedDict):
@@ -57,12 +57,12 @@ class Latency(_SameRuntime):
 def no_gain(latency: Latency) -> str | None:
     """A plain sentence, if the conversion is no faster than the original in the same runtime."""
     before, after = latency["original_ms"], latency["converted_ms"]
-    if latency.get("float32_ms", before) / after >= CLEAR_GAIN:
+    if latency.get("float32_ms", before) / after >= SAME_SPEED:
         return None
     if "float32_ms" not in latency:
         return "The conversion is no faster than the original."
     sentence = f"It is no faster than float32 in its runtime, at {latency['float32_ms']:g} ms"
-    if before / after >= CLEAR_GAIN:
+    if before / after >= SAME_SPEED:
         return f"{sentence}: the gain over Paddle Inference is the runtime's."
     return f"{sentence}, nor than the original in Paddle Inference."
 

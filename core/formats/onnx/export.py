@@ -9,7 +9,9 @@ from onnx import GraphProto, ModelProto, ValueInfoProto, helper
 
 from ...errors import listed
 from ...ir.dataflow import with_blocks, written, yielded
+from ...ir.dtypes import FP32, LOW
 from ...ir.model import Block, Cell, Op, Program, Value
+from ..streaming import as_written
 from ..tensors import numpy_dtype
 from ..weights import Weights
 from .graph import INT64, Call, Graph, Tensor, UntranslatableError, declaration, result_port
@@ -98,9 +100,11 @@ class _Exporter:
         return self.graph.finished(feeds, outputs)
 
     def _weight(self, value: Value) -> Tensor:
-        array = self.weights.records[value.name].read()
+        record, dtype = self.weights.records[value.name], str(value.dtype)
+        # A search gives fp32 weights for a program that declares them low.
+        array = as_written(record, dtype if dtype in LOW and record.dtype == FP32 else None)
         with np.errstate(over="ignore"):
-            return self.graph.weight(value.name, array.astype(numpy_dtype(str(value.dtype))))
+            return self.graph.weight(value.name, array.astype(numpy_dtype(dtype), copy=False))
 
     def _read(self, value: Value) -> Tensor:
         if value.cell not in self.contents:

@@ -4,14 +4,12 @@ from collections import Counter
 
 from ...ir.dtypes import BF16, LOW
 from ...targets import target_named
+from ..choice import chosen_entry
 from ..schema import Report
 from ..sections import SplitSection
 from ..units import counted, share, size
-from ..verdict import Latency
+from ..verdict import SAME_SPEED, Latency
 from .markup import Html, joined, option, tag
-
-# Timings of one model differ by about this much from run to run.
-_SAME_SPEED = 1.1
 
 
 def opening(report: Report) -> Html:
@@ -21,6 +19,8 @@ def opening(report: Report) -> Html:
 
 def computes_low(report: Report) -> bool:
     """Whether the options asked for any op to run in low precision."""
+    if "chosen" in report:
+        return bool(report["options"]["dtype"] == BF16)
     return asks_for_low(report) and target_named(report["target"]).computes_low
 
 
@@ -57,6 +57,8 @@ def _what_was_done(report: Report) -> str:
         return f"{done}, and computes in {precision}."
     if "training" in report:
         return f"This program was prepared for training in {precision}."
+    if chosen := report.get("chosen"):
+        return f"The choice for this model is {chosen['title']}: load {chosen['file']}."
     if is_mixed:
         return f"This model was converted to {precision}, for {report['target_runtime']}."
     if totals["weight_bytes_after"] != totals["weight_bytes_before"] and not computes_low(report):
@@ -82,6 +84,8 @@ def _size(report: Report) -> str:
 
 def _speed(report: Report) -> str:
     """Only a measurement may say that a conversion is faster."""
+    if "chosen" in report:
+        return _chosen_speed(report)
     if "data" in report and (latency := report["data"].get("latency")):
         return _measured_speed(latency, report["data"]["runtime"])
     if "split" in report:
@@ -97,17 +101,33 @@ def _speed(report: Report) -> str:
     return "Its speed on a GPU was not measured."
 
 
+def _chosen_speed(report: Report) -> str:
+    if "candidates" not in report:
+        return "The choice was taken from a config file, so nothing was timed."
+    original, chosen = report["candidates"][0], chosen_entry(report)
+    if chosen is original:
+        return "It is the original, and so no faster: no other candidate clearly beat that."
+    ratio = (original["latency_ms"] or 0) / (chosen["latency_ms"] or 1)
+    return (
+        f"On the machine that converted it, it ran {ratio:.2f} times as fast as the original in "
+        "Paddle Inference."
+    )
+
+
 def _measured_speed(latency: Latency, runtime: str | None) -> str:
     ratio = latency["original_ms"] / latency["converted_ms"]
     verdict = "no faster"
-    if ratio >= _SAME_SPEED:
+    if ratio >= SAME_SPEED:
         verdict = f"{ratio:.2f} times as fast"
-    elif ratio <= 1 / _SAME_SPEED:
+    elif ratio <= 1 / SAME_SPEED:
         verdict = f"slower, at {ratio:.2f} times the speed"
     return f"In {runtime}, on the machine that converted it, it ran {verdict}."
 
 
 def _check(report: Report) -> Html:
+    if "candidates" in report:
+        same = share(chosen_entry(report)["agreement"] or 0)
+        return joined([f"On the inputs that were given, {same} of the answers stayed the same."])
     if "data" not in report:
         command = option("ampify verify ORIGINAL CONVERTED --inputs DATA")
         return joined(["It was not checked on data. To do that, run ", command])

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 
 from ...ir.dtypes import FP32, LOW
+from ..choice import CANDIDATE_COLUMNS, candidate_rows
 from ..schema import DataSection, FusionEntry, Report, Tensor
 from ..sections import SplitSection
 from ..survey import each_program
@@ -20,6 +21,8 @@ def heading(report: Report) -> Html:
     flags = f"--level {options['level']}"
     if asks_for_low(report):
         flags = f"--target {report['target']} --dtype {options['dtype']} {flags}"
+    if "chosen" in report:
+        flags = "--target auto"
     lead = tag("p", tag("code", report["program"]), " with ", tag("code", flags), class_="muted")
     return joined([tag("h1", report["model"]), lead])
 
@@ -28,6 +31,7 @@ def links(report: Report) -> Html:
     """To the sections that only some reports have."""
     roles = "Servers" if "split" in report and report["split"]["servers"] else "Parties"
     sections = [
+        ("choice", "Choice", report.get("chosen")),
         ("fusions", "Fusions", report.get("fusions")),
         ("training", "Training", report.get("training") or report.get("objectives")),
         ("split", roles, report.get("split")),
@@ -42,6 +46,7 @@ def summary(report: Report, decisions: Decisions) -> Html:
         [
             opening(report),
             tag("div", *_figures(report), class_="figures"),
+            _choice(report) if "chosen" in report else "",
             _extremes(report),
             *(tag("p", tag("b", kind), " ", text, class_=kind.lower()) for kind, text in messages),
             _settings(report),
@@ -121,6 +126,17 @@ def _measured(data: DataSection) -> list[Html]:
         detail = f"{before:g} ms before, on one thread: {before / after:.2f} times the speed"
         figures.append(_figure("Latency", f"{after:g} ms", detail))
     return figures
+
+
+def _choice(report: Report) -> Html:
+    chosen, parts = report["chosen"], []
+    if "candidates" in report:
+        name, *figures, outcome = CANDIDATE_COLUMNS
+        header = [name, *(f"#{title}" for title in figures), outcome]
+        parts.append(tag("p", f"Each was timed on {counted(chosen['threads'], 'thread')}."))
+        parts.append(table(header, candidate_rows(report)))
+    parts += [tag("p", "To load it, as load.py does:"), tag("pre", tag("code", chosen["code"]))]
+    return section("choice", "The choice of runtime", joined(parts))
 
 
 def _extremes(report: Report) -> Html:

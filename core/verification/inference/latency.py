@@ -1,6 +1,7 @@
 """How long models take on the same feeds, measured so that a busy machine favours none."""
 
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -10,11 +11,11 @@ from functools import cache
 from ...data.feeds import Feeds
 from ...execution.runtime import Runner
 from ...progress import Advance
-from ...report.verdict import CLEAR_GAIN, Latency
+from ...report.verdict import Latency
 
 _LEAST_ROUNDS, _MOST_ROUNDS = 5, 60
-# A clearly faster model wins at least this share of the rounds.
-_CLEAR_SHARE = 0.75
+# A clearly faster model is at least this many times as fast, and wins this share of the rounds.
+_CLEAR_GAIN, _CLEAR_SHARE = 1.04, 0.75
 # A quick model is run often enough to fill a turn of this many seconds.
 _SHORTEST_TURN = 0.005
 _COARSEST_TICK = 1e-4
@@ -36,7 +37,7 @@ class Timing:
     def is_clearly_faster_than(self, other: "Timing") -> bool:
         gains = [theirs / ours for ours, theirs in zip(self.rounds, other.rounds, strict=True)]
         wins = sum(gain > 1 for gain in gains)
-        return statistics.median(gains) >= CLEAR_GAIN and wins >= _CLEAR_SHARE * len(gains)
+        return statistics.median(gains) >= _CLEAR_GAIN and wins >= _CLEAR_SHARE * len(gains)
 
 
 def time_in_turns(
@@ -51,16 +52,19 @@ def time_in_turns(
         math.ceil(_SHORTEST_TURN / (_turn(workload, 1, uses_cpu_time) * len(workload[1])))
         for workload in workloads
     ]
-    rounds: list[list[float]] = []
+    times: list[list[float]] = [[] for _ in workloads]
+    # A model runs faster after one of the same runtime, so the order changes.
+    order, shuffler = list(range(len(workloads))), random.Random(0)
     deadline = time.perf_counter() + seconds
-    while len(rounds) < _LEAST_ROUNDS or (
-        time.perf_counter() < deadline and len(rounds) < _MOST_ROUNDS
-    ):
-        turns = zip(workloads, repeats, strict=True)
-        rounds.append([1e3 * _turn(workload, count, uses_cpu_time) for workload, count in turns])
+    for number in range(_MOST_ROUNDS):
+        if number >= _LEAST_ROUNDS and time.perf_counter() > deadline:
+            break
+        shuffler.shuffle(order)
+        for place in order:
+            times[place].append(1e3 * _turn(workloads[place], repeats[place], uses_cpu_time))
         if advance:
             advance()
-    return [Timing(times) for times in zip(*rounds, strict=True)]
+    return list(map(Timing, times))
 
 
 def latency(original: tuple[Runner, Feeds], converted: tuple[Runner, Feeds]) -> Latency:
@@ -72,8 +76,9 @@ def latency(original: tuple[Runner, Feeds], converted: tuple[Runner, Feeds]) -> 
 def _turn(workload: Workload, repeats: int, uses_cpu_time: bool) -> float:
     """The seconds of one run."""
     runner, cases = workload
-    # Not counted: it refills the caches, while the last model's idle threads stop spinning.
-    runner.run(cases[-1])
+    # Not counted: these refill the caches, while the last model's idle threads stop spinning.
+    for _ in range(repeats):
+        runner.run(cases[-1])
     clocks: list[Callable[[], float]] = [time.perf_counter]
     if uses_cpu_time:
         clocks.append(time.process_time)

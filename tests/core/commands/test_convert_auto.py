@@ -71,6 +71,9 @@ def test_the_winner_loads_and_its_config_repeats_it(
     assert (chosen["name"], chosen["runtime"], chosen["file"]) == (name, runtime, file)
     assert list(by_name(report.json)) == ALL
     assert [entry["latency_ms"] for entry in report.json["candidates"]] == times
+    page = (first / "report.html").read_text("utf-8").partition("<script")[0]
+    assert all(entry["title"] in page for entry in report.json["candidates"])
+    assert ("no faster" in page) == (runtime == "paddle") and "folder = Path" in page
     feeds = np.load(INPUTS)
     expected = outputs_in("cpu", model, feeds)[0]
     assert run_loader(first, runtime, feeds["image"]) == pytest.approx(expected, abs=2e-2)

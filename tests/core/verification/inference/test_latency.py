@@ -31,7 +31,7 @@ def test_models_take_turns_on_every_feed():
 
     timings = time_in_turns([(Recorder(name), [1, 2]) for name in "ab"], seconds=0)
     changes = sum(a[0] != b[0] for a, b in pairwise(calls))
-    assert changes >= 2 * len(timings[0].rounds) >= 10 and len(set(calls)) == 4
+    assert changes >= len(timings[0].rounds) >= 5 and len(set(calls)) == 4
 
 
 @pytest.mark.parametrize(
