@@ -11,14 +11,14 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from typing import IO, Any, TypeVar
 
 from ..errors import RunError
 from ..progress import Advance, Progress
-from .failures import SEE_LOG, as_ampify_error, death, log_tail
+from .failures import SEE_LOG, CrashError, as_ampify_error, death, log_tail
 from .stopping import StopSignals, stop_request
 
 Result = TypeVar("Result")
@@ -36,13 +36,14 @@ def run_in_child(
     *args: Any,
     progress: Progress | None = None,
     signals: StopSignals | None = None,
+    environment: Mapping[str, str] | None = None,
     **kwargs: Any,
 ) -> Result:
     """Returns `function(*args, **kwargs)`, given `progress=` too where that is not None.
 
     The function must be importable, and its arguments and result picklable: pass paths or
     bytes, not programs. Whatever it raises arrives as an AmpifyError. With `signals`, SIGTERM and
-    Ctrl-C become the child's `stop_request`.
+    Ctrl-C become the child's `stop_request`. `environment` has defaults for its variables.
     """
     request = pickle.dumps((function, args, kwargs, progress is not None))
     with tempfile.TemporaryFile() as log, ExitStack() as stack:
@@ -52,6 +53,7 @@ def run_in_child(
             stdout=subprocess.PIPE,
             stderr=None if os.environ.get("AMPIFY_DEBUG") else log,
             start_new_session=True,
+            env={**environment, **os.environ} if environment else None,
         )
         assert child.stdin and child.stdout
         try:
@@ -66,7 +68,7 @@ def run_in_child(
         if word == "lost" and signals and signals.received:
             raise KeyboardInterrupt
         if word == "lost":
-            raise _crash(child.returncode, log)
+            raise _crash(child.returncode, log, content)
     if word == "raised":
         raise content
     result: Result = content
@@ -74,19 +76,22 @@ def run_in_child(
 
 
 def _listen(channel: IO[bytes], progress: Progress) -> tuple[str, Any]:
-    """Relays progress until the child's last word."""
+    """Relays progress until the child's last word, which is "lost" with its activity if it dies."""
+    doing = ""
     tasks: dict[int, tuple[ExitStack, Advance]] = {}
     try:
         while True:
             try:
                 word, content = pickle.load(channel)
             except (EOFError, pickle.UnpicklingError):
-                return "lost", None
+                return "lost", doing
             if word == "begin":
                 stack = ExitStack()
                 tasks[content[0]] = (stack, stack.enter_context(progress.task(*content[1:])))
             elif word == "advance":
                 tasks[content[0]][1](content[1], status=content[2])
+            elif word == "activity":
+                doing = content
             elif word == "end":
                 tasks.pop(content)[0].close()
             else:
@@ -123,19 +128,44 @@ def die_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def _crash(code: int, log: IO[bytes]) -> RunError:
-    # What a process said last has no bearing on its being killed.
-    cause = death("the process that runs Paddle", code, "" if code == -9 else log_tail(log))
+def _crash(code: int, log: IO[bytes], doing: str) -> RunError:
+    process = f"the process that was {doing}" if doing else "the process that runs Paddle"
     if code == -9:
-        return RunError(cause, "It may have run out of memory; try smaller inputs.")
-    return RunError(cause, f"Check that this Paddle release runs the original model. {SEE_LOG}")
+        # What a process said last has no bearing on its being killed.
+        remedy = "It may have run out of memory; try smaller inputs."
+        return RunError(death(process, code, ""), remedy)
+    remedy = f"Check that this Paddle release runs the original model. {SEE_LOG}"
+    return CrashError(death(process, code, log_tail(log)), remedy, doing)
+
+
+@contextmanager
+def activity(text: str) -> Iterator[None]:
+    """Tells the parent what this child is doing, such as "running the model", for a crash."""
+    relay = _Relay.current
+    if relay is None:
+        yield
+        return
+    before = relay.activity
+    try:
+        relay.announce(text)
+        yield
+    finally:
+        relay.announce(before)
 
 
 class _Relay(Progress):
+    # None outside a child.
+    current: "_Relay | None" = None
+
     def __init__(self, channel: IO[bytes]) -> None:
         self._channel = channel
         self._lock = threading.Lock()
         self._keys = count()
+        self.activity = ""
+
+    def announce(self, activity: str) -> None:
+        self.activity = activity
+        self.send("activity", activity)
 
     def send(self, word: str, content: Any) -> None:
         data = pickle.dumps((word, content))
@@ -156,6 +186,7 @@ class _Relay(Progress):
 def serve() -> None:
     """The child's side."""
     lifeline, relay = os.fdopen(os.dup(0), "rb"), _Relay(os.fdopen(os.dup(1), "wb"))
+    _Relay.current = relay
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,7 +1,7 @@
 """Inference programs in Paddle's executor, where their tensors can be looked at."""
 
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -57,6 +57,14 @@ class ExecutorRunner:
 
     def run(self, feeds: Feeds) -> list[Array]:
         return self.session.run(self.runnable, self.prepare(feeds))
+
+    def run_with(self, weights: Iterable[tuple[str, Array]], feeds: Feeds) -> list[Array]:
+        """One run with these tensors in the place of the saved ones."""
+        prepared = self.prepare(feeds)
+        for name, array in weights:
+            self._held.pop(name, None)
+            self.session.set(name, array)
+        return self.session.run(self.runnable, prepared)
 
     def prepare(self, feeds: Feeds) -> Feeds:
         """Each run starts from the saved state and the same random seed."""

@@ -31,6 +31,14 @@ _PACKAGES = {
 }
 
 
+class CrashError(RunError):
+    """A child process died by itself. `activity` is what it had said that it was doing."""
+
+    def __init__(self, cause: str, remedy: str = "", activity: str = "") -> None:
+        super().__init__(cause, remedy)
+        self.activity = activity
+
+
 def log_tail(log: IO[bytes]) -> str:
     log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
     return log.read().decode(errors="replace")

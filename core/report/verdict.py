@@ -6,7 +6,12 @@ from typing import TypedDict
 SAME_SPEED = 1.1
 
 
-class CulpritEntry(TypedDict):
+class _Weights(TypedDict, total=False):
+    # Where rounding them is the cause: the worst, with `tensor` first.
+    weights: list[str]
+
+
+class CulpritEntry(_Weights):
     """`number` is the op's in the original, and the range that of its result there."""
 
     number: int | None

@@ -21,8 +21,8 @@ from ampify.core.ir.dtypes import FP16
 from ampify.core.targets import GPU
 from ampify.core.targets.check import type_faults
 from ampify.core.targets.pass_lists import default_passes
-from ampify.core.verification.inference.comparison import SavedModel
 from ampify.core.verification.inference.graph_passes import judge_gpu_passes
+from ampify.core.verification.inference.running import SavedModel
 
 from support.paths import ROOT
 

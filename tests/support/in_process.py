@@ -13,6 +13,6 @@ def in_process(monkeypatch):
         monkeypatch.setattr(module, "run_in_child", called_here)
 
 
-def called_here(call, *args, signals=None, **kwargs):
+def called_here(call, *args, signals=None, environment=None, **kwargs):
     """Stands in for `run_in_child`."""
     return call(*args, **kwargs)

@@ -107,8 +107,8 @@ def _calibration(
     from ...execution.child import run_in_child
     from ...execution.deployed import runtime_for
     from ...verification.inference.calibration import calibrate
-    from ...verification.inference.comparison import SavedModel
     from ...verification.inference.goal import Goal, metric_choices
+    from ...verification.inference.running import SavedModel
 
     wanted = job.options.calibration
     goal = Goal(wanted.tolerance, wanted.min_agreement, metric_choices(wanted.metric))

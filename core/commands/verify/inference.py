@@ -1,15 +1,17 @@
 """`verify` for inference programs: the same feeds through both."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 from ...data.feeds import checked_files
 from ...data.seeding import parse_shapes
-from ...errors import InputError, RunError
+from ...errors import CheckError, InputError, RunError
 from ...execution.child import run_in_child
 from ...execution.deployed import runtime_for
 from ...execution.emulation import is_emulated, uses_low_precision
+from ...execution.failures import SEE_LOG, CrashError
 from ...execution.runtime import Runtime
 from ...formats.weights import Weights, find_weights, require_weights
 from ...ir.model import Program
@@ -17,10 +19,17 @@ from ...report.units import counted, share
 from ...report.verdict import OutputEntry, Verdict
 from ...targets import GPU
 from ...verification.inference.agreement import Score
-from ...verification.inference.comparison import Comparison, SavedModel, compare
+from ...verification.inference.comparison import Comparison, compare
 from ...verification.inference.goal import HANDFUL, Goal, Limits
 from ...verification.inference.graph_passes import compare_and_judge
 from ...verification.inference.measures import TOLERANCES
+from ...verification.inference.running import (
+    NOT_THE_CONVERSION,
+    OTHER_RUNTIME,
+    RUNNING_CONVERSION,
+    RUNNING_ORIGINAL,
+    SavedModel,
+)
 from .trial import Trial, type_failures
 
 
@@ -51,11 +60,12 @@ def verify_inference(trial: Trial, goal: Goal) -> Verdict:
         SavedModel(old_path, weights),
         SavedModel(new_path, own or _lent(weights, new, new_path)),
     )
-    comparing = partial(compare, *models, files, shapes, tolerance, goal.metric, trial.device)
-    if trial.target is GPU and uses_low_precision(new):
-        found = _with_gpu_passes(comparing, models, trial)
-    else:
-        found = run_in_child(comparing, progress=trial.progress, runtime=runtime)
+    comparing = partial(compare, *models, files, shapes, limits, goal.metric, trial.device)
+    with _attributing_crashes(runtime):
+        if trial.target is GPU and uses_low_precision(new):
+            found = _with_gpu_passes(comparing, models, trial)
+        else:
+            found = run_in_child(comparing, progress=trial.progress, runtime=runtime)
     if not files:
         warnings.append(
             "the feeds were seeded noise; give --inputs to judge the model on real data"
@@ -77,6 +87,19 @@ def verify_inference(trial: Trial, goal: Goal) -> Verdict:
     if found.gpu_passes:
         verdict["gpu_passes"] = found.gpu_passes
     return verdict
+
+
+@contextmanager
+def _attributing_crashes(runtime: Runtime | None) -> Iterator[None]:
+    try:
+        yield
+    except CrashError as crash:
+        if crash.activity == RUNNING_CONVERSION:
+            raise CheckError(f"the original runs, but {crash.cause}", SEE_LOG) from crash
+        if crash.activity == RUNNING_ORIGINAL:
+            remedy = OTHER_RUNTIME if runtime else "Use a release of Paddle that runs it."
+            raise RunError(crash.cause, f"{NOT_THE_CONVERSION} {remedy} {SEE_LOG}") from crash
+        raise
 
 
 def _with_gpu_passes(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add
 
@@ -67,6 +67,10 @@ class Scores:
     @property
     def agreement(self) -> float:
         return min((score.agreement for score in self.outputs), default=1.0)
+
+    def only_answers(self) -> "Scores":
+        """Without the errors, but for an output that is broken."""
+        return Scores(tuple(s if s.flaw else replace(s, error=0) for s in self.outputs))
 
     def flawless(self) -> "Scores":
         """As many answers, with none changed and no error."""

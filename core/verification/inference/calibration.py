@@ -24,13 +24,13 @@ from ...report.verdict import Latency
 from .agreement import OutputScorer, Scores, total
 from .blame import Contrast
 from .candidates import Conversion, Trials
-from .comparison import SavedModel, load_original, run_on_file
 from .evidence import Evidence
 from .goal import Goal
 from .latency import latency
 from .measures import TOLERANCES
 from .probes import Observer, Range
 from .range_regions import range_regions
+from .running import SavedModel, load_original, run_on_file
 from .search import UnreachableError, search
 
 # One file in this many is held out of the search.

@@ -15,7 +15,8 @@ from ...progress import Progress
 from ...report.verdict import PassesEntry
 from ...targets import GPU
 from ...targets.check import type_faults
-from .comparison import Comparison, SavedModel
+from .comparison import Comparison
+from .running import SavedModel
 
 _FAULTS_SHOWN = 3
 # Some of the passes take time with the square of the number of ops.
