@@ -18,8 +18,8 @@ from ...ir.dtypes import BF16, FP32
 from ...options.convert import ConvertOptions, PrecisionOptions
 from ...targets.auto import CANDIDATES, HALF, ORIGINAL, Candidate, options_for
 from ...verification.inference.choosing import Choice, choose
-from ...verification.inference.comparison import SavedModel
 from ...verification.inference.goal import Goal, metric_choices
+from ...verification.inference.running import SavedModel
 from .exports import check_export, written_weights
 from .inference import convert_inference
 from .job import Job

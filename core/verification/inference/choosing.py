@@ -18,11 +18,11 @@ from ...report.units import share
 from ...targets.auto import CANDIDATES, HALF, ORIGINAL, Candidate
 from .agreement import OutputScorer, Scores, total
 from .candidates import Trials
-from .comparison import SavedModel, load_original, run_on_file
 from .evidence import Evidence
 from .goal import Goal, Limits
 from .latency import Timing, time_in_turns
 from .measures import TOLERANCES
+from .running import SavedModel, load_original, run_on_file
 
 _SECONDS_EACH = 1.0
 # The models are timed on a few of the files, spread evenly, since each round runs them all.
