@@ -16,7 +16,8 @@ from ..partition.split_folder import read_split
 from ..progress import Progress
 from .driver import Driver
 from .hosts.host import Host
-from .hosts.ray_actors import RayHost, connected
+from .hosts.ray_actors import RayHost
+from .hosts.ray_connection import connected
 from .hosts.ray_resources import demands_of
 from .job import Job, StartingState, Workload, describe_split
 from .model_files import load_model

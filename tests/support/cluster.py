@@ -12,6 +12,14 @@ ADDRESS = "10.99.0.1:6379"
 _UNSHARE = ["unshare", "--net", "--pid", "--fork", "--mount-proc"]
 _AS_ROOT = ["--user", "--map-root-user"] if os.name == "posix" and os.geteuid() else []
 _AS_SAME_ROOT = ["--user", "--preserve-credentials"] if _AS_ROOT else []
+_CAPTURE = """
+import socket, sys
+packets = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(3))
+with open(sys.argv[1], "wb", buffering=0) as file:
+    print(flush=True)
+    while True:
+        file.write(packets.recv(2**17))
+"""
 
 
 def has_namespaces():
@@ -58,16 +66,31 @@ class Machine:
         if self._first.returncode is None:
             self._first.communicate()
 
+    @contextmanager
+    def capturing(self, path):
+        """Meanwhile writes every packet that this machine sends or receives to `path`."""
+        command = [*self._entering(), sys.executable, "-c", _CAPTURE, path]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as capture:
+            try:
+                assert capture.stdout.readline()
+                yield
+            finally:
+                capture.kill()
+
 
 @contextmanager
-def cluster(folder, cpus):
-    """The head and the other nodes, which offer so many CPUs each, and share a token."""
+def cluster(folder, cpus, settings=()):
+    """The head and the other nodes, which offer so many CPUs each, and share a token.
+
+    A node whose CPUs are None is connected, but runs no Ray yet.
+    """
     with ExitStack() as stack:
         # The paths of Ray's sockets must be short.
         home = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
         Path(home, "ray_bootstrap_config.yaml").write_text("cluster_name: local\n")
         environment = [f"HOME={home}", f"RAY_TMPDIR={home}", "RAY_USAGE_STATS_ENABLED=0"]
         environment += ["RAY_AUTH_MODE=token", f"RAY_AUTH_TOKEN={os.urandom(16).hex()}"]
+        environment += settings
         machines = [head := Machine(folder, environment)]
         stack.callback(head.switch_off)
         head.ip("link add hub up type bridge", "address add 10.99.0.1/24 dev hub")
@@ -77,5 +100,6 @@ def cluster(folder, cpus):
             stack.callback(node.switch_off)
             head.ip(f"link add to{number} up master hub type veth peer name eth0 netns {node.pid}")
             node.ip("link set eth0 up", f"address add 10.99.0.{number}/24 dev eth0")
-            node.start_ray(number, f"--address={ADDRESS}", f"--num-cpus={offered}")
+            if offered is not None:
+                node.start_ray(number, f"--address={ADDRESS}", f"--num-cpus={offered}")
         yield machines

@@ -14,7 +14,8 @@ _Method = TypeVar("_Method", bound=Callable[..., object])
 _Answer = TypeVar("_Answer", covariant=True)
 _Hosted = TypeVar("_Hosted", covariant=True)
 
-EACH_STEP: set[Callable[..., object]] = set()
+# The methods that `each_step` has marked, by name.
+EACH_STEP: dict[str, Callable[..., object]] = {}
 
 
 class LostError(RunError):
@@ -61,8 +62,12 @@ class Host(Protocol):
 
 
 def each_step(method: _Method) -> _Method:
-    """Marks a method whose callers take each answer before they call that role again."""
-    EACH_STEP.add(method)
+    """Marks a method that a host may give a faster way.
+
+    It takes and gives one message of plain values and arrays, and its callers take each answer
+    before they call that role again.
+    """
+    EACH_STEP[method.__name__] = method
     return method
 
 

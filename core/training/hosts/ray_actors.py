@@ -1,128 +1,39 @@
-"""Hosts the roles as Ray actors, on a Ray of our own or on the user's cluster."""
+"""Hosts the roles as Ray actors, and notices when one is lost."""
 
 import os
-import site
-import socket
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
-from multiprocessing.connection import Connection
-from pathlib import Path
 from threading import Lock
-from typing import Any
-from urllib.parse import urlsplit
+from typing import TYPE_CHECKING, Any
 
-from ...errors import AmpifyError, InputError, RunError
+from ...errors import AmpifyError, RunError
 from ...execution.child import die_with_parent
-from ...execution.failures import SEE_LOG, as_ampify_error
-from ..tuning import choose_matmul_kernels, role_environment
+from ...execution.failures import as_ampify_error
+from ..tuning import choose_matmul_kernels
 from .host import EACH_STEP, Answer, Call, Handle, Hosted, LostError, bound
-from .links import Endpoint, connect, listen
-from .ray_resources import Demands, actor_options, check_offered, local_resources
+from .ray_resources import Demands, Offer, Resources, actor_options
+
+if TYPE_CHECKING:
+    from .step_calls import Caller, Endpoint
 
 _POLL_SECONDS = 1.0
 # A role that answers no ping for this long is frozen, or its machine is gone.
 _SILENT_SECONDS = 20
 _START_SECONDS = 300
+# How long a role waits for a node that the cluster has yet to add.
+_SCALING_SECONDS = 900
 # The longest that one step, checkpoint or batch of a generator may take.
 _STALL_SECONDS = 900
-_CONNECT_SECONDS = _STOP_SECONDS = 5
+_STOP_SECONDS = 5
 
 _DIED = "its process or machine died"
 
-_LOOPBACK = "127.0.0.1"
-_LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-_NO_STATISTICS = {"RAY_USAGE_STATS_ENABLED": "0"}
-# Ray would give each worker a process group of its own, which ending our child's would miss.
-_ONE_PROCESS_GROUP = {"RAY_process_group_cleanup_enabled": "0"}
-_LOCAL_SETTINGS = {
-    # Ray would put messages above 100 KB into its object store, which costs more than copying.
-    "max_direct_call_object_size": 2**22,
-    "task_events_report_interval_ms": 0,
-    "enable_metrics_collection": False,
-}
-# Ray's sockets lie some 75 characters deep in its folder, and a socket's path has at most 103.
-_LONGEST_TEMPORARY_ROOT = 12
 _RESTART = (
     "With --checkpoint, --resume goes on from the last one, and --max-restarts does so at once."
 )
-
-
-@contextmanager
-def connected(address: str | None, demands: Demands) -> Iterator[None]:
-    """Call it in a process of its own: it changes the environment, which Ray reads on import."""
-    os.environ.update(_NO_STATISTICS)
-    with ExitStack() as stack:
-        settings = _joining(address) if address else stack.enter_context(_on_loopback(demands))
-        import ray
-
-        stack.callback(ray.shutdown)
-        try:
-            ray.init(log_to_driver=bool(os.environ.get("AMPIFY_DEBUG")), **settings)
-        except Exception as error:
-            raise _not_connected(address, error) from error
-        check_offered(demands, [node["Resources"] for node in ray.nodes() if node["Alive"]])
-        yield
-
-
-def _not_connected(address: str | None, error: Exception) -> RunError:
-    if not address:
-        return RunError(f"could not start Ray: {error}")
-    if "token" in str(error).lower():
-        return RunError(
-            f"the Ray cluster at {address} and this machine do not have the same token.",
-            "Set RAY_AUTH_TOKEN to what `ray get-auth-token` prints on the head, or put that in "
-            "~/.ray/auth_token.\nFor a cluster that has no token, set RAY_AUTH_MODE=disabled.",
-        )
-    is_version = "version" in str(error).lower()
-    remedy = "Every node needs the same Python, Ray and ampify." if is_version else SEE_LOG
-    return RunError(f"could not join the Ray cluster at {address}: {error}", remedy)
-
-
-@contextmanager
-def _on_loopback(demands: Demands) -> Iterator[dict[str, Any]]:
-    """The settings, and the environment, with which a new Ray contacts no other machine."""
-    root = tempfile.gettempdir()
-    root = root if len(root) <= _LONGEST_TEMPORARY_ROOT else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="ampify", dir=root, ignore_cleanup_errors=True) as home:
-        # Without this file, Ray asks the clouds' metadata services where it runs.
-        Path(home, "ray_bootstrap_config.yaml").write_text("cluster_name: local\n")
-        # Packages that were installed with --user must still be found once HOME has moved.
-        os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
-        os.environ.update(_LOOPBACK_ONLY | _NO_STATISTICS | _ONE_PROCESS_GROUP)
-        os.environ.update(role_environment(), HOME=home, RAY_TMPDIR=home)
-        yield {
-            "address": "local",
-            **local_resources(demands),
-            "include_dashboard": False,
-            "_node_ip_address": _LOOPBACK,
-            "_system_config": _LOCAL_SETTINGS,
-        }
-
-
-def _joining(address: str) -> dict[str, Any]:
-    settings = {"address": address, "runtime_env": {"env_vars": role_environment()}}
-    if address == "auto":
-        return settings
-    try:
-        parts = urlsplit(f"//{address}")
-        host, port = parts.hostname, parts.port
-    except ValueError:
-        host = port = None
-    if not host or not port:
-        raise InputError(f"{address!r} is not a valid address.", "Give HOST:PORT of Ray's head.")
-    try:
-        # Ray itself would keep trying for minutes.
-        socket.create_connection((host, port), _CONNECT_SECONDS).close()
-    except OSError as error:
-        cause = f"no Ray cluster answers at {address}: {error.strerror or error}."
-        raise RunError(cause, "Give the address that `ray start --head` printed.") from error
-    if host in (_LOOPBACK, "localhost"):
-        os.environ.update(_LOOPBACK_ONLY)
-    return settings
 
 
 class _Actor:
@@ -153,11 +64,15 @@ class _Actor:
     def forward(self, method: Callable[..., object], args: Any, kwargs: Any) -> object:
         return bound(self.hosted, method)(*args, **kwargs)
 
-    def endpoint(self, name: str) -> Endpoint:
+    def endpoint(self, name: str) -> "Endpoint":
         import ray
 
-        host = ray.util.get_node_ip_address()
-        self._endpoint = self._endpoint or listen(host, partial(self.call, name))
+        from .step_calls import listen
+
+        def answer(method: Callable[..., object], argument: object) -> object:
+            return self.call(name, lambda actor: actor.forward(method, [argument], {}))
+
+        self._endpoint = self._endpoint or listen(ray.util.get_node_ip_address(), answer)
         return self._endpoint
 
     def ping(self) -> None:
@@ -194,34 +109,15 @@ class _RayCall:
         return answer
 
 
-@dataclass(frozen=True, eq=False)
-class _LinkCall:
-    name: str
-    link: Connection
-
-    def result(self) -> Any:
-        try:
-            answer = self.link.recv()
-        except (OSError, EOFError):
-            raise _lost(self.name, _DIED) from None
-        if isinstance(answer, AmpifyError):
-            raise answer
-        return answer
-
-
 @dataclass(frozen=True)
 class _RayHandle:
     name: str
     actor: Any
 
     def call(self, method: Callable[..., object], *args: Any, **kwargs: Any) -> Call[Any]:
-        work = partial(_Actor.forward, method=method, args=args, kwargs=kwargs)
-        if method not in EACH_STEP or not (link := _link_to(self)):
-            return self.send(work)
-        # The loss of the role is told by the result, as for any call.
-        with suppress(OSError):
-            link.send(work)
-        return _LinkCall(self.name, link)
+        if method.__name__ in EACH_STEP and (caller := _caller_of(self)):
+            return caller.call(method, *args)
+        return self.send(partial(_Actor.forward, method=method, args=args, kwargs=kwargs))
 
     def send(self, work: Callable[[_Actor], object]) -> _RayCall:
         return _RayCall(self.name, self.actor.call.remote(self.name, work))
@@ -231,7 +127,12 @@ class _RayHandle:
 
 
 @cache
-def _link_to(role: _RayHandle) -> Connection | None:
+def _caller_of(role: _RayHandle) -> "Caller | None":
+    """None where every call must go through Ray, as it must to be encrypted by Ray's TLS."""
+    from .step_calls import connect
+
+    if os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true"):
+        return None
     return connect(role.send(partial(_Actor.endpoint, name=role.name)).result())
 
 
@@ -251,6 +152,9 @@ class RayHost:
         import ray
 
         self._ray = ray
+        if not self._roles:
+            self._offer = self._current_offer()
+            self._offer.check(self._demands)
         roles = self._placed(list(makers))
         self._roles += roles
         become = partial(_Actor.become, home=self._home)
@@ -259,7 +163,8 @@ class RayHost:
 
     def wait_until_ready(self) -> None:
         while starts := self._starts:
-            starts.remove(call := self._wait(starts, _START_SECONDS, "it did not start"))
+            call = self._wait_for_start(starts)
+            starts.remove(call)
             call.result()
         self._pings = {role.name: role.ping() for role in self._roles}
 
@@ -289,7 +194,7 @@ class RayHost:
             nodes, roles = self._nodes(), [_RayHandle(name, self._actor(name)) for name in names]
             try:
                 for role in roles if len(nodes) > 1 else ():
-                    self._wait([role.ping()], _START_SECONDS, "it did not start").result()
+                    self._wait_for_start([role.ping()]).result()
             except LostError:
                 for role in roles:
                     self._ray.kill(role.actor)
@@ -301,11 +206,27 @@ class RayHost:
     def _nodes(self) -> set[str]:
         return {node["NodeID"] for node in self._ray.nodes() if node["Alive"]}
 
+    def _current_offer(self) -> Offer:
+        ray, most = self._ray, len(self._demands)
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        possible: list[Resources] = []
+        # Ray has no public way to ask how far a cluster may grow. Its own libraries use this one.
+        if config := ray._private.state.state.get_cluster_config():
+            for group in config.node_group_configs:
+                is_unbounded = group.max_count < 0
+                count = len(nodes) + most if is_unbounded else group.max_count
+                possible += [dict(group.resources)] * min(count, len(nodes) + most)
+        return Offer(nodes, possible, ray.available_resources().get("CPU", 0))
+
+    def _wait_for_start(self, calls: Sequence[_RayCall]) -> _RayCall:
+        if self._offer.may_grow:
+            return self._wait(calls, _SCALING_SECONDS, "the cluster added no node that started it")
+        return self._wait(calls, _START_SECONDS, "it did not start")
+
     def _actor(self, name: str) -> Any:
         # Ray puts an actor that reserves nothing on a random node, whatever its strategy.
-        # A sliver of a CPU keeps it off nodes that offer none; a byte does where all are busy.
         declare = self._ray.remote(
-            num_cpus=0.001 if self._ray.available_resources().get("CPU") else 0,
+            num_cpus=self._offer.cpus_for_each(self._demands),
             memory=1,
             scheduling_strategy="SPREAD",
             concurrency_groups={"ping": 1},
