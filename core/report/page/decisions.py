@@ -11,7 +11,7 @@ from ..survey import each_program
 from .markup import Html, joined, listed, option, section, table, tag
 from .opening import asks_for_low, computes_low
 
-_NO_DECISION = Remedy("No option changes this: they follow the tensors that they handle.")
+_NO_DECISION = Remedy("No option of their own: they have the dtype of the tensors they handle.")
 
 
 class RemedyPlaces(TypedDict):

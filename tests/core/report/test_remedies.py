@@ -167,13 +167,23 @@ def test_a_region_from_data_goes_with_the_data(tmp_path):
     assert_changed([model], ["--inputs", tmp_path / "feeds.npz"], "region")
 
 
-@pytest.mark.parametrize("kind", ["inference", "no weights", "training"])
+def test_a_region_of_the_users_own_is_not_blamed_on_data(tmp_path):
+    model = save_model(LAYER + "y = tanh(h)" + LAST, "desc", tmp_path)
+    (tmp_path / "own.toml").write_text('[[region]]\nops = "1"\nlevel = "O0"\n')
+    report = reported(model, "--config", tmp_path / "own.toml")
+    (op,) = having(report, "region")
+    assert "leave out its [[region]]" in Remedies(report, report).of_op(op).sentence
+    assert is_low(reported(model)["ops"][op["number"]])
+
+
+@pytest.mark.parametrize("kind", ["inference", "no weights", "training", "split"])
 def test_the_option_for_a_cast_saves_it(kind, format):
     main, startup = training_programs("cnn_train", format)
     model, flags, code = {
         "inference": (SAMPLES / "cnn" / format, [], "interface"),
         "no weights": (SAMPLES / "cnn" / format, ["--no-params"], "weight"),
         "training": (main, ["--startup", startup], "weight"),
+        "split": (main, ["--startup", startup, "--servers", "2"], "weight"),
     }[kind]
 
     def casts(report):
