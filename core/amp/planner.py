@@ -14,7 +14,7 @@ from ..targets import target_named
 from . import fusing, rules
 from .costs import cast_warnings
 from .flow import Flow, is_retargetable
-from .hazards import ForwardPass, Hazards
+from .hazards import WORST_CASE_CODES, ForwardPass, Hazards
 from .plan import Context, Plan, Reason
 from .policy import Setting, settings
 from .propagation import (
@@ -111,16 +111,16 @@ def make_plan(program: Program, options: PrecisionOptions, context: Context) -> 
     return plan
 
 
-def overruling_bounds(
+def overruling_worst_cases(
     program: Program, options: PrecisionOptions, context: Context
 ) -> PrecisionOptions:
-    """For a conversion with data, whose measured ranges say more than a bound for any data."""
+    """For a conversion with data, on which these layers are measured like any other."""
     reasons = make_plan(program, options, context).reasons
     bounded: dict[str, list[str]] = defaultdict(list)
     for op, number in program.numbered().items():
-        if has_trait(op, "contraction") and op in reasons and reasons[op].code == "norm-bound":
+        if has_trait(op, "contraction") and op in reasons and reasons[op].code in WORST_CASE_CODES:
             bounded[op.type].append(str(number))
-    reason = "its weights allow an overflow, but the inputs show none"
+    reason = "it could go wrong on some data, but not on the inputs"
     regions = [Region(ops=",".join(n), white_list=(t,), reason=reason) for t, n in bounded.items()]
     return replace(options, region=(*options.region, *regions))
 

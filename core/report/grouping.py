@@ -11,6 +11,7 @@ TITLES = {
     "backward-control-flow": "in a loop or branch with a gradient",
     "black-list": "on the black list at O1",
     "black-var": "touch a black variable",
+    "cancellation": "compute distances or spectra, whose terms cancel",
     "converted": "left by an earlier conversion",
     "coordinates": "compute where a sampler reads",
     "epsilon": "rely on an epsilon",

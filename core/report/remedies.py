@@ -303,6 +303,7 @@ REMEDIES: dict[str, Remedy | Callable[[Remedies, OpEntry, str], Remedy]] = {
     "black-list": Remedies.white_list,
     "black-var": _leave_out("--black-vars"),
     "computes-fp32": _none("--target cpu rounds weights, and lowers no op"),
+    "cancellation": Remedies.unchecked,
     "converted": _none("convert the original model instead"),
     "coordinates": _none("rounding would move where the model reads"),
     "epsilon": Remedies.epsilon,

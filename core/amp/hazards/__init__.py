@@ -6,6 +6,7 @@ from ...ir.model import Op
 from ..plan import Reason
 from ..policy import Setting
 from .angles import large_angles
+from .cancellation import cancellations
 from .coordinates import coordinates
 from .epsilons import epsilons
 from .forward_pass import ForwardPass
@@ -21,13 +22,15 @@ from .squares import squares
 from .statistics import strains
 from .unbounded import wide_results
 
-__all__ = ["CAUTION_CODES", "ForwardPass", "Hazards"]
+__all__ = ["CAUTION_CODES", "WORST_CASE_CODES", "ForwardPass", "Hazards"]
 
 # No list overrides these. An op's reason is the first that is found.
 _HAZARDS = (quantised, strains, large_values, epsilons, tiny_values, coordinates, large_angles)
 # The user's white list overrides these.
-_CAUTIONS = (squares, offsets, raw_inputs, long_sums, scores)
-CAUTION_CODES = ("square", "offset", "raw-input", "long-sum", "norm-bound")
+_CAUTIONS = (squares, offsets, raw_inputs, long_sums, cancellations, scores)
+CAUTION_CODES = ("square", "offset", "raw-input", "long-sum")
+# These allow for the worst data, so where there is data, what it shows decides instead.
+WORST_CASE_CODES = ("norm-bound", "cancellation")
 # Below O2 these follow by themselves, since an op that reads fp32 runs in it.
 _CAUTIONS_AT_O2 = (wide_results, index_arithmetic)
 

@@ -114,7 +114,8 @@ class Lengths:
         if op.kind == "divide" and y is not None:
             if x not in self._lengths:
                 return length.raised(-1).times(exact(x))
-            return length.times(1 / divisor) if (divisor := exact(y)) else None
+            # Paddle saves a variance as a sum over a count that it computes from the shapes.
+            return length.times(1 / (exact(y) or length.width))
         return None
 
     def _gain_in(self, x: Value) -> Value | None:

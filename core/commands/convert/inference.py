@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from ...amp.plan import Context
-from ...amp.planner import make_plan, overruling_bounds
+from ...amp.planner import make_plan, overruling_worst_cases
 from ...amp.weight_sums import WeightSums
 from ...analysis.folds import find_folds
 from ...errors import InputError
@@ -45,7 +45,7 @@ def convert_inference(job: Job) -> Rewrite:
     context = Context(found, stores_low=not options.no_params, weights=sums)
     calibration = None
     if job.inputs and weights:
-        options = overruling_bounds(program, options, context)
+        options = overruling_worst_cases(program, options, context)
         calibration = _calibration(job, options, weights, context, unclamped)
         options = replace(options, region=(*options.region, *calibration.regions))
 

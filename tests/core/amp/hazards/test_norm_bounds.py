@@ -16,6 +16,15 @@ NORMS = {
     "rsqrt": MEAN
     + "e = scale(m, bias=1e-3)\nr = rsqrt(e)\nu = multiply(x, r)\nn = multiply(g, u)\n",
     "gain first": MEAN + "r = pow(m, y=0.5)\nu = multiply(x, g)\nn = divide(u, r)\n",
+    "counted": """q = pow(x, y=2.0)
+        s = sum(q, axis=[1], keepdim=True, as_shape=[8, 1])
+        count = numel(g, as_dtype="int64", as_shape=[])
+        n = cast(count, dtype="float32")
+        m = divide(s, n)
+        r = sqrt(m)
+        u = divide(x, r)
+        n = multiply(u, g)
+    """,
     "sum": """q = square(x)
         s = sum(q, axis=[1], keepdim=True, as_shape=[8, 1])
         m = scale(s, scale=0.0625)
