@@ -31,6 +31,13 @@ z, mean, variance, m, s = batch_norm(n, mean, variance, gamma, gamma, is_test=Tr
     momentum=0.9, data_format="NCHW", use_global_stats=True, trainable_statistics=False)
 fetch(z)
 """
+NORMED = """g = weight([4], 200.0)
+n, mean, variance = layer_norm(h, g, None, epsilon=1e-5, begin_norm_axis=1)
+u = weight([4, 4], [1.0, -1.0, 2.0])
+a = matmul(n, u)
+k = relu(a)
+v = weight([4, 4], [3000.0, 3000.0, -3000.0])
+y = matmul(k, v)"""
 MASKED = "m = feed([8, 4])\nb = scale(m, scale=1e9, bias=-1e9)\ns = add(h, b)\ny = softmax(s)"
 
 # A reason's code, a program that has it, the flags that it takes, and the remedy's flags.
@@ -59,6 +66,13 @@ CASES = [
     ("large-value", MASKED, "--level O2", "--clamp-masks"),
     ("tiny-value", "s = scale(h, scale=1e-7)\ny = scale(s, scale=1e3)", "", "--dtype"),
     ("epsilon", "a = abs(h)\ne = scale(a, bias=1e-12)\ny = divide(h, e)", "", "--dtype"),
+    ("norm-bound", NORMED, "", "--white-list"),
+    ("long-sum", "f = feed([8, 131072])\nu = weight([131072, 4], 1.0)\nk = relu(f)\n"
+     "s = matmul(k, u)\ny = divide(h, s)", "", "--white-list"),
+    ("raw-input", "f = feed([8, 4])\nu = weight([4], [1, 0.1, 1e-6, 1])\ny = multiply(f, u)", "",
+     "--white-list"),
+    ("score", "y = relu(h)\nu = weight([4, 1])\nl = matmul(y, u)\np = sigmoid(l)\nfetch(p)",
+     "--level O2", "--white-list"),
     ("statistics", STATISTICS, "", "--dtype"),
     ("user-black-list", "y = relu(h)", "--black-list relu,tanh", ""),
     ("black-var", "y = relu(h)", "--black-vars w", ""),
@@ -148,6 +162,13 @@ def test_the_white_list_is_not_named_for_what_statistics_keep(tmp_path):
     kept = having(report, "statistics")
     assert {op["type"] for op in kept} >= {"conv2d", "batch_norm"}
     assert all(Remedies(report, report).of_op(op).sentence.startswith("No option") for op in kept)
+
+
+def test_a_value_within_the_margin_is_not_called_too_large(tmp_path):
+    body = "s = scale(h, scale=2.85e4)\ny = tanh(s)"
+    report = reported(save_model(LAYER + body + LAST, "desc", tmp_path))
+    texts = [op["reason"]["text"] for op in having(report, "large-value")]
+    assert texts and not any("too large" in text for text in texts)
 
 
 def test_a_missing_kernel_names_the_dtype_that_has_one():
