@@ -1,11 +1,13 @@
 """For each decision, the option that changes it, or why none does."""
 
+import re
 import shlex
 from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import NamedTuple
 
+from ..amp.hazards.forward_pass import largest_safe
 from ..ir.dtypes import BF16, FP16, LOW
 from ..ops import desc_signature, has_kernel, pir_signature, spec
 from .schema import CastEntry, OpEntry, Report, Survey
@@ -248,7 +250,9 @@ class Remedies:
     def wider_range(self, op: OpEntry, text: str) -> Remedy:
         """For a value that is too large or too small for float16."""
         target = self.report["target"]
-        if self.options["dtype"] == BF16 or "varies too little" in text:
+        sizes = map(float, re.findall(r"\b\d(?:\.\d+)?e\+\d+", text))
+        is_beyond_both = max(sizes, default=0) > largest_safe(BF16) or "varies too little" in text
+        if self.options["dtype"] == BF16 or is_beyond_both:
             return _none("neither low precision would hold these values")
         if target == "onnx":
             return _none("only bfloat16 would hold these values, and ONNX's tools lack it")

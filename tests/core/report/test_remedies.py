@@ -171,6 +171,12 @@ def test_a_value_within_the_margin_is_not_called_too_large(tmp_path):
     assert texts and not any("too large" in text for text in texts)
 
 
+def test_bfloat16_is_not_named_for_a_value_that_is_too_large_for_it_too(tmp_path):
+    report = reported(save_model(LAYER + "y = scale(h, scale=3e38)" + LAST, "pir", tmp_path))
+    kept = having(report, "large-value")
+    assert kept and not any(Remedies(report, report).of_op(op).add for op in kept)
+
+
 def test_a_missing_kernel_names_the_dtype_that_has_one():
     model = [SAMPLES / "transformer" / "desc"]
     worked = assert_changed(model, ["--dtype", "bfloat16"], "no-kernel")
