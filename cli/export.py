@@ -9,19 +9,24 @@ from ampify.core.commands.export import TensorReport
 from ampify.core.report.units import size
 
 from .console import common_options, console, labelled, print_json, warn
-from .flags import PATH
+from .flags import PATH, repeating_flags
 
 _SHOWN = 6
 
 
-@click.command("export")
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, repeating_flags(self, args, ("--params",)))
+
+
+@click.command("export", cls=_Command)
 @click.argument("folder", metavar="DIR", type=PATH)
 @click.option(
     "--params",
     required=True,
     multiple=True,
     type=PATH,
-    help="What train's --save or --checkpoint wrote. Again for each delta.",
+    help="A file of --save, a run or one of its checkpoints. Then each delta.",
 )
 @click.option("--fetch", multiple=True, metavar="NAMES", help="The results. [the prediction]")
 @click.option("-o", "--output", required=True, type=PATH, metavar="OUT", help="The model's folder.")

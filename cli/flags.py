@@ -1,6 +1,7 @@
 """Flags that several commands share, and help in titled groups."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -124,3 +125,22 @@ def agreement_flags(what_it_does: str) -> list[Flag]:
 def given(flags: dict[str, Any]) -> dict[str, Any]:
     """The flags that the user typed, so that core's defaults and a config file fill the rest."""
     return {name: value for name, value in flags.items() if value not in (None, ())}
+
+
+def repeating_flags(command: click.Command, args: list[str], flags: Sequence[str]) -> list[str]:
+    """The shell turns `--init d*.npz` into several words. This gives each of them the flag, so
+    that none is taken for an argument. The command's first argument is never among them."""
+    options = (p for p in command.params if isinstance(p, click.Option))
+    valued = {name for option in options if not option.is_flag for name in option.opts}
+    words, last, has_argument = list[str](), "", False
+    for before, word in pairwise(["", *args]):
+        if before in valued:
+            pass
+        elif word.startswith("-"):
+            last = word.partition("=")[0]
+        elif not has_argument:
+            has_argument, last = True, ""
+        elif last in flags:
+            words.append(last)
+        words.append(word)
+    return words

@@ -9,6 +9,8 @@ from typing import Any
 import click
 
 from ampify import core
+from ampify.core.commands.inspect import CheckpointEntry
+from ampify.core.errors import listed
 from ampify.core.ir.conventions import CONVENTIONS
 from ampify.core.ir.dtypes import SHORT
 from ampify.core.options.convert import GateOptions
@@ -50,15 +52,22 @@ class _Table:
 def command(model: Path, with_ops: bool, layout: str, **flags: Any) -> None:
     """List a program's casts and precisions, and check its types.
 
-    MODEL is a program file, a folder or .tar that holds one, or a folder of such models. Nothing
-    is written.
+    MODEL is a program file, a folder or .tar that holds one, or a folder of such models. Of a
+    folder of train --checkpoint, the checkpoints are listed. Nothing is written.
 
     \b
     Examples:
       ampify inspect det_amp --ops
       ampify inspect det_amp --max-casts 6 --min-coverage 0.9 --json
+      ampify inspect run
     """
     result = core.inspect(model, **flags)
+    if isinstance(result, core.InspectRunResult):
+        if with_ops:
+            cause = f"--ops is for a program, and {model} holds checkpoints."
+            raise core.InputError(cause, "Leave the option out.")
+        _show_run(str(model), result, layout)
+        return
     if isinstance(result, core.FolderResult):
         tell(result)
         for name, one in result.models.items():
@@ -86,6 +95,55 @@ def _show(title: str, result: core.InspectResult, with_ops: bool, layout: str) -
         _show_markdown(title, facts, tables, result.failures)
     else:
         _show_text(title, facts, tables)
+
+
+def _show_run(title: str, result: core.InspectRunResult, layout: str) -> None:
+    if console.json:
+        print_json({"passed": True, "failures": [], **result.report})
+    entries = result.report["checkpoints"]
+    facts = [
+        (label, f"step {entry['step']}")
+        for entry in entries
+        for label, is_used in (
+            ("--resume takes", entry["resumed"]),
+            ("export takes", entry["exported"]),
+        )
+        if is_used
+    ]
+    header = (
+        "step",
+        "status",
+        "written",
+        "data",
+        "samples",
+        "loss",
+        "eval loss",
+        "eval AUC",
+        "folder",
+    )
+    tables = [_Table("Checkpoints", header, list(map(_checkpoint_row, entries)))]
+    if layout == "markdown":
+        _show_markdown(title, facts, tables, [])
+    else:
+        _show_text(title, facts, tables)
+
+
+def _checkpoint_row(entry: CheckpointEntry) -> tuple[object, ...]:
+    def shown(number: float | None, form: str) -> str:
+        return "-" if number is None else format(number, form)
+
+    held_out = entry["eval"] or {}
+    return (
+        entry["step"],
+        entry["status"],
+        (entry["time"] or "-").replace("T", " ").replace("+00:00", " UTC"),
+        listed(entry["data"] or ["-"], 2),
+        shown(entry["samples"], ","),
+        shown(entry["loss"], ".4g"),
+        shown(held_out.get("loss"), ".4g"),
+        shown(held_out.get("auc"), ".4f"),
+        entry["path"],
+    )
 
 
 def _cells(result: core.InspectResult) -> tuple[str, str]:

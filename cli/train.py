@@ -1,6 +1,5 @@
 """`ampify train`."""
 
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from .console import (
     terminal_progress,
     warn,
 )
-from .flags import PATH, GroupedCommand, Word, flag, group
+from .flags import PATH, GroupedCommand, Word, flag, group, repeating_flags
 from .reading import reading_flags
 
 _FLAGS = [
@@ -55,8 +54,9 @@ _FLAGS = [
             "--init",
             multiple=True,
             metavar="PATH",
-            help="An .npz or .pdparams to start from, then its deltas; or TABLE=DIR of fleet's.",
+            help="A saved file or checkpoint to start from, then deltas; or TABLE=DIR of fleet's.",
         ),
+        flag("--grow", is_flag=True, help="Let --init be a smaller model's."),
         flag("--save", type=PATH, help="An .npz or .pdparams to write fp32 parameters to."),
         flag("--seed", type=int, metavar="N", help="For initialisers, dropout and --shuffle. [0]"),
     ),
@@ -72,7 +72,10 @@ _FLAGS = [
         "Checkpoints",
         flag("--checkpoint", type=PATH, metavar="DIR", help="Keep the whole state there."),
         flag("--checkpoint-every", type=int, metavar="N", help="Steps between them. [100]"),
-        flag("--resume", is_flag=True, help="Go on from the checkpoint."),
+        flag("--keep-checkpoints", type=int, metavar="N", help="Keep the last N runs' ends. [5]"),
+        flag("--resume", is_flag=True, help="Go on from the last checkpoint."),
+        flag("--resume-from", type=int, metavar="STEP", help="Go back to that one, and on."),
+        flag("--min-auc", metavar="F", help="Below it on --eval-data, exit 1 and undo the run."),
     ),
     *group(
         "A federated split",
@@ -102,22 +105,7 @@ _COMMON = (
 
 class _Command(GroupedCommand):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """The shell turns `--eval-data part-*` into several words, and none is training data."""
-        valued = {
-            o for p in _FLAGS if isinstance(p, click.Option) and not p.is_flag for o in p.opts
-        }
-        words, last, has_folder = list[str](), "", False
-        for before, word in pairwise(["", *args]):
-            if before in valued:
-                pass
-            elif word.startswith("-"):
-                last = word.partition("=")[0]
-            elif not has_folder:
-                has_folder, last = True, ""
-            elif last == "--eval-data":
-                words.append(last)
-            words.append(word)
-        return super().parse_args(ctx, words)
+        return super().parse_args(ctx, repeating_flags(self, args, ("--eval-data", "--init")))
 
 
 @click.command("train", cls=_Command, params=_FLAGS, common=_COMMON)

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from .commands.convert import ConvertResult, convert
     from .commands.export import ExportResult, export
     from .commands.folders import FolderResult
-    from .commands.inspect import InspectResult, inspect
+    from .commands.inspect import InspectResult, InspectRunResult, inspect
     from .commands.record import RecordResult, record
     from .commands.train import TrainResult, train
     from .commands.verify import VerifyResult, verify
@@ -22,6 +22,7 @@ __all__ = [
     "FolderResult",
     "InputError",
     "InspectResult",
+    "InspectRunResult",
     "RecordResult",
     "RunError",
     "TrainResult",
@@ -39,5 +40,6 @@ def __getattr__(name: str) -> Any:
     """Loads each command on first use, so that none pays for the others' imports."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    command = "folders" if name == "FolderResult" else name.removesuffix("Result").lower()
+    others = {"FolderResult": "folders", "InspectRunResult": "inspect"}
+    command = others.get(name, name.removesuffix("Result").lower())
     return getattr(import_module(f".commands.{command}", __name__), name)

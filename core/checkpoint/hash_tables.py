@@ -16,6 +16,7 @@ from ..tables.eviction import slices
 from ..tables.hash_shard import STATUS, HashShard
 from ..tables.sharded import ShardedTable
 from ..tables.table import table_of
+from .lineage import Link, rows_checksum, table_digest
 from .loading import Checkpoint
 from .parameter_files import is_finite, not_finite
 from .pieces import KeyedRows, TableState
@@ -24,40 +25,59 @@ from .saved_rows import COUNTS, DECAYS, EVICTED, KEYS, SavedRows
 _VALUES_AT_ONCE = 2**21
 
 
-def table_pieces(stores: Mapping[str, HashShard]) -> Iterator[KeyedRows | TableState]:
+def table_pieces(shards: Mapping[str, HashShard]) -> Iterator[KeyedRows | TableState]:
     """What a role writes of its hash tables into a checkpoint."""
-    for name, store in stores.items():
-        for part in slices(len(store), store.keys_at_once):
+    for name, shard in shards.items():
+        for part in slices(len(shard), shard.keys_at_once):
             slots = np.arange(part.start, part.stop)
-            yield KeyedRows(name, store.usage.index.keys(part), store.columns(slots))
-        store.waiting.sweep()
-        waiting = store.waiting.usage
-        for part in slices(len(waiting), store.keys_at_once) if len(waiting) else ():
+            yield KeyedRows(name, shard.usage.index.keys(part), shard.columns(slots))
+        shard.waiting.sweep()
+        waiting = shard.waiting.usage
+        for part in slices(len(waiting), shard.keys_at_once) if len(waiting) else ():
             columns = waiting.read(np.arange(part.start, part.stop))
             yield KeyedRows(name, waiting.index.keys(part), columns, "waiting")
-        if len(store.evicted):
-            yield KeyedRows(name, store.evicted, {}, "evicted")
-        yield TableState(name, store.is_saved, tuple(store.decays))
+        if len(shard.evicted):
+            yield KeyedRows(name, shard.evicted, {}, "evicted")
+        yield TableState(name, shard.is_saved, tuple(shard.decays))
 
 
-def restore_tables(stores: Mapping[str, HashShard], checkpoint: Checkpoint) -> None:
+def restore_tables(shards: Mapping[str, HashShard], checkpoint: Checkpoint) -> None:
     """Gives a role the keys that are its own, whichever role wrote them."""
-    for name, store in stores.items():
-        own = partial(_own_rows, store.table, store.server, checkpoint.path)
-        for keys, columns in own(_rows_of(checkpoint, store), name):
-            store.load(keys, columns)
-        waiting = store.waiting.usage
+    for name, shard in shards.items():
+        own = partial(_own_rows, shard.table, shard.server, checkpoint.path)
+        for keys, columns in own(_rows_of(checkpoint, shard.table), name):
+            shard.load(keys, columns)
+        waiting = shard.waiting.usage
         for keys, columns in own(checkpoint.keyed(name, "waiting"), OCCURRENCES):
             waiting.write(waiting.slots(keys), columns)
         for keys, _ in own(checkpoint.keyed(name, "evicted"), None):
-            store.evicted = np.union1d(store.evicted, keys)
+            shard.evicted = np.union1d(shard.evicted, keys)
         if state := checkpoint.table_state(name):
-            store.is_saved, store.decays = state.is_saved, list(state.decays)
+            shard.is_saved, shard.decays = state.is_saved, list(state.decays)
+
+
+def checkpoint_rows(checkpoint: Checkpoint, table: Placement) -> SavedRows:
+    """A checkpoint's table as a saved file would give it: as the base of the deltas that follow."""
+
+    def parts() -> Iterator[KeyedRows]:
+        for rows in _checked(table, checkpoint.path, _rows_of(checkpoint, table), table.name):
+            rows.columns.pop(STATUS, None)
+            yield rows
+
+    return SavedRows(table.name, parts, has_counts=checkpoint.is_keyed(table.name))
 
 
 def _own_rows(
     table: Placement, server: int, path: Path, parts: Iterable[KeyedRows], needed: str | None
 ) -> Iterator[tuple[Array, dict[str, Array]]]:
+    for rows in _checked(table, path, parts, needed):
+        own = next(r.places for r in table_of(table).routes(rows.keys) if r.server == server)
+        yield rows.keys[own], {name: column[own] for name, column in rows.columns.items()}
+
+
+def _checked(
+    table: Placement, path: Path, parts: Iterable[KeyedRows], needed: str | None
+) -> Iterator[KeyedRows]:
     for part in parts:
         keys, columns = part.keys.astype(np.int64), part.columns
         widths = {n: () if n.startswith("@") else table.shape[1:] for n in columns}
@@ -65,18 +85,17 @@ def _own_rows(
         if not fits or (needed and needed not in columns) or len(np.unique(keys)) < len(keys):
             cause = f"{path} holds rows of {table.name} that do not fit the program."
             raise InputError(cause, "It is damaged, or another model's checkpoint.")
-        own = next(r.places for r in table_of(table).routes(keys) if r.server == server)
-        yield keys[own], {name: column[own] for name, column in columns.items()}
+        yield part._replace(keys=keys)
 
 
-def _rows_of(checkpoint: Checkpoint, store: HashShard) -> Iterator[KeyedRows]:
+def _rows_of(checkpoint: Checkpoint, table: Placement) -> Iterator[KeyedRows]:
     """The table may have been a plain one then, whose ids now are keys."""
-    name, (height, width) = store.table.name, store.table.shape
+    name, (height, width) = table.name, table.shape
     yield from checkpoint.keyed(name)
-    tensors = [tensor for tensor in (name, *store.table.state) if checkpoint.has(tensor)]
-    for part in slices(height, 16 * store.keys_at_once) if name in tensors else ():
+    tensors = [tensor for tensor in (name, *table.state) if checkpoint.has(tensor)]
+    for part in slices(height, max(_VALUES_AT_ONCE * 4 // width, 1)) if name in tensors else ():
         keys = np.arange(part.start, part.stop)
-        columns = {tensor: np.empty((len(keys), width), store.table.dtype) for tensor in tensors}
+        columns = {tensor: np.empty((len(keys), width), table.dtype) for tensor in tensors}
         for tensor, rows in columns.items():
             checkpoint.fill(tensor, rows, part)
         yield KeyedRows(name, keys, {**columns, STATUS: np.zeros(len(keys), np.uint8)})
@@ -93,7 +112,49 @@ def load_rows(tables: Sequence[ShardedTable], rows: Sequence[SavedRows]) -> None
             table.load(part.keys, part.columns)
 
 
-def saved_arrays(
+class DeltaChain:
+    """Keeps track of the state of each hash table that its next delta follows."""
+
+    def __init__(self, tables: Sequence[ShardedTable], links: Mapping[str, Link]) -> None:
+        """`links` are those of the tables that came from a checkpoint."""
+        self._tables = tables
+        self._links = {table.name: links[table.name] for table in tables if table.name in links}
+
+    def begin(self) -> None:
+        """The other tables' first delta follows whatever they have been given."""
+        for table in self._tables:
+            if table.name not in self._links:
+                self._links[table.name] = Link(table_digest(table.each(_checksum)))
+
+    def links(self) -> dict[str, Link]:
+        """A table that has not changed since it was saved can give the same delta again."""
+        for table in self._tables:
+            saved = self._links[table.name].digest
+            if saved and not all(table.each(attrgetter("is_saved"))):
+                self._links[table.name] = Link(saved)
+        return dict(self._links)
+
+    def note_save(self) -> None:
+        links = self.links()
+        for table in self._tables:
+            table.each(HashShard.note_save)
+            digest = table_digest(table.each(_checksum))
+            self._links[table.name] = Link(links[table.name].parent, digest)
+
+    def saved_arrays(
+        self, path: Path, is_delta: bool, with_counts: bool
+    ) -> Iterator[tuple[str, Array | Streamed]]:
+        for table in self._tables:
+            yield from _saved_arrays(table, path, is_delta, with_counts)
+
+
+def _checksum(shard: HashShard) -> int:
+    keys = shard.keys()
+    runs = (keys[part] for part in slices(len(keys), shard.keys_at_once))
+    return sum(rows_checksum(shard.table, run, shard.pull(run, trains=False)) for run in runs)
+
+
+def _saved_arrays(
     table: ShardedTable, path: Path, is_delta: bool, with_counts: bool
 ) -> Iterator[tuple[str, Array | Streamed]]:
     """What the file `path` holds of a table. Keys rise, so that no layout shows in it."""

@@ -12,11 +12,10 @@ from msgspec import structs
 
 from ..data.position import Position
 from ..errors import InputError
-from ..formats.arrays import ArrayFile
 from ..formats.pdparams import fitted
 from ..formats.tensors import Array
 from ..ir.model import Value
-from .parameter_files import mean_of_copies
+from .parameter_files import NamedArrays, mean_of_copies, open_arrays
 from .pieces import KeyedEntry, KeyedRows, KeyKind, Manifest, PieceEntry, TableEntry
 
 _Found = list[tuple[Path, PieceEntry]]
@@ -38,7 +37,7 @@ class Checkpoint:
     trainers: int = 1
 
     def __post_init__(self) -> None:
-        self._files: dict[Path, ArrayFile] = {}
+        self._files: dict[Path, NamedArrays] = {}
         self._pieces: dict[str, _Found] = {}
         self._keyed: dict[str, list[tuple[Path, KeyedEntry]]] = {}
         for file, contents in self.parts.items():
@@ -57,6 +56,15 @@ class Checkpoint:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_files": {}}
 
+    def names(self) -> list[str]:
+        """Of its tensors and its hash tables."""
+        return [*self._pieces, *self._keyed]
+
+    def open_files(self) -> None:
+        """From now on it can be read even if its folder is removed."""
+        for path in self.parts:
+            self._file(path)
+
     def close(self) -> None:
         """Closes the files that reading has opened."""
         while self._files:
@@ -69,6 +77,25 @@ class Checkpoint:
         """The trainers that have a private copy of this tensor."""
         found = (*self._pieces.get(name, ()), *self._keyed.get(name, ()))
         return sorted({entry.trainer or 0 for _, entry in found if entry.private})
+
+    def all_owners(self) -> set[int]:
+        return {owner for name in self.names() for owner in self.owners(name)}
+
+    def renamed(self, name_of: Callable[[str], str | None]) -> "Checkpoint":
+        """With each tensor under the name that this gives it, or without it if that is None."""
+
+        def keyed(entry: KeyedEntry, table: str) -> KeyedEntry:
+            columns = {name_of(name) or name: array for name, array in entry.columns.items()}
+            return structs.replace(entry, table=table, columns=columns)
+
+        def manifest(old: Manifest) -> Manifest:
+            return Manifest(
+                [structs.replace(e, name=name) for e in old.pieces if (name := name_of(e.name))],
+                [keyed(e, name) for e in old.keyed if (name := name_of(e.table))],
+                [structs.replace(e, table=name) for e in old.tables if (name := name_of(e.table))],
+            )
+
+        return self._view({file: manifest(old) for file, old in self.parts.items()})
 
     def of_trainer(self, trainer: int) -> "Checkpoint":
         """Only what that trainer wrote, for anyone to read."""
@@ -87,7 +114,12 @@ class Checkpoint:
             file: Manifest(kept(c.pieces), kept(c.keyed), kept(c.tables))
             for file, c in self.parts.items()
         }
-        return replace(self, parts=parts)
+        return self._view(parts)
+
+    def _view(self, parts: Mapping[Path, Manifest]) -> "Checkpoint":
+        view = replace(self, parts=parts)
+        view._files = self._files
+        return view
 
     def not_finite(self) -> list[str]:
         dense = (name for name, found in self._pieces.items() for _, e in found if not e.finite)
@@ -177,9 +209,9 @@ class Checkpoint:
         if lacking.any():
             raise self._damaged(f"it lacks row {wanted[int(lacking.argmax())]} of {name}")
 
-    def _file(self, path: Path) -> ArrayFile:
+    def _file(self, path: Path) -> NamedArrays:
         if path not in self._files:
-            self._files[path] = ArrayFile(path)
+            self._files[path] = open_arrays(path)
         return self._files[path]
 
     def _damaged(self, how: str) -> InputError:

@@ -3,8 +3,11 @@
 import hashlib
 import json
 import math
+import re
+import shutil
+import zipfile
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from itertools import count, takewhile
 from pathlib import Path
 
@@ -12,14 +15,17 @@ import msgspec
 import numpy as np
 from msgspec import structs
 
+from ..data.position import Position
 from ..errors import InputError
 from ..formats.arrays import ArrayFile
 from ..formats.pdparams import read_checkpoint
-from ..formats.tensors import Array, numpy_dtype
+from ..formats.tensors import numpy_dtype
 from ..partition.placement import Demand, place_blocks
 from ..partition.plan import TRAINER, Placement, server_role
 from .loading import Checkpoint
+from .parameter_files import open_arrays
 from .pieces import KeyKind, Manifest, PieceEntry, TableEntry
+from .records import STEP_FOLDER, StepRecord
 
 STATE_NAME, _STEPS_DONE = "state.pdparams", "ampify.steps_done"
 _PLACEMENT_KEYS = ("name", "shape", "dtype", "sparse", "state", "shards")
@@ -55,26 +61,62 @@ def current_manifest(manifest: Manifest, arrays: Path) -> Manifest:
     return Manifest(manifest.pieces, keyed, states)
 
 
-class WholeCheckpoint(Checkpoint):
-    """A pickle cannot be read in part, so the driver hands its `arrays` out as those of --init."""
-
-    arrays: dict[str, Array]
-
-    @classmethod
-    def read(cls, path: Path) -> "WholeCheckpoint":
-        arrays = read_checkpoint(path)
-        done = arrays.pop(_STEPS_DONE, np.empty(0))
-        if done.shape or done.dtype != np.int64 or done < 0:
-            raise InputError(f"{path} is no checkpoint of `ampify train`.", "Name another folder.")
-        checkpoint = cls(int(done), path)
-        checkpoint.arrays = arrays
-        return checkpoint
-
-    def __contains__(self, name: str) -> bool:
-        return name in self.arrays
+def recovered_record(folder: Path) -> StepRecord | None:
+    """For a step folder that has lost its record. Where its data stood is lost with that."""
+    named, parts = STEP_FOLDER.fullmatch(folder.name), sorted(p.stem for p in folder.glob("*.npz"))
+    if not (named and parts):
+        return None
+    if any((folder / f"{part}.json").exists() for part in parts):
+        return StepRecord(2, int(named[1]), folder.name, tuple(parts), Position())
+    return StepRecord(1, int(named[1]), folder.name)
 
 
-def sharded_checkpoint(
+def saved_client(path: Path) -> int | None:
+    """A file without a record may name the owner of its private parameters in its ZIP comment."""
+    if not zipfile.is_zipfile(path):
+        return None
+    with zipfile.ZipFile(path) as archive:
+        found = re.fullmatch(rb"client (\d{1,9})", archive.comment)
+    return int(found[1]) if found else None
+
+
+def first_record(root: Path) -> StepRecord:
+    """In version 1, one process kept one file of whole tensors, in no step folder."""
+    done = read_checkpoint(path := root / STATE_NAME).get(_STEPS_DONE, np.empty(0))
+    if done.shape or done.dtype != np.int64 or done < 0:
+        raise InputError(f"{path} is no checkpoint of `ampify train`.", "Name another folder.")
+    return StepRecord(1, int(done))
+
+
+@contextmanager
+def moving_state(root: Path, folder: Path) -> Iterator[None]:
+    """Copies that file into a step folder, and removes it once the folder has been completed."""
+    shutil.copyfile(root / STATE_NAME, folder / STATE_NAME)
+    yield
+    (root / STATE_NAME).unlink()
+
+
+def first_checkpoint(
+    record: StepRecord, folder: Path, parameters: Sequence[Placement]
+) -> Checkpoint:
+    """Version 1 has no manifests, so they are made of the arrays' headers."""
+    if not (path := folder / STATE_NAME).exists():
+        return _sharded_checkpoint(record.step, folder, record.layout, parameters)
+    headers = open_arrays(path).headers()
+    headers.pop(_STEPS_DONE, None)
+    return Checkpoint(record.step, path, {path: _of_whole_tensors(headers, None)})
+
+
+def _of_whole_tensors(headers: _Headers, trainer: int | None) -> Manifest:
+    return Manifest(
+        [
+            PieceEntry(name, name, dtype, shape, (0, shape[0] if shape else 1, 1), trainer)
+            for name, (shape, dtype) in headers.items()
+        ]
+    )
+
+
+def _sharded_checkpoint(
     step: int, folder: Path, layout: str, parameters: Sequence[Placement]
 ) -> Checkpoint:
     """Places the parameters as the writer did, which its digest `layout` confirms."""
@@ -100,12 +142,7 @@ def sharded_checkpoint(
                 shape, rows = cut[name].shape, (shard.start, shard.stop, shard.step)
             parts[path].pieces.append(PieceEntry(name, name, dtype, shape, rows))
     for rank, (path, held) in enumerate(trainers):
-        parts[path] = Manifest(
-            [
-                PieceEntry(name, name, dtype, shape, (0, shape[0] if shape else 1, 1), rank)
-                for name, (shape, dtype) in held.items()
-            ]
-        )
+        parts[path] = _of_whole_tensors(held, rank)
     return Checkpoint(step, folder.parent, parts, trainers=max(len(trainers), 1))
 
 

@@ -1,8 +1,9 @@
 """The files of `--init` and `--save`: whole fp32 tensors under their names."""
 
-import re
+import math
 import zipfile
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -10,21 +11,59 @@ from numpy.lib import format as npy
 
 from ..errors import CheckError, InputError
 from ..files.output import replacing
-from ..formats.arrays import read_arrays
+from ..formats.arrays import ArrayFile
 from ..formats.pdparams import SUFFIXES, fitted, read_checkpoint, write_checkpoint
 from ..formats.streamed import Streamed
 from ..formats.tensors import Array, numpy_dtype
 from ..ir.dtypes import FP32, LOW
 from ..ir.model import Program, Value
+from .lineage import ORIGIN, Origin
+
+_ROWS_AT_ONCE = 2**16
 
 
-def read_init(path: Path, stored: Mapping[str, Value]) -> dict[str, Array]:
-    """The file's arrays that are among `stored`, checked against them. Low ones come as fp32."""
-    arrays = read_checkpoint(path, stored) if path.suffix in SUFFIXES else read_arrays(path)
-    found = matching(arrays, stored, path)
-    if not found:
-        raise holds_none(path, list(stored))
-    return found
+class LoadedArrays:
+    """Arrays in memory, read as those of an `ArrayFile` are. A pickle cannot be read in part."""
+
+    def __init__(self, arrays: Mapping[str, Array]) -> None:
+        self.members = arrays
+
+    def headers(self) -> dict[str, tuple[tuple[int, ...], str]]:
+        return {name: (array.shape, array.dtype.name) for name, array in self.members.items()}
+
+    def read(self, name: str) -> Array:
+        return self.members[name]
+
+    def rows(self, name: str, shape: tuple[int, ...]) -> Iterator[Array]:
+        flat = self.members[name].reshape(shape[0], math.prod(shape[1:]))
+        return (flat[start : start + _ROWS_AT_ONCE] for start in range(0, shape[0], _ROWS_AT_ONCE))
+
+    def close(self) -> None:
+        self.members = {}
+
+
+NamedArrays = ArrayFile | LoadedArrays
+
+
+def open_arrays(path: Path, known: Container[str] = ()) -> NamedArrays:
+    """An .npz or a .pdparams. `known` decides between a state dict's key and its tensor's name."""
+    return (
+        LoadedArrays(read_checkpoint(path, known)) if path.suffix in SUFFIXES else ArrayFile(path)
+    )
+
+
+def read_origin(file: NamedArrays) -> Origin | None:
+    return Origin.from_array(file.read(ORIGIN)) if ORIGIN in file.members else None
+
+
+def is_saved_file(path: Path, is_delta: bool) -> bool:
+    """Whether --save wrote this file, or if `is_delta`, --save-delta."""
+    try:
+        with closing(open_arrays(path)) as file:
+            origin = read_origin(file)
+    except InputError:
+        return False
+    return origin is not None and (origin.delta is not None) == is_delta
 
 
 def holds_none(path: Path, names: Sequence[str]) -> InputError:
@@ -107,15 +146,8 @@ def with_fused(
         yield name, np.concatenate([kept[part].ravel() for part in fused[name]])
 
 
-def write_save(
-    path: Path,
-    arrays: Iterable[tuple[str, Array | Streamed]],
-    client: Callable[[], int | None] = lambda: None,
-) -> None:
-    """Writes an .npz or a .pdparams, one array at a time, whole or not at all.
-
-    `client` says afterwards whose private parameters were among them.
-    """
+def write_save(path: Path, arrays: Iterable[tuple[str, Array | Streamed]]) -> None:
+    """Writes an .npz or a .pdparams, one array at a time, whole or not at all."""
     with replacing(path) as partial:
         if path.suffix in SUFFIXES:
             write_checkpoint(partial, arrays)
@@ -127,14 +159,3 @@ def write_save(
                 with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
                     npy.write_array_header_1_0(member, header)
                     array.write(member)
-            if (rank := client()) is not None:
-                archive.comment = b"client %d" % rank
-
-
-def saved_client(path: Path) -> int | None:
-    """Whose private parameters the file holds, if it says so."""
-    if not zipfile.is_zipfile(path):
-        return None
-    with zipfile.ZipFile(path) as archive:
-        found = re.fullmatch(rb"client (\d{1,9})", archive.comment)
-    return int(found[1]) if found else None

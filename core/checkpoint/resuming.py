@@ -1,21 +1,23 @@
 """Where a job starts: afresh, or from a checkpoint that any layout may have written."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from ..data.sources import BatchSource
 from ..errors import InputError
 from ..formats.tensors import Array
-from ..passes.masters import master_names
 from ..passes.scaling import VARIABLES
+from ..passes.schedule import COUNTER
 from ..report.units import counted
-from ..training.job import Job
-from ..training.options import TrainOptions
 from .init_files import no_hash_table
+from .lineage import NO_ROWS, Link
 from .loading import Checkpoint
-from .migrations import WholeCheckpoint
-from .parameter_files import matching
-from .run_folder import latest_checkpoint
-from .saved_rows import SavedRows, rows_in_arrays
+from .records import StepRecord
+from .run_folder import RunFolder
+from .saved_rows import SavedRows
+from .signature import Matching, StoredTensors
 
 
 @dataclass(frozen=True)
@@ -23,76 +25,83 @@ class Start:
     step: int
     # Stands where the job goes on.
     data: BatchSource
-    # The tensors that the driver hands out whole, and what the roles read for themselves.
+    # The tensors that the driver hands out whole.
     given: dict[str, Array]
     # What the driver loads into the hash tables.
     rows: list[SavedRows]
+    # What the roles read for themselves, and what the next delta of each of its tables follows.
     checkpoint: Checkpoint | None = None
+    links: dict[str, Link] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 
-def first_start(job: Job, options: TrainOptions, fresh: Start) -> Start:
-    """A checkpoint is never overwritten unasked, and a resumed run never starts afresh."""
-    root = options.checkpoint
-    checkpoint = latest_checkpoint(root, job.tensors.weights) if root else None
-    if checkpoint and not options.resume:
-        remedy = "Go on from it with --resume, or name another folder."
-        raise InputError(f"{root} holds a checkpoint already.", remedy)
-    if options.resume and not checkpoint:
-        raise InputError(f"{root} holds no checkpoint.", "Start without --resume.")
-    return _resumed(job, checkpoint, fresh) if checkpoint else fresh
+def resumed(
+    run: RunFolder, record: StepRecord, tensors: StoredTensors, fresh: Start, trainers: int
+) -> Start:
+    """The learning rates are the program's, whatever the checkpoint was trained with."""
+    saved, settings = run.open(record, tensors.weights), tensors.signature.settings
+    places = Matching(record.model, tensors.signature, run.root)
+    places.check(saved.__contains__)
+    checkpoint = saved.renamed(lambda name: None if name in settings else places.name_of(name))
+    _check_fit(checkpoint, tensors)
 
-
-def restart(job: Job, options: TrainOptions, fresh: Start) -> Start:
-    """From the last checkpoint, after a role was lost."""
-    root = options.checkpoint
-    checkpoint = latest_checkpoint(root, job.tensors.weights) if root else None
-    return _resumed(job, checkpoint, fresh) if checkpoint else fresh
-
-
-def _resumed(job: Job, checkpoint: Checkpoint, fresh: Start) -> Start:
-    step, path = checkpoint.step, checkpoint.path
-    checkpoint.check(job.tensors.stored)
-    if keyed := next(filter(checkpoint.is_keyed, job.tensors.stored), None):
-        raise no_hash_table(path, keyed)
-    needed = (
-        weight.name for weight in job.tensors.weights if weight.name not in job.tensors.constants
-    )
-    if name := next((name for name in needed if name not in checkpoint), None):
-        cause = f"{path} is no checkpoint of this program: it lacks {name}."
-        raise InputError(cause, "Name the folder that this program's training wrote.")
-    position = checkpoint.position or fresh.data.after_steps(step, checkpoint.trainers)
+    position = checkpoint.position or fresh.data.after_steps(record.step, checkpoint.trainers)
     is_same = position.identity == fresh.data.identity
     notes = [] if is_same else ["the checkpoint is of other data, so this starts at its beginning"]
-    # Loss scaling begins anew where the checkpoint had none, and masters follow their parameters.
-    unneeded = {*VARIABLES.values(), *master_names(job.main).values(), *job.tensors.constants}
-    new = [name for name in job.tensors.stored if name not in checkpoint and name not in unneeded]
-    warnings = [
-        f"the checkpoint lacks {counted(len(new), 'stored tensor')}, such as {name}, "
-        "which began as in a new job"
-        for name in new[:1]
-    ]
-    warnings += _private_warnings(job, checkpoint)
     data = fresh.data.resumed(position)
+
     given = {name: array for name, array in fresh.given.items() if name not in checkpoint}
-    rows = [saved for saved in fresh.rows if saved.table not in checkpoint]
-    if isinstance(checkpoint, WholeCheckpoint):
-        given |= matching(checkpoint.arrays, job.tensors.stored, path)
-        rows += filter(
-            None, (rows_in_arrays(path, t, checkpoint.arrays) for t in job.tensors.hash_tables)
+    if COUNTER in tensors.stored and COUNTER not in checkpoint:
+        # A schedule that is new to the job counts the updates that the job has made.
+        given[COUNTER] = np.full(tensors.stored[COUNTER].shape or (), record.step, np.int64)
+    rows = [rows for rows in fresh.rows if rows.table not in checkpoint]
+    # All the rows of a table that was a plain one are new to a delta.
+    links = {
+        table.name: Link() if checkpoint.is_keyed(table.name) else Link(NO_ROWS)
+        for table in tensors.hash_tables
+        if table.name in checkpoint
+    }
+    links |= {own: link for name, link in record.links.items() if (own := places.name_of(name))}
+    warnings = [*_new_state(checkpoint, tensors), *_new_private(checkpoint, tensors, trainers)]
+    return Start(
+        record.step, data, given, rows, checkpoint, links, [*notes, *places.notes()], warnings
+    )
+
+
+def _check_fit(checkpoint: Checkpoint, tensors: StoredTensors) -> None:
+    checkpoint.check(tensors.stored)
+    if keyed := next(filter(checkpoint.is_keyed, tensors.stored), None):
+        raise no_hash_table(checkpoint.path, keyed)
+    needed = (weight.name for weight in tensors.weights if weight.name not in tensors.constants)
+    if name := next((name for name in needed if name not in checkpoint), None):
+        raise InputError(
+            f"{checkpoint.path} is no checkpoint of this program: it lacks {name}.",
+            "Name the folder that this program's training wrote. If the model has grown, start "
+            "from that one with --init --grow.",
         )
-        return Start(step, data, given, rows, None, notes, warnings)
-    return Start(step, data, given, rows, checkpoint, notes, warnings)
 
 
-def _private_warnings(job: Job, checkpoint: Checkpoint) -> list[str]:
+def _new_state(checkpoint: Checkpoint, tensors: StoredTensors) -> Iterator[str]:
+    # Loss scaling begins anew where the checkpoint had none, and masters follow their parameters.
+    signature = tensors.signature
+    unneeded = {*VARIABLES.values(), COUNTER, *signature.masters, *signature.settings}
+    unneeded.update(tensors.constants)
+    if new := [name for name in tensors.stored if name not in checkpoint and name not in unneeded]:
+        yield (
+            f"the checkpoint lacks {counted(len(new), 'stored tensor')}, such as {new[0]}, "
+            "which began as in a new job"
+        )
+
+
+def _new_private(checkpoint: Checkpoint, tensors: StoredTensors, trainers: int) -> Iterator[str]:
     """A client's private parameter goes only to the client of its rank, and only as one."""
-    ranks = set(range(len(job.trainers)))
-    return [
-        f"the checkpoint's {name} is private to its clients, so "
-        f"{'for the others' if name in job.tensors.private else 'here'} it began as in a new job"
-        for name in (weight.name for weight in job.tensors.weights)
-        if (owners := checkpoint.owners(name))
-        if name not in job.tensors.private or not ranks.issubset(owners)
-    ][:1]
+    for name in (weight.name for weight in tensors.weights):
+        owners, is_private = checkpoint.owners(name), name in tensors.private
+        if owners and not (is_private and set(owners).issuperset(range(trainers))):
+            where = "for the others" if is_private else "here"
+            yield (
+                f"the checkpoint's {name} is private to its clients, so {where} it began as in "
+                "a new job"
+            )
+            return

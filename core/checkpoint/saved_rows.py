@@ -1,7 +1,6 @@
 """A hash table in a file of parameters: its rows as NAME, and their keys as NAME.keys."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -9,20 +8,16 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import InputError
-from ..formats.arrays import ArrayFile
 from ..formats.tensors import Array
 from ..partition.plan import Placement
 from ..tables.eviction import AGE, CLICKS, OLDEST, SHOWS
-from .parameter_files import is_finite
+from .parameter_files import LoadedArrays, NamedArrays, is_finite
 from .pieces import KeyedRows
 
 # What follows a table's name. Only a delta has the last two.
 KEYS, EVICTED, DECAYS = ".keys", ".evicted", ".decays"
 # Each with its column of the usage.
 COUNTS = {".shows": SHOWS, ".clicks": CLICKS, ".age": AGE}
-_ROWS_AT_ONCE = 2**16
-
-Headers = Mapping[str, tuple[tuple[int, ...], str]]
 
 
 @dataclass(frozen=True)
@@ -37,35 +32,27 @@ class SavedRows:
     decays: tuple[float, ...] = ()
 
 
-def rows_in_npz(path: Path, table: Placement) -> SavedRows | None:
-    def runs(name: str, shape: tuple[int, ...]) -> Iterator[Array]:
-        with closing(ArrayFile(path)) as own:
-            yield from own.rows(name, shape)
-
-    with closing(ArrayFile(path)) as file:
-        return _saved(path, table, file.headers(), file.read, runs)
-
-
 def rows_in_arrays(path: Path, table: Placement, arrays: Mapping[str, Array]) -> SavedRows | None:
+    if table.name not in arrays and table.name + KEYS not in arrays:
+        return None
+    return rows_in_file(path, LoadedArrays(arrays), {name: name for name in arrays}, table)
+
+
+def rows_in_file(
+    path: Path, file: NamedArrays, names: Mapping[str, str], table: Placement
+) -> SavedRows:
+    """`names` has each array's name in the file, by its name in the program."""
+
+    def read(name: str) -> Array:
+        return file.read(names[name])
+
     def runs(name: str, shape: tuple[int, ...]) -> Iterator[Array]:
-        starts = range(0, shape[0], _ROWS_AT_ONCE)
-        return (arrays[name][start : start + _ROWS_AT_ONCE] for start in starts)
+        return file.rows(names[name], shape)
 
-    headers = {name: (array.shape, array.dtype.name) for name, array in arrays.items()}
-    return _saved(path, table, headers, arrays.__getitem__, runs)
-
-
-def _saved(
-    path: Path,
-    table: Placement,
-    headers: Headers,
-    read: Callable[[str], Array],
-    runs: Callable[[str, tuple[int, ...]], Iterator[Array]],
-) -> SavedRows | None:
+    in_file = file.headers()
+    headers = {name: in_file[saved] for name, saved in names.items()}
     name, (height, width) = table.name, table.shape
     is_keyed, is_delta = name + KEYS in headers, name + EVICTED in headers
-    if name not in headers and not is_keyed:
-        return None
     keys = _keys(path, name + KEYS, read(name + KEYS)) if is_keyed else None
     shape = (height if keys is None else len(keys), width)
     tensors = [name, *filter(headers.__contains__, table.state)]

@@ -1,6 +1,8 @@
 """`export`: what `convert` wrote and `train` learned, as a model for Paddle's Predictor."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -15,12 +17,16 @@ from ..analysis.scoring import (
     needed_by,
     predictions,
 )
+from ..checkpoint.saved_rows import KEYS
+from ..checkpoint.signature import StoredTensors, signature_of_split
 from ..checkpoint.trained import read_trained, served_rows
 from ..errors import CheckError, InputError, listed
+from ..files.inputs import file_digest, read_bounded
 from ..files.locks import sole_writer
-from ..files.output import check_replaceable, check_target, staged
-from ..formats.folders import is_split, load_program
-from ..formats.programs import serialise_program
+from ..files.output import staged
+from ..files.overwriting import check_replaceable, check_target
+from ..formats.folders import is_split, load_program, program_inputs
+from ..formats.programs import read_program, serialise_program
 from ..formats.streamed import Streamed
 from ..formats.tensors import header
 from ..ir.conventions import CONVENTIONS, conventions
@@ -29,7 +35,8 @@ from ..ir.ports import has_trait
 from ..options import StrPath
 from ..options.parsers import names_in_order
 from ..partition.federated.federated_plan import FederatedPlan
-from ..partition.plan import Placement, SplitPlan
+from ..partition.plan import Placement
+from ..partition.split import Split
 from ..partition.split_folder import read_split
 from ..partition.unsplitting import joined_main
 from ..passes.pruning import forward_pass
@@ -40,6 +47,8 @@ from ..targets.check import type_faults
 from ..training.model_files import load_model
 
 _STEM, _WEIGHTS = "inference", "inference.pdiparams"
+# A digest of each file that was written, by which --force knows them from a user's own.
+_RECEIPT = ".ampify-export"
 
 
 class TensorReport(TypedDict):
@@ -85,7 +94,7 @@ def export(
     paths = [Path(params)] if isinstance(params, str | PathLike) else list(map(Path, params))
     names = names_in_order(fetch)
     with sole_writer(target, "-o"):
-        check_target(target, force, [])
+        check_target(target, force, [], [*program_inputs(source), *paths])
         split = read_split(source) if is_split(source) else None
         main = joined_main(split) if split else _training_program(source)
         restore_fp32(main)
@@ -93,8 +102,7 @@ def export(
         model = forward_pass(main, results)
         make_servable(model)
         stored, plan = model.persistables(), split.plan if split else None
-        tables = [table for table in _hash_tables(source, plan) if table.name in stored]
-        trained = read_trained(paths, stored, tables, plan, client)
+        trained = read_trained(paths, _served_tensors(source, split, stored), client)
         weights = {name: Streamed.of(array) for name, array in trained.arrays.items()}
         for name, store in trained.tables.items():
             keys, weights[name] = served_rows(store)
@@ -107,7 +115,7 @@ def export(
             )
             raise CheckError(cause, "Nothing was written. Name another result with --fetch.")
         files = _write(target, model, weights, [source, *paths])
-    notes = [
+    notes = trained.notes + [
         f"{scoring.score.name} holds logits: a sigmoid or a softmax makes probabilities of them"
         for scoring in find_scorings(main)
         if scoring.is_logit and scoring.score in results
@@ -152,8 +160,22 @@ def _training_program(source: Path) -> Program:
     return main
 
 
-def _hash_tables(source: Path, plan: SplitPlan | None) -> list[Placement]:
-    return [p for p in plan.parameters if p.hashing] if plan else load_model(source).hash_tables()
+def _served_tensors(
+    source: Path, split: Split | None, stored: Mapping[str, Value]
+) -> StoredTensors:
+    weights: Sequence[Placement] = split.plan.parameters if split else ()
+    if split:
+        signature, hashed = signature_of_split(split), [p for p in weights if p.hashing]
+    else:
+        model = load_model(source)
+        signature, hashed = model.signature(), model.hash_tables()
+    tables = {table.name: table for table in hashed if table.name in stored}
+    return StoredTensors(
+        signature=signature,
+        stored={name: value for name, value in stored.items() if name not in tables},
+        weights=weights,
+        hash_tables=list(tables.values()),
+    )
 
 
 def _predicted(main: Program) -> list[Value]:
@@ -184,15 +206,45 @@ def _described(name: str, value: Value) -> TensorReport:
 def _write(
     target: Path, model: Program, weights: dict[str, Streamed], read: list[Path]
 ) -> list[str]:
-    if any(path.resolve() == target.resolve() for path in read):
-        raise InputError(f"{target} is an input of this export.", "Choose another folder with -o.")
     files = [_STEM + conventions(model).suffix, _WEIGHTS]
-    earlier = [*(_STEM + known.suffix for known in CONVENTIONS.values()), _WEIGHTS]
-    check_replaceable(target, files, earlier, read)
+    earlier = [*_earlier_export(target, model), _RECEIPT]
+    # A program in the other format would be left with weights that are not its own.
+    programs = [_STEM + known.suffix for known in CONVENTIONS.values()]
+    check_replaceable(target, [*programs, _WEIGHTS], earlier, read)
     with staged(target, earlier) as stage:
         stage.path(files[0]).write_bytes(serialise_program(model))
         with stage.path(_WEIGHTS).open("wb") as file:
             for _, array in sorted(weights.items()):
                 file.write(header(array.dtype.name, array.shape))
                 array.write(file)
+        stage.path(_RECEIPT).write_text(json.dumps(_receipt(stage.folder, files)) + "\n")
     return files
+
+
+def _receipt(folder: Path, files: Sequence[str]) -> dict[str, str]:
+    return {name: file_digest(folder / name) for name in files}
+
+
+def _earlier_export(target: Path, model: Program) -> list[str]:
+    """The files in `target` that `export` wrote, and that nobody has replaced since."""
+    names = [*(_STEM + known.suffix for known in CONVENTIONS.values()), _WEIGHTS]
+    present = [name for name in names if (target / name).is_file()]
+    with suppress(InputError, ValueError, RecursionError):
+        if (target / _RECEIPT).exists():
+            written = json.loads(read_bounded(target / _RECEIPT, 2**20))
+            found = _receipt(target, present).items()
+            return [
+                name
+                for name, digest in found
+                if isinstance(written, dict) and written.get(name) == digest
+            ]
+        # Without the receipt, which a copy may have left behind, it must be this very model.
+        programs = [read_program(target / name) for name in present if name != _WEIGHTS]
+        if programs and all(_interface(program) == _interface(model) for program in programs):
+            return present
+    return []
+
+
+def _interface(model: Program) -> tuple[set[str], ...]:
+    parameters = {name for name in model.persistables() if not name.endswith(KEYS)}
+    return parameters, {feed.name for feed in model.feeds()}, {name for name, _ in model.fetches()}

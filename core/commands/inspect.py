@@ -1,15 +1,21 @@
-"""`inspect`: a program's casts and precisions, whoever converted it."""
+"""`inspect`: a program's casts and precisions, whoever converted it, or a run's checkpoints."""
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypedDict
+
+import msgspec
 
 from ..amp.plan import Reason
 from ..analysis.graph import is_training
+from ..checkpoint.run_folder import RunFolder
+from ..errors import InputError
 from ..formats.folders import is_split, load_program
 from ..ir.model import Op, Program
 from ..options import StrPath
 from ..options.config_file import configured_target
 from ..options.convert import GateOptions
+from ..options.declaration import flag_name
 from ..partition.split_folder import main_programs, read_split
 from ..report.document import REPORT_NAME, StoredReport, read_report, reported_reasons
 from ..report.gates import gate_failures
@@ -32,20 +38,81 @@ class InspectResult:
         return not self.failures
 
 
+class CheckpointEntry(TypedDict):
+    step: int
+    path: str
+    status: str
+    # What --resume goes on from, and what `export` takes of the run's folder.
+    resumed: bool
+    exported: bool
+    # Of the run that wrote it. None where an earlier release did.
+    data: list[str] | None
+    first_step: int | None
+    samples: int | None
+    loss: float | None
+    time: str | None
+    eval: dict[str, Any] | None
+
+
+class RunReport(TypedDict):
+    checkpoints: list[CheckpointEntry]
+
+
+@dataclass(frozen=True)
+class InspectRunResult:
+    """The checkpoints in a folder of `train --checkpoint`, oldest first."""
+
+    report: RunReport
+    failures: tuple[str, ...] = ()
+    passed: bool = True
+
+
 def inspect(
     model: StrPath,
     *,
     target: str | None = None,
     max_casts: int | None = None,
     min_coverage: float | None = None,
-) -> InspectResult | FolderResult[InspectResult]:
-    """Lists and type-checks a saved program, or each in a folder of several. Writes nothing."""
+) -> InspectResult | FolderResult[InspectResult] | InspectRunResult:
+    """Lists and type-checks a saved program, or each in a folder of several; or lists the
+    checkpoints of a run. Writes nothing."""
     gates = GateOptions(max_casts=max_casts, min_coverage=min_coverage)
     chosen = target_named(target) if target else None
+    if (run := RunFolder(Path(model))).exists():
+        if given := [*gates.changed(), *(["target"] if target else [])]:
+            cause = f"{flag_name(given[0])} is for a program, and {model} holds checkpoints."
+            raise InputError(cause, "Leave the option out.")
+        return InspectRunResult({"checkpoints": _checkpoints(run)})
     with opened(Path(model)) as path:
         if several := find_models(path):
             return several.each(lambda _, one: _inspected(one, chosen, gates))
         return _inspected(path, chosen, gates)
+
+
+def _checkpoints(run: RunFolder) -> list[CheckpointEntry]:
+    records = run.records()
+    current = [record for record in records if record.is_current]
+    judged = [record for record in current if not record.awaits_gate]
+    entries = []
+    for record in records:
+        summary = msgspec.to_builtins(record.run) or {}
+        entry = CheckpointEntry(
+            step=record.step,
+            path=str(run.root / record.folder),
+            status="awaiting --min-auc"
+            if record.awaits_gate and record.is_current
+            else record.status,
+            resumed=record in current[-1:],
+            exported=record in judged[-1:],
+            data=list(record.run.data) if record.run else None,
+            first_step=summary.get("first_step"),
+            samples=summary.get("samples"),
+            loss=summary.get("loss"),
+            time=summary.get("time"),
+            eval=summary.get("eval"),
+        )
+        entries.append(entry)
+    return entries
 
 
 def _inspected(model: Path, target: Target | None, gates: GateOptions) -> InspectResult:

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import IO, Any, TypedDict
 
 from ..data.recordings import Recorded, recorded_models
-from ..errors import InputError, RunError
+from ..errors import InputError
+from ..files.overwriting import Output, check_outputs
 from ..options import StrPath
 from ..options.declaration import Options, option
 from ..options.parsers import byte_size, count
@@ -96,20 +97,15 @@ def record(
 
 def _earlier_models(folder: Path) -> list[Recorded]:
     """Refuses, before the command runs, a folder that could not take the recording."""
-    remedy = "Choose another folder with -o."
-    try:
-        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-        if not existing.is_dir():
-            raise InputError(f"{existing} is a file, not a folder.", remedy)
-        if not os.access(existing, os.W_OK):
-            raise RunError(f"{existing} cannot be written.", remedy)
-        models = recorded_models(folder)
-        is_empty = existing != folder or not any(folder.iterdir())
-    except OSError as error:
-        raise InputError(f"{folder} cannot be used: {error.strerror}.", remedy) from error
-    if not is_empty and not any(model.identity for model in models):
-        raise InputError(f"{folder} is not empty, and holds no recording to add to.", remedy)
-    return models
+
+    def is_recording(folder: Path) -> bool:
+        if not any(model.identity for model in recorded_models(folder)):
+            cause = f"{folder} is not empty, and holds no recording to add to."
+            raise InputError(cause, "Choose another folder with -o.")
+        return True
+
+    check_outputs([Output("-o", folder, is_recording, is_folder=True)], [])
+    return recorded_models(folder)
 
 
 def _prepare(control: Path, settings: Settings) -> None:

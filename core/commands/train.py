@@ -1,18 +1,25 @@
 """`train`: runs what `convert` wrote."""
 
+import glob
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from signal import SIGINT, SIGTERM, Signals
 from typing import Any
 
-from ..checkpoint.run_folder import checkpoint_step
+from ..checkpoint.parameter_files import is_saved_file
+from ..checkpoint.run_folder import RunFolder
+from ..data.own_files import CLIENT
 from ..errors import InputError
 from ..execution.child import run_in_child
 from ..execution.stopping import StopSignals
 from ..files.locks import sole_writer
+from ..files.overwriting import Output, check_outputs
+from ..formats.folders import program_inputs
 from ..options import StrPath
 from ..progress import Progress
 from ..training.launch import launch
@@ -30,10 +37,12 @@ class Stopped(KeyboardInterrupt):
         where = "" if step is None else f" after step {step:,}"
         if root is None:
             kept = "There is no checkpoint to go on from: --checkpoint keeps one."
-        elif (last := checkpoint_step(root)) is None:
+        elif (last := RunFolder(root).latest()) is None:
             kept = f"{root} has no new checkpoint."
         else:
-            kept = f"{root} holds the checkpoint of step {last:,}, from which --resume goes on."
+            kept = (
+                f"{root} holds the checkpoint of step {last.step:,}, from which --resume goes on."
+            )
         super().__init__(text := f"stopped by {signal.name}{where}. {kept}")
         self.exit_code = 128 + signal
         self.result = replace(result or TrainResult(losses=[]), stopped=True, failures=(text,))
@@ -52,7 +61,7 @@ def train(
         raise InputError(
             "--data names nothing.", "Give files, folders or globs, or module:function."
         )
-    _check_outputs(settings)
+    check_outputs(_outputs(settings), _inputs(Path(folder), settings))
     kept = settings.checkpoint
     with sole_writer(kept, "--checkpoint") if kept else nullcontext():
         signals, shown = StopSignals(), progress or Progress()
@@ -65,22 +74,34 @@ def train(
     return result
 
 
-def _check_outputs(options: TrainOptions) -> None:
-    """Finds out before the first step, and not after the last, that nothing could be saved."""
-    read = {Path(data).resolve() for data in (*options.data, *(options.eval_data or ()))}
-    if options.save and options.save.resolve() in read:
-        raise InputError(
-            f"--save would overwrite the data in {options.save}.", "Name another file."
-        )
-    read.update(Path(path).resolve() for path in (*options.init, options.save) if path)
-    if delta := options.save_delta:
-        if delta.resolve() in read:
-            raise InputError(f"--save-delta would overwrite {delta}.", "Name another file.")
-        read.add(delta.resolve())
-    if options.log and options.log.resolve() in read:
-        raise InputError(f"--log would overwrite {options.log}.", "Name another file.")
-    folders = (file.parent for file in (options.save, delta) if file)
-    for folder in filter(None, (*folders, options.checkpoint, options.table_dir)):
-        existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
-        if not (existing.is_dir() and os.access(existing, os.W_OK)):
-            raise InputError(f"{existing} is no folder that can be written to.", "Name another.")
+def _outputs(options: TrainOptions) -> list[Output]:
+    """They are checked before the first step, and not after the last."""
+    kinds: list[tuple[str, Path | None, Callable[[Path], bool], bool]] = [
+        ("--checkpoint", options.checkpoint, lambda path: RunFolder(path).exists(), True),
+        ("--save", options.save, partial(is_saved_file, is_delta=False), False),
+        ("--save-delta", options.save_delta, partial(is_saved_file, is_delta=True), False),
+        ("--log", options.log, _is_log, False),
+        # Any scratch folder will do, since the files have names of ampify's own.
+        ("--table-dir", options.table_dir, lambda path: True, True),
+    ]
+    return [
+        Output(flag, path, is_ours, is_folder) for flag, path, is_ours, is_folder in kinds if path
+    ]
+
+
+def _is_log(path: Path) -> bool:
+    with path.open("rb") as file:
+        return re.match(rb'\{"step": \d+, "(loss|eval|restart)": ', file.read(64)) is not None
+
+
+def _inputs(model: Path, options: TrainOptions) -> Iterator[Path]:
+    yield from program_inputs(model)
+    for entry in (*options.data, *(options.eval_data or ()), *options.init):
+        if os.path.lexists(entry) or glob.glob(entry):  # noqa: PTH207 - Path.glob wants a root
+            yield Path(entry)
+            continue
+        # It may name a party or a table, be a list, have a file for each client, or be a function.
+        for place in {entry, entry.partition("=")[2], *re.findall(r"^.+\.py(?=:)", entry)}:
+            yield from (Path(part.replace(CLIENT, "*")) for part in place.split(",") if part)
+    if options.checkpoint:
+        yield from RunFolder(options.checkpoint).own_paths()

@@ -1,8 +1,11 @@
 """Opening a user's files, with a clear error for one that is missing, huge or out of place."""
 
+import zlib
 from pathlib import Path, PurePosixPath
 
 from ..errors import InputError
+
+_DIGESTED_BYTES = 2**20
 
 
 def require_file(path: Path) -> None:
@@ -21,6 +24,15 @@ def read_bounded(path: Path, limit: int) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise unreadable(path, error) from error
+
+
+def file_digest(path: Path) -> str:
+    """Tells a file from another of its name by its size and its two ends, however large it is."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        head = file.read(_DIGESTED_BYTES)
+        file.seek(max(size - _DIGESTED_BYTES, 0))
+        return f"{size}-{zlib.crc32(head + file.read()):08x}"
 
 
 def unreadable(path: Path, error: OSError) -> InputError:

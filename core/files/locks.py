@@ -25,7 +25,7 @@ def sole_writer(target: Path, flag: str) -> Iterator[None]:
             for missing in [path for path in (home, *home.parents) if not path.exists()][::-1]:
                 missing.mkdir(exist_ok=True)
                 held.callback(_remove_if_empty, missing)
-            _lock(home / f"{LOCK_PREFIX}{zlib.crc32(os.fsencode(folder.name)):08x}", held)
+            hold_lock(home / f"{LOCK_PREFIX}{zlib.crc32(os.fsencode(folder.name)):08x}", held)
         except BlockingIOError:
             raise InputError(
                 f"another run of ampify is writing to {target}.",
@@ -41,7 +41,8 @@ def _remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-def _lock(path: Path, held: ExitStack) -> None:
+def hold_lock(path: Path, held: ExitStack) -> None:
+    """Until `held` closes. Raises BlockingIOError if another has it."""
     # Not the filelock package: it leaves its file behind, and is slow to import.
     if sys.platform == "win32":
         try:

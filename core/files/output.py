@@ -1,15 +1,18 @@
-"""Writing an output folder so that it appears whole or not at all."""
+"""Output that appears whole or not at all, and is on the disk before an older copy goes."""
 
+import errno
 import os
+import re
 import shutil
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from ..errors import InputError, RunError
-from .locks import LOCK_PREFIX
+from ..errors import RunError
+from .locks import LOCK_PREFIX, hold_lock
 
-_STAGE_PREFIX = ".ampify-partial-"
+PARTIAL_PREFIX = ".ampify-partial-"
+_SCRATCH = re.compile(rf"(?:{PARTIAL_PREFIX}|{LOCK_PREFIX})([0-9a-f]{{12}})")
 
 
 class Stage:
@@ -25,44 +28,72 @@ class Stage:
         return path
 
 
-def check_target(target: Path, force: bool, inputs: Collection[Path]) -> None:
-    """Refuses a folder that convert must not write to."""
+@contextmanager
+def writing_to(path: Path, remedy: str = "choose another path") -> Iterator[None]:
+    """Turns the system's errors into one that names `path`."""
     try:
-        folder = target.resolve()
-        for path in inputs:
-            if folder in (path.parent.resolve(), path.resolve().parent, path.resolve()):
-                raise InputError(
-                    f"writing to {target} would overwrite the input {path}.",
-                    "Choose another folder with -o.",
-                )
-        existing = next(path for path in (folder, *folder.parents) if path.exists())
-        if not existing.is_dir():
-            raise InputError(f"{existing} is a file, not a folder.", "Choose another with -o.")
-        if existing == folder and not force and _files_in(folder):
-            raise InputError(
-                f"{target} is not empty.",
-                "Add --force to replace an earlier conversion, or choose another folder with -o.",
-            )
-    except (OSError, RuntimeError) as error:
-        raise InputError(f"{target} cannot be used: {error}.", "Choose another with -o.") from error
+        yield
+    except OSError as error:
+        cause = f"{path} cannot be written: {error.strerror or error}."
+        raise RunError(cause, f"Free some space, or {remedy}.") from error
 
 
-def check_replaceable(
-    target: Path, names: Collection[str], earlier: Collection[str], inputs: Collection[Path]
-) -> None:
-    """Refuses to replace a file that no earlier conversion wrote, or one that this one reads."""
-    if not target.exists():
-        return
-    read = {path.resolve() for path in inputs}
-    for name in (*names, *earlier):
-        path = target / name
-        is_foreign = name not in earlier and os.path.lexists(path)
-        behind_link = path.parent.resolve() != target.resolve() / Path(name).parent
-        if is_foreign or behind_link or path.is_dir() or path.resolve() in read:
-            raise InputError(
-                f"{path} is in the way, and --force replaces only what an earlier convert wrote.",
-                "Move it away, or choose another folder with -o.",
-            )
+def sync(path: Path) -> None:
+    """Forces a file's bytes, or a folder's list of names, to the disk."""
+    if os.name == "nt" and path.is_dir():
+        return  # Windows cannot open a folder, and journals its names itself
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network and FUSE file systems have no such call.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def sync_tree(folder: Path) -> None:
+    for path in (*folder.rglob("*"), folder):
+        sync(path)
+
+
+@contextmanager
+def _partial_in(folder: Path, suffix: str = "") -> Iterator[Path]:
+    """A hidden name, whose lock tells other runs that it is in use. What has it at the end goes."""
+    remove_leftovers(folder)
+    token = os.urandom(6).hex()
+    partial = folder / f"{PARTIAL_PREFIX}{token}{suffix}"
+    with ExitStack() as held:
+        with suppress(OSError):  # not every file system has locks
+            hold_lock(folder / f"{LOCK_PREFIX}{token}", held)
+        try:
+            yield partial
+        finally:
+            _remove(partial)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Removes the partial output of killed runs, whose locks the system has freed."""
+    with suppress(OSError):
+        names = [path.name for path in folder.iterdir()]
+        for name, token in ((name, m[1]) for name in names if (m := _SCRATCH.match(name))):
+            with suppress(OSError), ExitStack() as held:
+                hold_lock(folder / f"{LOCK_PREFIX}{token}", held)
+                if name.startswith(PARTIAL_PREFIX):
+                    _remove(folder / name)
+
+
+def remove_folder(folder: Path) -> None:
+    """It is never seen half removed. One that is in use, as Windows forbids, is left."""
+    with suppress(OSError), _partial_in(folder.parent) as partial:
+        folder.rename(partial)
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
 
 
 @contextmanager
@@ -71,27 +102,25 @@ def staged(target: Path, earlier: Collection[str] = ()) -> Iterator[Stage]:
     folder = target.resolve()
     missing = [parent for parent in folder.parents if not parent.exists()]
     in_place = folder.exists() and not _can_swap(folder)
-    stage = (folder if in_place else folder.parent) / f"{_STAGE_PREFIX}{os.urandom(6).hex()}"
+    home = folder if in_place else folder.parent
     try:
-        stage.mkdir(parents=True)
-        yield Stage(stage)
-        if not folder.exists():
-            stage.rename(folder)
-        elif in_place or not _swap(stage, folder, earlier):
-            _move_files(stage, folder, earlier)
-    except OSError as error:
-        cause = f"{target} cannot be written: {error.strerror or error}."
-        raise RunError(cause, "Free some space, or choose another folder with -o.") from error
+        with writing_to(target, "choose another folder with -o"):
+            home.mkdir(parents=True, exist_ok=True)
+            remove_leftovers(folder)
+            with _partial_in(home) as stage:
+                stage.mkdir()
+                yield Stage(stage)
+                if not folder.exists():
+                    stage.rename(folder)
+                    return
+                sync_tree(stage)
+                if in_place or not _swap(stage, folder, earlier):
+                    _move_files(stage, folder, earlier)
+                sync(home)
     finally:
-        shutil.rmtree(stage, ignore_errors=True)
         for parent in missing:
             with suppress(OSError):
                 parent.rmdir()
-
-
-def _files_in(folder: Path) -> list[Path]:
-    ours = (_STAGE_PREFIX, LOCK_PREFIX)
-    return [path for path in folder.iterdir() if not path.name.startswith(ours)]
 
 
 def _can_swap(folder: Path) -> bool:
@@ -133,6 +162,7 @@ def _move_files(stage: Path, folder: Path, earlier: Collection[str]) -> None:
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (stage / name).replace(folder / name)
+    sync(folder)
     for stale in set(map(Path, earlier)).difference(names):
         (folder / stale).unlink(missing_ok=True)
         with suppress(OSError):
@@ -142,14 +172,10 @@ def _move_files(stage: Path, folder: Path, earlier: Collection[str]) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A temporary name to write to, which takes the place of the file `path` at the end."""
-    partial = path.with_name(f"{_STAGE_PREFIX}{os.urandom(6).hex()}{path.suffix}")
-    try:
+    with writing_to(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        yield partial
-        partial.replace(path)
-    except OSError as error:
-        cause = f"{path} cannot be written: {error.strerror or error}."
-        raise RunError(cause, "Free some space, or choose another path.") from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()
+        with _partial_in(path.parent, path.suffix) as partial:
+            yield partial
+            sync(partial)
+            partial.replace(path)
+            sync(path.parent)

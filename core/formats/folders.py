@@ -41,6 +41,20 @@ def find_program(model: Path) -> Path:
     return found[0]
 
 
+def program_inputs(model: Path) -> list[Path]:
+    """What a command reads of the program that `model` names, so that it writes nothing there.
+
+    That is its whole folder, unless the user works in that folder or names one of its files.
+    """
+    if model.is_dir() and not Path.cwd().is_relative_to(model.resolve()):
+        return [model]
+    folder = model if model.is_dir() else model.parent
+    programs = (
+        [path for path in _files_in(folder) if looks_like_program(path)] if folder.is_dir() else []
+    )
+    return [*programs, *(p.with_suffix(end) for p in programs for end in (".pdparams", ".pdopt"))]
+
+
 def holds_model(folder: Path) -> bool:
     """Whether a model's own files lie in `folder`, even if they are damaged."""
     return any(_OWN_NAME.fullmatch(p.name) or looks_like_program(p) for p in _files_in(folder))

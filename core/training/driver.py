@@ -3,16 +3,17 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import replace
-from itertools import chain
+from datetime import datetime, timezone
+from functools import partial
 from pathlib import Path
 
+import msgspec
+
 from ..analysis.scoring import chosen_scorings
-from ..checkpoint.init_files import read_inits
-from ..checkpoint.parameter_files import only_finite, write_save
-from ..checkpoint.resuming import Start, first_start, restart
-from ..checkpoint.run_folder import write_checkpoint
+from ..checkpoint.job_state import JobState, Reached
+from ..checkpoint.records import HeldOut, RunSummary
 from ..execution.stopping import stop_request
 from ..progress import Advance, Progress
 from ..report.units import counted
@@ -51,11 +52,9 @@ class Driver:
         evaluates = options.eval_data and job.saves
         self._eval_data = EvalData(job, options) if evaluates else None
         self._tables = Upkeep(tensors.hash_tables, options)
-        self._init = read_inits(
-            options.init, tensors.stored, tensors.hash_tables, tensors.saved_rows
-        )
-        self._fresh = Start(0, data, self._init.given, self._init.rows)
-        self._start = self._first_start = start = first_start(job, options, self._fresh)
+        self._state = JobState(tensors, options, data, len(job.trainers), options.growth_seed)
+        self._data_warnings = data.warnings
+        self._start = self._first_start = start = self._state.start()
         left = start.data.steps(None, len(job.trainers) + job.trainers_elsewhere)
         self._last = options.steps
         # In rounds, a trainer may sit steps out, so its data does not tell their number.
@@ -66,7 +65,8 @@ class Driver:
         self._period = math.ceil(options.checkpoint_every / rounds) * rounds
         self._seconds, self._bad_lines = 0.0, 0
         self._restarts: list[str] = []
-        self._monitor = Monitor(options.log, options.resume, len(job.trainers))
+        self._failures: tuple[str, ...] = ()
+        self._monitor = Monitor(options.log, options.resumes, len(job.trainers))
 
     def run(self) -> TrainResult:
         # Only a job that has a checkpoint to write is worth waiting for.
@@ -88,7 +88,7 @@ class Driver:
                 if len(self._restarts) == self._options.max_restarts:
                     raise
                 self._restarts.append(lost.cause)
-                self._start = restart(self._job, self._options, self._fresh)
+                self._start = self._state.start()
                 self._monitor.note(self._start.step, "restart", lost.cause)
             finally:
                 stop_request.patience = math.inf
@@ -109,27 +109,19 @@ class Driver:
             with self._progress.task("Starting"):
                 state = StartingState(start.given, start.checkpoint)
                 strategy = stack.enter_context(self._running(workload, state))
-                self._tables.fill(strategy.roles.hash_tables, start.rows)
-            if start.checkpoint:
-                start.checkpoint.close()
+                self._state.load_tables(strategy.roles, start)
+                self._tables.begin(strategy.roles.hash_tables)
             self._history.go_back(start.step)
             self._train_to_the_end(strategy)
             if not stop_request.is_made:
-                # A fault in the held-out data must not cost the weights, so they are saved first.
-                self._save(strategy)
-                if self._eval_data:
-                    with self._progress.task("Evaluating") as advance:
-                        self._evaluate(strategy, advance)
+                if self._job.saves:
+                    self._save_and_evaluate(strategy)
                 stop_request.patience = 0
             return self._result(strategy)
 
     def _train_to_the_end(self, strategy: Strategy) -> None:
-        options, history, start, data = (
-            self._options,
-            self._history,
-            self._start.step,
-            self._start.data,
-        )
+        options, history = self._options, self._history
+        start, data = self._start.step, self._start.data
         total = None if self._last is None else max(self._last - start, 0)
         with self._progress.task("Training", total) as advance:
             for stop in self._stops(start):
@@ -140,32 +132,60 @@ class Driver:
                 stop_request.patience = math.inf
                 if is_end or keeps:
                     strategy.settle()
-                if is_end and not stop_request.is_made:
-                    self._end_run()
                 self._bad_lines = data.bad_lines(marks := strategy.marks())
-                if keeps and (root := options.checkpoint):
-                    position, constants = data.position(marks), self._job.tensors.constants
-                    write_checkpoint(
-                        root, history.reached, position, strategy.roles.save, constants
-                    )
+                finishes = is_end and not stop_request.is_made and self._end_run()
+                if keeps:
+                    reached = Reached(history.reached, data.position(marks), self._run_summary())
+                    self._state.write_checkpoint(strategy.roles, reached, finishes)
                 if is_end:
                     break
                 if options.eval_every and not history.reached % options.eval_every:
                     self._evaluate(strategy, advance)
 
-    def _save(self, strategy: Strategy) -> None:
-        options, roles = self._options, strategy.roles
-        for path, is_delta in ((options.save, False), (options.save_delta, True)):
-            if path and self._job.saves:
-                finite = only_finite(roles.parameters(), self._job.tensors.constants, path)
-                arrays = chain(finite, self._tables.saved(path, is_delta))
-                write_save(path, arrays, roles.client)
-
-    def _end_run(self) -> None:
-        """A run is a day of the hash tables, unless it resumes one that had ended."""
-        if self._start is self._fresh or self._history.reached > self._start.step:
+    def _end_run(self) -> bool:
+        """Returns whether this run ends a day of the hash tables: not if it resumes one that has
+        ended, nor if it only looks at a checkpoint with --steps 0."""
+        options = self._options
+        only_looks = options.resumes and options.steps == 0
+        finishes = not (only_looks or self._state.has_ended_before(self._history.reached))
+        if finishes:
             self._tables.end_day()
-        self._tables.note_save()
+        self._state.note_save()
+        return finishes
+
+    def _save_and_evaluate(self, strategy: Strategy) -> None:
+        """A fault in the held-out data must not cost the weights, so they are saved first, unless
+        they must pass --min-auc."""
+        step, least = self._history.reached, self._options.min_auc
+        save = partial(self._state.save_files, strategy.roles, step, self._tables.ages)
+        if least is None:
+            save()
+        if not self._eval_data:
+            return
+        with self._progress.task("Evaluating") as advance:
+            is_whole = self._evaluate(strategy, advance, is_changed=self._tables.ages)
+        if not is_whole:
+            return
+        found = self._eval_data.results[-1]
+        auc, metrics = found["auc"], msgspec.convert(found, HeldOut)
+        passed = least is None or (auc is not None and auc >= least)
+        self._state.record_verdict(metrics, passed)
+        if not passed:
+            shown = "--eval-data gives no AUC" if auc is None else f"the held-out AUC is {auc:.4f}"
+            causes = (f"{shown}, and --min-auc is {least:g}", self._state.fallback())
+            self._failures = ("; ".join(filter(None, causes)),)
+        elif least is not None:
+            stop_request.patience = math.inf
+            save()
+
+    def _run_summary(self) -> RunSummary:
+        return RunSummary(
+            data=self._options.data,
+            first_step=self._history.first,
+            samples=self._monitor.samples,
+            loss=self._history.mean_loss(),
+            time=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        )
 
     def _stops(self, start: int) -> Iterator[int | None]:
         """The steps at which all trainers wait for a checkpoint or an evaluation, and the last."""
@@ -200,7 +220,9 @@ class Driver:
     def _wait_for_steps_of(self, seconds: float) -> None:
         stop_request.patience = _PATIENCE_SECONDS + seconds if self._options.checkpoint else 0
 
-    def _evaluate(self, strategy: Strategy, advance: Advance) -> None:
+    def _evaluate(self, strategy: Strategy, advance: Advance, is_changed: bool = False) -> bool:
+        """Returns whether it came to its end. Eviction may have changed the last step's model."""
+
         def unless_stopping(amount: int = 1, /, status: str = "") -> None:
             if stop_request.is_made:
                 raise _CutShortError
@@ -209,9 +231,12 @@ class Driver:
         step, data = self._history.reached, self._eval_data
         self._wait_for_steps_of(0)
         # The data may end just after an evaluation. Only trainers that were not in step have more.
-        if data and not (self._job.lockstep and data.has(step)):
-            with suppress(_CutShortError):
+        if data and not (self._job.lockstep and data.has(step) and not is_changed):
+            try:
                 self._monitor.evaluated(data.evaluate(strategy, step, unless_stopping))
+            except _CutShortError:
+                return False
+        return True
 
     def _result(self, strategy: Strategy) -> TrainResult:
         summary = strategy.summary()
@@ -231,7 +256,7 @@ class Driver:
             if steps < len(losses) and not (stop_request.is_made or job.round_steps)
         ]
         notes = [
-            *self._init.notes,
+            *self._state.init.notes,
             *self._first_start.notes,
             *ran_out,
             *(evaluated.notes() if evaluated else ()),
@@ -248,25 +273,26 @@ class Driver:
             seconds=self._seconds,
             notes=[*notes, *summary.notes],
             warnings=[*self._warnings(len(losses), summary)],
+            failures=self._failures,
             details=Details(trainer_steps=counts, restarts=len(self._restarts)),
         )
 
     def _warnings(self, steps: int, summary: Summary) -> Iterator[str]:
         options, has_ended = self._options, not stop_request.is_made
         yield from (f"{cause} The job went back to its last checkpoint" for cause in self._restarts)
-        yield from (*self._fresh.data.warnings, *self._first_start.warnings)
-        if has_ended and options.resume and not steps and options.steps != 0:
+        yield from (*self._data_warnings, *self._first_start.warnings)
+        if has_ended and options.resumes and not steps and options.steps != 0:
             yield _nothing_left(options.steps, self._history.first)
         if self._bad_lines:
             yield f"skipped {counted(self._bad_lines, 'bad line')}"
-        yield from (*self._init.warnings, *self._tables.warnings(self._first_start.rows))
-        given = self._init.names()
+        yield from (*self._state.init.warnings, *self._tables.warnings(self._first_start.rows))
+        given = self._state.init.names()
         lacking = [name for name in self._job.tensors.parameter_names if name not in given]
-        if options.init and lacking:
+        if options.init and lacking and not options.grow:
             name = Path(options.init[0]).name
             yield f"{name} lacks {len(lacking)} parameters, such as {lacking[0]}"
         yield from self._history.warnings()
-        if has_ended and options.steps and not options.resume and steps < options.steps:
+        if has_ended and options.steps and not options.resumes and steps < options.steps:
             yield f"the data ended after {steps:,} of {options.steps:,} steps"
         yield from self._eval_data.warnings() if self._eval_data else ()
         yield from (*self._monitor.warnings(), *summary.warnings)

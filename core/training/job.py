@@ -1,13 +1,13 @@
 """A job's description: what its programs need and hold, and what its trainers are to do."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from ..analysis.scoring import ScoreNames
 from ..checkpoint.loading import Checkpoint
-from ..checkpoint.saved_rows import SavedRows
+from ..checkpoint.signature import StoredTensors, signature_of_split
 from ..data.batches import BatchSource, id_limits, open_data
 from ..data.parties import PartyColumns, PartyData, data_by_party
 from ..data.position import Reading
@@ -16,7 +16,6 @@ from ..data.schema import Schema
 from ..execution.emulation import is_emulated
 from ..formats.tensors import Array
 from ..ir.model import Cell, Program, Value
-from ..partition.plan import Placement
 from ..partition.split import Split
 from ..passes.state import constants
 from ..tables.hash_shard import ShardSettings
@@ -40,24 +39,6 @@ class Inputs:
     # Where each party may bring files of its own: its feeds, and the column that lines rows up.
     party_feeds: Mapping[str, list[str]] = field(default_factory=dict)
     id_column: str | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class StoredTensors:
-    """What the job stores."""
-
-    # The whole tensors that may be given a starting value, and the parameters among them.
-    stored: Mapping[str, Value]
-    parameter_names: Sequence[str] = ()
-    # What a checkpoint must hold, and the stored tensors that no step changes.
-    weights: Sequence[Placement] = ()
-    constants: Collection[str] = ()
-    # They are not among `stored`, and are reached through their shards.
-    hash_tables: Sequence[Placement] = ()
-    # What the files beside the program hold of them, for those that --init lacks.
-    saved_rows: Sequence[SavedRows] = ()
-    # The parameters that never leave their trainers.
-    private: Sequence[str] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,6 +130,7 @@ def describe_split(split: Split, device: str) -> Job:
             id_limits=_id_limits(split),
         ),
         tensors=StoredTensors(
+            signature=signature_of_split(split),
             stored=_whole_tensors(split),
             parameter_names=[*(p.name for p in plan.parameters), *split.on_trainers()],
             weights=plan.parameters,

@@ -6,6 +6,7 @@ from pathlib import Path
 from ..analysis.graph import AFTER_MINIMIZE, TrainingGraph, analyse
 from ..analysis.program_files import find_startup, load_main
 from ..checkpoint.parameter_files import matching
+from ..checkpoint.signature import Signature, signature_of
 from ..errors import InputError
 from ..formats.pdparams import checkpoint_files, read_checkpoint
 from ..formats.tensors import Array
@@ -35,6 +36,9 @@ class Model:
     def hash_tables(self) -> list[Placement]:
         found = find_hash_tables(self.main, self.graph, self.startup, self.globs, warnings=[])
         return [table.placement() for table in found.values()]
+
+    def signature(self) -> Signature:
+        return signature_of(self.main, self.startup, self.started())
 
     def copy(self) -> "Model":
         main, startup = copy_program(self.main), self.startup and copy_program(self.startup)

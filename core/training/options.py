@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..analysis.scoring import ScoreNames
+from ..checkpoint.state_options import StateOptions
 from ..data.reading_options import ReadingOptions
 from ..errors import InputError
 from ..options import DEVICES
@@ -24,29 +25,18 @@ def _texts(given: Any) -> tuple[str, ...]:
     return tuple(map(text, given if isinstance(given, list | tuple) else [given]))
 
 
-def _paths(given: Any) -> tuple[str, ...]:
-    paths = [given] if isinstance(given, str | os.PathLike) else given
-    if not (
-        isinstance(paths, list | tuple) and all(isinstance(p, str | os.PathLike) for p in paths)
-    ):
-        raise ValueError("Give a path, or a list of them.")
-    return tuple(map(os.fspath, paths))
-
-
 _share = number(float, "a number above 0, up to 1", lambda n: 0 < n <= 1)
 _score = number(float, "a number from 0 up", lambda n: n >= 0)
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions(ReadingOptions):
+class TrainOptions(ReadingOptions, StateOptions):
     """Each field is the flag of the same name."""
 
     data: tuple[str, ...] = option((), _places)
     batch_size: int = option(64, count(1))
     # Counted from the start of training, also on resuming. None is where the data ends.
     steps: int | None = option(None, count(0))
-    init: tuple[str, ...] = option((), _paths)
-    save: Path | None = option(None, path)  # noqa: RUF009
     id_column: str | None = option(None, text)
     device: str = option("cpu", Choice(DEVICES))
 
@@ -57,11 +47,6 @@ class TrainOptions(ReadingOptions):
     label: str | None = option(None, text)
     log: Path | None = option(None, path)  # noqa: RUF009
 
-    checkpoint: Path | None = option(None, path)  # noqa: RUF009
-    checkpoint_every: int = option(100, count(1))
-    resume: bool = option(False, flag)
-
-    save_delta: Path | None = option(None, path)  # noqa: RUF009
     table_dir: Path | None = option(None, path)  # noqa: RUF009
     show_click_decay: float | None = option(None, _share)
     evict_below: float | None = option(None, _score)
@@ -80,17 +65,21 @@ class TrainOptions(ReadingOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.checkpoint is None and (given := self.among("resume", "max_restarts")):
+        if self.checkpoint is None and (given := self.among("max_restarts")):
             raise InputError(f"{given} needs --checkpoint.", "Name the checkpoint's folder.")
-        if self.eval_every and not self.eval_data:
-            raise InputError("--eval-every needs --eval-data.", "Name the held-out data.")
-        for name, file in (("--save", self.save), ("--save-delta", self.save_delta)):
-            if file and (file.suffix not in (".npz", ".pdparams") or file.is_dir()):
-                raise InputError(f"{name} cannot write {file}.", "Name an .npz or .pdparams file.")
+        if not self.eval_data and (given := self.among("eval_every", "min_auc")):
+            raise InputError(f"{given} needs --eval-data.", "Name the held-out data.")
+        if self.client is not None and not (self.save or self.save_delta):
+            cause = "--client chooses whose private parameters to save, and nothing is saved."
+            raise InputError(cause, "Give --save, or give --client to `ampify export`.")
 
     @property
     def score_names(self) -> ScoreNames:
         return ScoreNames(self.score, self.label)
+
+    @property
+    def growth_seed(self) -> int | None:
+        return self.seed if self.grow else None
 
     def among(self, *names: str) -> str | None:
         """The flag of the first of these options that does not have its default."""

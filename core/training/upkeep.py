@@ -1,14 +1,10 @@
-"""What a job does to its hash tables beside the steps: it fills, ages and saves them."""
+"""What a job does to its hash tables beside the steps: it ages and counts them."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from pathlib import Path
 
-from ..checkpoint.hash_tables import load_rows, saved_arrays
 from ..checkpoint.saved_rows import SavedRows
 from ..errors import InputError
-from ..formats.streamed import Streamed
-from ..formats.tensors import Array
 from ..partition.plan import Placement
 from ..tables.eviction import Ageing
 from ..tables.hash_shard import HashShard
@@ -23,7 +19,7 @@ class Upkeep:
     def __init__(self, tables: Sequence[Placement], options: TrainOptions) -> None:
         self._placements, self._options = tables, options
         self._tables: Sequence[ShardedTable] = ()
-        self._ages = bool(options.among(*_AGEING))
+        self.ages = bool(options.among(*_AGEING))
         self._evicted = dict.fromkeys((table.name for table in tables), 0)
         if not tables and (flag := options.among("table_dir", "save_delta", *_AGEING)):
             cause = f"{flag} is for hash tables, and the program has none."
@@ -44,11 +40,10 @@ class Upkeep:
                     "rows by this run alone"
                 )
 
-    def fill(self, tables: Sequence[ShardedTable], rows: Sequence[SavedRows]) -> None:
+    def begin(self, tables: Sequence[ShardedTable]) -> None:
         """After the roles have started."""
         self._tables = tables
-        load_rows(tables, rows)
-        for table in self._tables if self._ages else ():
+        for table in self._tables if self.ages else ():
             table.each(HashShard.save_counts)
 
     def end_day(self) -> None:
@@ -58,14 +53,6 @@ class Upkeep:
         )
         for table in self._tables:
             self._evicted[table.name] = sum(table.each(partial(HashShard.end_day, ageing=ageing)))
-
-    def note_save(self) -> None:
-        for table in self._tables if self._options.save or self._options.save_delta else ():
-            table.each(HashShard.note_save)
-
-    def saved(self, path: Path, is_delta: bool) -> Iterator[tuple[str, Array | Streamed]]:
-        for table in self._tables:
-            yield from saved_arrays(table, path, is_delta, self._ages)
 
     def counts(self) -> dict[str, TableCounts]:
         found = {}

@@ -97,7 +97,7 @@ def test_a_wrong_startup_program_is_refused(startup, cause):
     [
         (["--batch-size", 0], "not a valid batch-size"),
         (["--save", "weights.txt"], ".npz or .pdparams"),
-        (["--save", DATA], "would overwrite the data"),
+        (["--save", DATA], "would overwrite the input"),
         (["--resume"], "needs --checkpoint"),
         (["--address", "127.0.0.1:1"], "is for a split"),
     ],

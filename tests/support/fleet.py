@@ -104,7 +104,7 @@ class OneProcess:
 
 def arrays(path):
     with np.load(path) as archive:
-        return dict(archive)
+        return {name: archive[name] for name in archive if name != "ampify.origin"}
 
 
 def distance(got, expected, start):

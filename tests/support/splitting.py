@@ -3,6 +3,8 @@
 import numpy as np
 
 from ampify import core
+from ampify.core.checkpoint.lineage import ORIGIN
+from ampify.core.checkpoint.run_folder import open_checkpoint
 from ampify.core.progress import Progress
 from ampify.core.training.hosts.host import OneProcess
 from ampify.core.training.launch import launch
@@ -41,12 +43,19 @@ def train_here(folder, host=None, **options):
     """The result, and the saved parameters."""
     saved = folder.with_suffix(".npz")
     settings = {"data": str(DATA), "batch_size": 32, "steps": 20, "save": saved} | options
+    if settings.get("resume"):
+        settings.pop("init", None)  # a job's runs share their options, and this one is the first's
     return launch(folder, TrainOptions(**settings), Progress(), host or OneProcess()), load(saved)
 
 
 def load(path):
+    """Without the file's record of where it came from."""
     with np.load(path) as arrays:
-        return dict(arrays)
+        return {name: arrays[name] for name in arrays if name != ORIGIN}
+
+
+def latest_checkpoint(run):
+    return open_checkpoint(run, ())[1]
 
 
 def distance(first, second):

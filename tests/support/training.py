@@ -3,8 +3,9 @@
 import numpy as np
 
 from ampify import core
-from ampify.core.checkpoint.parameter_files import read_init
+from ampify.core.checkpoint.parameter_files import matching
 from ampify.core.data.batches import needed_feeds, open_data
+from ampify.core.formats.arrays import read_arrays
 from ampify.core.formats.programs import read_program
 from ampify.core.training.model_files import load_model
 from ampify.core.training.roles.standalone import StandaloneTrainer
@@ -26,7 +27,11 @@ class Run:
 
     def __init__(self, model, name, batch_size=64):
         self.trainer = StandaloneTrainer(load_model(model), hashed=())
-        self.trainer.start(read_init(training_file(name, "init.npz"), self.trainer.stored))
+        self.trainer.start(
+            matching(
+                read_arrays(init := training_file(name, "init.npz")), self.trainer.stored, init
+            )
+        )
         self.start = dict(self.trainer.parameters())
         feeds = needed_feeds(self.trainer.model.main)
         data = open_data(str(training_file(name, "data.npz")), feeds, batch_size)

@@ -10,7 +10,7 @@ from typing import Any
 from ...analysis.graph import is_training
 from ...errors import CheckError
 from ...files.locks import sole_writer
-from ...files.output import check_target
+from ...files.overwriting import check_target
 from ...formats.folders import model_name
 from ...options import StrPath
 from ...options.combinations import CONVERT, check_combinations

@@ -7,7 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...errors import renaming
-from ...files.output import Stage, check_replaceable, check_target, staged
+from ...files.output import Stage, staged
+from ...files.overwriting import check_replaceable, check_target
 from ...formats.companions import find_companions
 from ...report.document import REPORT_NAME, SCHEMA_VERSION, json_text, written_files
 from ..folders import FolderResult, ModelFolder

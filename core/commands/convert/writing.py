@@ -8,7 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...errors import InputError
-from ...files.output import check_replaceable, staged
+from ...files.output import staged
+from ...files.overwriting import check_replaceable
 from ...formats.companions import Companions, find_companions
 from ...formats.folders import CLUSTER_NAME, is_split
 from ...formats.programs import looks_like_program, read_program, serialise_program

@@ -21,7 +21,7 @@ from ...partition.fleet.server_rules import refusal
 from ...partition.unsplitting import joined_main
 from ...progress import Progress
 from ..driver import Driver
-from ..job import Batches, Inputs, Job, StartingState, Step, StoredTensors, Workload
+from ..job import Batches, Inputs, Job, StartingState, Step, Workload
 from ..options import TrainOptions
 from ..result import Details, TrainResult
 from ..roles.evaluator import Evaluator, ScoreFetcher
@@ -32,7 +32,7 @@ from .environment import NamedRole, named_role
 from .fleet_server import serve
 from .fleet_trainer import FleetTrainer
 from .processes import Group, Saved
-from .starting_values import whole_parameters
+from .starting_values import stored_tensors
 
 
 def train_on_fleet(split: FleetSplit, options: TrainOptions, progress: Progress) -> TrainResult:
@@ -65,7 +65,7 @@ def _describe(split: FleetSplit, role: NamedRole | None) -> Job:
     return Job(
         main=split.main,
         inputs=Inputs(feeds=needed_feeds(split.main), id_limits={}),
-        tensors=StoredTensors(stored=whole_parameters(split), parameter_names=[*split.plan.shapes]),
+        tensors=stored_tensors(split),
         trainers=[f"trainer {rank}" for rank in ranks],
         trainers_elsewhere=split.plan.trainers - len(ranks),
         saves=0 in ranks,
@@ -181,7 +181,7 @@ def _details(split: FleetSplit, role: NamedRole | None) -> Details:
 
 def _serve_alone(split: FleetSplit, options: TrainOptions, role: NamedRole) -> None:
     """Ends when a trainer stops the servers, or when none has been connected for too long."""
-    given = read_inits(options.init, whole_parameters(split)).given
+    given = read_inits(options.init, stored_tensors(split), growth_seed=options.growth_seed).given
     _require_servers()
     endpoints = tuple(map(network.resolved, role.endpoints))
     with closing(Group()) as group:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from ...checkpoint.signature import StoredTensors, signature_of_split
 from ...execution.session import Session
 from ...formats.tensors import Array
 from ...ir.dtypes import FP32
@@ -13,9 +14,12 @@ from ...partition.plan import TRAINER, server_role
 from ..seeds import Seeds
 
 
-def whole_parameters(split: FleetSplit) -> dict[str, Value]:
-    own, shapes = split.main.persistables(), split.plan.shapes.items()
-    return {name: own.get(name) or Value(Cell(name), FP32, shape) for name, shape in shapes}
+def stored_tensors(split: FleetSplit) -> StoredTensors:
+    own, shapes = split.main.persistables(), split.plan.shapes
+    whole = {name: own.get(name) or Value(Cell(name), FP32, shapes[name]) for name in shapes}
+    return StoredTensors(
+        signature=signature_of_split(split), stored=whole, parameter_names=[*whole]
+    )
 
 
 def started_session(split: FleetSplit, init: Mapping[str, Array], seeds: Seeds) -> Session:

@@ -49,6 +49,9 @@ class EvalData:
         scorings = ScoreFetcher(job.main, options.score_names).scorings
         self._names = [_task_name(scoring) for scoring in scorings]
         self._is_binary = bool(self._names)
+        if options.min_auc is not None and not scorings:
+            cause = "--min-auc cannot be judged: the program has no score with a label of 0 or 1."
+            raise InputError(cause, "Name them with --score and --label.")
         self.results: list[Evaluation] = []
 
     def has(self, step: int) -> bool:

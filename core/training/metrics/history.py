@@ -16,6 +16,7 @@ class History:
         self.first = self.reached = first
         self._lockstep = lockstep
         self._losses: list[dict[int, float]] = [{} for _ in range(trainers)]
+        self._loss_sum, self._loss_count = 0.0, 0
         self.skipped: list[int] = []
         self._bad_feeds: list[tuple[int, str]] = []
 
@@ -31,6 +32,7 @@ class History:
                     "Check the data for extreme values, and lower the learning rate.",
                 )
             self._losses[step.rank][number] = step.loss
+            self._count_loss(step.loss)
             self._bad_feeds += [(number, step.bad_feed)] if step.bad_feed else []
         self.reached = max(self.reached, number)
         if any(step.skipped for step in update):
@@ -40,6 +42,10 @@ class History:
     def go_back(self, step: int) -> None:
         self.reached = step
         self._losses = [{n: loss for n, loss in own.items() if n <= step} for own in self._losses]
+        self._loss_sum, self._loss_count = 0.0, 0
+        for own in self._losses:
+            for loss in own.values():
+                self._count_loss(loss)
         self.skipped = [number for number in self.skipped if number <= step]
         self._bad_feeds = [(number, feed) for number, feed in self._bad_feeds if number <= step]
 
@@ -50,6 +56,14 @@ class History:
         steps = range(self.first + 1, self.reached + 1)
         each = ([own[number] for own in self._losses if number in own] for number in steps)
         return [sum(losses) / len(losses) for losses in each]
+
+    def mean_loss(self) -> float | None:
+        """Of all the steps that have one."""
+        return self._loss_sum / self._loss_count if self._loss_count else None
+
+    def _count_loss(self, loss: float) -> None:
+        if math.isfinite(loss):
+            self._loss_sum, self._loss_count = self._loss_sum + loss, self._loss_count + 1
 
     def warnings(self) -> Iterator[str]:
         bad = sorted(set(self._bad_feeds))

@@ -9,6 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
+from ...checkpoint.job_state import SavingRoles
 from ...checkpoint.parameter_files import mean_of_copies, with_fused
 from ...formats.tensors import Array, numpy_dtype
 from ...ir.model import Value
@@ -29,22 +30,10 @@ from .trainer import Effort, Worker
 _BLOCK_ELEMENTS = 2**22
 
 
-class Roles(Protocol):
+class Roles(SavingRoles, Protocol):
     """Ask it only between runs."""
 
-    @property
-    def hash_tables(self) -> Sequence[ShardedTable]: ...
-
-    def parameters(self) -> Iterator[tuple[str, Array]]:
-        """Each one but the hash tables, whole and in fp32."""
-
-    def save(self, folder: Path) -> None:
-        """Has each role write its part of a checkpoint there."""
-
     def loss_scale(self) -> float | None: ...
-
-    def client(self) -> int | None:
-        """Of a federation: whose private parameters `parameters` has given."""
 
 
 def server_makers(

@@ -9,6 +9,7 @@ from ...checkpoint.loading import Checkpoint
 from ...checkpoint.parameter_files import matching, with_fused
 from ...checkpoint.pieces import Piece, Saved, write_pieces
 from ...checkpoint.saved_rows import rows_in_arrays
+from ...checkpoint.signature import StoredTensors
 from ...data.batches import id_limits, needed_feeds
 from ...data.position import Mark
 from ...formats.tensors import Array
@@ -19,7 +20,7 @@ from ...passes.masters import master_names
 from ...passes.state import constants
 from ...tables.sharded import in_this_process
 from ...tables.tallies import with_sources
-from ..job import Batches, Inputs, Job, StartingState, Step, StoredTensors, Workload
+from ..job import Batches, Inputs, Job, StartingState, Step, Workload
 from ..model_files import Model
 from ..roles.evaluator import batch_samples
 from ..roles.screening import Screen
@@ -37,6 +38,7 @@ def describe_unsplit(trainer: StandaloneTrainer) -> Job:
             id_limits=id_limits(model.main, tables.tensors),
         ),
         tensors=StoredTensors(
+            signature=model.signature(),
             stored=trainer.stored,
             parameter_names=[*trainer.parameter_names(), *(p.name for p in tables.placements)],
             weights=_weights(model),

@@ -16,8 +16,8 @@ from ...passes.rates import filled_numbers
 from ...progress import Progress
 from ...tables.table import Tensors, tables_of
 from ...training.fleet.fleet_geo import Intercepted, descend
-from ...training.fleet.starting_values import started_session, starting_rows, whole_parameters
-from ...training.job import Inputs, Job, StartingState, Step, StoredTensors, Workload
+from ...training.fleet.starting_values import started_session, starting_rows, stored_tensors
+from ...training.job import Inputs, Job, StartingState, Step, Workload
 from ...training.model_files import Model, load_model
 from ...training.roles.pushes import Push
 from ...training.strategies.strategy import IsStopping
@@ -78,9 +78,7 @@ class _WithoutServers:
 def compare_with_fleet(trial: TrainingTrial, progress: Progress) -> TrainingComparison:
     split, original = read_fleet_split(trial.converted), load_model(trial.original)
     inputs = Inputs(feeds=needed_feeds(original.main), id_limits=id_limits(original.main))
-    job = Job(
-        main=original.main, inputs=inputs, tensors=StoredTensors(stored=whole_parameters(split))
-    )
+    job = Job(main=original.main, inputs=inputs, tensors=stored_tensors(split))
     start = partial(_WithoutServers, split, _rates(original, split))
     return compare(Subject(job, start, original, trial.read_init(job).given), trial, progress)
 

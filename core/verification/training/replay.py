@@ -55,7 +55,7 @@ class TrainingTrial:
 
     def read_init(self, job: Job) -> Init:
         entries, tensors = [self.init] if self.init else [], job.tensors
-        return read_inits(entries, tensors.stored, tensors.hash_tables, tensors.saved_rows)
+        return read_inits(entries, tensors)
 
 
 class ReadableRoles(Protocol):

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from ampify import core
-from ampify.core.checkpoint.run_folder import latest_checkpoint
 from ampify.core.training.hosts.host import LostError
 from ampify.core.training.roles.server import Server
 
@@ -16,6 +15,7 @@ from support.splitting import (
     distance,
     equal,
     laid_out,
+    latest_checkpoint,
     load,
     split,
     train_here,
@@ -39,7 +39,7 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(name, mode, format, tmp_p
         whole.losses[3:],
         whole.loss_scale,
     )
-    assert len(list(run.glob("step-*"))) == 1
+    assert sorted(path.name[:6] for path in run.glob("step-*")) == ["step-3", "step-6"]
 
 
 def test_a_server_lost_while_it_saves_leaves_the_earlier_checkpoint(tmp_path, monkeypatch):
@@ -91,8 +91,9 @@ def test_a_job_that_changes_its_layout_ends_where_one_process_does(format, tmp_p
         folder = laid_out(
             "adam_lazy", format, tmp_path / f"{number}", servers, trainers, **schedule
         )
-        options = {"steps": 2 * number + 2, "batch_size": 48 // trainers, "resume": number > 0}
-        result, resumed = train_here(folder, init=INIT, checkpoint=run, **options)
+        options = {"steps": 2 * number + 2, "batch_size": 48 // trainers}
+        options |= {"resume": True} if number else {"init": INIT}
+        result, resumed = train_here(folder, checkpoint=run, **options)
         losses += result.losses
     assert losses == pytest.approx(expected.losses, rel=1e-5)
     assert distance(resumed, unbroken) < 1e-4 * distance(load(INIT), unbroken)

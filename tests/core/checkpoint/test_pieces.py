@@ -7,8 +7,11 @@ import pytest
 
 from ampify.core import CheckError, InputError
 from ampify.core.checkpoint.pieces import KeyedRows, Piece, write_pieces
-from ampify.core.checkpoint.run_folder import latest_checkpoint, write_checkpoint
+from ampify.core.checkpoint.records import StepRecord
+from ampify.core.checkpoint.run_folder import RunFolder
 from ampify.core.data.position import Deal, Mark, Position
+
+from support.splitting import latest_checkpoint
 
 POSITION = Position("day", 1, (Deal(8, (Mark(samples=8),)),))
 
@@ -18,7 +21,7 @@ def written(root, *roles, **options):
         for number, pieces in enumerate(roles):
             write_pieces(folder / f"role-{number}.npz", pieces)
 
-    write_checkpoint(root, 3, POSITION, write, **options)
+    RunFolder(root).write(StepRecord(3, 3, data=POSITION), write, **options)
     return latest_checkpoint(root)
 
 

@@ -87,10 +87,12 @@ def test_a_base_and_its_deltas_equal_a_full_save(name, layout, ageing, by, tmp_p
     assert_same(one_pass(folder, data, steps=0, init=files, **ageing)[1], expected)
 
 
-def test_a_delta_without_its_base_is_warned_of(tmp_path):
+def test_a_first_runs_delta_needs_no_base(tmp_path):
     folder, delta = converted("plain", tmp_path / "out"), tmp_path / "delta.pdparams"
-    one_pass(folder, data := day(tmp_path, 0), save_delta=delta)
-    assert "follows no base" in one_pass(folder, data, init=delta)[0].warnings[0]
+    _, full = one_pass(folder, data := day(tmp_path, 0), save_delta=delta)
+    result, got = one_pass(folder, data, init=delta, steps=0)
+    assert_same(got, full)
+    assert result.warnings == []
 
 
 @pytest.mark.parametrize(

@@ -146,7 +146,7 @@ def test_a_bad_held_out_line_costs_no_weights(ads, tmp_path):
         (["--eval-every", 5], "--eval-every needs --eval-data"),
         (["--eval-data", "nowhere"], "nowhere"),
         (["--eval-data", DATA], "lacks the feed"),
-        (["--log", ADS], "--log cannot write"),
+        (["--log", ADS], "is a folder, not a file"),
     ],
 )
 def test_what_cannot_be_watched_is_refused_before_a_step(flags, cause, ads, tmp_path):

@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 
 from ampify import core
-from ampify.core.checkpoint.run_folder import latest_checkpoint
 from ampify.core.training.roles.screening import Screen
 
-from support.splitting import DATA, INIT, equal, laid_out, load, train_here
+from support.splitting import DATA, INIT, equal, laid_out, latest_checkpoint, load, train_here
 from support.text_programs import program_of
 
 LAYOUTS = [(0, "sync"), (2, "sync"), (2, "async"), (2, "geo")]

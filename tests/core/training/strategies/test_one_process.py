@@ -39,9 +39,9 @@ def test_a_resumed_run_ends_as_an_unbroken_one(format, tmp_path):
 
 def test_save_gives_the_fp32_parameters_under_their_names(format, tmp_path):
     init = training_file("cnn_train", "init.npz")
-    convert_fixture("cnn_train", format, tmp_path, level="O2")
-    train(tmp_path, "cnn_train", steps=0, init=init, save=tmp_path / "saved.npz")
-    np.testing.assert_equal(dict(np.load(tmp_path / "saved.npz")), dict(np.load(init)))
+    convert_fixture("cnn_train", format, tmp_path / "out", level="O2")
+    train(tmp_path / "out", "cnn_train", steps=0, init=init, save=tmp_path / "saved.npz")
+    np.testing.assert_equal(load(tmp_path / "saved.npz"), load(init))
 
 
 def test_init_stands_in_for_a_startup_program(format, tmp_path):

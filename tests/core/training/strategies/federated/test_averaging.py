@@ -2,14 +2,13 @@ import numpy as np
 import pytest
 
 from ampify import core
-from ampify.core.checkpoint.run_folder import latest_checkpoint
 from ampify.core.training.hosts.host import LostError, OneProcess
 from ampify.core.training.strategies.federated.averaging import drawn
 
 from support.federations import ROWS, apart, federated, plain_averaging, train_clients
 from support.hash_tables import KEY_OF, keyed_ctr, rows_by_key
 from support.serving import served
-from support.splitting import DATA, INIT, equal, laid_out, load, train_here
+from support.splitting import DATA, INIT, equal, laid_out, latest_checkpoint, load, train_here
 
 EVERYONE = [(0, 1, 2), (0, 1), (0,)]
 HEAD, TABLE = ("fc3.bias", "fc3.weight"), "embedding.weight"
