@@ -108,20 +108,6 @@ def _in_words(default: object) -> str | None:
     return f"{default:g}" if isinstance(default, float) else str(default)
 
 
-def agreement_flags(what_it_does: str) -> list[Flag]:
-    default = "[0.99, near ties and a handful aside]"
-    return [
-        flag("--min-agreement", type=float, metavar="F", help=f"{what_it_does} {default}"),
-        flag(
-            "--metric",
-            multiple=True,
-            metavar="[OUTPUT=]M",
-            help="What an answer is: argmax, ctc, order, mask, boxes, cosine, value, "
-            "or file.py:function. [inferred]",
-        ),
-    ]
-
-
 def given(flags: dict[str, Any]) -> dict[str, Any]:
     """The flags that the user typed, so that core's defaults and a config file fill the rest."""
     return {name: value for name, value in flags.items() if value not in (None, ())}

@@ -6,50 +6,28 @@ from typing import Any, NoReturn
 import click
 
 from ampify import core
-from ampify.core.options import DEVICES
+from ampify.core.options.verify import VerifyOptions
 from ampify.core.report.units import counted, share
 from ampify.core.report.verdict import InputsEntry, OutputEntry, PassesEntry, Verdict
 
 from .console import common_options, console, finish, labelled, print_json, terminal_progress, warn
-from .flags import PATH, GroupedCommand, Word, agreement_flags, flag, given, group, target_flag
+from .flags import (
+    PATH,
+    GroupedCommand,
+    flags_of,
+    given,
+)
 from .folders import finish_folder, show_models, tell
-from .reading import reading_flags
 from .summary import agreement_figure, error_figure, latency_rows
 
 _SHOWN = 8
 # The facts that a folder's summary gives of each model.
 _COLUMNS = ("error", "agreement", "inputs", "latency", "speed")
 
-_FLAGS = [
-    *group(
-        "Comparison",
-        target_flag("[CONVERTED's own]"),
-        flag(
-            "--inputs", type=PATH, help="An .npz, a folder of them, or file.py:function. [seeded]"
-        ),
-        flag(
-            "--tolerance",
-            type=float,
-            metavar="T",
-            help="Exit 1 if the error is larger. [1e-2; 1e-1 for bfloat16]",
-        ),
-        *agreement_flags("Exit 1 if a smaller share of the answers is the same."),
-        flag("--shape", multiple=True, metavar="NAME=1,3,..", help="A seeded feed's shape."),
-        flag("--params", type=PATH, help="The original's weights, if not beside its program."),
-        flag("--device", type=Word(DEVICES), help="cpu emulates low precision. [cpu]"),
-    ),
-    *group(
-        "Training programs (the tolerance is then 0.05; 0.25 for bfloat16)",
-        flag("--steps", type=int, metavar="N", help="Steps to train both for. [20]"),
-        flag("--batch-size", type=int, metavar="N", help="Rows of --inputs in a step. [64]"),
-        *reading_flags(),
-        flag("--init", type=PATH, help="An .npz or .pdparams of parameters to start from."),
-    ),
-]
 _COMMON = ("--inputs", "--tolerance", "--min-agreement")
 
 
-@click.command("verify", cls=GroupedCommand, params=_FLAGS, common=_COMMON)
+@click.command("verify", cls=GroupedCommand, params=flags_of(VerifyOptions), common=_COMMON)
 @click.argument("original", type=PATH)
 @click.argument("converted", type=PATH)
 @common_options

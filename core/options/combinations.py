@@ -12,6 +12,7 @@ from typing import Generic, Literal
 from ..errors import InputError
 from .convert import ConvertOptions, FederationOptions, SplitOptions, UpdateOptions
 from .declaration import AnyOptions, flag_name
+from .verify import TrainingRunOptions, VerifyOptions
 
 InputKind = Literal["inference", "training", "several programs"]
 
@@ -327,6 +328,31 @@ CONVERT: list[Conflict[ConvertOptions]] = [
         "a split needs the startup program.",
         "Give it with --startup: each role's starting values are made by it.",
         when=lambda o: not o.files.startup,
+        on="training",
+    ),
+]
+
+VERIFY: list[Conflict[VerifyOptions]] = [
+    Conflict(
+        ["shape"],
+        "{flag} is for seeded feeds.",
+        "Leave it out, or leave out --inputs.",
+        when=lambda o: o.inputs,
+    ),
+    Conflict(
+        [*TrainingRunOptions.declarations()],
+        "{flag} is for training programs, and {input} does not train.",
+        on="inference",
+    ),
+    Conflict(
+        ["metric", "min_agreement"],
+        "{flag} is for inference programs, and {input} trains.",
+        on="training",
+    ),
+    Conflict(
+        ["params"],
+        "{flag} is for inference programs, and {input} trains.",
+        "Give the parameters with --init.",
         on="training",
     ),
 ]

@@ -44,7 +44,10 @@ MOST_CACHED_ROWS = 2**31 - 1
 # It becomes the name of a folder.
 PARTY_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 
-METRIC_HELP = "What an answer is: argmax, ctc, mask, boxes, cosine, value, or file.py:function."
+METRIC_HELP = (
+    "What an answer is: argmax, ctc, order, mask, boxes, cosine, value, or file.py:function."
+)
+AGREEMENT_SHOWN = "0.99, near ties and a handful aside"
 _SCHEDULE_HELP = (
     "exponential:gamma=G,decay_steps=D; natural-exp or inverse-time likewise; "
     "noam:d_model=M,warmup_steps=W; piecewise:boundaries=B1/B2,values=V0/V1/V2; "
@@ -239,7 +242,11 @@ class CalibrationOptions(Options):
         shown="1e-2; 1e-1 for bfloat16",
     )
     min_agreement: float | None = option(
-        None, share, "Keep ops in fp32 until this share of answers is the same.", "F"
+        None,
+        share,
+        "Keep ops in fp32 until this share of answers is the same.",
+        "F",
+        shown=AGREEMENT_SHOWN,
     )
     metric: tuple[str, ...] = option(
         (), texts, METRIC_HELP, "[OUTPUT=]M", shown="inferred", repeats=True

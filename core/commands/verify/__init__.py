@@ -1,18 +1,16 @@
 """`verify`: type-check a conversion, run it beside its original, and compare."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from ...analysis.graph import is_training
 from ...data.reading_options import ReadingOptions
-from ...data.seeding import Shapes
-from ...errors import InputError
 from ...formats.folders import is_split, load_program
-from ...options import DEVICES, StrPath
+from ...options import StrPath
+from ...options.combinations import VERIFY, check_combinations
 from ...options.config_file import configured_target
-from ...options.declaration import Options, option
-from ...options.parsers import Choice, count, names_in_order
+from ...options.verify import VerifyOptions
 from ...partition.split_folder import main_program, read_plan
 from ...progress import Progress
 from ...report.verdict import Verdict
@@ -51,60 +49,36 @@ class VerifyResult:
         return self.report["agreement"]
 
 
-@dataclass(frozen=True)
-class _RunOptions(Options):
-    device: str = option("cpu", Choice(DEVICES))
-    steps: int | None = option(None, count(1))
-    batch_size: int | None = option(None, count(1))
-
-
 def verify(
-    original: StrPath,
-    converted: StrPath,
-    *,
-    target: str | None = None,
-    inputs: StrPath | None = None,
-    tolerance: float | None = None,
-    min_agreement: float | None = None,
-    metric: str | Sequence[str] = (),
-    shape: str | Sequence[str] | Shapes = (),
-    params: StrPath | None = None,
-    device: str = "cpu",
-    steps: int | None = None,
-    batch_size: int | None = None,
-    init: StrPath | None = None,
-    data_format: str | None = None,
-    slots: str | Sequence[str] = (),
-    max_bad_lines: int = 0,
-    progress: Progress | None = None,
+    original: StrPath, converted: StrPath, *, progress: Progress | None = None, **options: Any
 ) -> VerifyResult | FolderResult[VerifyResult]:
-    """Runs both models in Paddle and compares them. The options are those of `ampify verify`."""
-    goal = Goal(tolerance, min_agreement, metric_choices(metric))
-    reading = ReadingOptions(
-        data_format=data_format, slots=names_in_order(slots), max_bad_lines=max_bad_lines
-    )
-    run = _RunOptions(device, steps, batch_size)
-    if inputs and shape:
-        raise InputError("--shape is for seeded feeds.", "Leave it out, or leave out --inputs.")
+    """Runs both models and compares them. `options` are the flags of `ampify verify`."""
+    settings = VerifyOptions.of(**options)
+    check_combinations(VERIFY, settings)
+    wanted, training = settings.goal, settings.training
+    goal = Goal(wanted.tolerance, wanted.min_agreement, metric_choices(wanted.metric))
 
     def verify_one(before: Path, after: Path, name: str | None) -> VerifyResult:
         old, (path, program) = load_program(before), load_program(main_program(after))
-        named = target or (configured_target(after) if is_split(after) else None)
+        split = after if is_split(after) else None
+        trains = bool(split) or is_training(old[1]) or is_training(program)
+        check_combinations(VERIFY, settings, before, ["training" if trains else "inference"])
+        named = settings.target or (configured_target(split) if split else None)
         trial = Trial(
-            old,
-            (path, program),
-            Path(params) if params else None,
-            Path(inputs) if inputs else None,
-            shape,
-            goal.tolerance,
-            run.device,
-            progress or Progress(),
-            target_named(named) if named else target_of(program, path.parent),
-            run.steps,
-            run.batch_size,
-            Path(init) if init else None,
-            after if is_split(after) else None,
-            reading,
+            original=old,
+            converted=(path, program),
+            params=settings.params,
+            inputs=settings.inputs,
+            shape=settings.shape,
+            tolerance=goal.tolerance,
+            device=settings.device,
+            progress=progress or Progress(),
+            target=target_named(named) if named else target_of(program, path.parent),
+            steps=training.steps,
+            batch_size=training.batch_size,
+            init=training.init,
+            split=split,
+            reading=ReadingOptions(**training.samples.flat()),
         )
         report: Verdict = {
             "passed": False,
@@ -119,30 +93,22 @@ def verify(
             "culprit": None,
         }
         with opened_inputs(trial.inputs, old, trial.params, name, trial.progress) as own:
-            report |= _verified(replace(trial, inputs=own), goal)
+            opened = replace(trial, inputs=own)
+            report |= _verify_training(opened) if trains else verify_inference(opened, goal)
         for texts in (report["failures"], report["warnings"]):
             texts[:] = as_given(texts, own, trial.inputs)
         return VerifyResult(report | {"passed": not report["failures"]})
 
-    own_flags = {"params": params, "init": init}
+    own_flags = {"params": settings.params, "init": training.init}
     return verify_each(Path(original), Path(converted), verify_one, own_flags)
 
 
-def _verified(trial: Trial, goal: Goal) -> Verdict:
-    if not (trial.split or is_training(trial.original[1]) or is_training(trial.converted[1])):
-        if trial.reading != ReadingOptions():
-            cause = "--data-format, --slots and --max-bad-lines are for training programs."
-            raise InputError(cause, "Leave them out.")
-        return verify_inference(trial, goal)
-    if goal.metric or goal.min_agreement is not None:
-        cause = "--metric and --min-agreement are for inference programs."
-        raise InputError(cause, "Leave them out.")
+def _verify_training(trial: Trial) -> Verdict:
     if trial.split:
         # The roles' code is large, and some of it loads only on Unix.
         from .fleet import verify_fleet
         from .split import verify_split
 
-        return (verify_fleet if read_plan(trial.split).runtime == "fleet" else verify_split)(
-            trial, trial.split
-        )
+        is_fleet = read_plan(trial.split).runtime == "fleet"
+        return verify_fleet(trial, trial.split) if is_fleet else verify_split(trial, trial.split)
     return verify_training(trial)

@@ -34,9 +34,6 @@ from .trial import Trial, type_failures
 
 
 def verify_inference(trial: Trial, goal: Goal) -> Verdict:
-    if trial.steps or trial.batch_size or trial.init:
-        cause = "--steps, --batch-size and --init are for training programs."
-        raise InputError(cause, "Leave them out.")
     (old_path, old), (new_path, new) = trial.original, trial.converted
     if not old.fetches():
         raise InputError(f"{old_path} has no outputs.", "Give a model saved for inference.")

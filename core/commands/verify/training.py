@@ -44,8 +44,6 @@ def verify_training(trial: Trial) -> Verdict:
 
 
 def training_trial(trial: Trial, converted: Path, programs: Iterable[Program]) -> TrainingTrial:
-    if trial.params:
-        raise InputError("--params is for inference programs.", "Give the parameters with --init.")
     folder = trial.split or converted.parent
     make_runnable(trial.original[1], None)
     return TrainingTrial(

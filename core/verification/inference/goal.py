@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ...errors import InputError
-from ...options.declaration import Options, option
-from ...options.parsers import number
 from .agreement import Score, Scores
 from .answers import MetricChoice, parse_metric
 
@@ -32,14 +30,12 @@ def metric_choices(given: str | Sequence[str]) -> tuple[MetricChoice, ...]:
 
 
 @dataclass(frozen=True)
-class Goal(Options):
+class Goal:
     """Each field is the flag of the same name. None stands for its default."""
 
-    tolerance: float | None = option(None, number(float, "a number such as 1e-2", lambda n: n >= 0))
-    min_agreement: float | None = option(
-        None, number(float, "a share from 0 to 1, such as 0.99", lambda n: 0 <= n <= 1)
-    )
-    metric: tuple[MetricChoice, ...] = option((), tuple)
+    tolerance: float | None = None
+    min_agreement: float | None = None
+    metric: tuple[MetricChoice, ...] = ()
 
     def limits(self, default_tolerance: float) -> "Limits":
         tolerance = default_tolerance if self.tolerance is None else self.tolerance

@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 
 from ampify.core import InputError
-from ampify.core.options.combinations import CONVERT, check_combinations
+from ampify.core.options.combinations import CONVERT, VERIFY, check_combinations
 from ampify.core.options.convert import ConvertOptions
+from ampify.core.options.verify import VerifyOptions
 
 from support.command import ampify
 from support.paths import SAMPLES
@@ -83,9 +84,25 @@ def test_what_goes_together_passes(kind, flags):
     assert check_combinations(CONVERT, ConvertOptions.of(**flags), Path("model"), [kind]) == []
 
 
-def test_the_table_names_only_options_that_exist():
-    named = {name for conflict in CONVERT for name in conflict.options}
-    assert named <= ConvertOptions.declarations().keys()
+@pytest.mark.parametrize(
+    ("kind", "flags", "cause"),
+    [
+        ("inference", {"shape": {"x": (1, 3)}, "inputs": "feeds"}, "--shape is for seeded"),
+        ("inference", {"steps": 2}, "--steps is for training programs"),
+        ("inference", {"slots": "a,b"}, "--slots is for training programs"),
+        ("training", {"min_agreement": 0}, "--min-agreement is for inference"),
+        ("training", {"params": "weights"}, "--params is for inference"),
+    ],
+)
+def test_verify_names_the_conflict(kind, flags, cause):
+    with pytest.raises(InputError, match=cause):
+        check_combinations(VERIFY, VerifyOptions.of(**flags), Path("model"), [kind])
+
+
+@pytest.mark.parametrize(("table", "kind"), [(CONVERT, ConvertOptions), (VERIFY, VerifyOptions)])
+def test_a_table_names_only_options_that_exist(table, kind):
+    named = {name for conflict in table for name in conflict.options}
+    assert named <= kind.declarations().keys()
 
 
 def test_an_option_without_effect_is_refused_as_a_flag_and_a_warning_in_a_config(tmp_path):
