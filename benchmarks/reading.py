@@ -47,10 +47,13 @@ def write_files(folder, repeats):
     pq.write_table(pa.concat_tables([table] * repeats), folder / "parquet", DISTINCT)
 
 
-def ampify_batches(paths, trainers=1, **options):
+def opened(paths, **options):
     options = ReadingOptions(slots=[feed.name for feed in FEEDS], **options)
-    data = open_data(list(map(str, paths)), FEEDS, BATCH, options=options)
-    return data.batches(0, trainers)
+    return open_data(list(map(str, paths)), FEEDS, BATCH, options=options)
+
+
+def counted_and_read(paths, **options):
+    yield from opened(paths, **options).batches()
 
 
 def python_batches(path):
@@ -69,7 +72,7 @@ def rate(batches):
 
 def peak_megabytes(paths):
     tracemalloc.start()
-    rate(ampify_batches(paths))
+    rate(counted_and_read(paths))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     return peak / 1e6
@@ -86,12 +89,18 @@ def main():
         loop = rate(python_batches(text))
         cases = {name: ([folder / name], {}) for name in (*LINES, "parquet", "multislot.gz")}
         cases["multislot, --shuffle"] = [text], {"shuffle": True}
+        cases["multislot.gz, --shuffle"] = [folder / "multislot.gz"], {"shuffle": True}
+        readings = {name: counted_and_read(paths, **own) for name, (paths, own) in cases.items()}
         for trainers in (2, 16):
-            cases[f"multislot, one of {trainers} trainers"] = [text], {"trainers": trainers}
+            # The driver counts the samples, once for all trainers.
+            readings[f"multislot, one of {trainers} trainers"] = opened([text]).batches(0, trainers)
         print(f"{'multislot, Python loop':32} {loop:10,.0f} lines/s")
-        for name, (paths, options) in cases.items():
-            lines = rate(ampify_batches(paths, **options))
+        for name, batches in readings.items():
+            lines = rate(batches)
             print(f"{name:32} {lines:10,.0f} lines/s  {lines / loop:4.1f} times the loop")
+        began = time.process_time()
+        lines = opened([text]).rows / (time.process_time() - began)
+        print(f"{'multislot, counting alone':32} {lines:10,.0f} lines/s")
         copies = [folder / f"copy-{n}" for n in range(10)]
         for copy in copies:
             copy.hardlink_to(text)

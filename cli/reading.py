@@ -7,7 +7,7 @@ from .flags import Flag, Word, flag
 
 def reading_flags() -> list[Flag]:
     return [
-        flag("--data-format", type=Word(DATA_FORMATS), help="[told from the first file]"),
+        flag("--data-format", type=Word(DATA_FORMATS), help="[told from the files]"),
         flag("--slots", metavar="A,B=FEED,..", help="MultiSlot's order, or each slot's feed."),
         flag("--max-bad-lines", type=int, metavar="N", help="Skip that many, and count them. [0]"),
     ]

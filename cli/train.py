@@ -75,6 +75,7 @@ _FLAGS = [
         flag("--keep-checkpoints", type=int, metavar="N", help="Keep the last N runs' ends. [5]"),
         flag("--resume", is_flag=True, help="Go on from the last checkpoint."),
         flag("--resume-from", type=int, metavar="STEP", help="Go back to that one, and on."),
+        flag("--skip-unfinished", is_flag=True, help="Resume without files that were begun."),
         flag("--min-auc", metavar="F", help="Below it on --eval-data, exit 1 and undo the run."),
     ),
     *group(

@@ -118,7 +118,7 @@ class JobState:
         record = StepRecord(
             3,
             reached.step,
-            data=reached.position,
+            data=reached.position.to_json(),
             status="finished" if finishes or self.has_ended_before(reached.step) else "unfinished",
             awaits_gate=self._options.min_auc is not None,
             keep=self._keep,

@@ -67,7 +67,7 @@ def recovered_record(folder: Path) -> StepRecord | None:
     if not (named and parts):
         return None
     if any((folder / f"{part}.json").exists() for part in parts):
-        return StepRecord(2, int(named[1]), folder.name, tuple(parts), Position())
+        return StepRecord(2, int(named[1]), folder.name, tuple(parts), Position().to_json())
     return StepRecord(1, int(named[1]), folder.name)
 
 

@@ -1,11 +1,10 @@
 """What is said of each checkpoint of a run: in its `step.json`, and by `inspect`."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from ..data.position import Position
 from ..partition.placement import Count
 from .lineage import Link, ModelRecord
 
@@ -45,7 +44,8 @@ class StepRecord(Struct, frozen=True, omit_defaults=True):
     folder: Annotated[str, Meta(pattern=rf"\A{STEP_FOLDER.pattern}\Z")] = ""
     # The roles that wrote a part.
     parts: tuple[Annotated[str, Meta(pattern=r"\A[^/\\\x00]+\Z")], ...] = ()
-    data: Position | None = None
+    # Where the data stood, for `Position.from_json`.
+    data: dict[str, Any] | None = None
     # In version 1, a digest of the roles and the placement.
     layout: str = ""
     # Counts the folder's checkpoints. Steps do not tell their order once a run has gone back.

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ..data.position import Position
 from ..data.sources import BatchSource
 from ..errors import InputError
 from ..formats.tensors import Array
@@ -46,9 +47,7 @@ def resumed(
     checkpoint = saved.renamed(lambda name: None if name in settings else places.name_of(name))
     _check_fit(checkpoint, tensors)
 
-    position = checkpoint.position or fresh.data.after_steps(record.step, checkpoint.trainers)
-    is_same = position.identity == fresh.data.identity
-    notes = [] if is_same else ["the checkpoint is of other data, so this starts at its beginning"]
+    position = checkpoint.position or Position.after_steps(record.step, checkpoint.trainers)
     data = fresh.data.resumed(position)
 
     given = {name: array for name, array in fresh.given.items() if name not in checkpoint}
@@ -65,7 +64,7 @@ def resumed(
     links |= {own: link for name, link in record.links.items() if (own := places.name_of(name))}
     warnings = [*_new_state(checkpoint, tensors), *_new_private(checkpoint, tensors, trainers)]
     return Start(
-        record.step, data, given, rows, checkpoint, links, [*notes, *places.notes()], warnings
+        record.step, data, given, rows, checkpoint, links, [*data.notes, *places.notes()], warnings
     )
 
 

@@ -14,6 +14,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import structs
 
+from ..data.position import Position
 from ..errors import InputError, RunError, listed
 from ..files.inputs import read_bounded, unreadable
 from ..files.output import remove_folder, remove_leftovers, replacing, sync, sync_tree, writing_to
@@ -90,9 +91,9 @@ class RunFolder:
         folder = self.root / record.folder
         if record.schema_version == 1:
             return migrations.first_checkpoint(record, folder, parameters)
-        if record.data is None or not record.data.is_sound:
+        if (position := Position.from_json(record.data)) is None:
             raise InputError(f"{folder} does not say where its data stood.", "Name another folder.")
-        return Checkpoint(record.step, self.root, _parts(folder, record.parts), record.data)
+        return Checkpoint(record.step, self.root, _parts(folder, record.parts), position)
 
     def write(
         self,

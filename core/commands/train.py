@@ -13,7 +13,7 @@ from typing import Any
 
 from ..checkpoint.parameter_files import is_saved_file
 from ..checkpoint.run_folder import RunFolder
-from ..data.own_files import CLIENT
+from ..data.sources import CLIENT
 from ..errors import InputError
 from ..execution.child import run_in_child
 from ..execution.stopping import StopSignals

@@ -1,34 +1,71 @@
-"""The files that `--data` names, and a digest that tells them from other data."""
+"""The files that `--data` names, the values in their folders' names, and their digests."""
 
 import glob
 import hashlib
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from urllib.parse import unquote
 
 from ..errors import InputError
 from ..files.inputs import require_file, unreadable
 
 _PROBES = 16
 _PROBE_BYTES = 2**14
+# How Hadoop, Flume, Flink, browsers and copying tools name a file until it is whole.
+_BEING_WRITTEN = re.compile(
+    r"\.(_COPYING_|tmp|temp|part|partial|filepart|crdownload|inprogress(\..*)?)$", re.IGNORECASE
+)
+# A shell's * passes these on, as if each had been asked for.
+_JOB_MARKERS = re.compile(r"_(SUCCESS|temporary|(common_)?metadata|(started|committed)_.*)")
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def find_data_files(patterns: Sequence[str]) -> list[Path]:
     """Each file once. Those of a folder or a glob come in the order of their names."""
     found: dict[Path, Path] = {}
+    for file, is_being_written in _candidates(patterns):
+        if not is_being_written:
+            require_file(file)
+            found.setdefault(file.resolve(), file.absolute())
+    if not found:
+        raise _no_data(patterns[0])
+    return list(found.values())
+
+
+def unfinished_copies(patterns: Sequence[str]) -> list[Path]:
+    return [file for file, is_being_written in _candidates(patterns) if is_being_written]
+
+
+def _candidates(patterns: Sequence[str]) -> Iterator[tuple[Path, bool]]:
+    """Each file, and whether it is still being written. One that is named alone is taken as is."""
     for pattern in patterns:
+        if len(patterns) > 1 and _JOB_MARKERS.fullmatch(Path(pattern).name):
+            continue
         try:
             files = _named(pattern)
         except OSError as error:
             raise unreadable(Path(error.filename or pattern), error) from error
-        if not files:
-            remedy = "Check the path. Names that begin with . or _ are no data."
-            raise InputError(f"{pattern} holds no data file.", remedy)
-        for file in files:
-            require_file(file)
-            found.setdefault(file.resolve(), file.absolute())
-    return list(found.values())
+        is_named = files == [Path(pattern)]
+        is_scratch = is_named and len(patterns) == 1 and Path(pattern).suffix in (".tmp", ".temp")
+        given = set(Path(pattern).parent.parts if is_named else Path(pattern).parts)
+        found = [
+            (file, not is_scratch and any(_BEING_WRITTEN.search(n) for n in {*file.parts} - given))
+            for file in files
+        ]
+        if not is_named and all(is_being_written for _, is_being_written in found):
+            raise _no_data(pattern)
+        yield from found
+
+
+def _no_data(pattern: str) -> InputError:
+    return InputError(
+        f"{pattern} holds no data file.",
+        "Check the path. Names that begin with . or _ are no data, nor are those of unfinished "
+        "copies, which end in .tmp, .part or ._COPYING_.",
+    )
 
 
 def find_input_files(inputs: Path) -> list[Path]:
@@ -68,7 +105,26 @@ def _natural(path: Path) -> list[str | int]:
     return [int(s) if n % 2 else s for n, s in enumerate(re.split(r"([0-9]+)", str(path)))]
 
 
-def data_identity(files: Sequence[Path]) -> str:
+def partition_values(path: Path) -> dict[str, str]:
+    """The columns that Hive and Spark move into the names of folders, as in site=3/part-0."""
+    pairs = (name.partition("=") for name in path.parent.parts)
+    return {
+        unquote(name): "" if value == _HIVE_NULL else unquote(value)
+        for name, sign, value in pairs
+        if name and sign
+    }
+
+
+def file_keys(files: Sequence[Path]) -> list[str]:
+    """What a checkpoint knows each file by. Copies of one file are numbered."""
+    keys, copies = [], Counter[str]()
+    for digest in (files_digest([path])[:20] for path in files):
+        keys.append(f"{digest}-{copies[digest]}" if copies[digest] else digest)
+        copies[digest] += 1
+    return keys
+
+
+def files_digest(files: Sequence[Path]) -> str:
     """From each file's size and pieces from all over it, so a moved or copied file is the same."""
     digest = hashlib.sha256()
     for path in files:

@@ -1,16 +1,165 @@
-"""Saves what a user's generator of feeds yields, so that it can be read many times."""
+"""A user's generator: as the batches of a job, or saved as feeds that can be read many times."""
 
+import hashlib
 import inspect
-from collections.abc import Iterable, Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
 
 from ..errors import InputError
+from ..formats.arrays import values_of
 from ..formats.user_functions import UserFunction
 from ..progress import Progress
 from ..recording.feed_arrays import npz_of
+from .feeds import Feeds
+from .migration import ANY_DATA, generator_position
+from .position import Cursor, GeneratorRecord, Position, Tracked
+from .readers.npz import checked_batch
+from .reading_options import ReadingOptions
+from .schema import Schema
+from .sources import BatchSource, without_files, without_parts
 
 MOST_FEEDS = 10_000
 MOST_BYTES = 2**32
+
+# A cursor's digest where it counts batches of the rest that other trainers have left.
+_REASSIGNED = "reassigned"
+
+
+class Generator(BatchSource):
+    """`function(rank, trainers)` makes the batches, so a cursor's `samples` counts batches."""
+
+    def __init__(
+        self, function: UserFunction, schema: Schema, batch_size: int, options: ReadingOptions
+    ) -> None:
+        super().__init__(schema, batch_size, options)
+        self._function = function
+        for flag in ("data_format", "slots", "shuffle", "max_bad_lines"):
+            if getattr(options, flag):
+                cause = f"--{flag.replace('_', '-')} is for files, and {function} is a function."
+                raise InputError(cause, "Leave the option out.")
+
+    def tracked(self, rank: int, trainers: int, ends: bool) -> Tracked:
+        record = self.start.generator
+        has_other_layout = record.reassigned or len(record.latest) not in (0, trainers)
+        if has_other_layout and self._gives_latest_data():
+            layouts = self._layouts(trainers)
+            digest, used = _REASSIGNED, layouts[-1][rank]
+            batches = self._reassigned(layouts, rank)
+        else:
+            digest, batches = self._begun(rank, trainers)
+            used = self._used(digest, rank, trainers)
+            batches = islice(batches, used, None)
+        for batch in batches:
+            used += 1
+            yield self._checked(batch), Cursor(samples=used, digest=digest)
+        yield None, Cursor(samples=used, digest=digest, has_ended=True)
+
+    def position(self, cursors: Sequence[Cursor]) -> Position:
+        record = self.start.generator
+        moved = {rank: cursor for rank, cursor in enumerate(cursors) if cursor.digest}
+        if not moved:
+            return self.start
+        has_ended = all(cursor.has_ended for cursor in cursors)
+        if any(cursor.digest == _REASSIGNED for cursor in cursors):
+            *layouts, last = self._layouts(len(cursors))
+            last = tuple(moved[r].samples if r in moved else n for r, n in enumerate(last))
+            record = replace(record, reassigned=(*layouts[1:], last), has_ended=has_ended)
+            return replace(self.start, generator=record)
+        if not record.has_ended and any(c.digest not in record.used for c in moved.values()):
+            self._warn_of_other_data()
+        before = record.latest if len(record.latest) == len(cursors) else ("",) * len(cursors)
+        latest = tuple(cursor.digest or old for cursor, old in zip(cursors, before, strict=True))
+        used = {"": 0} | record.used | {c.digest: c.samples for c in moved.values()}
+        return replace(self.start, generator=GeneratorRecord(used, latest, (), has_ended))
+
+    def resumed(self, position: Position) -> "Generator":
+        source, options = copy(self), self.options
+        if position.old:
+            position = generator_position(position.old, str(self._function))
+        source.start = without_parts(without_files(position, options), options)
+        return source
+
+    def following(self, leader: "Generator") -> "Generator":
+        """Skips as many batches as `leader` does, whatever its own data is."""
+        trainers = len(leader.start.generator.latest)
+        digests = (leader._begun(rank, trainers)[0] for rank in range(trainers))
+        used = {f"{ANY_DATA} {r}": leader._used(d, r, trainers) for r, d in enumerate(digests)}
+        return self.resumed(Position(generator=GeneratorRecord(used, tuple(used))))
+
+    def _warn_of_other_data(self) -> None:
+        warning = (
+            f"{self._function} gave other batches than before, so the job began with its first; "
+            "the checkpoint had not reached the end of the earlier ones"
+        )
+        if warning not in self.warnings:
+            self.warnings.append(warning)
+
+    def _used(self, digest: str, rank: int, trainers: int) -> int:
+        record = self.start.generator
+        if len(record.latest) == trainers and record.latest[rank].startswith(ANY_DATA):
+            digest = record.latest[rank]
+        return record.used.get(digest, 0)
+
+    def _gives_latest_data(self) -> bool:
+        latest = self.start.generator.latest
+        rank = next((rank for rank, digest in enumerate(latest) if digest), 0)
+        return (
+            latest[rank].startswith(ANY_DATA) or self._begun(rank, len(latest))[0] == latest[rank]
+        )
+
+    def _layouts(self, trainers: int) -> list[tuple[int, ...]]:
+        """The batches that each trainer has used, under each layout up to the present one."""
+        record = self.start.generator
+        layouts = [tuple(record.used[digest] for digest in record.latest), *record.reassigned]
+        if len(layouts) == 1 or len(layouts[-1]) != trainers:
+            layouts.append((0,) * trainers)
+        return layouts
+
+    def _reassigned(self, layouts: Sequence[tuple[int, ...]], rank: int) -> Iterator[object]:
+        """Only the function knows how it shares data out, so it keeps its first number of trainers.
+
+        The trainers of each later layout take in turn what those of the one before have left.
+        """
+        *earlier, used = layouts
+        if not earlier:
+            return islice(self._yielded(rank, len(used)), used[rank], None)
+        left = _interleaved([self._reassigned(earlier, r) for r in range(len(earlier[-1]))])
+        return islice(left, rank + used[rank] * len(used), None, len(used))
+
+    def _begun(self, rank: int, trainers: int) -> tuple[str, Iterator[object]]:
+        """A digest of the first batch, and all the batches."""
+        batches = self._yielded(rank, trainers)
+        first = list(islice(batches, 1))
+        digest = hashlib.sha256(f"{rank} of {trainers}".encode())
+        for batch in map(self._checked, first):
+            for name in sorted(batch):
+                digest.update(values_of(batch[name]).tobytes())
+        return digest.hexdigest()[:32], chain(first, batches)
+
+    def _yielded(self, rank: int, trainers: int) -> Iterator[object]:
+        generate = self._function.load()
+        for _ in range(self.options.epochs or 1):
+            with self._function.blamed():
+                yield from generate(rank, trainers)
+
+    def _checked(self, batch: object) -> Feeds:
+        if not isinstance(batch, Mapping):
+            cause = f"{self._function} yielded a {type(batch).__name__}."
+            raise InputError(cause, "Yield a dict with an array for each feed.")
+        return checked_batch(str(self._function), batch, self.schema)
+
+
+def _interleaved(streams: Sequence[Iterator[object]]) -> Iterator[object]:
+    waiting = deque(streams)
+    while waiting:
+        stream = waiting.popleft()
+        for item in islice(stream, 1):
+            yield item
+            waiting.append(stream)
 
 
 def spool(

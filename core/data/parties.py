@@ -5,17 +5,22 @@ import os
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from ..errors import InputError, did_you_mean
 from ..formats.arrays import values_of
 from ..ir.model import Cell, Value
-from .batches import is_generator
+from .batches import generator_of
 from .data_files import find_data_files
 from .feeds import Feeds
-from .position import Mark, Position
+from .generators import Generator
+from .migration import party_positions
+from .position import Cursor, Position, Tracked
+from .program_needs import Label
 from .reading_options import ReadingOptions
-from .schema import Schema, parse_slots
-from .sources import Arrays, BatchSource, Files, Generator, Marked, is_one_npz, shuffle_buffer
+from .schema import Schema
+from .slot_map import SlotMap
+from .sources import BatchSource, Files, without_files
 
 _PREFIX = "party-"
 
@@ -70,19 +75,21 @@ class PartyColumns:
             return replace(whole, feeds=own, order=order)
         limits = {name: limit for name, limit in whole.limits.items() if name != key}
         feeds = [*own, Value(Cell(key), "int64", (-1, 1))]
-        return Schema(feeds, limits, {*whole.labels, key}, key=key)
+        labels = {**whole.labels, key: Label()}
+        return replace(whole, feeds=feeds, limits=limits, labels=labels, order=(), key=key)
 
     def slots(self, party: str, entries: Sequence[str]) -> tuple[str, ...]:
         """`--slots` without the other parties' feeds."""
         own, whole = self.of(party), self.schema
         others = {*whole.names} - {*own.names}
-        pairs = parse_slots(entries, replace(whole, order=[*whole.order, *own.names]))
+        slots = SlotMap(entries, replace(whole, order=[*whole.order, *own.names]))
+        pairs = [*slots.pairs, *(("", feed) for feed in sorted(slots.may_lack))]
         kept = ((slot, feed) for slot, feed in pairs if (feed or slot) not in others)
         return tuple(f"{slot}={feed}" if feed else slot for slot, feed in kept)
 
 
 class PartyData(BatchSource):
-    """The parties take the same rows at each step, so the first one's position is that of all."""
+    """The parties take the same rows at each step, so the first one's cursor is that of all."""
 
     def __init__(
         self,
@@ -95,63 +102,93 @@ class PartyData(BatchSource):
         if options.max_bad_lines:
             cause = "--max-bad-lines would drop a row from one party's files, and not the others'."
             raise InputError(cause, "Take the bad rows out of every party's files.")
-        generators = [party for party in columns.feeds if is_generator(places[party])]
-        if 0 < len(generators) < len(places):
-            cause = f"{generators[0]} has a function for its data, and another party has files."
+        functions = {party: generator_of(places[party]) for party in columns.feeds}
+        if any(functions.values()) and not all(functions.values()):
+            party = next(party for party, function in functions.items() if function)
+            cause = f"{party} has a function for its data, and another party has files."
             raise InputError(cause, "Give files to all, or a function to each.")
-        files = {p: find_data_files(places[p]) for p in columns.feeds if not generators}
-        in_memory = all(is_one_npz(places[party], own, options) for party, own in files.items())
+        if columns.id_column is None and not _are_the_same(list(places.values())):
+            raise InputError(
+                "the parties have separate data, and nothing shows that its rows line up.",
+                "Name a column that all of them have, such as a sample's id, with --id-column.",
+            )
         self.sources: dict[str, BatchSource] = {}
-        counts: dict[str, list[int]] = {}
-        for party in columns.feeds:
+        for party, function in functions.items():
             own = replace(options, slots=columns.slots(party, options.slots))
             settings = columns.of(party), batch_size, own
-            if generators:
-                self.sources[party] = Generator(places[party][0], *settings)
-                continue
-            source = self.sources[party] = (Arrays if in_memory else Files)(files[party], *settings)
-            counts[party] = source.counts()
-            if isinstance(source, Files):
-                source.buffer = shuffle_buffer(columns.schema)
-        _check_counts(counts, options.shuffle)
-        self.warnings = [f"{p}: {text}" for p, own in self.sources.items() for text in own.warnings]
+            source = Generator(function, *settings) if function else Files(places[party], *settings)
+            self.sources[party] = source
+            self.warnings += [f"{party}: {warning}" for warning in source.warnings]
+        self._check_counts()
+        self._give_one_order()
 
     @property
     def _first(self) -> BatchSource:
         return next(iter(self.sources.values()))
 
     @property
-    def identity(self) -> str:
-        return " ".join(source.identity for source in self.sources.values())
+    def _files(self) -> dict[str, Files]:
+        return {party: own for party, own in self.sources.items() if isinstance(own, Files)}
 
-    def steps(self, asked: int | None, trainers: int = 1) -> int | None:
-        return self._first.steps(asked, trainers)
+    def _check_counts(self) -> None:
+        for (first, a), (second, b) in pairwise(self._files.items()):
+            if a.rows != b.rows:
+                raise misaligned(f"{first} has {a.rows:,}, and {second} {b.rows:,}")
 
-    def position(self, marks: Sequence[Mark]) -> Position:
-        return replace(self._first.position(marks), identity=self.identity)
+    def _give_one_order(self) -> None:
+        """The rows' order must not depend on what a party's files hold, or how they are cut."""
+        files = self._files.values()
+        sample_bytes = sum(own.sample_bytes for own in files)
+        is_fixed = any(own.batching.is_fixed for own in files)
+        for own in files:
+            own.sample_bytes, own.whole_schema = sample_bytes, self.schema
+            own.batching = replace(own.batching, is_fixed=is_fixed, always_in_turn=True)
 
-    def resumed(self, position: Position) -> BatchSource:
-        if position.identity != self.identity:
-            return self
+    def tracked(self, rank: int, trainers: int, ends: bool) -> Tracked:
+        """The first party's batches. Each party reads its own of the `sources`."""
+        return self._first.tracked(rank, trainers, ends)
+
+    def steps_left(self, trainers: int) -> int | None:
+        return self._first.steps_left(trainers)
+
+    def held_out(self) -> "PartyData":
         data = copy(self)
-        data.sources = {
-            party: source.resumed(replace(position, identity=source.identity))
-            for party, source in self.sources.items()
-        }
+        data.sources = {party: source.held_out() for party, source in self.sources.items()}
         return data
 
-    def _marked(self, position: Position, rank: int, start: int, stop: int | None) -> Marked:
-        raise NotImplementedError("each party reads its own of the sources")
+    def position(self, cursors: Sequence[Cursor]) -> Position:
+        parts = {party: source.position(cursors) for party, source in self.sources.items()}
+        return replace(self.start, parts=parts)
+
+    def resumed(self, position: Position) -> "PartyData":
+        position = party_positions(position.old, list(self.sources)) if position.old else position
+        data = copy(self)
+        data.start, data.sources = without_files(position, self.options), {}
+        for party, source in self.sources.items():
+            leader = data._first if data.sources else None
+            if isinstance(source, Generator) and isinstance(leader, Generator):
+                data.sources[party] = source.following(leader)
+            else:
+                data.sources[party] = source.resumed(position.parts.get(party, Position()))
+        for (first, a), (second, b) in pairwise(data._files.items()):
+            if _epochs_ahead(a) != _epochs_ahead(b):
+                raise InputError(
+                    f"the checkpoint has used other rows of {first}'s files than of {second}'s.",
+                    "Give every party the files of the same days.",
+                )
+        data.notes = data._first.notes
+        return data
 
 
-def _check_counts(counts: Mapping[str, list[int]], shuffles: bool) -> None:
-    for (first, expected), (party, own) in zip(
-        counts.items(), list(counts.items())[1:], strict=False
-    ):
-        if sum(own) != sum(expected):
-            raise misaligned(f"{first} has {sum(expected):,}, and {party} {sum(own):,}")
-        if shuffles and own != expected:
-            raise InputError(
-                f"--shuffle mixes files, and those of {first} and {party} hold different rows.",
-                "Cut every party's data into files at the same rows, or leave the option out.",
-            )
+def _are_the_same(places: Sequence[Sequence[str]]) -> bool:
+    """Whether all the parties read the very same files."""
+    if generator_of(places[0]):
+        return all(own == places[0] for own in places)
+    return len({tuple(path.resolve() for path in find_data_files(own)) for own in places}) == 1
+
+
+def _epochs_ahead(files: Files) -> list[tuple[int, list[int]]]:
+    """The number and the samples of each epoch, up to the first of those that are all alike."""
+    schedule = files.schedule(1)
+    epochs = map(schedule.epoch, range(len(schedule.uneven) + 1))
+    return [(epoch.number, epoch.counts_left()) for epoch in epochs]

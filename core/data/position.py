@@ -1,126 +1,143 @@
-"""Which trainer takes which sample, and how far each has come.
+"""How far each trainer has read, and what a checkpoint keeps of all the data that it has seen."""
 
-An epoch is one sequence of samples, whatever the number of trainers. It is dealt out a batch at a
-time, so a count for each trainer says exactly which samples are used up. Under another batch size
-or number of trainers, what is left is dealt out anew.
-"""
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Annotated, Any
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+import msgspec
 
-import numpy as np
-
-from ..formats.tensors import Array
+from .epochs import Count, Epoch, Size
 from .feeds import Feeds
 
-_ALL = np.iinfo(np.int64).max
-_MOST_BATCH = 2**40
+_PerTrainer = msgspec.Meta(min_length=1)
 
 
 @dataclass(frozen=True)
-class Mark:
-    """How far one trainer has come. `samples` counts those of this epoch, bad lines included."""
+class FileRecord:
+    # A digest, which is the same for a moved or copied file.
+    key: str
+    path: str
+    rows: Count
+    # How many epochs have included it, finished or not.
+    epochs: Count
+    # Checksums of some of its rows, by which it is known after it was mended or has grown.
+    probes: tuple[int, ...] = ()
+    last_probe: int = 0
 
-    epoch: int = 0
-    samples: int = 0
-    bad_lines: int = 0
-    last_bad_line: str = ""
-    # Where a trainer has files of its own: their digest.
+
+@dataclass(frozen=True)
+class GeneratorRecord:
+    """A generator's data has no name, so it is known by a digest of its first batch."""
+
+    # How many batches are used, of all the data that it has ever given.
+    used: dict[str, Count] = field(default_factory=dict)
+    # The digest for each of the trainers that began the latest data.
+    latest: tuple[str, ...] = ()
+    # For each time that the number of trainers has changed since, the batches that each has used.
+    reassigned: tuple[Annotated[tuple[Count, ...], _PerTrainer], ...] = ()
+    has_ended: bool = True
+
+
+@dataclass(frozen=True)
+class OldCursor:
+    epoch: Count = 0
+    samples: Count = 0
+    bad_lines: Count = 0
     identity: str = ""
 
 
 @dataclass(frozen=True)
-class Deal:
-    """One way to deal the samples out, with a mark for each trainer."""
+class OldAssignment:
+    batch_size: Size
+    marks: Annotated[tuple[OldCursor, ...], _PerTrainer]
 
-    batch_size: int
-    marks: tuple[Mark, ...]
 
-    def owners(self, epoch: int, numbers: Array) -> Array:
-        # Each epoch begins with the next trainer, so that none always gets the odd batch.
-        owners: Array = (numbers // self.batch_size + epoch) % len(self.marks)
-        return owners
+@dataclass(frozen=True)
+class OldPosition:
+    """As version 2 of checkpoints stores it. `migration` needs the data to make sense of it."""
 
-    def unused(self, epoch: int, numbers: Array) -> Array:
-        used = [_ALL if m.epoch > epoch else m.samples * (m.epoch == epoch) for m in self.marks]
-        rounds, within = numbers // (self.batch_size * len(self.marks)), numbers % self.batch_size
-        turns = rounds * self.batch_size + within
-        unused: Array = turns >= np.array(used)[self.owners(epoch, numbers)]
-        return unused
+    # None in version 1, which does not say what its data was.
+    identity: str | None
+    shuffle: Annotated[int, msgspec.Meta(ge=0)] | None
+    deals: tuple[OldAssignment, ...]
 
 
 @dataclass(frozen=True)
 class Position:
-    """What a checkpoint keeps of its data. Each deal shares out what the ones before it left."""
+    # The files of the latest run, and the epochs that it left unfinished.
+    files: tuple[FileRecord, ...] = ()
+    unfinished: tuple[Epoch, ...] = ()
+    # What that run was given as --epochs and --slots, and the lines that it has skipped.
+    epochs: Count = 1
+    slots: tuple[str, ...] = ()
+    bad_lines: Count = 0
+    # By the key of each file of earlier runs: how many epochs have included it.
+    earlier_files: dict[str, Count] = field(default_factory=dict)
+    generator: GeneratorRecord = field(default_factory=GeneratorRecord)
+    # Of each party or client that has data of its own.
+    parts: dict[str, "Position"] = field(default_factory=dict)
+    old: OldPosition | None = None
 
-    # A digest of the data, which tells it from another day's.
-    identity: str = ""
-    # The seed of the order, or None for the files' own.
-    shuffle: int | None = None
-    deals: tuple[Deal, ...] = ()
+    def to_json(self) -> dict[str, Any]:
+        stored: dict[str, Any] = msgspec.to_builtins(self)
+        return stored
 
-    def dealt(self, batch_size: int, trainers: int) -> "Position":
-        """This position, with a last deal for that layout."""
-        if self.deals and self._last_layout() == (batch_size, trainers):
-            return self
-        return replace(self, deals=(*self.deals, Deal(batch_size, (Mark(self.epoch),) * trainers)))
+    @staticmethod
+    def from_json(stored: dict[str, Any] | None) -> "Position | None":
+        """Of any version. None if it is damaged."""
+        try:
+            if stored and "deals" in stored:
+                return Position(old=msgspec.convert(stored, OldPosition))
+            position = msgspec.convert(stored, Position)
+        except msgspec.ValidationError:
+            return None
+        return position if position.is_sound else None
 
-    def advanced(self, batch_size: int, marks: Sequence[Mark]) -> "Position":
-        """Where the data stands once the trainers that began here have reached `marks`."""
-        earlier = self.dealt(batch_size, len(marks)).deals[:-1]
-        return replace(self, deals=(*earlier, Deal(batch_size, tuple(marks))))
+    @staticmethod
+    def after_steps(steps: int, trainers: int) -> "Position":
+        """For version 1 of checkpoints, which stores no position. Its cursors count batches."""
+        cursors = (OldCursor(samples=steps),) * trainers
+        return Position(old=OldPosition(None, None, (OldAssignment(1, cursors),)))
 
     @property
     def is_sound(self) -> bool:
-        """Whether one that was read from a file can be dealt on."""
-        counts = (n for mark in self.marks for n in (mark.epoch, mark.samples, mark.bad_lines))
-        deals = all(deal.marks and 0 < deal.batch_size <= _MOST_BATCH for deal in self.deals)
-        return deals and all(0 <= n <= _ALL for n in (*counts, self.shuffle or 0))
-
-    @property
-    def epoch(self) -> int:
-        """The first epoch with samples left."""
-        return min(mark.epoch for mark in self.deals[-1].marks) if self.deals else 0
-
-    @property
-    def marks(self) -> list[Mark]:
-        return [mark for deal in self.deals for mark in deal.marks]
-
-    @property
-    def bad_lines(self) -> int:
-        return sum(mark.bad_lines for mark in self.marks)
-
-    def _last_layout(self) -> tuple[int, int]:
-        return self.deals[-1].batch_size, len(self.deals[-1].marks)
+        """Whether one that was read from a file is whole."""
+        keys = {"", *(record.key for record in self.files)}
+        return (
+            all(epoch.is_sound and keys.issuperset(epoch.files) for epoch in self.unfinished)
+            and all(digest in self.generator.used for digest in self.generator.latest)
+            and all(part.is_sound for part in self.parts.values())
+        )
 
 
-class Share:
-    """Picks one trainer's unused samples of an epoch, as the samples come by."""
+@dataclass(frozen=True)
+class Cursor:
+    """How far one trainer has come in this run. Only the source that made it can interpret it."""
 
-    def __init__(self, position: Position, epoch: int, rank: int) -> None:
-        self._deals, self._epoch, self._rank = position.deals, epoch, rank
-        self._seen = [0] * len(position.deals)
+    # The epochs that it has finished, and the samples of the next, bad lines included.
+    epochs: int = 0
+    samples: int = 0
+    bad_lines: int = 0
+    last_bad_line: str = ""
+    # For a generator: which of its data this is, and whether that is used up.
+    digest: str = ""
+    has_ended: bool = False
+    # Where a client's own files stand, since nobody else can open them.
+    own: Position | None = None
 
-    def among_next(self, count: int) -> Array:
-        places = np.arange(count)
-        for depth, deal in enumerate(self._deals):
-            numbers = np.arange(self._seen[depth], self._seen[depth] + len(places))
-            self._seen[depth] += len(places)
-            kept = deal.unused(self._epoch, numbers)
-            if depth == len(self._deals) - 1:
-                kept &= deal.owners(self._epoch, numbers) == self._rank
-            places = places[kept]
-        return places
+
+# Each batch with the cursor behind it. A cursor comes alone where it moves without a batch.
+Tracked = Iterator[tuple[Feeds | None, Cursor]]
 
 
 class Reading(Iterator[Feeds]):
-    """One trainer's batches. `mark` is the place behind the last one that was handed out."""
+    """One trainer's batches. `cursor` stands behind the last one that was handed out."""
 
-    def __init__(self, mark: Mark, marked: Iterator[tuple[Feeds | None, Mark]]) -> None:
-        self.mark, self._marked = mark, marked
+    def __init__(self, cursor: Cursor, tracked: Tracked) -> None:
+        self.cursor, self._tracked = cursor, tracked
 
     def __next__(self) -> Feeds:
         batch = None
         while batch is None:
-            batch, self.mark = next(self._marked)
+            batch, self.cursor = next(self._tracked)
         return batch

@@ -17,4 +17,5 @@ class ReadingOptions(Options):
     max_bad_lines: int = option(0, count(0))
     epochs: int | None = option(None, count(1))
     shuffle: bool = option(False, flag)
+    skip_unfinished: bool = option(False, flag)
     seed: int = option(0, count(0))

@@ -29,8 +29,8 @@ class FeedColumn:
 
     values: Array
     levels: tuple[Array, ...] = ()
-    # Whether a batch fills its sequences up with zeros, instead of carrying their offsets.
-    is_padded: bool = False
+    # What a batch fills its sequences up with. With None, it carries their offsets instead.
+    padding: float | None = None
 
     @staticmethod
     def of(tensor: Array | Lod) -> "FeedColumn":
@@ -43,7 +43,7 @@ class FeedColumn:
         by_level = zip(*(column.levels for column in columns), strict=True)
         levels = (offsets_of(np.concatenate([np.diff(o) for o in level])) for level in by_level)
         values = np.concatenate([column.values for column in columns])
-        return FeedColumn(values, tuple(levels), columns[0].is_padded)
+        return FeedColumn(values, tuple(levels), columns[0].padding)
 
     def __len__(self) -> int:
         return len(self.levels[0]) - 1 if self.levels else len(self.values)
@@ -54,22 +54,23 @@ class FeedColumn:
             counts = offsets[rows + 1] - offsets[rows]
             levels.append(offsets_of(counts))
             rows = spans(offsets[rows], counts)
-        return FeedColumn(self.values.take(rows, axis=0), tuple(levels), self.is_padded)
+        return FeedColumn(self.values.take(rows, axis=0), tuple(levels), self.padding)
 
     def slice(self, start: int, stop: int) -> "FeedColumn":
         levels = []
         for offsets in self.levels:
             levels.append(offsets[start : stop + 1] - offsets[start])
             start, stop = offsets[start], offsets[stop]
-        return FeedColumn(self.values[start:stop], tuple(levels), self.is_padded)
+        return FeedColumn(self.values[start:stop], tuple(levels), self.padding)
 
     def tensor(self) -> Array | Lod:
         if not self.levels:
             return self.values
-        if not self.is_padded:
+        if self.padding is None:
             return Lod(self.values, tuple(tuple(level.tolist()) for level in self.levels))
         counts = np.diff(self.levels[0])
-        padded = np.zeros((len(counts), counts.max(), *self.values.shape[1:]), self.values.dtype)
+        shape = len(counts), counts.max(), *self.values.shape[1:]
+        padded = np.full(shape, self.padding, self.values.dtype)
         padded[np.arange(counts.max()) < counts[:, None]] = self.values
         return padded
 

@@ -47,7 +47,8 @@ class Driver:
     ) -> None:
         self._job, self._running, self._options, self._progress = job, running, options, progress
         tensors = job.tensors
-        data = job.open_data(options.data, options.batch_size, options)
+        with progress.task("Checking the data"):
+            data = job.open_data(options.data, options.batch_size, options)
         chosen_scorings(job.main, options.score_names)
         evaluates = options.eval_data and job.saves
         self._eval_data = EvalData(job, options) if evaluates else None
@@ -55,11 +56,7 @@ class Driver:
         self._state = JobState(tensors, options, data, len(job.trainers), options.growth_seed)
         self._data_warnings = data.warnings
         self._start = self._first_start = start = self._state.start()
-        left = start.data.steps(None, len(job.trainers) + job.trainers_elsewhere)
         self._last = options.steps
-        # In rounds, a trainer may sit steps out, so its data does not tell their number.
-        if options.steps is None and left is not None and not job.round_steps:
-            self._last = start.step + left
         self._history = History(start.step, len(job.trainers), job.lockstep)
         rounds = job.round_steps or 1
         self._period = math.ceil(options.checkpoint_every / rounds) * rounds
@@ -123,6 +120,9 @@ class Driver:
         options, history = self._options, self._history
         start, data = self._start.step, self._start.data
         total = None if self._last is None else max(self._last - start, 0)
+        # In rounds, a trainer may sit steps out, so its data does not tell their number.
+        if total is None and not self._job.round_steps:
+            total = data.steps_left(len(self._job.trainers) + self._job.trainers_elsewhere)
         with self._progress.task("Training", total) as advance:
             for stop in self._stops(start):
                 self._train(strategy, stop, advance)
@@ -132,10 +132,10 @@ class Driver:
                 stop_request.patience = math.inf
                 if is_end or keeps:
                     strategy.settle()
-                self._bad_lines = data.bad_lines(marks := strategy.marks())
+                self._bad_lines = data.bad_lines(cursors := strategy.cursors())
                 finishes = is_end and not stop_request.is_made and self._end_run()
                 if keeps:
-                    reached = Reached(history.reached, data.position(marks), self._run_summary())
+                    reached = Reached(history.reached, data.position(cursors), self._run_summary())
                     self._state.write_checkpoint(strategy.roles, reached, finishes)
                 if is_end:
                     break

@@ -11,6 +11,7 @@ from ..checkpoint.signature import StoredTensors, signature_of_split
 from ..data.batches import BatchSource, id_limits, open_data
 from ..data.parties import PartyColumns, PartyData, data_by_party
 from ..data.position import Reading
+from ..data.program_needs import split_padding_ids
 from ..data.reading_options import ReadingOptions
 from ..data.schema import Schema
 from ..execution.emulation import is_emulated
@@ -36,6 +37,8 @@ class Inputs:
     feeds: Sequence[Value]
     # The bound on each feed of ids.
     id_limits: Mapping[str, int]
+    # The padding id of each feed, where `main` does not show it.
+    paddings: Mapping[str, int] = field(default_factory=dict)
     # Where each party may bring files of its own: its feeds, and the column that lines rows up.
     party_feeds: Mapping[str, list[str]] = field(default_factory=dict)
     id_column: str | None = None
@@ -64,10 +67,12 @@ class Job:
         """What `--data` or `--eval-data` names, in batches of that size."""
         inputs = self.inputs
         if inputs.party_feeds and (places := data_by_party(names, list(inputs.party_feeds))):
-            schema = Schema.of(inputs.feeds, inputs.id_limits, self.main)
+            schema = Schema.of(inputs.feeds, inputs.id_limits, self.main, inputs.paddings)
             columns = PartyColumns(schema, inputs.party_feeds, inputs.id_column)
             return PartyData(places, columns, size, options)
-        return open_data(names, inputs.feeds, size, inputs.id_limits, options, self.main)
+        return open_data(
+            names, inputs.feeds, size, inputs.id_limits, options, self.main, inputs.paddings
+        )
 
 
 class Batches(Protocol):
@@ -128,6 +133,7 @@ def describe_split(split: Split, device: str) -> Job:
         inputs=Inputs(
             feeds=with_sources(list(split.feeds().values()), hash_tables),
             id_limits=_id_limits(split),
+            paddings=split_padding_ids(split),
         ),
         tensors=StoredTensors(
             signature=signature_of_split(split),

@@ -69,6 +69,8 @@ class TrainOptions(ReadingOptions, StateOptions):
             raise InputError(f"{given} needs --checkpoint.", "Name the checkpoint's folder.")
         if not self.eval_data and (given := self.among("eval_every", "min_auc")):
             raise InputError(f"{given} needs --eval-data.", "Name the held-out data.")
+        if self.skip_unfinished and not self.resumes:
+            raise InputError("--skip-unfinished needs --resume.", "Leave it out.")
         if self.client is not None and not (self.save or self.save_delta):
             cause = "--client chooses whose private parameters to save, and nothing is saved."
             raise InputError(cause, "Give --save, or give --client to `ampify export`.")

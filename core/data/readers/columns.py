@@ -9,55 +9,158 @@ import pyarrow.compute as pc
 
 from ...errors import InputError
 from ...formats.tensors import Array
+from ..data_files import partition_values
 from ..samples import Samples, offsets_of
-from ..schema import Schema, absence_warnings, feeds_by_column, feeds_by_slot
+from ..schema import Field
+from ..slot_map import SlotMap
 from . import Faults
-from .lines import as_numpy, buffers_of, strings
-from .values import column_of
+from .lines import as_numpy, buffers_of, quoted, strings
+from .values import Part, column_of, no_values
 
-_SPACE = ord(" ")
+_SPACE, _COMMA = ord(" "), ord(",")
 # Lists are written as 1 2, 1|2 or [1, 2].
 _SPACED = np.frombuffer(bytes.maketrans(b"\t\r\n,;|[]", b" " * 8), np.uint8)
 
+_DECIMAL_COMMA = r"^\s*[+-]?\d+,\d+([eE][+-]?\d+)?\s*$"
+# These could be a thousand and more, or a number near 1.
+_GROUPED_BY_COMMA = r"^\s*[+-]?[1-9]\d{0,2},\d{3}\s*$"
+_GROUPED_BY_POINT = r"^\s*[+-]?[1-9]\d{0,2}\.\d{3}\s*$"
+_GROUPS_AND_FRACTION = r"^\s*[+-]?\d{1,3}((,\d{3})+\.\d+|(\.\d{3})+,\d+|(,\d{3}){2,})\s*$"
+# A list of whole numbers, in which bare commas stand beside another separator.
+_MIXED_SEPARATORS = (
+    r"^[^.]*(\d,\d[^.]*\d[ |;]+[+-]?\d|\d[ |;]+[+-]?\d+,\d|\d,\d+[ |;]+[+-]?\d)[^.]*$"
+)
+
 
 class Header:
-    """Which of a file's columns fill each feed."""
+    """Which of a file's columns fill each feed. A Hive folder such as site=3/ is one more."""
 
-    def __init__(
-        self, path: Path, names: Sequence[str], schema: Schema, slots: Sequence[str]
-    ) -> None:
-        self._path, self._names, self._fields = path, names, schema.fields()
-        self._places = feeds_by_column(names, feeds_by_slot(slots, schema))
-        self.used = sorted(place for places in self._places.values() for place in places)
-        self.warnings = absence_warnings(str(path), names, self._places, schema)
+    def __init__(self, path: Path, names: Sequence[str], slots: SlotMap) -> None:
+        self._path, self._fields, self._width = path, slots.schema.fields(), len(names)
+        written = {name.lower() for name in names}
+        folders = {n: v for n, v in partition_values(path).items() if n.lower() not in written}
+        self._constants, names = list(folders.values()), [*names, *folders]
+        by_slot = slots.columns(names)
+        # None stands for one of several slots, which the file may lack.
+        self._places: dict[str, list[int | None]] = {}
+        for slot, feed in slots.by_slot.items():
+            self._places.setdefault(feed, []).extend(by_slot.get(slot, [None]))
+        filled = {slots.by_slot[slot] for slot in by_slot}
+        if absent := [feed for feed in slots.needed if feed not in filled]:
+            raise slots.nothing_for(path, absent, names)
+        for feed in slots.merged.keys() & slots.needed:
+            if lacking := [slot for slot in slots.merged[feed] if slot not in by_slot]:
+                raise slots.no_part(path, lacking[0])
+        self._names = {place: names[place] for places in by_slot.values() for place in places}
+        self.used = sorted(place for place in self._names if place < self._width)
+        self._has_decimal_commas = False
+
+    def learn_decimal_mark(self, cells: Callable[[int], pa.Array]) -> None:
+        """A cell such as 0,5 shows that 1,250 in the same file is no thousand."""
+        for field in (field for field in self._fields if field.is_float):
+            for place in self._places.get(field.name, ()):
+                if place is not None and place < self._width and self._has_one_value(field):
+                    own = cells(place)
+                    is_plain = _match(own, _DECIMAL_COMMA) & ~_match(own, _GROUPED_BY_COMMA)
+                    self._has_decimal_commas |= bool(is_plain.any())
+
+    def _has_one_value(self, field: Field) -> bool:
+        """Whether each of its columns holds one number, and never a list."""
+        return not field.is_ragged and field.width == len(self._places[field.name])
 
     def samples(self, cells: Callable[[int], pa.Array], rows: int, faults: Faults) -> Samples:
-        absent = [(pa.array([], pa.int64()), np.zeros(rows, np.int64))]
+        def part(field: Field, place: int | None) -> Part:
+            if place is None:
+                return no_values(rows)
+            if place >= self._width:
+                return _words(_texts(pa.repeat(self._constants[place - self._width], rows)))
+            own = _decoded(cells(place))
+            is_text = pa.types.is_large_string(own.type)
+            if is_text and (self._has_decimal_commas or (buffers_of(own)[0] == _COMMA).any()):
+                own = self._with_decimal_points(own, field, faults)
+            return self._values(own, place)
+
         columns = {}
         for field in self._fields:
-            parts = [self._values(cells(n), n) for n in self._places.get(field.name, ())]
-            columns[field.name] = column_of(field, parts or absent, faults)
+            parts = [part(field, place) for place in self._places.get(field.name, [None])]
+            columns[field.name] = column_of(field, parts, faults)
         return Samples(columns, {})
 
-    def _values(self, cells: pa.Array, place: int) -> tuple[pa.Array, Array]:
-        """The values in the cells, and how many each cell has."""
+    def _with_decimal_points(self, cells: pa.Array, field: Field, faults: Faults) -> pa.Array:
+        """A comma may part a list, mark decimals or group thousands. Refuses what is unclear."""
+
+        def refuse(is_unclear: Array, problem: str) -> None:
+            rows = np.flatnonzero(is_unclear)
+            faults.add(rows, lambda n: f"{field.name} has {quoted(cells[rows[n]])}, {problem}")
+
+        if not self._has_one_value(field):
+            if field.is_float:
+                could_be_one = _match(cells, _DECIMAL_COMMA) & field.is_ragged
+                refuse(
+                    could_be_one | _match(cells, _MIXED_SEPARATORS),
+                    "where a comma could be a decimal comma or part a list; write decimals with a "
+                    "point, and lists with spaces",
+                )
+            return cells
+        is_unclear = _match(cells, _GROUPS_AND_FRACTION)
+        if self._has_decimal_commas:
+            is_unclear |= _match(cells, _GROUPED_BY_POINT)
+        if not (self._has_decimal_commas and field.is_float):
+            is_unclear |= _match(cells, _GROUPED_BY_COMMA)
+        refuse(
+            is_unclear,
+            "where a decimal comma and a thousands separator cannot be told apart; write numbers "
+            "with a decimal point alone",
+        )
+        return pc.if_else(
+            _match(cells, _DECIMAL_COMMA), pc.replace_substring(cells, ",", "."), cells
+        )
+
+    def _values(self, cells: pa.Array, place: int) -> Part:
         kind, types = cells.type, pa.types
-        if types.is_dictionary(kind):
-            return self._values(cells.dictionary_decode(), place)
-        if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
-            values, counts = self._values(cells.flatten(), place)
-            return values, _sums(counts, as_numpy(pc.list_value_length(cells).fill_null(0)))
+        if types.is_large_string(kind):
+            return _words(cells)
         if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
             return cells.drop_null(), as_numpy(cells.is_valid()).astype(np.int64)
-        if kind in (pa.string(), pa.large_string(), pa.null()) or types.is_decimal(kind):
-            return _words(cells.cast(pa.large_string()).fill_null(""))
+        if hasattr(kind, "value_field"):  # a list of any layout
+            values, counts = self._values(_decoded(cells.flatten()), place)
+            return values, _sums(counts, as_numpy(pc.list_value_length(cells).fill_null(0)))
         raise InputError(
             f"{self._path} holds {kind} in the column {self._names[place]}.",
             "Save it as numbers, or as lists of numbers.",
         )
 
 
-def _words(cells: pa.Array) -> tuple[pa.Array, Array]:
+def _match(cells: pa.Array, pattern: str) -> Array:
+    return as_numpy(pc.match_substring_regex(cells, pattern))
+
+
+def _decoded(cells: pa.Array) -> pa.Array:
+    """Text of every kind as large_string, and numbers in a type that pyarrow computes with."""
+    kind, types = cells.type, pa.types
+    if isinstance(kind, pa.BaseExtensionType):
+        return _decoded(cells.storage)
+    if types.is_dictionary(kind):
+        return _decoded(cells.dictionary_decode())
+    if types.is_float16(kind):
+        return pa.array(as_numpy(cells).astype(np.float32), mask=as_numpy(cells.is_null()))
+    if types.is_decimal(kind):
+        # Zero is written as 0E-10.
+        return pc.replace_substring_regex(_texts(cells), r"^0E-\d+$", "0")
+    is_text = "string" in str(kind) or "binary" in str(kind)
+    return _texts(cells) if types.is_null(kind) or (is_text and not kind.num_fields) else cells
+
+
+def _texts(cells: pa.Array) -> pa.Array:
+    try:
+        return cells.cast(pa.large_string()).fill_null("")
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):  # bytes that are no UTF-8
+        given = (cell or b"" for cell in cells.to_pylist())
+        texts = (c.decode(errors="backslashreplace") if isinstance(c, bytes) else c for c in given)
+        return pa.array(texts, pa.large_string())
+
+
+def _words(cells: pa.Array) -> Part:
     data, offsets = buffers_of(cells)
     data = _SPACED.take(data)
     words, counts = cells, np.ones(len(cells), np.int64)

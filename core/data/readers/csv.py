@@ -1,8 +1,10 @@
 """CSV, with commas, tabs or semicolons: a header, then one sample a line."""
 
 import csv
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,71 +12,136 @@ import pyarrow.compute as pc
 
 from ...errors import InputError
 from ..samples import Samples
-from ..schema import Schema, parse_slots
-from . import Faults, SampleBlock
+from ..slot_map import SlotMap
+from . import Faults
 from .columns import Header
-from .lines import Lines, as_numpy, buffers_of, read_cells, read_lines
+from .lines import Lines, as_numpy, buffers_of, read_cells
+from .text import LineParser
+from .values import NUMBER
 
 DELIMITERS = ",\t;"
 
-
-class CsvReader:
-    def __init__(self, path: Path, head: Lines, schema: Schema, slots: Sequence[str]) -> None:
-        self._schema, self._slots = schema, slots
-        self.warnings = _Dialect(path, head, schema, slots).header.warnings
-
-    def blocks(self, path: Path, size: int) -> Iterator[SampleBlock]:
-        dialect = None
-        for lines in read_lines(path, size):
-            dialect = dialect or _Dialect(path, lines, self._schema, self._slots)
-            if len((rows := dialect.rows(lines)).numbers):
-                yield rows.block(path, dialect.parse)
+# Excel's hint, as in sep=;
+_SEPARATOR = re.compile(r'"?sep=(.)"?[,;\t ]*\n', re.IGNORECASE)
+_MOST_TITLE_LINES = 20
+_LINES_PROBED = 200
 
 
-class _Dialect:
-    """How one file is written, as its first line shows."""
+class _Row(NamedTuple):
+    """One of a file's first lines, cut into cells."""
 
-    def __init__(self, path: Path, head: Lines, schema: Schema, slots: Sequence[str]) -> None:
-        first = head.texts[0].as_py()
-        self._delimiter = max(DELIMITERS, key=first.count)
+    place: int
+    delimiter: str
+    cells: list[str]
+
+
+def _first_rows(lines: Sequence[str]) -> list[_Row]:
+    """The lines that may be the header: up to the first that is mostly numbers."""
+    rows, hint = [], None
+    for place, line in enumerate(lines[:_MOST_TITLE_LINES]):
+        if match := _SEPARATOR.fullmatch(line):
+            hint = match[1] if match[1].isascii() and match[1] != '"' else None
+            continue
+        delimiter = hint or max(DELIMITERS, key=line.count)
         try:
-            names = [name.strip() for name in next(csv.reader([first], delimiter=self._delimiter))]
-        except csv.Error as error:
-            cause = f"{path}, line {head.numbers[0]}: it is no header ({error})."
-            raise InputError(cause, "Begin the file with the names of its columns.") from error
-        pairs = parse_slots(slots, schema)
-        known = {*schema.names, *(slot for slot, _ in pairs)}
-        self._title = first
-        # Without a header, --slots lists the columns. A value may look like a numbered slot.
-        words = (name for name in names if not name.isdecimal())
-        if len(pairs) == len(names) and not known.issuperset(names) and known.isdisjoint(words):
-            self._title, names, slots = "", [feed or slot for slot, feed in pairs], ()
-        self._width = len(names)
-        self.header = Header(path, names, schema, slots)
+            cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter))]
+        except csv.Error:
+            continue
+        if any(cells):
+            rows.append(_Row(place, delimiter, cells))
+        numbers = sum(bool(re.match(NUMBER, cell)) for cell in cells)
+        if numbers > 1 and 2 * numbers >= sum(map(bool, cells)):
+            break
+    return rows
 
-    def rows(self, lines: Lines) -> Lines:
-        """Without the header, which joined files repeat, and a spreadsheet's empty rows."""
-        is_empty = pc.match_substring_regex(lines.texts, f'^[\\s"{self._delimiter}]*$')
-        return lines.where(~as_numpy(pc.or_(is_empty, pc.equal(lines.texts, self._title))))
+
+def _header_row(rows: Sequence[_Row], slots: SlotMap) -> _Row | None:
+    """The one with the most of the program's names. A value may look like a numbered slot."""
+    known = {name.lower() for name in (*slots.schema.names, *(slot for slot, _ in slots.pairs))}
+
+    def names(row: _Row) -> int:
+        cells = [cell.lower() for cell in row.cells]
+        is_named = known.issuperset(cells) or any(c in known and not c.isdecimal() for c in cells)
+        return sum(cell in known for cell in cells) if is_named else 0
+
+    best = max(rows, key=names, default=None)
+    return best if best and names(best) else None
+
+
+def has_header(lines: Sequence[str], slots: SlotMap) -> bool:
+    rows = _first_rows(lines)
+    row = _header_row(rows, slots)
+    is_words = row and not all(cell.isdecimal() for cell in row.cells)
+    return bool(is_words and row and len(row.cells) > 1) or bool(_SEPARATOR.fullmatch(lines[0]))
+
+
+class CsvParser(LineParser):
+    """How one file is written, as its first lines show."""
+
+    def __init__(self, path: Path, head: Lines, slots: SlotMap) -> None:
+        lines = head.texts[:_MOST_TITLE_LINES].to_pylist()
+        if not (rows := _first_rows(lines)):
+            cause = f"{path}, line {head.numbers[0]}: it is no header."
+            raise InputError(cause, "Begin the file with the names of its columns.")
+        row = _header_row(rows, slots)
+        if row is None and len(slots.pairs) == len(rows[0].cells):
+            # Without a header, --slots lists the columns.
+            row, names, above = rows[0], slots.order, rows[0].place
+            slots = SlotMap([f"={feed}" for feed in slots.may_lack], slots.schema)
+        else:
+            row = row or max(rows, key=lambda row: sum(map(bool, row.cells)))
+            names, above = row.cells, row.place + 1
+        self._delimiter, self._width = row.delimiter, len(names)
+        self._titles = pa.array(lines[:above], pa.large_string())
+        self._header = Header(path, names, slots)
+        probed = self.sample_lines(head).texts[:_LINES_PROBED]
+        if len(probed):
+            self._header.learn_decimal_mark(self._cells(probed, Faults()).__getitem__)
+
+    def sample_lines(self, lines: Lines) -> Lines:
+        """Without titles and the header, which joined files repeat, and a sheet's empty rows."""
+        data, offsets = buffers_of(lines.texts)
+        titles, title_offsets = buffers_of(self._titles)
+        first_bytes = [*titles[title_offsets[:-1]], *f' \t"{self._delimiter}'.encode()]
+        doubted = np.flatnonzero(np.isin(data[offsets[:-1]], first_bytes))
+        if not len(doubted):
+            return lines
+        texts, kept = lines.texts.take(doubted), np.ones(len(lines.numbers), bool)
+        is_empty = pc.match_substring_regex(texts, f'^[\\s"{self._mark}]*$')
+        kept[doubted] = ~as_numpy(pc.or_(is_empty, pc.is_in(texts, self._titles)))
+        return lines.where(kept)
+
+    @property
+    def _mark(self) -> str:
+        """The delimiter, for a regular expression."""
+        return f"\\x{ord(self._delimiter):02x}"
 
     def parse(self, lines: pa.Array, faults: Faults) -> Samples:
-        types = dict.fromkeys(self.header.used, "large_string")
-        cells = read_cells(
-            self._mended(lines, faults), self._width, types, delimiter=self._delimiter
-        )
-        return self.header.samples(cells.__getitem__, len(lines), faults)
+        return self._header.samples(self._cells(lines, faults).__getitem__, len(lines), faults)
+
+    def _cells(self, lines: pa.Array, faults: Faults) -> dict[int, pa.Array]:
+        types = dict.fromkeys(self._header.used or [0], "large_string")
+        mended = self._mended(lines, faults)
+        return read_cells(mended, self._width, types, delimiter=self._delimiter)
+
+    def _wrong_width(self, cells: int) -> str:
+        cause = f"it has {cells} cells, not {self._width}"
+        if cells > self._width and self._delimiter == ",":
+            return f"{cause}; a list or a decimal comma needs quotes"
+        return cause
 
     def _mended(self, lines: pa.Array, faults: Faults) -> pa.Array:
         """Empties the lines that the parser would refuse, or would join to the next."""
-        mark, bare = self._delimiter, lines
+        mark, bare = self._mark, lines
         is_bad = np.zeros(len(lines), bool)
         if (buffers_of(lines)[0] == ord('"')).any():
             bare = pc.replace_substring_regex(lines, f'(^|{mark})"(?:[^"]|"")*"', r"\1_")
             is_bad = as_numpy(pc.match_substring_regex(bare, f'(^|{mark})"|(^|{mark})_"'))
             faults.add(np.flatnonzero(is_bad), lambda _: "a quote is not closed on this line")
         data, offsets = buffers_of(bare)
-        cells = np.diff(np.searchsorted(np.flatnonzero(data == ord(mark)), offsets)) + 1
+        cells = np.diff(np.searchsorted(np.flatnonzero(data == ord(self._delimiter)), offsets)) + 1
         wrong = np.flatnonzero(cells != self._width)
-        faults.add(wrong, lambda n: f"it has {cells[wrong[n]]} cells, not {self._width}")
+        faults.add(wrong, lambda n: self._wrong_width(cells[wrong[n]]))
         is_bad = is_bad | (cells != self._width)
-        return pc.if_else(is_bad, mark * (self._width - 1) + "\n", lines) if faults else lines
+        empty = self._delimiter * (self._width - 1) + "\n"
+        return pc.if_else(is_bad, empty, lines) if faults else lines

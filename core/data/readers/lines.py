@@ -1,13 +1,14 @@
 """The lines of a text file, plain or gzipped, and the words in them."""
 
 import gzip
-import io
+import re
 import zlib
-from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from importlib import import_module
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
@@ -17,14 +18,20 @@ import pyarrow.csv
 from ...errors import InputError
 from ...files.inputs import unreadable
 from ...formats.tensors import Array
-from ..samples import Samples
-from . import Faults, SampleBlock
+from ..samples import spans
 
-LINE_CHARACTERS = 2**24
-GZIP_MAGIC = b"\x1f\x8b"
+try:  # It unpacks three times as fast, and the extras install it.
+    _gzip, _zlib = import_module("isal.igzip"), import_module("isal.isal_zlib")
+except ImportError:
+    _gzip, _zlib = gzip, zlib
 
-_HEAD_CHARACTERS = 2**18
+LINE_BYTES = 2**24
+
+_GZIP_MAGIC = b"\x1f\x8b"
+_LINE_END = re.compile(rb"[\r\n]")
+_HEAD_BYTES = 2**17
 _SPACE, _NEWLINE = 32, 10
+_CHARACTERS_SHOWN = 40
 
 
 def as_numpy(given: pa.Array) -> Array:
@@ -55,54 +62,96 @@ class Lines:
     def where(self, kept: Array) -> "Lines":
         return self if kept.all() else Lines(self.texts.filter(pa.array(kept)), self.numbers[kept])
 
-    def block(self, path: Path, parse: Callable[[pa.Array, Faults], Samples]) -> SampleBlock:
-        return SampleBlock(path, "line", self.numbers, partial(self._parsed, parse))
-
-    def _parsed(
-        self, parse: Callable[[pa.Array, Faults], Samples], rows: Array, faults: Faults
-    ) -> Samples:
-        return parse(self.texts if len(rows) == len(self.texts) else self.texts.take(rows), faults)
+    def take(self, rows: Array) -> "Lines":
+        """`rows` rise."""
+        if rows[-1] - rows[0] == len(rows) - 1:
+            return Lines(self.texts.slice(rows[0], len(rows)), self.numbers[rows])
+        return Lines(self.texts.take(rows), self.numbers[rows])
 
 
-def read_lines(path: Path, size: int) -> Generator[Lines, None, None]:
-    first = 1
-    for text in _texts(path, size):
-        if len(text) - text.rfind("\n", 0, -1) > LINE_CHARACTERS:
-            number = first + text.count("\n", 0, -1)
-            raise InputError(
-                f"{path}, line {number}: it is longer than {LINE_CHARACTERS:,} characters, which "
-                "is ampify's limit.",
-                "Check that this is text with one sample a line.",
-            )
+def split_lines(pieces: Sequence[bytes], firsts: Array | int) -> tuple[Lines, Array]:
+    """The lines of some pieces of a file, and how many each piece has, blank ones included.
+
+    `firsts` has the number of each piece's first line. One number is for pieces that adjoin.
+    """
+    pieces = [_plain(piece) for piece in pieces]
+    data = np.frombuffer(b"".join(pieces), np.uint8)
+    ends = np.flatnonzero(data == _NEWLINE) + 1
+    counts = np.diff(np.searchsorted(ends, np.cumsum(list(map(len, pieces))), "right"), prepend=0)
+    numbers = firsts + np.arange(len(ends)) if isinstance(firsts, int) else spans(firsts, counts)
+    texts = strings(data, np.append(0, ends))
+    return Lines(texts, numbers).where(~as_numpy(pc.ascii_is_space(texts))), counts
+
+
+def _plain(piece: bytes) -> bytes:
+    """As valid UTF-8, with a newline at the end of every line."""
+    if not piece.isascii():
         # Files that were joined with `cat` have a byte-order mark for each part.
-        text = text.replace("\ufeff", "").replace("\xa0", " ")
-        data = np.frombuffer((text if text.endswith("\n") else text + "\n").encode(), np.uint8)
-        texts = strings(data, np.append(0, np.flatnonzero(data == _NEWLINE) + 1))
-        lines = Lines(texts, np.arange(first, first + len(texts)))
-        first += len(texts)
-        lines = lines.where(~as_numpy(pc.ascii_is_space(texts)))
-        if len(lines.numbers):
-            yield lines
+        text = piece.decode(errors="replace")
+        piece = text.replace("\ufeff", "").replace("\xa0", " ").encode()
+    if b"\r" in piece:
+        piece = piece.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    return piece if piece.endswith(b"\n") else piece + b"\n"
 
 
-def first_lines(path: Path) -> Lines | None:
-    with closing(read_lines(path, _HEAD_CHARACTERS)) as found:
-        return next(found, None)
-
-
-def _texts(path: Path, size: int) -> Iterator[str]:
+@contextmanager
+def unpacked(path: Path) -> Iterator[IO[bytes]]:
     try:
         with path.open("rb") as raw:
-            is_gzip = raw.peek(2).startswith(GZIP_MAGIC)
-            binary = gzip.GzipFile(fileobj=raw) if is_gzip else raw
-            with io.TextIOWrapper(binary, "utf-8", errors="replace") as file:
-                while text := file.read(size):
-                    yield text + file.readline(LINE_CHARACTERS)
-    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+            yield _gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP_MAGIC) else raw
+    except (gzip.BadGzipFile, _zlib.error, EOFError) as error:
         cause = f"{path} is not a valid gzip file: {error}."
         raise InputError(cause, "It is cut short or damaged; copy it again.") from error
     except OSError as error:
         raise unreadable(path, error) from error
+
+
+def is_gzip(path: Path) -> bool:
+    with unpacked(path) as file:
+        return isinstance(file, gzip.GzipFile)
+
+
+class LongLineError(Exception):
+    def explained(self, path: Path, number: int) -> InputError:
+        return InputError(
+            f"{path}, line {number}: it is longer than {LINE_BYTES:,} bytes, which is ampify's "
+            "limit.",
+            "Check that this is text with one sample a line.",
+        )
+
+
+def read_pieces(file: IO[bytes], size: int) -> Iterator[bytes]:
+    """The bytes as they are, about `size` at a time, cut at the ends of lines."""
+    begun: list[bytes] = []
+    while data := file.read(size):
+        room = max(LINE_BYTES - sum(map(len, begun)), 0)
+        if room < len(data) and not _LINE_END.search(data, 0, room + 1):
+            raise LongLineError
+        # A last \r may be the first half of a line's end.
+        if end := data.rfind(b"\n") + 1 or data.rfind(b"\r", 0, -1) + 1:
+            yield b"".join([*begun, memoryview(data)[:end]])
+            begun = []
+        begun.append(data[end:])
+    if rest := b"".join(begun):
+        yield rest
+
+
+def read_lines(path: Path, size: int) -> Generator[Lines, None, None]:
+    first = 1
+    with unpacked(path) as file:
+        try:
+            for piece in read_pieces(file, size):
+                lines, counts = split_lines([piece], first)
+                first += int(counts[0])
+                if len(lines.numbers):
+                    yield lines
+        except LongLineError as error:
+            raise error.explained(path, first) from None
+
+
+def first_lines(path: Path) -> Lines | None:
+    with closing(read_lines(path, _HEAD_BYTES)) as found:
+        return next(found, None)
 
 
 def read_cells(
@@ -149,5 +198,6 @@ class Words:
         return quoted(self.data[self.starts[word] : self.ends[word]].tobytes().decode())
 
 
-def quoted(text: object) -> str:
-    return repr(f"{text}"[:40]) + "..." * (len(f"{text}") > 40)
+def quoted(value: object) -> str:
+    text = str(value)
+    return repr(text) if len(text) <= _CHARACTERS_SHOWN else f"{text[:_CHARACTERS_SHOWN]!r}..."

@@ -1,19 +1,21 @@
 """Paddle's MultiSlot text: for each slot in turn, a count and then that many values."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from ...errors import InputError, did_you_mean
+from ...errors import InputError, did_you_mean, listed
 from ...formats.tensors import Array
 from ..samples import Samples, offsets_of, spans
-from ..schema import SHOW, Schema, listed, parse_slots
-from . import Faults, SampleBlock
-from .lines import Lines, Words, as_numpy, read_cells, read_lines
-from .values import column_of, samples_of, whole_numbers
+from ..schema import Schema
+from ..slot_map import SlotMap
+from . import Faults
+from .lines import Lines, Words, as_numpy, read_cells
+from .text import LineParser
+from .values import Slots, column_of, whole_numbers
 
 _ZERO, _NO_DIGIT = ord("0"), np.uint8(0)
 _LINES_PROBED = 20
@@ -30,28 +32,25 @@ def slot_counts(line: str) -> list[int] | None:
     return counts if at == len(words) else None
 
 
-class MultiSlotReader:
-    def __init__(self, path: Path, head: Lines, schema: Schema, slots: Sequence[str]) -> None:
+class MultiSlotParser(LineParser):
+    def __init__(self, path: Path, head: Lines, slots: SlotMap) -> None:
+        schema = slots.schema
         self._fields = schema.fields()
-        given = [feed or slot for slot, feed in parse_slots(slots, schema)]
-        self._order = given or _evident_order(path, head, schema)
+        self._order = slots.order or _evident_order(path, head, schema)
         self.warnings = []
-        if not given and len({field.shape for field in self._fields}) < len(self._fields):
+        if not slots.order and len({field.shape for field in self._fields}) < len(self._fields):
             self.warnings = [f"without --slots, the slots were read as {listed(self._order)}"]
-        self._places = schema.places(self._order)
-        if lacking := [
-            name for name in schema.names if name not in (*self._order, *schema.optional, SHOW)
-        ]:
+        known = {name: place for place, name in enumerate(schema.names)}
+        self._slots = Slots(self._fields, range(len(known)))
+        self._places = self._slots.numbered([known.get(name) for name in self._order])
+        if lacking := [name for name in slots.needed if name not in self._order]:
             hint = did_you_mean(lacking[0], set(self._order) - set(schema.names))
             raise InputError(
                 f"--slots leaves out {listed(lacking)}.",
                 f"{hint}List every slot of a line, in order. Those that are no feeds are skipped.",
             )
 
-    def blocks(self, path: Path, size: int) -> Iterator[SampleBlock]:
-        return (lines.block(path, self._parse) for lines in read_lines(path, size))
-
-    def _parse(self, lines: pa.Array, faults: Faults) -> Samples:
+    def parse(self, lines: pa.Array, faults: Faults) -> Samples:
         return self._parse_alike(lines, faults) or self._parse_any(lines, faults)
 
     def _parse_alike(self, lines: pa.Array, faults: Faults) -> Samples | None:
@@ -76,7 +75,9 @@ class MultiSlotReader:
         columns = {}
         for field in self._fields:
             own = [cells[place] for place in places[field.name]]
-            values = pa.array(np.stack(list(map(as_numpy, own)), 1).ravel()) if own[1:] else own[0]
+            values = own[0]
+            if len(own) > 1:
+                values = pa.array(np.stack(list(map(as_numpy, own)), 1).ravel())
             columns[field.name] = column_of(
                 field, [(values, np.full(len(lines), len(own)))], faults
             )
@@ -91,7 +92,7 @@ class MultiSlotReader:
         by_field = np.zeros((len(self._fields) + 1, len(lines)), np.int64)
         for place, each in zip(self._places, counts, strict=True):
             by_field[place] += each
-        return samples_of(self._fields, pieces, 2 * values, places, by_field, faults)
+        return self._slots.samples(pieces, 2 * values, places, by_field, faults)
 
     def _walk(self, words: Words, pieces: pa.Array, faults: Faults) -> tuple[Array, Array]:
         """For each slot and line, the word at which its values start, and how many they are."""

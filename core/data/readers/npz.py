@@ -1,8 +1,9 @@
 """Arrays under the names of the feeds, with a sample in each row."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -15,31 +16,46 @@ from ...ir.dtypes import FP32, LOW
 from ...ir.model import Value
 from ...recording.feed_arrays import LOD_SUFFIX
 from ..feeds import Feeds, checked_feeds
+from ..ranges import Ranges
 from ..samples import FeedColumn, Samples
-from ..schema import Schema, feeds_by_slot
-from . import Faults, SampleBlock
+from ..schema import Schema
+from ..slot_map import SlotMap
+from . import BLOCK_BYTES, PROBED_ROWS, Block, DataFile, Faults
 
 _IDS = "Check the ids, or convert with --hash-tables if they are hashed keys."
+# What NaN becomes in a label that the program takes as an integer.
+_NO_LABEL = np.int32(-(2**31))
 
 
-class NpzReader:
-    """Holds one whole file at a time."""
+class NpzFile(DataFile):
+    """Is read whole: each time that it is needed, or only once if it `is_kept`."""
 
-    warnings = ()
+    def __init__(self, path: Path, slots: SlotMap, batch_size: int, is_kept: bool) -> None:
+        self.path, self._slots, self._batch_size = path, slots, batch_size
+        samples, self.rows = self._read()
+        self._kept = samples if is_kept else None
+        self.size = sum(column.values.nbytes for column in samples.columns.values())
+        self.segments, self.is_seekable = np.zeros(1, np.int64), is_kept
+        self.whole_feeds = set(samples.whole)
+        probed = takewhile(lambda row: row < self.rows, PROBED_ROWS)
+        self.probes = tuple(_checksum(samples.slice(row, row + 1)) for row in probed)
 
-    def __init__(self, schema: Schema, slots: Sequence[str], batch_size: int) -> None:
-        self._schema, self._batch_size = schema, batch_size
-        self._by_slot = feeds_by_slot(slots, schema)
+    def blocks(self, rows: Ranges) -> Iterator[Block]:
+        samples, count = (self._kept, self.rows) if self._kept else self._read()
+        if count != self.rows:
+            raise self.changed()
+        step = BLOCK_BYTES * count // (self.size + 1) + 1
+        for first in range(0, len(rows), step):
+            numbers = rows.at(Ranges.of([(first, min(first + step, len(rows)))])).numbers()
+            own = samples.take(numbers)
+            faults = _label_faults(own, self._slots.schema)
+            yield Block(numbers, own, faults.located(self.path, "row", numbers + 1))
 
-    def read(self, path: Path) -> tuple[Samples, int]:
+    def _read(self) -> tuple[Samples, int]:
         """The file's samples, and their number."""
-        arrays = read_arrays(path)
-        for key, array in list(arrays.items()):
-            slot, suffix, level = key.partition(LOD_SUFFIX)
-            if self._by_slot.get(slot, slot) != slot:
-                arrays[self._by_slot[slot] + suffix + level] = array
-        tensors = checked_rows(str(path), arrays, self._schema)
-        feeds = [feed for feed in self._schema.feeds if feed.name in tensors]
+        schema = self._slots.schema
+        tensors = _checked_rows(str(self.path), self._renamed(read_arrays(self.path)), schema)
+        feeds = [feed for feed in schema.feeds if feed.name in tensors]
         whole = {v.name: tensors[v.name] for v in feeds if self._is_whole(tensors[v.name], v)}
         columns = {
             name: FeedColumn.of(tensor) for name, tensor in tensors.items() if name not in whole
@@ -48,16 +64,27 @@ class NpzReader:
         if len(lengths) > 1 or 0 in lengths:
             counts = ", ".join(f"{name} has {len(column):,}" for name, column in columns.items())
             remedy = "Give every feed the same number of rows, and at least one."
-            raise InputError(f"{path} has no whole rows: {counts}.", remedy)
+            raise InputError(f"{self.path} has no whole rows: {counts}.", remedy)
         return Samples(columns, whole), next(iter(lengths), self._batch_size)
 
-    def blocks(self, path: Path, size: int) -> Iterator[SampleBlock]:
-        samples, count = self.read(path)
-        nbytes = sum(column.values.nbytes for column in samples.columns.values())
-        step = size * count // (nbytes + 1) + 1
-        for first in range(0, count, step):
-            numbers = np.arange(first, min(first + step, count)) + 1
-            yield SampleBlock(path, "row", numbers, partial(_taken, samples, first))
+    def _renamed(self, arrays: dict[str, Array]) -> dict[str, Array]:
+        """Under the names of the feeds. Several arrays for one feed stand side by side."""
+        by_slot, found = self._slots.by_slot, dict(arrays)
+        if self._slots.may_lack:
+            raise InputError("--slots =FEED is not for an .npz.", "Save an array for every feed.")
+        for key, array in arrays.items():
+            slot, suffix, level = key.partition(LOD_SUFFIX)
+            if slot in by_slot:
+                found[by_slot[slot] + suffix + level] = array
+        for feed, own in self._slots.merged.items():
+            if lacking := [slot for slot in own if slot not in arrays]:
+                raise self._slots.no_part(self.path, lacking[0])
+            try:
+                found[feed] = np.column_stack([arrays[slot] for slot in own])
+            except ValueError as error:
+                cause = f"{self.path} has arrays of different shapes for {feed}."
+                raise InputError(cause, "Give each a row for every sample.") from error
+        return found
 
     def _is_whole(self, tensor: Array | Lod, feed: Value) -> bool:
         """Whether this is no column of samples but one tensor for every step, such as a rate."""
@@ -66,16 +93,47 @@ class NpzReader:
         return not feed.shape or (tensor.shape == feed.shape and feed.shape[0] != self._batch_size)
 
 
-def _taken(samples: Samples, first: int, rows: Array, faults: Faults) -> Samples:
-    return samples.take(first + rows)
+def _checksum(samples: Samples) -> int:
+    return zlib.crc32(b"".join(column.values.tobytes() for column in samples.columns.values()))
 
 
-def checked_rows(origin: str, given: Mapping[str, Any], schema: Schema) -> Feeds:
+def _label_faults(samples: Samples, schema: Schema) -> Faults:
+    faults = Faults()
+    for name in sorted(schema.labels.keys() & samples.columns.keys()):
+        column, label = samples.columns[name], schema.labels[name]
+        places = np.argwhere(~label.takes(column.values) | (column.values == _NO_LABEL))
+        rows = places[:, 0]
+        for offsets in reversed(column.levels):
+            rows = np.searchsorted(offsets, rows, "right") - 1
+        causes = [_label_cause(name, column.values[tuple(place)], schema) for place in places]
+        faults.add(rows, causes.__getitem__)
+    return faults
+
+
+def _label_cause(name: str, value: float, schema: Schema) -> str:
+    if np.isnan(value) or value == _NO_LABEL:
+        return f"it has no value for {name}"
+    return f"{name} has {value:g}, {schema.labels[name].problem()}"
+
+
+def checked_batch(origin: str, given: Mapping[str, Any], schema: Schema) -> Feeds:
+    """A generator's. One with NaN is left to the trainer, which skips it."""
+    feeds = _checked_rows(origin, given, schema)
+    for name in sorted(schema.labels.keys() & feeds.keys()):
+        values = values_of(feeds[name])
+        if len(wrong := values[~schema.labels[name].takes(values) & np.isfinite(values)]):
+            cause = f"in a batch of {origin}, {_label_cause(name, wrong[0], schema)}."
+            raise InputError(cause, "Change the labels, or leave such samples out.")
+    return feeds
+
+
+def _checked_rows(origin: str, given: Mapping[str, Any], schema: Schema) -> Feeds:
     """Any number of rows for each feed."""
     arrays = {str(key): held for key, held in given.items()}
     lacking = schema.optional.keys() - arrays.keys()
     wanted = {feed.name: _column_of(feed) for feed in schema.feeds if feed.name not in lacking}
-    arrays |= {n: _array(origin, arrays[n], feed) for n, feed in wanted.items() if n in arrays}
+    for name in wanted.keys() & arrays.keys():
+        arrays[name] = _array(origin, arrays[name], wanted[name], name in schema.labels)
     columns, limits = checked_feeds(origin, arrays, list(wanted.values())), schema.limits
     for name in sorted(limits.keys() & columns.keys()):
         ids = values_of(columns[name])
@@ -91,8 +149,8 @@ def _column_of(feed: Value) -> Value:
     return replace(feed, dtype=FP32 if feed.dtype in LOW else feed.dtype, shape=shape, lod_level=0)
 
 
-def _array(origin: str, held: Any, feed: Value) -> Array:
-    """Admits what people write for labels: lists, a flat column, flags, integers for floats."""
+def _array(origin: str, held: Any, feed: Value, is_label: bool) -> Array:
+    """Admits what people write for labels: lists, a flat column, flags, 1 for 1.0 or back."""
     try:
         array = np.asarray(held)
     except ValueError as error:
@@ -101,6 +159,12 @@ def _array(origin: str, held: Any, feed: Value) -> Array:
         array = array[..., None]
     if array.dtype.kind in ("biu" if feed.is_float else "b"):
         array = array.astype(numpy_dtype(str(feed.dtype)))
+    if array.dtype.kind == "f" and not feed.is_float:
+        # Past its mantissa, a float may be a key that has lost its last digits.
+        is_exact = (array == np.floor(array)) & (abs(array) <= 2 ** np.finfo(array.dtype).nmant)
+        if (is_exact | (np.isnan(array) & is_label)).all():
+            whole = np.where(is_exact, array, 0).astype(np.int64)
+            array = np.where(is_exact, whole, _NO_LABEL)
     if array.dtype == np.uint64 and feed.dtype == "int64":
         array = array.view(np.int64)  # keys from 2^63 up wrap around, as they do in text
     return array

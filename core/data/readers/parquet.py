@@ -1,8 +1,9 @@
 """Parquet, with a column of numbers, or of lists of them, for each feed."""
 
-from collections.abc import Iterator, Sequence
+import zlib
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,43 +12,79 @@ import pyarrow.parquet as pq
 
 from ...errors import InputError
 from ...formats.tensors import Array
-from ..samples import Samples
-from ..schema import Schema
-from . import Faults, SampleBlock
+from ..ranges import Ranges
+from ..samples import offsets_of
+from ..slot_map import SlotMap
+from . import BLOCK_BYTES, PROBED_ROWS, Block, DataFile, Faults
 from .columns import Header
 
 ROW_VALUES = 2**22
 
 _BUFFER_BYTES = 2**16
 _VALUE_BYTES = 4
+# Later rows are not probed, since it would take decoding the file to get at them.
+_MOST_PROBED_ROWS = 256
 
 
-class ParquetReader:
-    def __init__(self, path: Path, schema: Schema, slots: Sequence[str]) -> None:
-        self._schema, self._slots = schema, slots
+class ParquetFile(DataFile):
+    is_seekable = False
+
+    def __init__(self, path: Path, slots: SlotMap) -> None:
+        self.path = path
         with _opened(path) as file:
-            self.warnings = Header(path, file.schema_arrow.names, schema, slots).warnings
-
-    def blocks(self, path: Path, size: int) -> Iterator[SampleBlock]:
-        with _opened(path) as file:
-            names, first = file.schema_arrow.names, 1
-            header = Header(path, names, self._schema, self._slots)
-            wanted = list(dict.fromkeys(names[place] for place in header.used))
-            if len(wanted) < len(header.used):
+            names = file.schema_arrow.names
+            self._header, repeats = Header(path, names, slots), Counter(names)
+            self._names = {place: names[place] for place in self._header.used}
+            if any(repeats[name] > 1 for name in self._names.values()):
                 raise InputError(f"{path} has two columns of one name.", "Rename one of them.")
-            for group in range(file.num_row_groups):
-                rows = size // (_VALUE_BYTES * _row_values(path, file, group))
-                for table in file.iter_batches(rows + 1, [group], wanted, use_threads=False):
-                    table.validate(full=True)
-                    numbers = np.arange(first, first + len(table))
-                    first += len(table)
-                    yield SampleBlock(path, "row", numbers, partial(_parsed, header, names, table))
+            groups = range(file.num_row_groups)
+            self._row_bytes = [_VALUE_BYTES * _row_values(path, file, group) for group in groups]
+            counts = np.array([file.metadata.row_group(g).num_rows for g in groups], np.int64)
+            if (counts < 0).any():
+                raise pa.ArrowInvalid("a row group has fewer than no rows")
+            self._firsts = offsets_of(counts)
+            self.rows, self.size = int(self._firsts[-1]), int(counts @ self._row_bytes)
+            self.segments = np.unique(self._firsts)[:-1]
+            self.probes = self._probed(file) if self.rows else ()
 
+    def _probed(self, file: pq.ParquetFile) -> tuple[int, ...]:
+        count = min(BLOCK_BYTES // max(self._row_bytes) + 1, _MOST_PROBED_ROWS)
+        wanted = list(self._names.values())
+        for head in file.iter_batches(count, columns=wanted, use_threads=False):
+            head.validate(full=True)
+            rows = (head.slice(row, 1) for row in PROBED_ROWS if row < len(head))
+            return tuple(zlib.crc32(repr(row.to_pydict()).encode()) for row in rows)
+        return ()
 
-def _parsed(
-    header: Header, names: list[str], table: pa.RecordBatch, rows: Array, faults: Faults
-) -> Samples:
-    return header.samples(lambda place: table[names[place]].take(rows), len(rows), faults)
+    def blocks(self, rows: Ranges) -> Iterator[Block]:
+        with _opened(self.path) as file:
+            if file.num_row_groups != len(self._row_bytes):
+                raise self.changed()
+            for group in rows.parts_touched(self._firsts).tolist():
+                yield from self._group_blocks(file, group, rows)
+
+    def _group_blocks(self, file: pq.ParquetFile, group: int, rows: Ranges) -> Iterator[Block]:
+        first, end = self._firsts[group : group + 2].tolist()
+        end = first + int(rows.within(first, end).stops[-1])
+        size, wanted = BLOCK_BYTES // self._row_bytes[group] + 1, list(self._names.values())
+        for table in file.iter_batches(size, [group], wanted, use_threads=False):
+            table.validate(full=True)
+            if len(own := rows.within(first, min(first + len(table), end)).numbers()):
+                yield self._block(table, own, first)
+            if (first := first + len(table)) >= end:
+                return
+        raise pa.ArrowInvalid("it has fewer rows than it says")
+
+    def _block(self, table: pa.RecordBatch, rows: Array, first: int) -> Block:
+        def cells(place: int) -> pa.Array:
+            return table[self._names[place]].slice(rows[0], count)
+
+        # Rows are chosen once they are numbers, since pyarrow cannot take from every type.
+        count, faults = int(rows[-1] - rows[0]) + 1, Faults()
+        samples = self._header.samples(cells, count, faults)
+        numbers = first + rows[0] + np.arange(count)
+        block = Block(numbers, samples, faults.located(self.path, "row", numbers + 1))
+        return block if count == len(rows) else block.take(rows - rows[0])
 
 
 def _row_values(path: Path, file: pq.ParquetFile, number: int) -> int:
@@ -67,6 +104,6 @@ def _opened(path: Path) -> Iterator[pq.ParquetFile]:
     try:
         with pq.ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
             yield file
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+    except (pa.ArrowException, OSError, UnicodeDecodeError, OverflowError) as error:
         cause = f"{path} is not a valid Parquet file: {' '.join(str(error).split()).rstrip('.')}."
         raise InputError(cause, "Copy it again, or name its format with --data-format.") from error

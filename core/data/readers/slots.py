@@ -1,20 +1,28 @@
 """`slot:value` and `value:slot`: any order, with repeats, and slots that are missing or unknown."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ...errors import InputError, listed
 from ...formats.tensors import Array
+from ..data_files import partition_values
 from ..samples import Samples
-from ..schema import Schema, absence_warnings, feeds_by_slot
-from . import Faults, SampleBlock
+from ..slot_map import SlotMap
+from . import BLOCK_BYTES, Faults
 from .lines import Lines, Words, as_numpy, read_lines
-from .values import samples_of
+from .text import LineParser, TextFile
+from .values import Slots
 
 _COLON = ord(":")
+# A slot is common if this share of some files' lines have it.
+_COMMON_SHARE = 0.1
+# A file lacks a common slot by chance only if it should have had it on fewer lines than this.
+_CHANCE_LINES = 10
 
 
 class Pairs:
@@ -45,32 +53,118 @@ class Pairs:
         return np.arange(self._value, len(self.pieces), 4)
 
 
-class SlotsReader:
-    def __init__(
-        self, path: Path, head: Lines, schema: Schema, slots: Sequence[str], is_reversed: bool
-    ) -> None:
-        by_slot = feeds_by_slot(slots, schema)
-        self._fields, self._is_reversed = schema.fields(), is_reversed
-        self._slots = pa.array(list(by_slot), pa.large_string())
-        self._places = schema.places([*by_slot.values(), None])
-        pairs = Pairs(head.texts, is_reversed)
-        seen = pairs.names().filter(pa.array(pairs.has_colon)).unique().to_pylist()
-        filled = {by_slot[name] for name in seen if name in by_slot}
-        self.warnings = absence_warnings(str(path), seen, filled, schema)
+class SlotsParser(LineParser):
+    def __init__(self, path: Path, head: Lines, slots: SlotMap, is_reversed: bool) -> None:
+        self._is_reversed = is_reversed
+        self._names = pa.array(list(slots.by_slot), pa.large_string())
+        fields = {name: place for place, name in enumerate(slots.schema.names)}
+        self._slots = Slots(slots.schema.fields(), [fields[n] for n in slots.by_slot.values()])
+        self._numbers = self._slots.numbered([*range(len(self._names)), None])
+        counts = self.lines_by_slot(head)
+        self._partitions = {
+            slot: value
+            for slot, value in partition_values(path).items()
+            if slot in slots.by_slot and slot not in counts
+        }
+        # The share of the file's first lines that have each slot.
+        self.shares = {slot: count / len(head.numbers) for slot, count in counts.items()}
+        self.shares |= dict.fromkeys(self._partitions, 1.0)
+        self._partitions = {slot: value for slot, value in self._partitions.items() if value}
 
-    def blocks(self, path: Path, size: int) -> Iterator[SampleBlock]:
-        return (lines.block(path, self._parse) for lines in read_lines(path, size))
+    def lines_by_slot(self, lines: Lines) -> dict[str, int]:
+        """About how many of the lines have each slot."""
+        pairs = Pairs(lines.texts, self._is_reversed)
+        found = pairs.names().filter(pa.array(pairs.has_colon)).value_counts().to_pylist()
+        return {slot["values"]: min(slot["counts"], len(lines.numbers)) for slot in found}
 
-    def _parse(self, lines: pa.Array, faults: Faults) -> Samples:
+    def parse(self, lines: pa.Array, faults: Faults) -> Samples:
+        form = "{1}:{0}" if self._is_reversed else "{0}:{1}"
+        if self._partitions:
+            added = " ".join(form.format(*pair) for pair in self._partitions.items())
+            lines = pc.binary_replace_slice(lines, 0, 0, f"{added} ")
         pairs = Pairs(lines, self._is_reversed)
         rows = np.repeat(np.arange(len(lines)), np.diff(pairs.words.firsts))
-        form = "value:slot" if self._is_reversed else "slot:value"
-        bare = np.flatnonzero(~pairs.has_colon)
-        faults.add(rows[bare], lambda n: f"{pairs.words.shown(bare[n])} is not {form}")
-        known = pc.index_in(pairs.names(), self._slots).fill_null(len(self._slots))
-        places, fields = self._places[as_numpy(known)], len(self._fields)
-        cells = places.astype(np.int64) * len(lines) + rows
-        counts = np.bincount(cells, minlength=(fields + 1) * len(lines)).reshape(fields + 1, -1)
-        strange = np.flatnonzero(counts[:fields].sum(axis=0) == 0)
-        faults.add(strange, lambda _: "it has none of the program's slots")
-        return samples_of(self._fields, pairs.pieces, pairs.values(), places, counts, faults)
+        bare, wanted = np.flatnonzero(~pairs.has_colon), form.format("slot", "value")
+        faults.add(rows[bare], lambda n: f"{pairs.words.shown(bare[n])} is not {wanted}")
+        count = len(self._names)
+        slots = self._numbers[as_numpy(pc.index_in(pairs.names(), self._names).fill_null(count))]
+        cells = slots.astype(np.int64) * len(lines) + rows
+        counts = np.bincount(cells, minlength=(count + 1) * len(lines)).reshape(count + 1, -1)
+        unrelated = np.flatnonzero(counts[:count].sum(axis=0) == len(self._partitions))
+        faults.add(unrelated, lambda _: "it has none of the program's slots")
+        return self._slots.samples(pairs.pieces, pairs.values(), slots, counts, faults)
+
+
+class SlotsFile(TextFile):
+    def __init__(self, path: Path, head: Lines, slots: SlotMap, is_reversed: bool) -> None:
+        self._slots_parser = parser = SlotsParser(path, head, slots, is_reversed)
+        super().__init__(path, parser)
+        self.shares = parser.shares
+
+    @cached_property
+    def all_slots(self) -> set[str]:
+        """Reads the whole file, so it is asked only before the file would be refused."""
+        blocks = map(self._slots_parser.lines_by_slot, read_lines(self.path, BLOCK_BYTES))
+        return set(self.shares).union(*blocks)
+
+
+def check_slots(files: Sequence[SlotsFile], slots: SlotMap) -> list[str]:
+    """Refuses a file that lacks a slot, unless that slot may just be rare. Returns warnings."""
+    shares: dict[str, list[float]] = {}
+    for file in files:
+        for slot, share in file.shares.items():
+            shares.setdefault(slot, []).append(share)
+    absent = _absent_feeds(files, slots, shares)
+    needed = set(slots.needed)
+    expected = {
+        slot: sum(own) / len(own)
+        for slot, own in shares.items()
+        if slots.by_slot.get(slot) in needed
+    }
+    for file in files:
+        # A name that only this file has suggests that a slot was renamed.
+        has_own_name = any(len(shares[s]) < len(files) for s in file.shares.keys() - slots.by_slot)
+        for slot in (slot for slot in expected if slot not in file.shares):
+            is_common = expected[slot] >= _COMMON_SHARE
+            is_missed = is_common and (has_own_name or expected[slot] * file.rows >= _CHANCE_LINES)
+            if is_missed and slot not in file.all_slots:
+                raise _unlike_others(file, slot, slots, files)
+    return [f"the data begins without {listed(absent)}, which read as missing"] if absent else []
+
+
+def _absent_feeds(
+    files: Sequence[SlotsFile], slots: SlotMap, shares: Mapping[str, Sequence[float]]
+) -> list[str]:
+    """The feeds of ids that no file begins with. Any other that is absent is misnamed."""
+    schema, by_slot = slots.schema, slots.by_slot
+    filled = {by_slot[slot] for slot in shares if slot in by_slot}
+    absent = [name for name in slots.needed if name not in filled]
+    ids = {f.name for f in schema.feeds if not f.is_float and f.name not in schema.labels}
+    common_unread = [s for s, own in shares.items() if s not in by_slot and max(own) > 0.5]
+    is_renamed = len(absent) <= len(common_unread) and sum(f.rows for f in files) >= 100
+    may_be_rare = ids if ids & filled and not is_renamed else set()
+    # Of several slots that fill one feed side by side, none is rare.
+    fixed = {field.name for field in schema.fields() if not field.is_ragged} - ids
+    merged = slots.merged.keys() & fixed
+    parts = {s: f for s, f in by_slot.items() if f in merged - slots.may_lack and s not in shares}
+    doubted = [name for name in absent if name not in may_be_rare]
+    if doubted or parts:
+        later = set[str]().union(*(file.all_slots for file in files))
+        filled |= {by_slot[slot] for slot in later if slot in by_slot}
+        if doubted := [name for name in doubted if name not in filled]:
+            raise slots.nothing_for(files[0].path, doubted, list(shares))
+        if lacking := [slot for slot in parts if slot not in later]:
+            raise slots.no_part(files[0].path, lacking[0])
+    return [name for name in absent if name not in filled]
+
+
+def _unlike_others(
+    file: SlotsFile, slot: str, slots: SlotMap, files: Sequence[SlotsFile]
+) -> InputError:
+    other = next(other for other in files if slot in other.shares)
+    instead = [name for name in file.shares if name not in other.shares]
+    remedy = f"It has {listed(instead)} instead. " if instead else ""
+    remedy += "Give every file the same slots, or leave this one out of --data."
+    if (feed := slots.by_slot[slot]) not in slots.schema.labels:
+        remedy += f" If {slot} is meant to be missing, give --slots ={feed}."
+    return InputError(f"{file.path} has no slot {slot}, which {other.path} has.", remedy)

@@ -16,33 +16,51 @@ from .lines import as_numpy, buffers_of, quoted
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 
 _WHOLE = r"^(?P<sign>[+-]?)0*(?P<digits>\d{1,20})(?:\.0*)?$"
+_SCIENTIFIC = r"^[+-]?\d\.?(?P<fraction>\d*)[eE]\+?(?P<power>\d{1,2})$"
 _HEX = r"^0[xX][0-9a-fA-F]{1,16}$"
 _MINUS = ord("-")
 
+# What one slot or column holds: values, as text or as numbers, and how many each row has.
+Part = tuple[pa.Array, Array]
 
-def samples_of(
-    fields: Sequence[Field],
-    texts: pa.Array,
-    words: Array,
-    places: Array,
-    counts: Array,
-    faults: Faults,
-) -> Samples:
-    """`texts[words[n]]` belongs to `fields[places[n]]`, or to none. `counts` is fields by rows.
 
-    Text is converted in the order of the file: slot by slot, it would miss the cache.
-    """
-    columns = {}
-    for is_float in (False, True):
-        is_chosen = [field.is_float == is_float for field in fields]
-        chosen = np.flatnonzero(np.array([*is_chosen, False]).take(places))
-        values = _converted(texts.take(words.take(chosen)), is_float)
-        values, start = values.take(np.argsort(places.take(chosen), kind="stable")), 0
-        for place in np.flatnonzero(is_chosen).tolist():
-            field, stop = fields[place], start + counts[place].sum()
-            columns[field.name] = column_of(field, [(values[start:stop], counts[place])], faults)
-            start = stop
-    return Samples({field.name: columns[field.name] for field in fields}, {})
+class Slots:
+    """Where the values of a line go. Each of `owners` is a slot, by the place of its field."""
+
+    def __init__(self, fields: Sequence[Field], owners: Sequence[int]) -> None:
+        self._fields, self._owners = fields, owners
+
+    def numbered(self, slots: Sequence[int | None]) -> Array:
+        """Slots in the dtype that sorts fastest. One that is skipped comes behind the last."""
+        skipped = len(self._owners)
+        return np.array([skipped if s is None else s for s in slots], np.min_scalar_type(skipped))
+
+    def samples(
+        self, texts: pa.Array, words: Array, slots: Array, counts: Array, faults: Faults
+    ) -> Samples:
+        """`texts[words[n]]` belongs to the slot `slots[n]`. `counts` is slots by rows.
+
+        Text is converted in the order of the file: slot by slot, it would miss the cache.
+        """
+        parts: list[list[Part]] = [[] for _ in self._fields]
+        for is_float in (False, True):
+            is_chosen = [self._fields[owner].is_float == is_float for owner in self._owners]
+            chosen = np.flatnonzero(np.array([*is_chosen, False]).take(slots))
+            values = _converted(texts.take(words.take(chosen)), is_float)
+            values, start = values.take(np.argsort(slots.take(chosen), kind="stable")), 0
+            for slot in np.flatnonzero(is_chosen).tolist():
+                stop = start + counts[slot].sum()
+                parts[self._owners[slot]].append((values[start:stop], counts[slot]))
+                start = stop
+        columns = {
+            field.name: column_of(field, own or [no_values(counts.shape[1])], faults)
+            for field, own in zip(self._fields, parts, strict=True)
+        }
+        return Samples(columns, {})
+
+
+def no_values(rows: int) -> Part:
+    return pa.array([], pa.int64()), np.zeros(rows, np.int64)
 
 
 def _converted(texts: pa.Array, is_float: bool) -> pa.Array:
@@ -55,8 +73,12 @@ def _converted(texts: pa.Array, is_float: bool) -> pa.Array:
         return texts
 
 
-def column_of(field: Field, parts: Sequence[tuple[pa.Array, Array]], faults: Faults) -> FeedColumn:
-    """Each part is some values, as text or as numbers, and how many of them each row has."""
+def column_of(field: Field, parts: Sequence[Part], faults: Faults) -> FeedColumn:
+    """Each row takes its values from the parts in their order."""
+    if field.label:
+        is_given = np.array([counts > 0 for _, counts in parts])
+        lacking = np.flatnonzero(~(is_given.any(0) if field.is_ragged else is_given.all(0)))
+        faults.add(lacking, lambda _: f"it has no value for {field.name}")
     found = [(_checked(field, given, counts, faults), counts) for given, counts in parts]
     values, counts = found[0] if len(found) == 1 else _side_by_side(field, found)
     width = field.width
@@ -69,18 +91,27 @@ def column_of(field: Field, parts: Sequence[tuple[pa.Array, Array]], faults: Fau
         )
         values, counts = _filled(field, values[np.repeat(fits, counts)], counts * fits, width)
     levels = (offsets_of(counts // width),) if field.is_ragged else ()
-    return FeedColumn(values.reshape(-1, *field.shape), levels, field.is_padded)
+    padding = field.default if field.is_padded else None
+    return FeedColumn(values.reshape(-1, *field.shape), levels, padding)
 
 
-def _filled(field: Field, values: Array, counts: Array, width: int) -> tuple[Array, Array]:
-    """Gives each row that has no value `width` zeros."""
-    places = np.repeat(offsets_of(counts)[:-1][counts == 0], width)
-    return np.insert(values, places, field.default), np.where(counts, counts, width)
+def _filled(
+    field: Field, values: Array, counts: Array, width: int, among: Array | bool = True
+) -> tuple[Array, Array]:
+    """Gives each row that has no value its default, `width` times."""
+    is_empty = (counts == 0) & among
+    places = np.repeat(offsets_of(counts)[:-1][is_empty], width)
+    return np.insert(values, places, field.default), np.where(is_empty, width, counts)
 
 
 def _side_by_side(field: Field, parts: list[tuple[Array, Array]]) -> tuple[Array, Array]:
-    if not field.is_ragged:
-        parts = [part if part[1].all() else _filled(field, *part, 1) for part in parts]
+    if not field.is_ragged and field.width % len(parts) == 0:
+        # A part that is missing keeps its place, so that the others stay in theirs.
+        width = field.width // len(parts)
+        parts = [part if part[1].all() else _filled(field, *part, width) for part in parts]
+    elif not field.is_ragged:
+        is_begun = np.any([counts for _, counts in parts], axis=0)
+        parts = [_filled(field, values, counts, 1, is_begun) for values, counts in parts]
     counts = np.sum([counts for _, counts in parts], axis=0)
     if all((each == 1).all() for _, each in parts):
         return np.stack([values for values, _ in parts], axis=1).ravel(), counts
@@ -100,15 +131,17 @@ def _checked(field: Field, given: pa.Array, counts: Array, faults: Faults) -> Ar
         with np.errstate(over="ignore"):
             values = _floats(given).astype(dtype)
         refuse(np.isfinite(values), "which is no finite number")
-        return values
-    values, valid = whole_numbers(given)
-    if field.is_key and not valid.all():
-        values[~valid] = [_word_key(word) for word in given.filter(pa.array(~valid)).to_pylist()]
-        return values
-    refuse(valid, "which is no whole number of 64 bits")
+    else:
+        values, valid = whole_numbers(given)
+        if field.is_key and not valid.all():
+            values[~valid] = [_word_key(w) for w in given.filter(pa.array(~valid)).to_pylist()]
+        else:
+            refuse(valid, "which is no whole number of 64 bits")
+    if field.label:
+        refuse(field.label.takes(values), field.label.problem())
     if field.limit is not None:
         refuse(values.view(np.uint64) < field.limit, f"for a table of {field.limit:,} rows")
-    if dtype != np.int64:
+    if dtype != values.dtype:
         refuse(values.astype(dtype) == values, f"which {dtype} cannot hold")
     return values.astype(dtype, copy=False)
 
@@ -122,8 +155,15 @@ def _floats(given: pa.Array) -> Array:
     try:
         numbers = given.cast(pa.float64(), safe=False)
     except pa.ArrowInvalid:
+        given = _without_flags(given)
         numbers = pc.if_else(pc.match_substring_regex(given, NUMBER), given, None).cast("float64")
     return as_numpy(numbers)
+
+
+def _without_flags(texts: pa.Array) -> pa.Array:
+    """Reads True and False, as pandas and spreadsheets write them, as 1 and 0."""
+    flags = pc.index_in(pc.ascii_lower(texts), pa.array(["false", "true"], pa.large_string()))
+    return pc.coalesce(flags.cast(pa.large_string()), texts)
 
 
 def whole_numbers(given: pa.Array) -> tuple[Array, Array]:
@@ -141,6 +181,7 @@ def whole_numbers(given: pa.Array) -> tuple[Array, Array]:
 
 def _carefully(texts: pa.Array) -> tuple[Array, Array]:
     """For text with a fault in it, or with forms such as 1.0 and +1, or both kinds of key."""
+    texts = _without_flags(texts)
     match = pc.extract_regex(texts, _WHOLE)
     is_negative = as_numpy(pc.equal(match.field("sign"), "-"))
     largest = pa.array(np.where(is_negative, f"{2**63:020}", f"{2**64 - 1}")).cast("large_string")
@@ -148,4 +189,12 @@ def _carefully(texts: pa.Array) -> tuple[Array, Array]:
     digits = pc.if_else(pc.and_(match.is_valid(), fits), match.field("digits"), None)
     digits = pc.if_else(pc.match_substring_regex(texts, _HEX), texts, digits)
     values = as_numpy(digits.cast("uint64").fill_null(0)).view(np.int64)
-    return np.where(is_negative, -values, values), as_numpy(digits.is_valid())
+    values, valid = np.where(is_negative, -values, values), as_numpy(digits.is_valid())
+    if not valid.all():
+        # NumPy writes 3 as 3.000000000000000000e+00. A spreadsheet's 1.23457E+11 has lost digits.
+        parts = pc.extract_regex(texts, _SCIENTIFIC)
+        exponents = as_numpy(pc.if_else(parts.is_valid(), parts.field("power"), "99").cast("int64"))
+        is_exact = exponents <= np.minimum(as_numpy(pc.binary_length(parts.field("fraction"))), 15)
+        numbers, is_whole = whole_numbers(pc.if_else(is_exact, texts, "0.5").cast("float64"))
+        values, valid = np.where(is_whole, numbers, values), valid | is_whole
+    return values, valid

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ...checkpoint.init_files import read_inits
 from ...data.batches import needed_feeds
-from ...data.position import Mark
+from ...data.position import Cursor
 from ...errors import InputError, RunError
 from ...execution.session import load_paddle
 from ...execution.stopping import stop_request
@@ -121,7 +121,7 @@ class FleetStrategy:
     ) -> None:
         self._job, self._split, self._options = job, split, options
         self._role, self._group = role, group
-        self._marks: list[Mark] = []
+        self._cursors: list[Cursor] = []
         self.roles = FleetRoles(group, job.trainers[0], is_read_twice=bool(options.eval_data))
         _require_servers()
         if role:
@@ -145,13 +145,13 @@ class FleetStrategy:
                 yield [news._replace(rank=self._job.trainers.index(name))]
                 continue
             running.remove(name)
-            if isinstance(news, Mark):
-                self._marks.append(news)
+            if isinstance(news, Cursor):
+                self._cursors.append(news)
 
     def settle(self) -> None:
         """Each trainer has merged its own copy before it reports its end."""
 
-    def evaluate(self, data: Batches) -> Iterator[Step | Mark]:
+    def evaluate(self, data: Batches) -> Iterator[Step | Cursor]:
         """Only at the end, and in this process."""
         main = joined_main(self._split)
         loss = next(value for value in main.values() if value.name == self._split.plan.loss)
@@ -159,10 +159,10 @@ class FleetStrategy:
         evaluator.session.update(self.roles.parameters())
         batches = data.batches(0, 1, 0, None)
         yield from (evaluator.step(0, batch) for batch in batches)
-        yield batches.mark
+        yield batches.cursor
 
-    def marks(self) -> list[Mark]:
-        return self._marks
+    def cursors(self) -> list[Cursor]:
+        return self._cursors
 
     def summary(self) -> Summary:
         notes = []

@@ -66,7 +66,7 @@ class FleetTrainer:
         batches = self._workload.batches(rank, plan.trainers)
         for step in modes[plan.mode](self._screened(batches)):
             tell(step)
-        tell(batches.mark)
+        tell(batches.cursor)
         self._leave(watch, tell)
 
     def _screened(self, batches: Iterator[Batch]) -> Iterator[Batch]:

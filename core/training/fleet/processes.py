@@ -11,7 +11,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from typing import NamedTuple
 
-from ...data.position import Mark
+from ...data.position import Cursor
 from ...errors import AmpifyError, RunError
 from ...execution.child import die_with_parent
 from ...execution.failures import SEE_LOG, as_ampify_error, death, log_tail
@@ -25,7 +25,7 @@ class Saved(NamedTuple):
 
 
 # What a role tells its launcher. None ends a stretch of its work: joining, stepping or saving.
-News = Step | Mark | Saved | None
+News = Step | Cursor | Saved | None
 Tell = Callable[[News | AmpifyError], None]
 Work = Callable[[Tell], None]
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 from os.path import lexists
 
 from ...analysis.scoring import Scoring
-from ...data.batches import is_generator
+from ...data.batches import generator_of
 from ...data.data_files import find_data_files
-from ...data.own_files import CLIENT
-from ...data.position import Mark
+from ...data.position import Cursor
 from ...data.readers.detection import binary_format
+from ...data.sources import CLIENT
 from ...errors import InputError
 from ...progress import Advance
 from ...report.units import counted
@@ -41,11 +41,11 @@ class EvalData:
     def __init__(self, job: Job, options: TrainOptions) -> None:
         names = options.eval_data or ()
         reading = replace(options, epochs=1, shuffle=False)
-        if is_generator(names):
+        if generator_of(names):
             reading = replace(reading, data_format=None, slots=(), max_bad_lines=0)
         elif options.data_format in ("npz", "parquet") or _is_binary(names):
             reading = replace(reading, data_format=None)  # it is the training data's
-        self._data = job.open_data(names, options.batch_size, reading)
+        self._data = job.open_data(names, options.batch_size, reading).held_out()
         scorings = ScoreFetcher(job.main, options.score_names).scorings
         self._names = [_task_name(scoring) for scoring in scorings]
         self._is_binary = bool(self._names)
@@ -58,17 +58,17 @@ class EvalData:
         return any(result["step"] == step for result in self.results[-1:])
 
     def evaluate(self, strategy: Strategy, step: int, advance: Advance) -> Evaluation:
-        aucs, marks = [Auc() for _ in self._names], []
+        aucs, cursors = [Auc() for _ in self._names], []
         loss, samples = 0.0, 0
         for news in strategy.evaluate(self._data):
-            if isinstance(news, Mark):
-                marks.append(news)
+            if isinstance(news, Cursor):
+                cursors.append(news)
                 continue
             loss, samples = loss + news.loss * news.samples, samples + news.samples
             for auc, scores in zip(aucs, news.scores, strict=True):
                 auc.add(scores)
             advance(0, status=counted(samples, "held-out sample"))
-        bad_lines = self._data.bad_lines(marks)
+        bad_lines = self._data.bad_lines(cursors)
         if not samples:
             raise InputError("--eval-data gave no batch.", "Check it, and --batch-size.")
         self._is_binary = self._is_binary and aucs[0].is_binary

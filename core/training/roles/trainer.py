@@ -16,7 +16,7 @@ import numpy as np
 from ...checkpoint.loading import Checkpoint
 from ...checkpoint.pieces import write_pieces
 from ...data.batches import Batch
-from ...data.position import Mark, Reading
+from ...data.position import Cursor, Reading
 from ...execution.emulation import Emulation, for_device
 from ...execution.failures import blaming_data
 from ...formats.tensors import Array, numpy_dtype
@@ -97,8 +97,8 @@ class Worker:
         # The job's step that it has reached, and how many of them it has run itself.
         self._step, self._steps_run = workload.first, 0
 
-    def mark(self) -> Mark:
-        return self._batches.mark
+    def cursor(self) -> Cursor:
+        return self._batches.cursor
 
     def effort(self) -> Effort:
         unit = 1 if sys.platform == "darwin" else 1024
@@ -147,7 +147,7 @@ class Trainer(Worker):
             self._state.session.keep_results(main.program)
         self._screen = Screen(*self._mains)
         self._batch: Batch | None = None
-        self._evaluation: Iterator[Step | Mark] = iter(())
+        self._evaluation: Iterator[Step | Cursor] = iter(())
 
     def compute(self, task: int, takes_batch: bool) -> Step | None:
         """Runs one task, on the next batch or the last. None once the batches have run out."""
@@ -185,8 +185,8 @@ class Trainer(Worker):
         batches = data.batches(self._rank, self._plan.trainers, 0, None)
         self._evaluation = self._scored(batches, own, self._held_out_reader())
 
-    def evaluate(self, seconds: float) -> Turn[Step | Mark]:
-        """Goes on with the evaluation, which ends with its mark."""
+    def evaluate(self, seconds: float) -> Turn[Step | Cursor]:
+        """Goes on with the evaluation, which ends with its cursor."""
         done, end = [], time.monotonic() + seconds
         for report in self._evaluation:
             done.append(report)
@@ -233,7 +233,7 @@ class Trainer(Worker):
         client = ServerClient(self._plan, self._servers, self._rank, Traffic())
         return lambda dtypes, ids: client.fetch(dtypes, ids, trains=False)
 
-    def _scored(self, batches: Reading, own: Tensors, read: Reader) -> Iterator[Step | Mark]:
+    def _scored(self, batches: Reading, own: Tensors, read: Reader) -> Iterator[Step | Cursor]:
         dtypes = {parameter.name: parameter.dtype for parameter in self._plan.parameters}
         for evaluator in self._evaluators:
             dense = [n for n in evaluator.stored if n in dtypes and n not in self._tables]
@@ -246,7 +246,7 @@ class Trainer(Worker):
                 evaluator.session.update(read({n: dtypes[n] for n in needs.ids}, needs.ids))
                 tasks.append(evaluator.step(self._rank, batch, needs.feeds))
             yield joined(tasks)
-        yield batches.mark
+        yield batches.cursor
 
     @cached_property
     def _evaluators(self) -> list[Evaluator]:

@@ -11,7 +11,7 @@ from ...checkpoint.pieces import Piece, Saved, write_pieces
 from ...checkpoint.saved_rows import rows_in_arrays
 from ...checkpoint.signature import StoredTensors
 from ...data.batches import id_limits, needed_feeds
-from ...data.position import Mark
+from ...data.position import Cursor
 from ...formats.tensors import Array
 from ...ir.dtypes import FP32, LOW
 from ...partition.embeddings import find_tables
@@ -110,13 +110,13 @@ class OneProcessStrategy:
     def settle(self) -> None:
         """Nothing waits between two runs."""
 
-    def evaluate(self, data: Batches) -> Iterator[Step | Mark]:
+    def evaluate(self, data: Batches) -> Iterator[Step | Cursor]:
         batches = data.batches(0, 1, 0, None)
         yield from self._trainer.evaluate(batches)
-        yield batches.mark
+        yield batches.cursor
 
-    def marks(self) -> list[Mark]:
-        return [self._batches.mark]
+    def cursors(self) -> list[Cursor]:
+        return [self._batches.cursor]
 
     def summary(self) -> Summary:
         assumed = "no startup program made the optimizer's state, so it began at its default"

@@ -11,7 +11,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from ...data.batches import Batch
-from ...data.position import Mark, Reading
+from ...data.position import Cursor, Reading
 from ...errors import AmpifyError
 from ...formats.arrays import Lod
 from ...formats.tensors import Array, numpy_dtype
@@ -76,15 +76,15 @@ class CachingTrainer(Trainer):
 
 class _ReadBatch(NamedTuple):
     batch: Batch
-    mark: Mark
+    cursor: Cursor
     needs: list[Needs]
 
 
 class Lookahead(Reading):
-    """Reads early. Its mark, and a fault in the data, still come with the batch that is due."""
+    """Reads early. Its cursor, and a fault in the data, still come with the batch that is due."""
 
     def __init__(self, batches: Reading, needs_of: Callable[[Batch], list[Needs]]) -> None:
-        super().__init__(batches.mark, self._handed_out())
+        super().__init__(batches.cursor, self._handed_out())
         self._batches, self._needs_of = batches, needs_of
         self._window: deque[_ReadBatch] = deque()
         self.taken = 0
@@ -93,24 +93,24 @@ class Lookahead(Reading):
         """Each task's needs for the batch that was handed out last, and for those that follow."""
         return [read.needs for read in self._window]
 
-    def _handed_out(self) -> Iterator[tuple[Batch | None, Mark]]:
+    def _handed_out(self) -> Iterator[tuple[Batch | None, Cursor]]:
         fault = None
         try:
             for batch in self._batches:
                 own = _copied(batch)  # a generator may fill the same arrays again
-                self._window.append(_ReadBatch(own, self._batches.mark, self._needs_of(own)))
+                self._window.append(_ReadBatch(own, self._batches.cursor, self._needs_of(own)))
                 yield from self._down_to(_STEPS_AHEAD)
         except AmpifyError as error:
             fault = error
         yield from self._down_to(0)
         if fault:
             raise fault
-        yield None, self._batches.mark
+        yield None, self._batches.cursor
 
-    def _down_to(self, count: int) -> Iterator[tuple[Batch, Mark]]:
+    def _down_to(self, count: int) -> Iterator[tuple[Batch, Cursor]]:
         while len(self._window) > count:
             self.taken += 1
-            yield self._window[0].batch, self._window[0].mark
+            yield self._window[0].batch, self._window[0].cursor
             self._window.popleft()
 
 

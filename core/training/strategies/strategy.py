@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Generic, Protocol, TypeVar
 
-from ...data.position import Mark
+from ...data.position import Cursor
 from ...partition.plan import TRAINER
 from ...partition.split import Split
 from ..hosts.host import Answer, Call, Handle, Host, ask_all
@@ -41,13 +41,13 @@ class Strategy(Protocol):
     def settle(self) -> None:
         """Merges what trainers keep to themselves between runs, before it is written anywhere."""
 
-    def evaluate(self, data: Batches) -> Iterator[Step | Mark]:
+    def evaluate(self, data: Batches) -> Iterator[Step | Cursor]:
         """Between runs, scores each batch of `data` in test mode, and changes nothing.
 
-        Each trainer ends with its mark.
+        Each trainer ends with its cursor.
         """
 
-    def marks(self) -> Sequence[Mark]:
+    def cursors(self) -> Sequence[Cursor]:
         """How far each trainer has read, after `run`."""
 
     def summary(self) -> Summary: ...
@@ -89,15 +89,15 @@ class OnServers:
     def settle(self) -> None:
         ask_all(self._host, self._trainers, Trainer.flush)
 
-    def evaluate(self, data: Batches) -> Iterator[Step | Mark]:
+    def evaluate(self, data: Batches) -> Iterator[Step | Cursor]:
         own, seconds = self.roles.worker_tensors(), self._host.turn_seconds
         ask_all(self._host, self._trainers, Trainer.begin_evaluation, data, own)
         return self._in_turns(
             lambda trainer: trainer.call(Trainer.evaluate, seconds), lambda: False
         )
 
-    def marks(self) -> list[Mark]:
-        return ask_all(self._host, self._trainers, Trainer.mark)
+    def cursors(self) -> list[Cursor]:
+        return ask_all(self._host, self._trainers, Trainer.cursor)
 
     def summary(self) -> Summary:
         return Summary(self.roles.details())

@@ -16,7 +16,7 @@ from ...checkpoint.hash_tables import load_rows
 from ...checkpoint.init_files import Init, read_inits
 from ...checkpoint.saved_rows import SavedRows
 from ...data.batches import Batch, BatchSource, open_data
-from ...data.position import Mark, Reading
+from ...data.position import Cursor, Reading
 from ...data.readers.detection import binary_format
 from ...data.reading_options import ReadingOptions
 from ...data.seeding import Shapes, index_limits, seeded_batches
@@ -101,7 +101,7 @@ class _SharedBatches:
     def batches(self, rank: int, trainers: int, start: int, steps: int | None) -> Reading:
         self.copy, stream = tee(self.copy)
         own = islice(stream, rank, None, trainers)
-        return Reading(Mark(), ((batch, Mark()) for batch in own))
+        return Reading(Cursor(), ((batch, Cursor()) for batch in own))
 
 
 def compare(

@@ -9,11 +9,11 @@ from ampify.core import CheckError, InputError
 from ampify.core.checkpoint.pieces import KeyedRows, Piece, write_pieces
 from ampify.core.checkpoint.records import StepRecord
 from ampify.core.checkpoint.run_folder import RunFolder
-from ampify.core.data.position import Deal, Mark, Position
+from ampify.core.data.position import Position
 
 from support.splitting import latest_checkpoint
 
-POSITION = Position("day", 1, (Deal(8, (Mark(samples=8),)),))
+POSITION = Position(earlier_files={"day": 1})
 
 
 def written(root, *roles, **options):
@@ -21,7 +21,7 @@ def written(root, *roles, **options):
         for number, pieces in enumerate(roles):
             write_pieces(folder / f"role-{number}.npz", pieces)
 
-    RunFolder(root).write(StepRecord(3, 3, data=POSITION), write, **options)
+    RunFolder(root).write(StepRecord(3, 3, data=POSITION.to_json()), write, **options)
     return latest_checkpoint(root)
 
 

@@ -20,7 +20,7 @@ def add(root, step, keep=1, **fields):
     def write(folder):
         write_pieces(folder / "trainer.npz", [Piece("w", np.full(2, step, float))])
 
-    record = RunFolder(root).write(StepRecord(3, step, data=Position(), **fields), write)
+    record = RunFolder(root).write(StepRecord(3, step, data=Position().to_json(), **fields), write)
     RunFolder(root).prune(keep)
     return root / record.folder
 

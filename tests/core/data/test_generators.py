@@ -17,7 +17,7 @@ from support.paths import SAMPLES
 def function_of(body, folder, arguments=""):
     text = f"import numpy as np\ndef feeds({arguments}):\n{textwrap.indent(body, '    ')}"
     (folder / "mine.py").write_text(text)
-    return UserFunction(folder / "mine.py", "feeds")
+    return UserFunction(str(folder / "mine.py"), "feeds")
 
 
 def spooled(function, folder):

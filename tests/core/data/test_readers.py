@@ -1,6 +1,7 @@
 import gzip
 import os
 import random
+from decimal import Decimal
 from itertools import pairwise
 
 import numpy as np
@@ -171,10 +172,98 @@ def test_multislot_lines_of_one_length_may_differ_in_their_counts(file):
         ("y\tI1\tI2\ttags\n1\t0.5\t0\t3,4\n", "y=label,I1..I2=dense"),
         ("LABEL,Tags,Dense 0,Dense 1\n1,3 4,0.5,0\n", ""),
         ("1,0.5,0,3 4\n", "label,dense,dense,tags"),
+        ("sep=;\nlabel;tags;dense_0;dense_1\nTrue;3,4;0,5;FALSE\n", ""),
+        ("sep=|\nlabel|tags|dense\n1|3 4|0.5 0\n", ""),
+        ("Clicks, by label,,\nMade: 12:30\n\nlabel,tags,dense\n1,3 4,0.5 0\n", ""),
+        ("label,tags,dense\n1.000e+00,3.0e+00 4,5.0e-01 0\n", ""),
+        ("at,label,tags,dense_0,dense_1\n12:30,1,3|4,0.5,0\n", ""),
     ],
 )
 def test_csv_as_people_write_it(text, slots, file):
     assert read(file(text), slots=slots) == [{"label": [1], "tags": [3, 4], "dense": [0.5, 0]}]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("label;tags;dense\n1;3;0,5 2\n1;3;0,5 2,5\n", "could be a decimal comma"),
+        ("label;tags;dense_0;dense_1\n1;3;1,250;2\n", "decimal comma and a thousands separator"),
+        ("label;tags;dense_0;dense_1\n1;3;1.250;0,5\n", "decimal comma and a thousands separator"),
+        ("label,tags,dense\n1,1.23457E+11,1 2\n", "no whole number"),
+    ],
+)
+def test_an_ambiguous_number_is_not_guessed(text, cause, file):
+    with pytest.raises(InputError, match=f"line 2: .*{cause}"):
+        read(file(text))
+
+
+def test_one_plain_decimal_comma_settles_those_of_its_file(file):
+    [sample] = read(file("label;tags;dense_0;dense_1\n1;3;1,250;0,5\n"))
+    assert sample["dense"] == [1.25, 0.5]
+
+
+def test_merged_slots_fill_their_feed_by_name(file):
+    path = file("label:1 tags:1 D2:2 D1:1\nD2:4 label:0 tags:1\n")
+    assert [sample["dense"] for sample in read(path, slots="D1..D2=dense")] == [[1, 2], [0, 4]]
+    with pytest.raises(InputError, match="has no D3, which --slots makes a part of dense"):
+        read(path, slots="D2..D3=dense")
+
+
+@pytest.mark.parametrize("format", ["slots", "slots-reversed", "csv", "parquet"])
+def test_a_hive_folder_gives_its_column(format, tmp_path):
+    for value in ("7", "__HIVE_DEFAULT_PARTITION__"):
+        path = tmp_path / "day=1" / f"tags={value}" / "part"
+        write_samples(path, [{"label": [1], "dense": [0.5, 2.0]}], format)
+    assert [sample["tags"] for sample in read(tmp_path)] == [[7], [0]]
+
+
+@pytest.mark.parametrize("format", ["slots", "csv", "parquet"])
+@pytest.mark.parametrize("name", ["label", "tags", "dense"])
+def test_a_later_file_is_held_to_the_same_slots(format, name, tmp_path):
+    write_samples(tmp_path / "a", SAMPLES, format)
+    renamed = [{"x" if slot == name else slot: v for slot, v in s.items()} for s in SAMPLES[:2]]
+    write_samples(tmp_path / "b", renamed, format)
+    with pytest.raises(InputError, match=f"b has no(thing for| slot) {name}.*\nIt has x"):
+        opened(tmp_path)
+    assert len(read(tmp_path, slots=f"={name}")) == len(SAMPLES) + 2
+
+
+def test_a_slot_that_every_file_calls_otherwise_is_refused(file):
+    with pytest.raises(InputError, match=r"nothing for tags.\nIt has tag"):
+        opened(file("label:1 tag:3 dense:1 dense:2\n" * 100))
+
+
+def test_a_slot_may_first_appear_late_in_a_file(tmp_path):
+    write_samples(tmp_path / "a", SAMPLES, "slots")
+    (tmp_path / "b").write_text("label:1 dense:1 dense:2\n" * 6000 + "label:1 tags:3\n")
+    assert opened(tmp_path).warnings == []
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_stray_file_is_refused_before_any_batch(format, tmp_path):
+    write_samples(tmp_path / "part", SAMPLES, format)
+    (tmp_path / "schema.pbtxt").write_text('feature {\n  name: "user"\n}\n')
+    with pytest.raises(InputError, match=r"schema\.pbtxt"):
+        opened(tmp_path, slots=ORDER)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.array(["3", None], pa.string_view()),
+        pa.array([b"3", None]),
+        pa.array([b"3", None], pa.binary(1)),
+        pa.array([[b"3"], []], pa.large_list(pa.large_binary())),
+        pa.array(np.float16([3, 0])),
+        pa.array([Decimal(3), Decimal(0)], pa.decimal128(20, 10)),
+        pa.array(["3", "0"]).dictionary_encode(),
+    ],
+    ids=lambda column: str(column.type),
+)
+def test_parquet_columns_of_any_numeric_or_text_type(column, tmp_path):
+    columns = {"label": [1, 1], "tags": column, "dense_0": column, "dense_1": [1, 1]}
+    pq.write_table(pa.table(columns), tmp_path / "part")
+    assert read(tmp_path) == [{"label": [1], "tags": [n], "dense": [n, 1]} for n in (3, 0)]
 
 
 @pytest.mark.parametrize("text", ["", " \n", "label,tags,dense\n"])
@@ -230,7 +319,7 @@ def test_a_bad_line_is_named_or_skipped(format, line, cause, file):
 
 
 def test_a_line_past_the_limit_is_refused(file, monkeypatch):
-    monkeypatch.setattr(lines, "LINE_CHARACTERS", 1000)
+    monkeypatch.setattr(lines, "LINE_BYTES", 1000)
     with pytest.raises(InputError, match="line 2: it is longer than 1,000"):
         read(file(gzip.compress(b"label:1\n" + b"x" * 10**6)))
 

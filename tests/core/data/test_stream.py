@@ -1,59 +1,33 @@
-import pickle
-import random
-import shutil
 import tracemalloc
-from itertools import islice
 
-import msgspec
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
-from ampify.core.data import sources, stream
-from ampify.core.data.batches import open_data
-from ampify.core.data.position import Position
+from ampify.core.data import epochs, schedule
+from ampify.core.data.readers import text
 from ampify.core.data.reading_options import ReadingOptions
+from ampify.core.data.schema import Schema
+from ampify.core.data.sources import Files
 from ampify.core.errors import InputError
 from ampify.core.ir.model import Cell, Value
 
-from support.data_files import FORMATS, write_samples
+from support.data_files import COUNT, FORMATS, ids, opened, uneven_files, write_samples
 
-ID = Value(Cell("id"), "int64", (-1, 1))
-COUNT = 230
-
-
-@pytest.fixture(autouse=True)
-def small_blocks(monkeypatch):
-    monkeypatch.setattr(stream, "_BLOCK_BYTES", 200)
-    monkeypatch.setattr(sources, "_BUFFER_VALUES", 1)
-    monkeypatch.setattr(sources, "_LEAST_BUFFER", 50)
-
-
-def uneven_files(folder, format="slots"):
-    for name, ids in {"p-1": range(3), "p-2.gz": range(3, 200), "p-10": range(200, COUNT)}.items():
-        if format == "npz":
-            np.savez(folder / f"{name}.npz", id=np.array(ids))
-        else:
-            write_samples(folder / name, [{"id": [n]} for n in ids], format)
-    return folder
-
-
-def opened(data, batch_size=8, feed=ID, **options):
-    source = open_data(str(data), [feed], batch_size, options=ReadingOptions(**options))
-    return pickle.loads(pickle.dumps(source))
-
-
-def ids(batches):
-    return [n for batch in batches for n in batch["id"].ravel().tolist()]
+pytestmark = pytest.mark.usefixtures("small_pieces")
 
 
 def test_folders_and_globs_leave_out_hidden_files_and_markers(tmp_path):
     uneven_files(tmp_path / "day")
     (tmp_path / "day" / "_temporary").mkdir()
-    for name in ("_SUCCESS", ".p-1.crc", "_temporary/p-3"):
+    for name in ("_SUCCESS", ".p-1.crc", "_temporary/p-3", "p-4._COPYING_", "p-5.tmp", "p-6.part"):
         (tmp_path / "day" / name).write_text("junk")
     (tmp_path / "day" / "p-0").touch()
     for pattern in ("", "day", "day/*", "**", "d*/p-*"):
         assert ids(opened(tmp_path / pattern).batches()) == list(range(COUNT))
+    from_shell = opened(*sorted((tmp_path / "day").glob("[!.]*")))
+    assert sorted(ids(from_shell.batches())) == list(range(COUNT))
+    assert "p-4._COPYING_ was left out" in from_shell.warnings[0]
     with pytest.raises(InputError, match="holds no data file"):
         opened(tmp_path / "night*")
 
@@ -79,72 +53,106 @@ def test_the_order_follows_from_the_seed_and_the_epoch(tmp_path):
 
 def test_steps_go_round_the_data_unless_the_epochs_end_first(tmp_path):
     uneven_files(tmp_path)
-    assert len(list(opened(tmp_path, 100).batches(steps=7))) == 7
-    assert len(list(opened(tmp_path, 100, epochs=2).batches(steps=7))) == 6
-    assert ids(opened(tmp_path, 100).batches(start=2, steps=3)) == list(range(200, COUNT))
+    assert len(list(opened(tmp_path, size=100).batches(steps=7))) == 7
+    assert len(list(opened(tmp_path, size=100, epochs=2).batches(steps=7))) == 6
+    assert ids(opened(tmp_path, size=100).batches(start=2, steps=3)) == list(range(200, COUNT))
 
 
 def test_a_fixed_batch_size_leaves_out_the_short_batch(tmp_path):
     uneven_files(tmp_path)
-    data = opened(tmp_path, 100, Value(Cell("id"), "int64", (100, 1)))
+    data = opened(tmp_path, size=100, feed=Value(Cell("id"), "int64", (100, 1)))
     assert (ids(data.batches()), len(data.warnings)) == (list(range(200)), 1)
-    assert not list(opened(tmp_path, 300, Value(Cell("id"), "int64", (300, 1))).batches(steps=5))
+    assert not list(
+        opened(tmp_path, size=300, feed=Value(Cell("id"), "int64", (300, 1))).batches(steps=5)
+    )
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_uneven_trainers_resume_under_other_layouts_and_miss_nothing(seed, tmp_path):
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_on_small_data_a_step_of_all_trainers_is_the_batch_of_one(shuffle, tmp_path, monkeypatch):
+    monkeypatch.setattr(schedule, "_SMALL_BYTES", 10**6)
     uneven_files(tmp_path)
-    (tmp_path / "p-5").write_text("id:x\nid:y\n")
-    chance, position, used = random.Random(seed), Position(), []
-    for is_last in (False, False, False, False, True):
-        size, trainers = chance.choice([(8, 2), (8, 2), (5, 3), (16, 1)])
-        data = opened(tmp_path, size, epochs=2, shuffle=seed % 2 == 1, max_bad_lines=2)
-        data = data.resumed(position)
-        readings = [data.batches(rank, trainers) for rank in range(trainers)]
-        for reading in readings:
-            used += ids(islice(reading, None if is_last else chance.randrange(18)))
-        kept = msgspec.json.encode(data.position([reading.mark for reading in readings]))
-        position = msgspec.json.decode(kept, type=Position)
-    assert sorted(used) == sorted([*range(COUNT)] * 2)
-    assert position.bad_lines == 2
+    shares = [opened(tmp_path, size=4, shuffle=shuffle).batches(rank, 3) for rank in range(3)]
+    whole = opened(tmp_path, size=12, shuffle=shuffle).batches()
+    assert [ids(step) for step in zip(*shares, strict=False)] == [ids([batch]) for batch in whole][
+        :19
+    ]
 
 
-@pytest.mark.parametrize("name", ["", "p-2.gz.npz"])
-def test_the_same_data_goes_on_wherever_it_lies_and_other_data_starts_afresh(name, tmp_path):
-    (tmp_path / "a").mkdir()
-    first = opened(uneven_files(tmp_path / "a", "npz") / name)
-    whole, reading = ids(first.batches()), first.batches(steps=3)
-    begun, position = ids(reading), first.position([reading.mark])
-    moved = shutil.copytree(tmp_path / "a", tmp_path / "b") / name
-    assert begun + ids(opened(moved).resumed(position).batches()) == whole
-    np.savez(tmp_path / "b" / "p-2.gz.npz", id=np.arange(3, 200) + 1)
-    assert ids(opened(moved).resumed(position).batches()) == ids(opened(moved).batches())
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize(
+    ("format", "names"),
+    [("csv", ["one"]), ("parquet", ["one"]), ("slots", [f"{n}.gz" for n in range(20)])],
+)
+def test_trainers_read_only_their_own_part(format, names, shuffle, tmp_path, monkeypatch):
+    for name, own in zip(names, np.split(np.arange(4000), len(names)), strict=True):
+        write_samples(tmp_path / name, [{"id": [n]} for n in own.tolist()], format)
+    monkeypatch.setattr(epochs, "_WINDOW_BYTES", 2**14)
+    monkeypatch.setattr(epochs, "_MOST_RUNS", 4)
+    data, decoded = opened(tmp_path, size=10, shuffle=shuffle), []
+    split, batches = text.split_lines, pq.ParquetFile.iter_batches
+
+    def counted_lines(*arguments):
+        decoded.append(len((found := split(*arguments))[0].numbers))
+        return found
+
+    def counted_rows(*arguments, **options):
+        for batch in batches(*arguments, **options):
+            decoded.append(len(batch))
+            yield batch
+
+    monkeypatch.setattr(text, "split_lines", counted_lines)
+    monkeypatch.setattr(pq.ParquetFile, "iter_batches", counted_rows)
+    assert sorted(n for rank in range(4) for n in ids(data.batches(rank, 4))) == list(range(4000))
+    assert 4000 <= sum(decoded) < 5000
 
 
-def test_an_epoch_cannot_go_on_in_another_order(tmp_path):
-    data = opened(uneven_files(tmp_path), shuffle=True, seed=3)
-    next(reading := data.batches())
-    with pytest.raises(InputError, match="Resume with --shuffle --seed 3"):
-        opened(tmp_path).resumed(data.position([reading.mark]))
-    list(reading)
-    second = opened(tmp_path, epochs=2).resumed(data.position([reading.mark]))
-    assert ids(second.batches()) == list(range(COUNT))
+@pytest.mark.parametrize(("format", "name"), [("csv", "a"), ("csv", "a.gz"), ("parquet", "a")])
+@pytest.mark.parametrize("trainers", [1, 3])
+def test_shuffling_undoes_the_sorting_of_many_windows(
+    format, name, trainers, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(epochs, "_WINDOW_BYTES", 2**13)
+    monkeypatch.setattr(epochs, "_MOST_RUNS", 32)
+    write_samples(tmp_path / name, [{"id": [n]} for n in range(3000)], format)
+    data = opened(tmp_path, size=100, shuffle=True)
+    for batch in (batch for rank in range(trainers) for batch in data.batches(rank, trainers)):
+        assert 0.25 < np.mean(batch["id"] < 1500) < 0.75
+
+
+@pytest.mark.parametrize(
+    ("rows", "trainers", "sizes"),
+    [(17, 1, [8, 9]), (20, 1, [8, 8, 4]), (9, 2, [9]), (19, 2, [8, 11]), (3, 1, [3]), (1, 1, [])],
+)
+def test_batch_norm_gets_no_batch_of_a_few_rows(rows, trainers, sizes, tmp_path):
+    (tmp_path / "part").write_text("id:1\n" * rows)
+    schema = Schema([Value(Cell("id"), "int64", (-1, 1))], normalises_batch=True)
+    data = Files([str(tmp_path)], schema, 8, ReadingOptions())
+    batches = [batch for rank in range(trainers) for batch in data.batches(rank, trainers)]
+    assert [len(batch["id"]) for batch in batches] == sizes
+    assert len(ids(data.held_out().batches())) == rows
+
+
+def test_a_file_that_changes_under_the_job_is_refused(tmp_path):
+    data = opened(uneven_files(tmp_path))
+    (tmp_path / "p-10").write_text("id:1\n")
+    with pytest.raises(InputError, match="p-10 has changed since the job began"):
+        list(data.batches())
 
 
 def test_bad_lines_are_counted_over_all_trainers(tmp_path):
     (tmp_path / "part").write_text("id:1\nid:x\nid:2\nid:y\n")
-    data = opened(tmp_path, 2, max_bad_lines=1)
+    data = opened(tmp_path, size=2, max_bad_lines=1)
     readings = [data.batches(rank, 2) for rank in range(2)]
     assert list(map(ids, readings)) == [[1], [2]]
     with pytest.raises(InputError, match=r"line 4: .*\nMore than 1 "):
-        data.bad_lines([reading.mark for reading in readings])
+        data.bad_lines([reading.cursor for reading in readings])
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_ten_times_the_data_takes_no_more_memory(shuffle, tmp_path, monkeypatch):
     def peak(lines):
         (tmp_path / "part").write_text("id:1234567\n" * lines)
-        data = opened(tmp_path, 500, shuffle=shuffle)
+        data = opened(tmp_path, size=500, shuffle=shuffle)
         tracemalloc.start()
         try:
             assert sum(len(batch["id"]) for batch in data.batches()) == lines
@@ -152,6 +160,7 @@ def test_ten_times_the_data_takes_no_more_memory(shuffle, tmp_path, monkeypatch)
         finally:
             tracemalloc.stop()
 
-    monkeypatch.setattr(stream, "_BLOCK_BYTES", 2**15)
-    monkeypatch.setattr(sources, "_LEAST_BUFFER", 5000)
+    monkeypatch.setattr(text, "_PIECE_BYTES", 2**13)
+    monkeypatch.setattr(text, "BLOCK_BYTES", 2**15)
+    monkeypatch.setattr(epochs, "_WINDOW_BYTES", 5000 * 40)
     assert peak(200_000) < 1.25 * peak(20_000)

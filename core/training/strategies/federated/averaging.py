@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from ....data.position import Mark
+from ....data.position import Cursor
 from ....errors import InputError, listed
 from ....partition.federated.federated_split import FederatedSplit
 from ....tables.table import hash_tables_of
@@ -99,7 +99,7 @@ class FederatedAveraging:
         self._reached, self._rounds = workload.first, 0
         self._round: Round | None = None
         self._out_of_data: set[int] = set()
-        self._marks = [workload.batches(rank, count).mark for rank in range(count)]
+        self._cursors = [workload.batches(rank, count).cursor for rank in range(count)]
 
     def run(self, until: int | None, is_stopping: IsStopping) -> Iterator[list[Step]]:
         length = self._job.round_steps or 1
@@ -122,14 +122,14 @@ class FederatedAveraging:
             {r: c.call(FederatedClient.end_round) for r, c in members.items()}
         )
         for rank, end in ends.items():
-            self._marks[rank] = end.mark
+            self._cursors[rank] = end.cursor
         if samples := {rank: end.samples for rank, end in ends.items() if end.samples}:
             servers = cast(Sequence[Handle[AveragingServer]], self.roles.servers.handles)
             ask_all(self._host, servers, AveragingServer.average, samples)
             self.roles.active.update(samples)
             self._rounds += 1
 
-    def evaluate(self, data: Batches) -> Iterator[Step | Mark]:
+    def evaluate(self, data: Batches) -> Iterator[Step | Cursor]:
         """On the last average. A client that has dropped out takes its share with it."""
         self.roles.ask(FederatedClient.begin_evaluation, data, self.roles.statistics())
         pending, seconds = self.roles.clients(), self._host.turn_seconds
@@ -140,9 +140,9 @@ class FederatedAveraging:
             pending = {rank: pending[rank] for rank, turn in turns.items() if turn.has_more}
             yield from (report for turn in turns.values() for report in turn.reports)
 
-    def marks(self) -> list[Mark]:
+    def cursors(self) -> list[Cursor]:
         """As of each client's last round that was averaged."""
-        return self._marks
+        return self._cursors
 
     def summary(self) -> Summary:
         details = effort_details("federated", list(self.roles.ask(FederatedClient.effort).values()))

@@ -9,7 +9,7 @@ import numpy as np
 from ....checkpoint.hash_tables import restore_tables
 from ....checkpoint.loading import Checkpoint
 from ....checkpoint.pieces import Piece, Saved, write_pieces
-from ....data.position import Mark
+from ....data.position import Cursor
 from ....formats.tensors import Array
 from ....ir.dtypes import FP32
 from ....partition.federated.federated_plan import REMOTE, FederatedPlan
@@ -49,7 +49,7 @@ class RoundEnd(NamedTuple):
     """What a client reports after a round. `samples` are those of its updates."""
 
     samples: int
-    mark: Mark
+    cursor: Cursor
 
 
 class FederatedClient(Trainer):
@@ -76,7 +76,7 @@ class FederatedClient(Trainer):
         samples, self._samples = self._samples or 0, None
         if samples:
             self._model.push_movement()
-        return RoundEnd(samples, self.mark())
+        return RoundEnd(samples, self.cursor())
 
     def read(self, names: Collection[str]) -> Tensors:
         return {

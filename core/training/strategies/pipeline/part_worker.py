@@ -14,7 +14,7 @@ import numpy as np
 from ....checkpoint.parameter_files import is_finite
 from ....data.batches import Batch
 from ....data.parties import id_digest, misaligned
-from ....data.position import Mark
+from ....data.position import Cursor
 from ....execution.emulation import Emulation
 from ....execution.failures import blaming_data
 from ....execution.session import Session, Tensor
@@ -134,8 +134,8 @@ class PartWorker(Worker):
         self._held_out = data.batches(self._rank, self._plan.trainers, 0, None)
         self._scoring.session.update(own)
 
-    def held_out_mark(self) -> Mark:
-        return self._held_out.mark
+    def held_out_cursor(self) -> Cursor:
+        return self._held_out.cursor
 
     def lead(self, trains: bool) -> Reply:
         """As a worker of the first part, takes the next batch and sets the others to work on it."""

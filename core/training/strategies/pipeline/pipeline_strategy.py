@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ....data.parties import PartyData
-from ....data.position import Mark, Reading
+from ....data.position import Cursor, Reading
 from ....ir.model import Cell
 from ....partition.cut.cut_split import CutSplit
 from ....tables.table import tables_of
@@ -74,7 +74,7 @@ class PipelineStrategy:
     def settle(self) -> None:
         """Nothing waits between two runs."""
 
-    def evaluate(self, data: Batches) -> Iterator[Step | Mark]:
+    def evaluate(self, data: Batches) -> Iterator[Step | Cursor]:
         own, ids, calls = self.roles.worker_tensors(), self._id_column(data), []
         for number, part in enumerate(self._split.plan.cut.parts):
             tensors = {name: own[name] for name in self._split.startup(part.name).persistables()}
@@ -84,10 +84,10 @@ class PipelineStrategy:
         groups = [[rank] for rank in range(len(self._job.trainers))]
         for _, reports in self._batches(groups, lambda _: True, trains=False):
             yield from map(self._joined, reports.values())
-        yield from ask_all(self._host, self._parts[0], PartWorker.held_out_mark)
+        yield from ask_all(self._host, self._parts[0], PartWorker.held_out_cursor)
 
-    def marks(self) -> list[Mark]:
-        return ask_all(self._host, self._parts[0], PartWorker.mark)
+    def cursors(self) -> list[Cursor]:
+        return ask_all(self._host, self._parts[0], PartWorker.cursor)
 
     def summary(self) -> Summary:
         steps = sum(
@@ -170,7 +170,7 @@ class PipelineStrategy:
             return call, call.result()
         except LostError:
             # A call also fails when the worker that made it is lost. This names the right one.
-            ask_all(self._host, self._workers, PartWorker.mark)
+            ask_all(self._host, self._workers, PartWorker.cursor)
             raise
 
     def _update(self, reports: _Reports) -> list[Step]:
@@ -209,7 +209,7 @@ class PipelineStrategy:
 
 class _NoData:
     def batches(self, rank: int, trainers: int, start: int, steps: int | None) -> Reading:
-        return Reading(Mark(), iter(()))
+        return Reading(Cursor(), iter(()))
 
 
 @dataclass(frozen=True)

@@ -107,3 +107,9 @@ def test_rows_that_do_not_line_up_are_an_error(rows, why, tmp_path):
     folder = cut_folder("ctr", "pir", tmp_path / "out", PARTIES)
     with pytest.raises(core.InputError, match=why):
         train_here(folder, data=own_columns(tmp_path, rows), id_column="row")
+
+
+def test_separate_files_need_an_id_column(tmp_path):
+    folder = cut_folder("ctr", "pir", tmp_path / "out", PARTIES)
+    with pytest.raises(core.InputError, match="with --id-column"):
+        train_here(folder, data=own_columns(tmp_path))

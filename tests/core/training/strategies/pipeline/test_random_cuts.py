@@ -25,9 +25,9 @@ def saved(format, tmp_path_factory):
     environment = os.environ | {"FLAGS_enable_pir_api": str(int(format == "pir"))}
     command = [sys.executable, "-m", "support.random_programs", folder, str(COUNT)]
     subprocess.run(command, cwd=ROOT / "tests", env=environment, check=True)
-    arrays = {name: random.integers(30, size=(99, 2)) for name in FEEDS[:2]}
-    arrays |= {name: random.normal(size=(99, 3)) for name in FEEDS[2:4]}
-    np.savez(folder / "data.npz", label=random.normal(size=(99, 1)), **arrays)
+    arrays = {name: random.integers(30, size=(110, 2)) for name in FEEDS[:2]}
+    arrays |= {name: random.normal(size=(110, 3)) for name in FEEDS[2:4]}
+    np.savez(folder / "data.npz", label=random.normal(size=(110, 1)), **arrays)
     return lambda seed: [folder / str(seed) / (n + SUFFIX[format]) for n in ("main", "startup")]
 
 

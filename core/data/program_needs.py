@@ -1,0 +1,155 @@
+"""What a program asks of its data, beyond the shapes of its feeds."""
+
+import math
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from ..analysis.scoring import find_scorings, forward_ops, label_feeds
+from ..formats.tensors import Array
+from ..ir.dataflow import readers
+from ..ir.model import Op, Program, Value
+from ..partition.split import Split
+
+# Ops whose result holds the values of their operand `x`, all or some.
+_KEEP_VALUES = ("cast", "reshape", "squeeze", "unsqueeze", "flatten", "assign", "concat", "stack")
+_KEEP_SOME_VALUES = ("slice", "strided_slice", "split", "split_with_num", "unbind", "unstack")
+_TAKE_PROBABILITIES = ("log_loss", "bce_loss", "sigmoid_cross_entropy_with_logits", "hinge_loss")
+_TAKE_CLASSES = ("cross_entropy_with_softmax", "cross_entropy", "cross_entropy2", "nll_loss")
+_BATCH_NORMS = ("batch_norm", "sync_batch_norm")
+
+
+@dataclass(frozen=True)
+class Label:
+    """The values that a label's loss can take."""
+
+    least: float = -math.inf
+    most: float = math.inf
+    # The loss leaves out a sample that has this label.
+    ignored: int | None = None
+
+    def takes(self, values: Array) -> Array:
+        valid: Array = (self.least <= values) & (values <= self.most)
+        return valid if self.ignored is None else valid | (values == self.ignored)
+
+    def problem(self) -> str:
+        return f"and its loss takes labels from {self.least:g} to {self.most:,.0f}"
+
+
+def needed_feeds(program: Program) -> list[Value]:
+    """The feeds that some op reads."""
+    read = {value for op in program.walk() for value in op.operands()}
+    return [value for value in program.feeds() if value in read]
+
+
+def id_limits(program: Program, hashed: Container[str] = ()) -> dict[str, int]:
+    """The height of the smallest table in which each feed is looked up. Hash tables have none."""
+    limits: dict[str, int] = {}
+    for op in program.walk():
+        ids, table = op.input("x"), op.input("weight")
+        if op.kind != "embedding" or not (ids and table) or table.name in hashed:
+            continue
+        if table.shape and table.shape[0] > 0:
+            limits[ids.name] = min(table.shape[0], limits.get(ids.name, table.shape[0]))
+    return limits
+
+
+def padding_ids(program: Program) -> dict[str, int]:
+    """For each feed whose lookup declares one, the id that stands for nothing."""
+    found: dict[str, int] = {}
+    for op in program.walk():
+        padding = op.attrs.get("padding_idx")
+        if isinstance(padding, int) and padding >= 0:
+            for ids in (*op.inputs.get("x", ()), *op.inputs.get("ids", ())):
+                found |= dict.fromkeys(_sources_of(ids), padding)
+    return found
+
+
+def split_padding_ids(split: Split) -> dict[str, int]:
+    """A split's trainer looks up places among a batch's rows, so the plan has its padding ids."""
+    found: dict[str, int] = {}
+    for number, task in enumerate(split.plan.tasks):
+        computing = split.ids_program(number)
+        computed = {value.name: value for _, value in computing.fetches()} if computing else {}
+        for lookup in task.lookups:
+            if lookup.padding is not None:
+                names = (
+                    _sources_of(computed[lookup.ids]) if lookup.ids in computed else [lookup.ids]
+                )
+                found |= dict.fromkeys(names, lookup.padding)
+    return found
+
+
+def _sources_of(ids: Value) -> Iterator[str]:
+    """Its name, and those of the tensors whose values it holds unchanged."""
+    yield ids.name
+    if (op := ids.producer) and op.kind in (
+        *_KEEP_VALUES,
+        *_KEEP_SOME_VALUES,
+        "lod_reset",
+        "transpose",
+    ):
+        for operand in (*op.inputs.get("x", ()), *op.inputs.get("input", ())):
+            yield from _sources_of(operand)
+
+
+def normalises_batch(program: Program) -> bool:
+    """Whether a batch norm sees only one value of each sample in each channel."""
+    for op in forward_ops(program):
+        is_frozen = op.attrs.get("is_test") or op.attrs.get("use_global_stats")
+        if op.kind in _BATCH_NORMS and not is_frozen and (x := op.input("x")):
+            sizes = (x.shape or ())[1:]
+            if sum(size != 1 for size in sizes) <= 1:
+                return True
+    return False
+
+
+def labels_of(program: Program) -> dict[str, Label]:
+    """Every feed that is a label, by its name."""
+    read_by = readers(program)
+    # A cross-entropy that is written out has no op to say what it takes.
+    written_out = {
+        scoring.label
+        for scoring in find_scorings(program)
+        if (op := scoring.score.producer) and op.kind in ("sigmoid", "softmax")
+        if scoring.label.is_float
+        if any(reader.kind == "multiply" for reader in read_by[scoring.label])
+    }
+    labels = {feed.name: Label() for feed in label_feeds(program)}
+    for feed in program.feeds():
+        if label := Label(0, 1) if feed in written_out else _label_of(feed, read_by):
+            labels[feed.name] = label
+    return labels
+
+
+def _label_of(value: Value, read_by: Mapping[Value, Sequence[Op]]) -> Label | None:
+    """What the strictest loss that is given this value can take."""
+    whole, parts = [], []
+    for op in read_by[value]:
+        if op.kind == "label_smooth" or (
+            op.kind in _KEEP_VALUES and value in op.inputs.get("x", ())
+        ):
+            whole.append(_label_of(op.results()[0], read_by))
+        elif op.kind in _KEEP_SOME_VALUES:
+            parts += [(part, _label_of(part, read_by)) for part in op.results()]
+        elif op.input("label") is value:
+            whole.append(_taken_by(op))
+    # Of several tasks in one feed, a single one that takes any number leaves the feed free.
+    bounded = [(part, label) for part, label in parts if label]
+    if bounded and sum(_width(part) for part, _ in bounded) >= _width(value):
+        whole.append(max((label for _, label in bounded), key=lambda label: label.most))
+    return min(filter(None, whole), key=lambda label: label.most, default=None)
+
+
+def _width(value: Value) -> int:
+    return abs(math.prod((value.shape or ())[1:]))
+
+
+def _taken_by(loss: Op) -> Label | None:
+    ignored = loss.attrs.get("ignore_index")
+    if loss.kind in _TAKE_PROBABILITIES or loss.attrs.get("soft_label"):
+        return Label(0, 1, ignored)
+    scores = loss.input("input") or loss.input("x")
+    if loss.kind in _TAKE_CLASSES and scores and scores.shape:
+        classes = scores.shape[1 if loss.kind == "nll_loss" else loss.attrs.get("axis", -1)]
+        return Label(0, classes - 1, ignored) if classes > 0 else None
+    return None
