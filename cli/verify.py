@@ -35,11 +35,13 @@ def command(original: Path, converted: Path, **flags: Any) -> None:
     """Type-check a conversion, run it beside the original, and compare.
 
     ORIGINAL and CONVERTED are each a model as for convert, or a folder of several. Needs Paddle.
+    CONVERTED may also be an .onnx file or OpenVINO's .xml, whoever made it.
     A gpu conversion is emulated; those for other targets are run, and timed, in their runtimes.
 
     \b
     Examples:
       ampify verify det det_amp --inputs pages.npz
+      ampify verify det det_int8.onnx --inputs pages.npz --tolerance 0.5
       ampify verify rec rec_amp --inputs lines --min-agreement 0.995
       ampify verify det det_amp --shape x=1,3,640,640 --tolerance 5e-3
     """
@@ -79,6 +81,8 @@ def _facts(report: Verdict) -> list[tuple[str, str]]:
     how = "low precision emulated on the CPU" if report["emulated"] else f"on {report['device']}"
     if runtime := report.get("runtime"):
         how = f"in {runtime}, not emulated"
+    if file := report.get("file"):
+        how = f"{Path(file).name} in {runtime}, against the original in Paddle Inference"
     rows = [
         ("error", f"{error_figure(report['error'])} (tolerance {report['tolerance']:g})"),
         ("run", how),

@@ -111,6 +111,8 @@ class Verdict(TypedDict, total=False):
     # Both are None unless the target's own runtime ran the models.
     runtime: str | None
     latency: Latency | None
+    # The .onnx or .xml file that was run, if one was.
+    file: str
     inputs: InputsEntry
     gpu_passes: PassesEntry
 

@@ -80,8 +80,9 @@ class Target(ABC):
         """A mode of the runtime that deletes the casts between fp32 and `dtype`, if it has one."""
         return None
 
-    def refuse(self, program: Program) -> None:  # noqa: B027 - optional
-        """Raises InputError if no conversion of this program could run in the runtime."""
+    def exported_file(self, program: Program) -> str | None:
+        """The name of the file that the runtime loads, unless it reads the program's own."""
+        return None
 
     def notes(self, program: Program) -> Iterable[str]:
         """What whoever deploys the converted `program` should know."""

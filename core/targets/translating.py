@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from functools import cache
 
-from ..ir.model import Format, Op, Program
+from ..ir.model import Format, Op
 from ..ir.ports import PortRole, role
 from .target import Target
 
@@ -35,10 +35,6 @@ class Translating(Target):
 
     @abstractmethod
     def further_kinds(self, format: Format, dtype: str) -> frozenset[str]: ...
-
-    @abstractmethod
-    def exported_file(self, program: Program) -> str | None:
-        """The name of the file that the runtime loads, unless it reads the program's own."""
 
     def kinds(self, format: Format, dtype: str) -> frozenset[str]:
         return _TRANSLATED | self.further_kinds(format, dtype)

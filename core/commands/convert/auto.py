@@ -10,14 +10,14 @@ from ...data.feeds import checked_files
 from ...errors import AmpifyError, CheckError, InputError, RunError
 from ...execution.child import run_in_child
 from ...execution.deployed import FILE_RUNTIMES, OpenVinoCpu, Predictor
-from ...execution.failures import as_ampify_error
+from ...execution.failures import CrashError, as_ampify_error
 from ...files.output import Stage
 from ...formats.programs import read_program, serialise_program
 from ...formats.weights import Weights, require_weights
 from ...ir.dtypes import BF16, FP32
 from ...options.convert import ConvertOptions, PrecisionOptions
 from ...targets.auto import CANDIDATES, HALF, ORIGINAL, Candidate, options_for
-from ...verification.inference.choosing import Choice, choose
+from ...verification.inference.choosing import Choice, choose, trying
 from ...verification.inference.goal import Goal, metric_choices
 from ...verification.inference.running import SavedModel
 from .exports import check_export, written_weights
@@ -53,16 +53,32 @@ def settle(job: Job) -> tuple[Job, Choice | None]:
         variants.convert(HALF, inputs=None)
         if "openvino" not in missing:
             variants.convert_to_bfloat16()
-        threads = job.options.auto.threads
-        choice = run_in_child(
-            choose, variants.models, missing, files, goal, threads, progress=job.progress
-        )
+        choice = _outlasting_crashes(job, variants.models, missing, files, goal)
     winner = choice.winner
     auto = replace(job.options.auto, candidate=winner.name, onednn=choice.uses_onednn)
     job = replace(job, candidate=winner, inputs=None, options=replace(job.options, auto=auto))
     warnings = [*choice.warnings, *variants.warnings.get(winner.precision, ())]
     choice = replace(choice, warnings=list(dict.fromkeys(warnings)))
     return _job_with(job, variants.options[winner.precision]), choice
+
+
+def _outlasting_crashes(
+    job: Job,
+    models: dict[str, SavedModel | str],
+    obstacles: dict[str, str],
+    files: list[Path],
+    goal: Goal,
+) -> Choice:
+    """A candidate that takes the process down is dropped, and the rest start again."""
+    threads = job.options.auto.threads
+    try:
+        return run_in_child(choose, models, obstacles, files, goal, threads, progress=job.progress)
+    except CrashError as crash:
+        culprit = next((each for each in CANDIDATES if trying(each) == crash.activity), None)
+        if culprit is None or culprit.name in obstacles:
+            raise
+        obstacles = obstacles | {culprit.name: _in_short(crash)}
+    return _outlasting_crashes(job, models, obstacles, files, goal)
 
 
 def _job_with(job: Job, precision: PrecisionOptions) -> Job:

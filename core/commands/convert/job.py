@@ -14,7 +14,6 @@ from ...options.convert import ConvertOptions
 from ...progress import Progress
 from ...targets import Target, target_named
 from ...targets.auto import Candidate
-from ...targets.translating import Translating
 
 
 @dataclass(frozen=True)
@@ -47,9 +46,7 @@ class Job:
         """The runtime's own file, if the output has one beside Paddle's."""
         if self.candidate:
             return self.candidate.exported_file
-        if self.options.precision.no_params or not isinstance(self.target, Translating):
-            return None
-        return self.target.exported_file(self.main)
+        return None if self.options.precision.no_params else self.target.exported_file(self.main)
 
     @property
     def originals(self) -> dict[Path, Program]:

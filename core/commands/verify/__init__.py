@@ -18,6 +18,7 @@ from ...targets import target_named, target_of
 from ...verification.inference.goal import Goal, metric_choices
 from ..folders import FolderResult
 from ..inputs import as_given, opened_inputs
+from .exported import file_in, named_file
 from .folder import verify_each
 from .inference import verify_inference
 from .training import verify_training
@@ -57,13 +58,22 @@ def verify(
     check_combinations(VERIFY, settings)
     wanted, training = settings.goal, settings.training
     goal = Goal(wanted.tolerance, wanted.min_agreement, metric_choices(wanted.metric))
+    # What auto chose, only the folder can say.
+    flag = None if settings.target == "auto" else settings.target
 
     def verify_one(before: Path, after: Path, name: str | None) -> VerifyResult:
-        old, (path, program) = load_program(before), load_program(main_program(after))
+        old = load_program(before)
+        exported = named_file(after, old, flag)
+        path, program = old if exported else load_program(main_program(after))
         split = after if is_split(after) else None
         trains = bool(split) or is_training(old[1]) or is_training(program)
         check_combinations(VERIFY, settings, before, ["training" if trains else "inference"])
-        named = settings.target or (configured_target(split) if split else None)
+        named = flag or (configured_target(split) if split else None)
+        target = target_named(named) if named else target_of(program, path.parent)
+        if exported:
+            target = exported.target
+        elif after.is_dir():
+            exported = file_in(path.parent, program, target, is_named=bool(flag))
         trial = Trial(
             original=old,
             converted=(path, program),
@@ -73,12 +83,13 @@ def verify(
             tolerance=goal.tolerance,
             device=settings.device,
             progress=progress or Progress(),
-            target=target_named(named) if named else target_of(program, path.parent),
+            target=target,
             steps=training.steps,
             batch_size=training.batch_size,
             init=training.init,
             split=split,
             reading=ReadingOptions(**training.samples.flat()),
+            exported=exported,
         )
         report: Verdict = {
             "passed": False,

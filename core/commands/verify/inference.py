@@ -9,7 +9,7 @@ from ...data.feeds import checked_files
 from ...data.seeding import parse_shapes
 from ...errors import CheckError, InputError, RunError
 from ...execution.child import run_in_child
-from ...execution.deployed import runtime_for
+from ...execution.deployed import Predictor, runtime_for
 from ...execution.emulation import is_emulated, uses_low_precision
 from ...execution.failures import SEE_LOG, CrashError
 from ...execution.runtime import Runtime
@@ -19,7 +19,7 @@ from ...report.units import counted, share
 from ...report.verdict import OutputEntry, Verdict
 from ...targets import GPU
 from ...verification.inference.agreement import Score
-from ...verification.inference.comparison import Comparison, compare
+from ...verification.inference.comparison import Comparison, FileRun, compare
 from ...verification.inference.goal import HANDFUL, Goal, Limits
 from ...verification.inference.graph_passes import compare_and_judge
 from ...verification.inference.measures import TOLERANCES
@@ -44,20 +44,26 @@ def verify_inference(trial: Trial, goal: Goal) -> Verdict:
         "min_agreement": limits.min_agreement,
         "default_agreement": limits.is_default,
     }
-    if failures := type_failures(new_path, new, trial.target) or _interface_failures(old, new):
+    exported = trial.exported
+    is_alone = bool(exported and exported.is_alone)
+    faults = [] if is_alone else type_failures(new_path, new, trial.target)
+    if failures := faults or _interface_failures(old, new):
         return gates | {"failures": failures}
 
     runtime = _runtime(trial)
     shapes = parse_shapes(trial.shape, old.feeds())
     files = checked_files(trial.inputs, old.feeds())
-    warnings = _interface_warnings(old, new)
+    warnings = [] if is_alone else _interface_warnings(old, new)
     weights = require_weights(old, old_path, trial.params)
-    own = find_weights(new, new_path)
+    own = weights if is_alone else find_weights(new, new_path)
     models = (
         SavedModel(old_path, weights),
         SavedModel(new_path, own or _lent(weights, new, new_path)),
     )
     comparing = partial(compare, *models, files, shapes, limits, goal.metric, trial.device)
+    if exported:
+        file = FileRun(exported.path, is_alone, times_float32=not exported.was_chosen)
+        comparing = partial(comparing, exported=file)
     with _attributing_crashes(runtime):
         if trial.target is GPU and uses_low_precision(new):
             found = _with_gpu_passes(comparing, models, trial)
@@ -81,6 +87,8 @@ def verify_inference(trial: Trial, goal: Goal) -> Verdict:
         "outputs": outputs,
         "culprit": found.culprit,
     }
+    if exported:
+        verdict["file"] = str(exported.path)
     if found.gpu_passes:
         verdict["gpu_passes"] = found.gpu_passes
     return verdict
@@ -116,8 +124,8 @@ def _runtime(trial: Trial) -> Runtime | None:
     if runtime and trial.device != "cpu":
         cause = f"a conversion for {trial.target.name} is verified on the CPU."
         raise InputError(cause, "Leave --device out.")
-    trial.target.refuse(trial.converted[1])
-    return runtime
+    # An exported file is held to what the original gives in Paddle.
+    return Predictor() if trial.exported else runtime
 
 
 def _outputs(program: Program, found: Comparison) -> list[OutputEntry]:

@@ -12,6 +12,7 @@ from ...ir.model import Program
 from ...progress import Progress
 from ...targets import Target
 from ...targets.check import type_faults
+from .exported import ExportedFile
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,16 @@ class Trial:
     # The folder of a split, whose trainer's program is then `converted`.
     split: Path | None = None
     reading: ReadingOptions = field(default_factory=ReadingOptions)
+    # What is run in place of `converted`. If the file is alone, that is the original again.
+    exported: ExportedFile | None = None
 
     def tolerance_or(self, defaults: Mapping[str, float]) -> float:
         """`--tolerance`, or else the default for the conversion's dtype."""
         if self.tolerance is not None:
             return self.tolerance
         is_bfloat = any(value.dtype == BF16 for value in self.converted[1].values())
+        if self.exported and self.exported.is_alone:
+            is_bfloat = self.exported.has_bfloat16()
         return defaults[BF16 if is_bfloat else FP16]
 
 

@@ -20,6 +20,10 @@ from ...ir.dtypes import FP32, LOW
 from ...ir.model import Program, Value
 
 
+class LoadError(CheckError):
+    """A runtime refuses a model's file."""
+
+
 @contextmanager
 def saved(program: Program, weights: Weights) -> Iterator[tuple[str, str]]:
     """The paths of the program and of one file with its weights, in the declared dtypes."""

@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from ...data.feeds import Feeds
-from ...errors import CheckError
 from ...formats.tensors import Array
 from ...formats.weights import Weights
 from ...ir.model import Program
 from ..failures import last_lines
 from .exporting import export_onnx
-from .handover import FileInterface
+from .handover import FileInterface, LoadError
 
 _DTYPES = {"float": "float32", "double": "float64"}
 
@@ -55,7 +54,7 @@ class OnnxRuntime:
         try:
             session = library.InferenceSession(str(path), options, ["CPUExecutionProvider"])
         except Exception as refusal:  # its errors share no other base
-            raise CheckError(f"ONNX Runtime cannot load it: {last_lines(refusal)}") from refusal
+            raise LoadError(f"ONNX Runtime cannot load it: {last_lines(refusal)}") from refusal
         return _Runner(program, session)
 
     def loading_code(self, file: str) -> str:

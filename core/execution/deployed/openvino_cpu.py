@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 
 from ...data.feeds import Feeds
-from ...errors import AmpifyError, CheckError
+from ...errors import AmpifyError
 from ...formats.tensors import Array
 from ...formats.weights import Weights
 from ...ir.conventions import conventions
 from ...ir.model import Program
 from ..failures import last_lines
 from .exporting import export_onnx
-from .handover import FileInterface, saved
+from .handover import FileInterface, LoadError, saved
 
 
 @cache
@@ -40,7 +40,7 @@ def _loading() -> Iterator[Any]:
     except AmpifyError:
         raise
     except Exception as refusal:  # its front ends' errors share no other base
-        raise CheckError(f"OpenVINO cannot load it: {last_lines(refusal)}") from refusal
+        raise LoadError(f"OpenVINO cannot load it: {last_lines(refusal)}") from refusal
 
 
 @contextmanager
@@ -91,7 +91,7 @@ class OpenVinoCpu:
         """Writes `path`, an .xml, and the .bin beside it."""
         try:
             self._save(_readable(program, weights), path, metadata)
-        except CheckError:
+        except LoadError:
             if not conventions(program).read_by_openvino:
                 raise
             # Its reader of ONNX knows ops that its reader of ProgramDesc does not.

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ...data.feeds import Feeds, read_feeds
 from ...errors import AmpifyError, CheckError
+from ...execution.child import activity
 from ...execution.deployed import FILE_RUNTIMES, Predictor
 from ...execution.failures import REFUSALS, as_ampify_error, paddle_cause
 from ...execution.runtime import Runner
@@ -40,7 +41,7 @@ class Choice:
 
 def choose(
     models: Mapping[str, SavedModel | str],
-    missing: Mapping[str, str],
+    obstacles: Mapping[str, str],
     files: list[Path],
     goal: Goal,
     threads: int,
@@ -48,8 +49,8 @@ def choose(
 ) -> Choice:
     """Runs in a child process.
 
-    `models` has the model in each precision, or why there is none. `missing` says why a runtime
-    cannot be used.
+    `models` has the model in each precision, or why there is none. `obstacles` says, by name,
+    why a runtime or a candidate cannot be tried.
     """
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         contest = _Contest(models, files, goal, threads, Path(folder))
@@ -60,10 +61,12 @@ def choose(
         if failures := contest.evidence.failures():
             raise CheckError(f"{failures[0]}.", "Nothing was written. Check the files in --inputs.")
         for candidate in CANDIDATES[1:]:
-            cause = missing.get(candidate.runtime)
+            cause = obstacles.get(candidate.runtime) or obstacles.get(candidate.name)
             # Full-size weights are no faster, so they only stand in for half-size ones that fail.
-            if candidate.precision != FP32 or not (cause or contest.has(candidate.runtime, HALF)):
-                with progress.task(f"Checking {candidate.title}"):
+            if candidate.precision != FP32 or not (
+                candidate.runtime in obstacles or contest.has(candidate.runtime, HALF)
+            ):
+                with progress.task(f"Checking {candidate.title}"), activity(trying(candidate)):
                     contest.enter(candidate, cause)
         with progress.task("Timing the candidates") as advance:
             timings = time_in_turns(
@@ -78,6 +81,11 @@ def choose(
         contest.predictor.uses_onednn is not False,
         list(contest.evidence.warnings()),
     )
+
+
+def trying(candidate: Candidate) -> str:
+    """What the child process was doing, should it crash."""
+    return f"trying {candidate.title}"
 
 
 def least_changed_of_the_fastest(timed: Mapping[Candidate, Timing]) -> Candidate:

@@ -1,6 +1,7 @@
 """Runs an original and a converted inference program on the same feeds, and compares them."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
@@ -8,6 +9,9 @@ from pathlib import Path
 
 from ...data.feeds import Feeds, feed_shapes, read_feeds
 from ...data.seeding import Shapes
+from ...errors import AmpifyError, InputError
+from ...execution.deployed import FILE_RUNTIMES
+from ...execution.deployed.handover import LoadError
 from ...execution.failures import REFUSALS
 from ...execution.runtime import Runner, Runtime
 from ...formats.tensors import Array
@@ -58,6 +62,17 @@ class Comparison:
     latency: Latency | None = None
 
 
+@dataclass(frozen=True)
+class FileRun:
+    """An .onnx or .xml file, which its own runtime runs in the converted program's place."""
+
+    path: Path
+    # No converted program stands for it, so nothing inside it can be looked at.
+    is_opaque: bool
+    # Whether to time the original in that runtime too.
+    times_float32: bool
+
+
 def compare(
     original: SavedModel,
     converted: SavedModel,
@@ -68,11 +83,13 @@ def compare(
     device: str,
     progress: Progress,
     runtime: Runtime | None = None,
+    exported: FileRun | None = None,
 ) -> Comparison:
     """Without `files`, on seeded feeds. A `runtime` gives the outputs in the executor's place."""
-    pair = _Pair(Model(original, device), Model(converted, device), runtime)
+    pair = _Pair(Model(original, device), Model(converted, device), runtime, exported)
+    is_opaque = bool(exported and exported.is_opaque)
     program, diagnosis = pair.original.program, pair.diagnosis
-    looks_inside = runtime is None or any(softmaxes(pair.converted.program))
+    looks_inside = not is_opaque and (runtime is None or any(softmaxes(pair.converted.program)))
     by_file: dict[Path | None, Scores] = {}
     cases: list[Path | None] = [*files] or [None]
     with progress.task("Comparing", len(cases)) as advance:
@@ -92,7 +109,7 @@ def compare(
             advance(status=f"error {found.error:.2g}, agreement {found.agreement:.1%}")
     if not files and found.error <= limits.tolerance:
         found = pair.with_more_answers(found, scorer, feeds)
-    if not limits.passes(found):
+    if not (limits.passes(found) or is_opaque):
         worst = max(by_file, key=lambda file: _badness(by_file[file], limits))
         worst_feeds = read_feeds(worst, program.feeds()) if worst else feeds
         pair.check_runtime(worst_feeds, scorer, limits)
@@ -105,7 +122,7 @@ def compare(
         {} if files else feed_shapes(feeds),
         evidence.failures() + diagnosis.failures,
         [*evidence.warnings(), *diagnosis.warnings],
-        runtime=runtime.describe() if runtime else None,
+        runtime=(pair.file_runtime or runtime).describe() if runtime else None,
         latency=pair.latency(feeds) if runtime else None,
     )
 
@@ -119,9 +136,13 @@ def _badness(scores: Scores, limits: Limits) -> tuple[float, float]:
 class _Pair:
     """Both models. The conversion is loaded only once the original has been seen to run."""
 
-    def __init__(self, original: Model, converted: Model, runtime: Runtime | None) -> None:
+    def __init__(
+        self, original: Model, converted: Model, runtime: Runtime | None, exported: FileRun | None
+    ) -> None:
         self.original, self.converted, self._runtime = original, converted, runtime
         self.diagnosis = Diagnosis(original, converted)
+        self._exported = exported
+        self.file_runtime = FILE_RUNTIMES[exported.path.suffix.lower()]() if exported else None
 
     @cached_property
     def old_runner(self) -> Runner:
@@ -133,6 +154,12 @@ class _Pair:
     @cached_property
     def _new_runner(self) -> Runner:
         model, runtime = self.converted, self._runtime
+        if self._exported and self.file_runtime:
+            try:
+                return self.file_runtime.open(self._exported.path, model.program)
+            except LoadError as refusal:
+                remedy = "Check that the file is whole, with its weights beside it."
+                raise InputError(f"{self._exported.path}: {refusal.cause}", remedy) from refusal
         return runtime.load(model.program, model.weights) if runtime else model.in_executor
 
     def converted_outputs(self, feeds: Feeds) -> list[Array]:
@@ -174,4 +201,11 @@ class _Pair:
             )
 
     def latency(self, feeds: Feeds) -> Latency:
-        return latency((self.old_runner, feeds), (self._new_runner, self.diagnosis.renamed(feeds)))
+        runs = [(self.old_runner, feeds), (self._new_runner, self.diagnosis.renamed(feeds))]
+        if self._exported and self.file_runtime and self._exported.times_float32:
+            # The verdict stands if the original cannot be brought into that runtime.
+            with suppress(AmpifyError, ImportError, *REFUSALS):
+                runner = self.file_runtime.load(self.original.program, self.original.weights)
+                runner.run(feeds)
+                runs.append((runner, feeds))
+        return latency(*runs)

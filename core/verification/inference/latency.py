@@ -67,10 +67,14 @@ def time_in_turns(
     return list(map(Timing, times))
 
 
-def latency(original: tuple[Runner, Feeds], converted: tuple[Runner, Feeds]) -> Latency:
-    workloads = [(runner, [feeds]) for runner, feeds in (original, converted)]
-    before, after = time_in_turns(workloads, seconds=1)
-    return {"original_ms": before.milliseconds, "converted_ms": after.milliseconds}
+def latency(*runs: tuple[Runner, Feeds]) -> Latency:
+    """Of the original, the conversion, and perhaps the original in the conversion's runtime."""
+    timings = time_in_turns([(runner, [feeds]) for runner, feeds in runs], seconds=1)
+    before, after, *same_runtime = (timing.milliseconds for timing in timings)
+    found: Latency = {"original_ms": before, "converted_ms": after}
+    if same_runtime:
+        found["float32_ms"] = same_runtime[0]
+    return found
 
 
 def _turn(workload: Workload, repeats: int, uses_cpu_time: bool) -> float:

@@ -9,6 +9,7 @@ from ampify import core
 from ampify.core.commands.convert import auto
 from ampify.core.execution.deployed import OpenVinoCpu
 from ampify.core.execution.deployed.openvino_cpu import load_openvino
+from ampify.core.execution.failures import CrashError
 from ampify.core.verification.inference import choosing
 from ampify.core.verification.inference.latency import Timing
 
@@ -77,6 +78,9 @@ def test_the_winner_loads_and_its_config_repeats_it(
     feeds = np.load(INPUTS)
     expected = outputs_in("cpu", model, feeds)[0]
     assert run_loader(first, runtime, feeds["image"]) == pytest.approx(expected, abs=2e-2)
+    verdict = core.verify(model, first, inputs=INPUTS).report
+    assert verdict["passed"] and verdict.get("file", file).endswith(file)
+    assert verdict["error"] == pytest.approx(by_name(report.json)[name]["error"], rel=0.05)
 
     monkeypatch.setattr(auto, "choose", None)
     assert core.convert(model, again, config=first / "ampify.toml").report["chosen"] == chosen
@@ -116,6 +120,19 @@ def test_an_op_that_only_paddle_runs_drops_the_others(latencies, tmp_path, monke
     report = core.convert(model, tmp_path / "out", target="auto", inputs=tmp_path / "x.npz").report
     others = [entry for entry in report["candidates"] if entry["runtime"] != "paddle"]
     assert others and all("the op lgamma" in entry["dropped"] for entry in others)
+
+
+def test_a_candidate_that_crashes_is_dropped(latencies, tmp_path, monkeypatch):
+    def crashing(call, *args, **kwargs):
+        if call is choosing.choose and "onnxruntime-half" not in args[1]:
+            raise CrashError("it died.", "", "trying ONNX Runtime, half-size weights")
+        return called_here(call, *args, **kwargs)
+
+    monkeypatch.setattr(OpenVinoCpu, "has_bfloat16", lambda _: False)
+    monkeypatch.setattr(auto, "run_in_child", crashing)
+    found = by_name(core.convert(CNN, tmp_path, target="auto", inputs=INPUTS).report)
+    assert found["onnxruntime-half"]["dropped"] == "it died"
+    assert found["onnxruntime-float32"]["latency_ms"]
 
 
 def test_each_model_of_a_folder_has_a_choice_of_its_own(latencies, tmp_path, monkeypatch):

@@ -73,8 +73,7 @@ def test_dropout_is_off_and_batch_norm_reads_its_statistics(name, format, tmp_pa
 
 def test_any_target_takes_an_export(format, tmp_path):
     exported("adam_lazy", format, tmp_path, **RAY)
-    # OpenVINO reads no PIR at all.
-    for target in (t for t in TARGETS if (t, format) != ("openvino", "pir")):
+    for target in (t for t in TARGETS if t != "auto"):  # which needs feeds
         assert core.convert(tmp_path / "out", tmp_path / target, target=target).passed
 
 
