@@ -46,7 +46,7 @@ def export_onnx(
         write_onnx(program, weights, path, metadata)
     except UntranslatableError as missing:
         _require_paddle2onnx(program.format, missing)
-        if complaint := _run_paddle2onnx(program, weights, path):
+        if complaint := run_paddle2onnx(program, weights, path):
             cause = f"ampify has no ONNX form for {missing}, and paddle2onnx failed: {complaint}"
             raise InputError(cause, "Use --target cpu, which stays in Paddle.") from None
         add_metadata(path, metadata)
@@ -62,7 +62,7 @@ def _require_paddle2onnx(format: Format, missing: Exception) -> None:
         ) from None
 
 
-def _run_paddle2onnx(program: Program, weights: Weights, path: Path) -> str | None:
+def run_paddle2onnx(program: Program, weights: Weights, path: Path) -> str | None:
     """What it said, if it failed."""
     with saved(program, weights) as (model, params):
         done = subprocess.run(
