@@ -16,6 +16,8 @@ _LEAST_EXPONENT, _DROPPED_BITS = 113, 13
 _LEAST_ELEMENTS = 4096
 # A filter is balanced with this many of its weights, of which at most this many change.
 _CANDIDATES, _MOST_CHANGES = 64, 16
+# A longer filter has more choice, so its sum counts for more against its single errors.
+_SHORT_FILTER = 8
 
 
 def balanced(filters: Array, dtype: np.dtype[Any]) -> Array:
@@ -33,7 +35,8 @@ def balanced(filters: Array, dtype: np.dtype[Any]) -> Array:
         nearest, bits = chosen.astype(np.float64), chosen.view(np.uint16)
         others = (bits + (abs(nearest) < abs(exact)) - (abs(nearest) > abs(exact))).view(dtype)
         steps = others.astype(np.float64) - nearest
-        costs = steps * (2 * (nearest - exact) + 2 * steps)
+        weight = max(filters.shape[1] / _SHORT_FILTER, 1)
+        costs = steps * (2 * (nearest - exact) + steps) / weight + steps**2
         rows = np.arange(len(filters))
         for _ in range(_MOST_CHANGES):
             changes = costs[rows] + 2 * sums[rows, None] * steps[rows]

@@ -18,9 +18,9 @@ from .weights import Weights
 Advance = Callable[[int], None]
 Result = TypeVar("Result")
 
-# Small enough to stay in a core's cache between the read and the cast.
-_CHUNK_BYTES = 2**20
-_TASK_BYTES = 2**23
+# Small enough to stay in the cache, and large enough that threads seldom wait for the interpreter.
+_CHUNK_BYTES = 2**21
+_TASK_BYTES = 2**25
 _MOST_THREADS = 8
 
 

@@ -16,8 +16,6 @@ _CAST_DELETERS = {("desc", FP16): "Paddle-TensorRT"}
 class Gpu(Target):
     name = "gpu"
     runtime = "Paddle on a GPU"
-    # The Predictor folds each batch norm into its low filter, and rounds that again.
-    balances_filters = False
 
     @property
     def scope(self) -> str:

@@ -38,8 +38,6 @@ class Target(ABC):
     runtime: str
     # If not, a conversion changes only how the weights are stored.
     computes_low = True
-    # Whether each convolution filter is rounded so that its errors cancel, and not to nearest.
-    balances_filters = True
 
     @property
     def scope(self) -> str:

@@ -39,7 +39,7 @@ def convert_inference(job: Job) -> Rewrite:
     if options.clamp_masks and job.inputs and weights:
         unclamped = serialise_program(program), weights
     weights, found, masks = clamped(job, weights, found)
-    if weights and job.target.balances_filters:
+    if weights and not options.no_params:
         weights = _with_balanced_filters(program, weights)
     sums = WeightSums(weights.records) if weights else None
     context = Context(found, stores_low=not options.no_params, weights=sums)
