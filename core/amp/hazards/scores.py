@@ -19,14 +19,12 @@ def scores(forward: ForwardPass) -> Findings:
     starts = {op for op in lasts if op.kind in _PROBABILITIES or _is_narrow(op)}
     if not (starts and forward.computes_low):
         return
-    flow, made_by = forward.flow, _scores(starts, forward)
-    ranking = [
-        op for op in forward.of_kind(_ranks) if not made_by.keys().isdisjoint(flow.sources[op])
-    ]
-    ends = [node for op in ranking for node in flow.sources[op] if node in made_by]
-    ends += [node for node in made_by if node in forward.ranked_outputs]
+    flow = forward.flow
+    ranking = forward.of_kind(_ranks)
+    ends = {*forward.ranked_outputs, *(node for op in ranking for node in flow.sources[op])}
+    made_by = _scores(starts, _tail(ends, starts, forward), forward)
     path = [(op, made_by[n]) for op in ranking for n in flow.sources[op] if n in made_by]
-    path += forward.back_from(((node, made_by[node]) for node in ends), made_by)
+    path += forward.back_from(((n, made_by[n]) for n in made_by if n in ends), made_by)
     for op, last in path:
         text = f"{forward.dtype} would tie the scores that {last.type} gives"
         yield op, Reason("score", text, None if op is last else last)
@@ -43,18 +41,50 @@ def _ranks(op: Op) -> bool:
     return op.kind in _RANKS or (category(op) == "fp32" and "nms" in op.kind)
 
 
-def _scores(starts: set[Op], forward: ForwardPass) -> dict[Value, Op]:
+def _tail(ends: set[Value], starts: set[Op], forward: ForwardPass) -> list[Op]:
+    """In order, the ops that lead to `ends` from a layer, a sigmoid or what a layer reads."""
+    flow, tail = forward.flow, set[Op]()
+    pending = [op for node in ends for op in forward.makers(node)]
+    while pending:
+        if (op := pending.pop()) in tail:
+            continue
+        tail.add(op)
+        if op not in starts and not _makes_features(op):
+            # What a later layer reads is a hidden activation, unless it is given out as it is.
+            is_copy = has_trait(op, "moves") or op.kind == "scale"
+            nodes = (
+                node
+                for node in flow.sources[op]
+                if is_copy or node.producer in starts or not _is_hidden(node, forward)
+            )
+            pending += [maker for node in nodes for maker in forward.makers(node)]
+    return [op for op in forward.passes if op in tail]
+
+
+def _makes_features(op: Op) -> bool:
+    return is_layer(op) or op.kind == "embedding"
+
+
+def _is_hidden(node: Value, forward: ForwardPass) -> bool:
+    readers = forward.flow.readers.get(node, ())
+    return bool(forward.makers(node)) and any(map(is_layer, readers))
+
+
+def _scores(starts: set[Op], tail: list[Op], forward: ForwardPass) -> dict[Value, Op]:
     """The nodes that hold scores, each with the op that made them.
 
-    A gate is no score: it multiplies features, which come of a layer.
+    A gate is no score: it multiplies features, which come of a layer or go into one.
     """
     flow = forward.flow
     made_by: dict[Value, Op] = {}
     features: set[Value] = set()
-    for op in forward.passes:
+    for op in tail:
         sources = flow.sources[op]
         last = op if op in starts else next((made_by[n] for n in sources if n in made_by), None)
-        has_features = is_layer(op) or op.kind == "embedding" or not features.isdisjoint(sources)
+        has_features = _makes_features(op) or any(
+            node in features or (node not in made_by and _is_hidden(node, forward))
+            for node in sources
+        )
         if last and (op in starts or has_trait(op, "moves") or not has_features):
             made_by.update(dict.fromkeys(flow.results[op], last))
         elif has_features:

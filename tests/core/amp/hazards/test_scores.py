@@ -50,6 +50,12 @@ def test_a_gate_or_a_hidden_sigmoid_is_lowered(ending, format, tmp_path):
     assert convert_text(text, format, tmp_path).precisions("sigmoid") == ["float16"]
 
 
+def test_softmaxes_that_a_residual_stream_collects_are_no_scores(format, tmp_path):
+    block = "w{0} = weight([8, 8])\nh = matmul(x, w{0})\np = softmax(h)\nx = add(p, x)\n"
+    text = f"x = feed([4, 8])\n{''.join(map(block.format, range(3)))}fetch(x)"
+    assert "score" not in convert_text(text, format, tmp_path, level="O2").reasons("softmax")
+
+
 @pytest.mark.parametrize("options", [{"white_list": ["sigmoid"]}, {"keep_io_types": False}])
 def test_a_user_may_ask_for_low_scores(options, format, tmp_path):
     text = LOGITS.format(8) + "y = sigmoid(z)\nfetch(y)"
