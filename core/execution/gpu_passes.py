@@ -13,8 +13,10 @@ from ..formats.weights import Weights
 from ..ir.dtypes import FLOATS, FP32, LOW
 from ..ir.model import Program
 from ..targets.pass_lists import default_passes
+from .child import activity
 from .session import Session, load_paddle, native_desc
 
+APPLYING_PASSES = "applying the GPU passes"
 # As the Predictor sets them on a GPU. Python can hand a pass flags, but no whole numbers.
 _FLAGS = {"use_gpu": True} | dict.fromkeys(
     """enable_custom_device_mixed enable_gpu_mixed enable_int8 use_custom_device use_cutlass
@@ -36,16 +38,18 @@ class Optimised:
     failure: str | None = None
 
 
-def apply_gpu_passes(path: Path, weights: Weights) -> Optimised:
+def apply_gpu_passes(path: Path, weights: Weights, names: Sequence[str] = ()) -> Optimised:
+    """Without `names`, those that the Predictor would choose for this program."""
     program, result = read_program(path), Optimised()
     graph = _GRAPHS[program.format](path, weights)
-    names = default_passes(program)
+    names = names or default_passes(program)
     result.missing = [name for name in names if not graph.has(name)]
     present = (name for name in names if name not in result.missing)
     for in_predictor, run in groupby(present, lambda name: name.startswith(_PREDICTOR_PASSES)):
         for batch in [list(run)] if in_predictor else [[name] for name in run]:
             try:
-                graph.apply(batch)
+                with activity(f"{APPLYING_PASSES} ({' or '.join(batch)})"):
+                    graph.apply(batch)
             except Exception as error:  # pybind11 maps Paddle's errors onto many classes
                 result.failure = f"{' or '.join(batch)} throws: {_gist(error)}"
                 return result
@@ -69,7 +73,8 @@ class _DescGraph:
     def __init__(self, path: Path, weights: Weights) -> None:
         self.core, self.session = load_paddle().base.core, Session()
         self.session.update(weights.arrays())
-        self._load(path.read_bytes())
+        self._load(data := path.read_bytes())
+        self._has_layer_norm = b"layer_norm" in data
 
     def _load(self, data: bytes) -> None:
         self.native = native_desc(data)  # the graph refers to it without owning it
@@ -89,6 +94,9 @@ class _DescGraph:
     def apply(self, names: Sequence[str]) -> None:
         if names[0].startswith(_PREDICTOR_PASSES):
             self._apply_in_predictor(names)
+            return
+        # These take most of the time, and each of their patterns has a layer norm.
+        if "fused_multi_transformer" in names[0] and not self._has_layer_norm:
             return
         step = self.core.get_pass(names[0])
         for flag, setting in _FLAGS.items():

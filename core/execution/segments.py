@@ -47,6 +47,12 @@ def segments(program: Program, fetch: Sequence[Value], sizes: Mapping[Value, int
     return cutter.finish()
 
 
+def cut_places(program: Program, ops: list[Op]) -> list[int]:
+    """The places among `ops`, past the first, across which only plain tensors are handed on."""
+    ties = _ties(program, ops, [[] for _ in ops])
+    return [place for place, count in enumerate(ties) if place and not count]
+
+
 def _cuts(
     program: Program, ops: list[Op], fetched: list[list[Value]], sizes: Mapping[Value, int]
 ) -> Iterator[int]:

@@ -97,7 +97,7 @@ class Session:
     """A scope of stored tensors, and the programs that have run in it.
 
     A program is compiled when first run with given feeds and fetches: do not edit it afterwards.
-    Of a ProgramDesc, whose compiled ops take 40 kB each, only `most_kept` segments stay compiled.
+    A compiled op takes some 40 kB, so only `most_kept` segments of a program stay compiled.
     """
 
     def __init__(self, device: str = "cpu", most_kept: float = math.inf) -> None:
@@ -259,10 +259,11 @@ class Session:
             self._compiled.pop(key, None)
 
     def _stays_compiled(self, program: Program, place: int) -> bool:
-        if not conventions(program).declares_variables:
-            return True
+        if place >= self._most_kept:
+            return False
         # No op empties a ProgramDesc tensor array, so a second run would append to the first's.
-        return place < self._most_kept and all(value.form != "array" for value in program.values())
+        has_arrays = any(value.form == "array" for value in program.values())
+        return not (has_arrays and conventions(program).declares_variables)
 
     def _read(self, name: str) -> Any:
         variable = self._scope.find_var(name)

@@ -21,6 +21,7 @@ from ampify.core.ir.dtypes import FP16
 from ampify.core.targets import GPU
 from ampify.core.targets.check import type_faults
 from ampify.core.targets.pass_lists import default_passes
+from ampify.core.verification.inference import graph_passes
 from ampify.core.verification.inference.graph_passes import judge_gpu_passes
 from ampify.core.verification.inference.running import SavedModel
 
@@ -105,6 +106,16 @@ def test_the_passes_do_break_a_conversion_that_ignores_them(models, tmp_path, mo
     monkeypatch.setattr(GPU, "folds_batch_norm", lambda *arguments: False)
     core.convert(models / name, tmp_path, dtype="bfloat16", level="O2")
     assert judge_gpu_passes(saved(models / name), saved(tmp_path)).failures
+
+
+def test_pieces_fuse_each_attention_once(models, tmp_path, monkeypatch):
+    core.convert(models / "ernie", tmp_path)
+    for format in ("desc", "pir"):
+        monkeypatch.setitem(graph_passes._MOST_WHOLE, format, 0)
+        monkeypatch.setitem(graph_passes._PIECE, format, 45)
+    found = judge_gpu_passes(saved(models / "ernie"), saved(tmp_path))
+    assert found.entry["fused_attentions"] == {"original": 2, "converted": 2}
+    assert found.failures + found.warnings == []
 
 
 def test_our_list_of_passes_is_the_wheel_s(models, tmp_path):

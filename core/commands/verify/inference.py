@@ -12,6 +12,7 @@ from ...execution.child import run_in_child
 from ...execution.deployed import Predictor, runtime_for
 from ...execution.emulation import is_emulated, uses_low_precision
 from ...execution.failures import SEE_LOG, CrashError
+from ...execution.gpu_passes import APPLYING_PASSES
 from ...execution.runtime import Runtime
 from ...formats.weights import Weights, find_weights, require_weights
 from ...ir.model import Program
@@ -21,7 +22,12 @@ from ...targets import GPU
 from ...verification.inference.agreement import Score
 from ...verification.inference.comparison import Comparison, FileRun, compare
 from ...verification.inference.goal import HANDFUL, Goal, Limits
-from ...verification.inference.graph_passes import compare_and_judge
+from ...verification.inference.graph_passes import (
+    Outcome,
+    compare_and_judge,
+    judge_gpu_passes,
+    outcome_of,
+)
 from ...verification.inference.measures import TOLERANCES
 from ...verification.inference.running import (
     NOT_THE_CONVERSION,
@@ -113,10 +119,20 @@ def _with_gpu_passes(
     """One child does both, since importing Paddle is most of either's time."""
     try:
         return run_in_child(compare_and_judge, comparing, *models, progress=trial.progress)
-    except RunError as error:
-        found = run_in_child(comparing, progress=trial.progress)
-        found.warnings.append(f"Paddle Inference's GPU passes were not applied: {error.cause}")
-        return found
+    except CrashError as crash:
+        if not crash.activity.startswith(APPLYING_PASSES):
+            raise
+    # Each gets a child of its own, to tell whether the original crashes the passes too.
+    found = run_in_child(comparing, progress=trial.progress)
+    with trial.progress.task("Applying the GPU passes"):
+        return judge_gpu_passes(*models, _outcome_in_child).add_to(found)
+
+
+def _outcome_in_child(model: SavedModel) -> Outcome:
+    try:
+        return run_in_child(outcome_of, model)
+    except CrashError as crash:
+        return Outcome.of_crash(crash.cause)
 
 
 def _runtime(trial: Trial) -> Runtime | None:
