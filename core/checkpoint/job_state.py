@@ -99,6 +99,9 @@ class JobState:
             self._chain.begin()
         if start.checkpoint:
             start.checkpoint.close()
+        # Otherwise the checkpoint may hold what this program has no place for, such as the state
+        # of another optimizer.
+        self._resumed_whole = not start.warnings
 
     def has_ended_before(self, step: int) -> bool:
         """Whether the job stands where an earlier run has finished."""
@@ -133,7 +136,8 @@ class JobState:
             record = structs.replace(record, awaits_gate=awaits_gate, run=last.run or record.run)
         self._last = run.write(record, roles.save, self._tensors.constants)
         if last:
-            self._follow(run, last, is_replaced=self._has_written or is_rewritten)
+            is_replaced = self._has_written or (is_rewritten and self._resumed_whole)
+            self._follow(run, last, is_replaced)
         self._has_written = True
         self._prune()
 

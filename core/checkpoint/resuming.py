@@ -97,10 +97,15 @@ def _new_private(checkpoint: Checkpoint, tensors: StoredTensors, trainers: int) 
     """A client's private parameter goes only to the client of its rank, and only as one."""
     for name in (weight.name for weight in tensors.weights):
         owners, is_private = checkpoint.owners(name), name in tensors.private
-        if owners and not (is_private and set(owners).issuperset(range(trainers))):
-            where = "for the others" if is_private else "here"
+        if owners and not is_private:
+            raise InputError(
+                f"in {checkpoint.path} each client has its own {name}, and here there is one.",
+                "Resume with the same --private parameters. Or start a new job from the first "
+                "client's with --init.",
+            )
+        if owners and not set(owners).issuperset(range(trainers)):
             yield (
-                f"the checkpoint's {name} is private to its clients, so {where} it began as in "
-                "a new job"
+                f"the checkpoint's {name} is private to its clients, so for the others it began "
+                "as in a new job"
             )
             return

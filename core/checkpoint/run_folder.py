@@ -170,9 +170,10 @@ class RunFolder:
         """What a job left that was killed while it wrote or removed a checkpoint."""
         remove_leftovers(self.root)
         for folder in self._folders():
-            if (folder / _RECORD_NAME).exists():
-                (folder / _INCOMPLETE).unlink(missing_ok=True)
-            elif (folder / _INCOMPLETE).exists() or not any(folder.iterdir()):
+            is_marked = (folder / _INCOMPLETE).exists()
+            if is_marked and (folder / _RECORD_NAME).exists():
+                (folder / _INCOMPLETE).unlink()
+            elif is_marked or not any(folder.iterdir()):
                 remove_folder(folder)
 
     def _with_own_record(self, record: StepRecord) -> StepRecord:

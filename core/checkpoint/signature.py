@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ..analysis.op_roles import constant, is_optimizer
 from ..errors import InputError, listed
+from ..formats.tensors import Array
 from ..ir.dataflow import touched, upstream
 from ..ir.model import Op, Program, Value
 from ..ir.ports import is_gradient
@@ -18,7 +19,7 @@ from ..partition.unsplitting import joined_main
 from ..passes.masters import master_names
 from ..passes.rates import last_values
 from ..passes.scaling import VARIABLES
-from .lineage import ModelRecord, ParameterRecord, Segment
+from .lineage import ORIGIN, ModelRecord, Origin, ParameterRecord, Segment
 from .saved_rows import SavedRows
 
 # Paddle numbers the layers in the order in which they are made, as in embedding_3.w_0.
@@ -295,8 +296,26 @@ class Matching:
 
 def _movable(model: ModelRecord, other: ModelRecord) -> ModelRecord:
     """The tables whose names do not say which of the other model's they are."""
-    return {
-        name: record
-        for name, record in model.items()
-        if record.feeds and (_AUTOMATIC_NAME.fullmatch(name) or name not in other)
-    }
+
+    def is_movable(name: str) -> bool:
+        if name not in other:
+            return True
+        return bool(other[name].feeds and _AUTOMATIC_NAME.fullmatch(name))
+
+    return {name: record for name, record in model.items() if record.feeds and is_movable(name)}
+
+
+def placed_arrays(
+    arrays: Mapping[str, Array], signature: Callable[[], Signature], path: Path
+) -> dict[str, Array]:
+    """The arrays of a file beside a program, under that program's names.
+
+    The `signature` is asked for only if --save wrote the file.
+    """
+    origin = Origin.from_array(arrays[ORIGIN]) if ORIGIN in arrays else None
+    if origin is None:
+        return dict(arrays)
+    places = Matching(origin.model, signature(), path)
+    places.check(arrays.__contains__)
+    names = {name: places.name_of(name) for name in arrays if name != ORIGIN}
+    return {own: arrays[name] for name, own in names.items() if own}

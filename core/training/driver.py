@@ -13,6 +13,8 @@ import msgspec
 
 from ..analysis.scoring import chosen_scorings
 from ..checkpoint.job_state import JobState, Reached
+from ..checkpoint.resuming import Start
+from ..errors import InputError
 from ..checkpoint.records import HeldOut, RunSummary
 from ..execution.stopping import stop_request
 from ..progress import Advance, Progress
@@ -57,6 +59,8 @@ class Driver:
         self._data_warnings = data.warnings
         self._start = self._first_start = start = self._state.start()
         self._last = options.steps
+        _check_steps(options.steps, start)
+        self._tables.check(start.rows)
         self._history = History(start.step, len(job.trainers), job.lockstep)
         rounds = job.round_steps or 1
         self._period = math.ceil(options.checkpoint_every / rounds) * rounds
@@ -285,7 +289,7 @@ class Driver:
             yield _nothing_left(options.steps, self._history.first)
         if self._bad_lines:
             yield f"skipped {counted(self._bad_lines, 'bad line')}"
-        yield from (*self._state.init.warnings, *self._tables.warnings(self._first_start.rows))
+        yield from (*self._state.init.warnings, *self._tables.warnings())
         given = self._state.init.names()
         lacking = [name for name in self._job.tensors.parameter_names if name not in given]
         if options.init and lacking and not options.grow:
@@ -296,6 +300,18 @@ class Driver:
             yield f"the data ended after {steps:,} of {options.steps:,} steps"
         yield from self._eval_data.warnings() if self._eval_data else ()
         yield from (*self._monitor.warnings(), *summary.warnings)
+
+
+def _check_steps(steps: int | None, start: Start) -> None:
+    """A daily job that gave the same --steps each day would never train again."""
+    # The data has notes only where the checkpoint has not read all of it.
+    if steps and (steps < start.step or (steps == start.step and start.data.notes)):
+        raise InputError(
+            f"--steps {steps} is the step to stop at, and the checkpoint is at step "
+            f"{start.step:,}, so nothing would be trained.",
+            "Raise --steps, or leave it out to train to the data's end. --steps 0 only evaluates "
+            "or saves, and --resume-from goes back to an earlier step.",
+        )
 
 
 def _nothing_left(steps: int | None, first: int) -> str:

@@ -1,12 +1,13 @@
 """Finds a training program's files."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from ..analysis.graph import AFTER_MINIMIZE, TrainingGraph, analyse
 from ..analysis.program_files import find_startup, load_main
 from ..checkpoint.parameter_files import matching
-from ..checkpoint.signature import Signature, signature_of
+from ..checkpoint.signature import Signature, placed_arrays, signature_of
 from ..errors import InputError
 from ..formats.pdparams import checkpoint_files, read_checkpoint
 from ..formats.tensors import Array
@@ -69,5 +70,7 @@ def load_model(model: Path, conversion: ConvertOptions | None = None) -> Model:
     saved: dict[str, Array] = {}
     stored = main.persistables()
     for file in checkpoint_files(path):
-        saved |= matching(read_checkpoint(file, stored), stored, file)
+        signature = partial(signature_of, main, startup, ())
+        arrays = placed_arrays(read_checkpoint(file, stored), signature, file)
+        saved |= matching(arrays, stored, file)
     return Model(path, main, graph, startup, saved, options.update.hash_tables if options else ())

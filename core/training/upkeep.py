@@ -25,7 +25,7 @@ class Upkeep:
             cause = f"{flag} is for hash tables, and the program has none."
             raise InputError(cause, "Convert with --hash-tables, and not for --runtime fleet.")
 
-    def warnings(self, rows: Sequence[SavedRows]) -> Iterator[str]:
+    def warnings(self) -> Iterator[str]:
         for table in self._placements:
             assert table.hashing
             if self._options.table_dir and not table.hashing.is_by_row:
@@ -33,12 +33,18 @@ class Upkeep:
                     f"each step reads all of {table.name} from --table-dir into memory, since its "
                     "update changes every row; convert with --table-optimizer"
                 )
-            uncounted = any(saved.table == table.name and not saved.has_counts for saved in rows)
-            if self._options.evict_below and uncounted and not table.hashing.has_counters:
-                yield (
-                    f"--init has no shows or clicks for {table.name}, so --evict-below judged its "
-                    "rows by this run alone"
-                )
+
+    def check(self, rows: Sequence[SavedRows]) -> None:
+        """Refuses to judge trained rows by shows and clicks that were never saved with them."""
+        counting = {t.name for t in self._placements if t.hashing and t.hashing.has_counters}
+        uncounted = [s.table for s in rows if not s.has_counts and s.table not in counting]
+        if self._options.evict_below and uncounted:
+            raise InputError(
+                f"--init has no shows or clicks for {uncounted[0]}, so --evict-below would evict "
+                "its trained rows as if they had never been seen.",
+                "Give --init a checkpoint, or a file that was saved with --show-click-decay or an "
+                "--evict option. Or leave --evict-below out until the keys have been counted.",
+            )
 
     def begin(self, tables: Sequence[ShardedTable]) -> None:
         """After the roles have started."""

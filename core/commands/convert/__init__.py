@@ -60,7 +60,7 @@ def convert(
         if not is_dry:
             if name is None:
                 stack.enter_context(sole_writer(folder, "-o"))
-            check_target(folder, force, job.originals)
+            check_target(folder, force, job.originals, [job.inputs] if job.inputs else [])
         if job.inputs is None:
             return _converted(job, folder, is_dry)
         from ..inputs import opened_inputs

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from ...analysis.graph import is_training
+from ...checkpoint.signature import placed_arrays, signature_of
 from ...errors import InputError
 from ...formats.pdparams import Contents, checkpoint_files, fitted, read_contents
 from ...formats.streaming import finite_peak
@@ -26,8 +28,11 @@ def saved_checkpoint(job: Job) -> Checkpoint:
     if job.options.precision.no_params and not job.params:
         return {}
     stored = job.main.persistables()
-    checkpoint = {p: read_contents(p, stored) for p in checkpoint_files(job.path, job.params)}
-    for path, (arrays, _) in checkpoint.items():
+    checkpoint = {}
+    for path in checkpoint_files(job.path, job.params):
+        arrays, notes = read_contents(path, stored)
+        arrays = placed_arrays(arrays, partial(signature_of, job.main, None, ()), path)
+        checkpoint[path] = Contents(arrays, notes)
         if arrays and stored.keys().isdisjoint(arrays):
             remedy = "Name the right one with --params, or leave it out with --no-params."
             raise InputError(f"{path} holds none of the tensors of {job.path}.", remedy)

@@ -67,6 +67,14 @@ def test_running_a_finished_day_again_pushes_out_no_other(job, tmp_path):
     ]
 
 
+def test_steps_that_would_leave_a_new_day_untrained_are_refused(job, tmp_path):
+    for _ in range(2):
+        run_day(job, DAY1, tmp_path / "run", steps=8)
+    for data, steps in ((DAY2, 8), (DAY1, 4)):
+        with pytest.raises(InputError, match="nothing would be trained"):
+            run_day(job, data, tmp_path / "run", steps=steps)
+
+
 def test_export_and_init_take_any_checkpoint(job, tmp_path):
     run = tmp_path / "run"
     _, first = run_day(job, DAY1, run)

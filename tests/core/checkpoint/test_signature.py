@@ -1,5 +1,6 @@
 """Saved state goes only into its own model, and tables follow their feeds."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -87,3 +88,15 @@ def test_a_shared_table_may_gain_a_slot():
 def test_tables_that_cannot_be_told_apart_are_refused():
     with pytest.raises(InputError, match="cannot be told"):
         places({"e_0.w_0": ("a", 4)}, {"e_0.w_0": ("a", 4), "e_1.w_0": ("a", 4)})
+
+
+def test_tables_follow_their_feeds_from_a_file_beside_the_program(tmp_path):
+    data, old = slot_data(tmp_path / "data.npz"), summed_model(tmp_path / "old", ["user", "item"])
+    loss, _, _ = trained(old, data)
+    trained(old, data, save=(file := tmp_path / "trained.pdparams"))
+    converted = summed_model(tmp_path / "converted", ["item", "user"], params=file)
+    copied = summed_model(tmp_path / "copied", ["item", "user"])
+    shutil.copy(file, copied / "main.pdparams")
+    assert [trained(new, data, steps=0)[0] for new in (converted, copied)] == pytest.approx(
+        [loss] * 2
+    )

@@ -129,3 +129,14 @@ def test_rows_that_do_not_fit_their_keys_are_refused(arrays, message, tmp_path):
     init = saved(tmp_path / "init.npz", **{"table": np.ones((2, 3))} | arrays)
     with pytest.raises(InputError, match=message):
         one_pass(converted("plain", tmp_path / "out"), day(tmp_path, 0), init=init)
+
+
+def test_rows_without_their_counts_are_not_evicted_by_score(tmp_path):
+    folder = converted("plain", tmp_path / "out")
+    _, first = one_pass(folder, day(tmp_path, 0), checkpoint=tmp_path / "run")
+    with pytest.raises(InputError, match="no shows or clicks for table"):
+        one_pass(
+            folder, day(tmp_path, 1), init=saved(tmp_path / "init.npz", **first), evict_below=0.1
+        )
+    _, got = one_pass(folder, day(tmp_path, 1), init=tmp_path / "run", evict_below=0.1)
+    assert set(first["table.keys"]) < set(got["table.keys"])

@@ -101,9 +101,10 @@ def test_private_parameters_outlast_a_job_with_fewer_clients(tmp_path):
     _, after = train_clients(three, steps=0, client=2, **resumed)
     assert [equal({n: after[n]}, {n: before[n]}) for n in (*HEAD, TABLE)] == [True, True, False]
     alone = laid_out("adam", "desc", tmp_path / "alone", 0, 1)
-    result, saved = train_here(alone, steps=0, **resumed)
-    assert np.array_equal(saved[TABLE], after[TABLE])
-    assert "is private to its clients" in result.warnings[0]
+    with pytest.raises(core.InputError, match="each client has its own"):
+        train_here(alone, steps=0, **resumed)
+    first = train_clients(three, steps=0, client=0, **resumed)[1]
+    assert equal(train_here(alone, steps=0, init=tmp_path / "run")[1], first)
 
 
 class Losing(OneProcess):
