@@ -13,9 +13,9 @@ import msgspec
 
 from ..analysis.scoring import chosen_scorings
 from ..checkpoint.job_state import JobState, Reached
+from ..checkpoint.records import HeldOut, RunSummary
 from ..checkpoint.resuming import Start
 from ..errors import InputError
-from ..checkpoint.records import HeldOut, RunSummary
 from ..execution.stopping import stop_request
 from ..progress import Advance, Progress
 from ..report.units import counted
