@@ -113,3 +113,21 @@ def _distinct_rows(builder: Builder, gradient: Value) -> Value:
         # Declared with the table's shape, as ProgramDesc does, by which a split knows its norm.
         rows = builder.value("ampify.rows", str(gradient.dtype), gradient.shape or ())
         return builder.call("get_tensor_from_selected_rows", rows, x=merged)
+
+
+def avoid_sparse_adam(program: Program) -> None:
+    """Gives Adam that is not lazy a dense gradient, on which it is defined.
+
+    Paddle's CPU kernel for a sparse one gives other weights, and is not repeatable.
+    """
+    builder = Builder(program)
+    for block in program.blocks():
+        with builder.rewriting(block) as ops:
+            for op in block.ops:
+                rows = op.input("grad") if op.kind in ("adam", "adamw") else None
+                if rows and rows.form == "rows" and not op.attrs.get("lazy_mode"):
+                    zeros = builder.call(
+                        "full_like", x=op.inputs["param"][0], value=0.0, dtype=rows.dtype
+                    )
+                    op.inputs["grad"] = [builder.call("add_n", inputs=[zeros, rows])]
+                ops.append(op)

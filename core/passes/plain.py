@@ -17,6 +17,7 @@ def plain_form(training: TrainingProgram) -> None:
 def make_runnable(main: Program, startup: Program | None) -> None:
     readers_as_feeds(main)
     store_densely(main)
+    retype_aucs(main)
     if startup:
         readers_as_feeds(startup)
         store_densely(startup)
@@ -41,6 +42,14 @@ def store_densely(program: Program) -> None:
     for value in program.values():
         if value.form == "rows" and value.cell.persistable and not value.name.endswith("@GRAD"):
             value.form = "dense"
+
+
+def retype_aucs(program: Program) -> None:
+    """PIR declares an AUC as int64 and computes it in float64, on which a cast of it fails."""
+    for op in program.walk():
+        read = op.input("x") if op.kind == "cast" else None
+        if read and read.producer and read is read.producer.output("auc"):
+            read.dtype = "float64"
 
 
 def fit_metric_state(main: Program, startup: Program) -> None:

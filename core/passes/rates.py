@@ -12,7 +12,7 @@ from ..ir.edit import rewire
 from ..ir.model import Cell, Program, Value
 from ..ir.ports import listed_numbers
 from .pipeline import TrainingProgram
-from .schedule import COUNTER, parse_schedule, scheduled_rate
+from .schedule import COUNTER, parse_schedule, recorded_schedule, scheduled_rate
 
 
 def last_values(startup: Program) -> dict[str, Value]:
@@ -80,8 +80,10 @@ def add_schedule(training: TrainingProgram) -> None:
         raise InputError(cause, "Leave the option out.")
     builder, program = training.state.main, training.main
     if COUNTER in program.persistables():
-        training.warnings.append("this program has a schedule already, so --lr-schedule is ignored")
-        return
+        if recorded_schedule([program], training.path.parent) == parse_schedule(text):
+            return
+        cause = f"--lr-schedule does not apply: {training.path} has another schedule already."
+        raise InputError(cause, "Convert the original program.")
     counter = training.state.create(COUNTER, "int64", 0)
     updating = set(graph.update)
     replaced: dict[Value, Value] = {}

@@ -165,6 +165,7 @@ class Polynomial(Schedule):
         return ops.between(self.end_lr, ops.base, ops.of("elementwise_pow", share, self.power))
 
 
+@dataclass
 class Constant(Schedule):
     def rate(self, base: float, updates: int) -> float:
         return base

@@ -13,6 +13,7 @@ from ..partition.federated.federated_split import FederatedSplit
 from ..partition.fleet.fleet_split import FleetSplit
 from ..partition.split import Split
 from ..partition.split_folder import read_split
+from ..passes.lazy_adam import avoid_sparse_adam
 from ..progress import Progress
 from .driver import Driver
 from .hosts.host import Host
@@ -68,6 +69,8 @@ def _in_one_process(folder: Path, options: TrainOptions, progress: Progress) -> 
     if not model.graph.trains:
         cause = f"{model.path} computes gradients, but has no optimizer to apply them."
         raise InputError(cause, AFTER_MINIMIZE)
+    if options.device == "cpu":
+        avoid_sparse_adam(model.main)
     trainer = StandaloneTrainer(model, options.device)
 
     def running(workload: Workload, state: StartingState) -> nullcontext[Strategy]:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from ampify.core.passes.lazy_adam import avoid_sparse_adam
 from ampify.core.training.model_files import load_model
 from ampify.core.training.roles.standalone import StandaloneTrainer
-from ampify.core.verification.training.reference import avoid_sparse_adam
 
 from .splitting import DATA, INIT, distance, load, programs, split, train_here
 

@@ -11,6 +11,7 @@ from ...ir.build import Builder
 from ...ir.edit import Copier, empty_like
 from ...ir.model import Program, Value
 from ...partition.plan import Placement
+from ...passes.lazy_adam import avoid_sparse_adam
 from ...training.gradients import Gradient, dense, scaled
 from ...training.job import Gradients, Step
 from ...training.model_files import Model
@@ -83,18 +84,3 @@ def _in_form(gradient: Gradient, value: Value, is_hashed: bool) -> Gradient:
         return gradient
     rows = np.flatnonzero(gradient.any(axis=1))
     return Rows(rows, gradient[rows], len(gradient))
-
-
-def avoid_sparse_adam(program: Program) -> None:
-    """Unless lazy it is defined as dense Adam, and Paddle's CPU kernel is not repeatable."""
-    builder = Builder(program)
-    for block in program.blocks():
-        with builder.rewriting(block) as ops:
-            for op in block.ops:
-                rows = op.input("grad") if op.kind in ("adam", "adamw") else None
-                if rows and rows.form == "rows" and not op.attrs.get("lazy_mode"):
-                    zeros = builder.call(
-                        "full_like", x=op.inputs["param"][0], value=0.0, dtype=rows.dtype
-                    )
-                    op.inputs["grad"] = [builder.call("add_n", inputs=[zeros, rows])]
-                ops.append(op)

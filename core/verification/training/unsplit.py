@@ -3,13 +3,13 @@
 from functools import partial
 
 from ...ir.dtypes import FP16
+from ...passes.lazy_adam import avoid_sparse_adam
 from ...passes.state import stored_inputs
 from ...progress import Progress
 from ...training.model_files import load_model
 from ...training.roles.standalone import StandaloneTrainer
 from ...training.strategies.one_process import OneProcessStrategy, describe_unsplit
 from .deviations import TrainingComparison
-from .reference import avoid_sparse_adam
 from .replay import Subject, TrainingTrial, compare
 
 

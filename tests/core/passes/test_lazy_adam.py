@@ -81,3 +81,8 @@ def test_a_table_that_is_not_sparse_keeps_its_dense_update(tmp_path):
     model = save_training(two_slots(sparse=False), tmp_path / "model")
     _, first, second = tables_after_each_step(model, tmp_path / "out", level="O0")
     assert moved_rows(first, second) == [1, 2, 3, 4]
+
+
+def test_adam_that_is_not_lazy_is_the_dense_one_in_both_formats(tmp_path):
+    desc, pir = (trained("adam_sparse", format, tmp_path / format) for format in FORMATS)
+    assert_same(desc, pir, atol=1e-5)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from ampify import core
+from ampify.core.errors import InputError
 from ampify.core.execution.session import load_paddle
 from ampify.core.formats.programs import read_program
 from ampify.core.partition.split_folder import read_split
@@ -125,3 +126,11 @@ def test_a_saved_rate_of_zero_needs_a_learning_rate(format, tmp_path):
 def test_a_bad_schedule_says_what_is_wrong(text, cause):
     with pytest.raises(core.InputError, match=cause):
         parse_schedule(text)
+
+
+def test_a_second_schedule_is_refused_unless_it_is_the_same(format, tmp_path):
+    options = {"level": "O0", "lr_schedule": "warmup:warmup_steps=5"}
+    convert_fixture("adam", format, tmp_path / "first", **options)
+    assert core.convert(tmp_path / "first", tmp_path / "same", **options).output
+    with pytest.raises(InputError, match="has another schedule already"):
+        core.convert(tmp_path / "first", tmp_path / "other", lr_schedule="cosine:T_max=9")
