@@ -24,7 +24,8 @@ _COMMON = ("--output", "--startup", "--target", "--dtype", "--inputs", "--server
 def command(models: tuple[Path, ...], **flags: Any) -> None:
     """Rewrite a program, and write it with its weights and reports.
 
-    MODEL is a program file, a folder or .tar that holds one, or a folder of such models.
+    MODEL is a program file, a folder or .tar that holds one, a folder of such models, or a
+    PaddleRec config.yaml, whose Python code is run.
 
     \b
     Examples:

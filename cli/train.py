@@ -28,10 +28,9 @@ _FLAGS = [
         "Data",
         flag(
             "--data",
-            required=True,
             multiple=True,
             metavar="DATA",
-            help="Files, folders, globs, or module:function.",
+            help="Files, folders, globs, or module:function. [a PaddleRec job's]",
         ),
         *reading_flags(),
         flag("--id-column", metavar="NAME", help="Must agree between parties, row by row."),

@@ -34,6 +34,7 @@ from ..ir.model import Program, Value
 from ..ir.ports import has_trait
 from ..options import StrPath
 from ..options.parsers import names_in_order
+from ..paddlerec.config import read_record
 from ..partition.federated.federated_plan import FederatedPlan
 from ..partition.plan import Placement
 from ..partition.split import Split
@@ -98,7 +99,7 @@ def export(
         split = read_split(source) if is_split(source) else None
         main = joined_main(split) if split else _training_program(source)
         restore_fp32(main)
-        results = _named(main, names) if names else _predicted(main)
+        results = _named(main, names) if names else _predicted(main, source)
         model = forward_pass(main, results)
         make_servable(model)
         stored, plan = model.persistables(), split.plan if split else None
@@ -178,11 +179,13 @@ def _served_tensors(
     )
 
 
-def _predicted(main: Program) -> list[Value]:
+def _predicted(main: Program, source: Path) -> list[Value]:
     """A model with an AUC for each of its tasks returns every one of their predictions."""
     found = predictions(main)
     if len(found) == 1 or (found and any(op.kind == "auc" for op in main.body.ops)):
         return found
+    if (job := read_record(source)) and job.results:
+        return _named(main, job.results)
     raise InputError(
         "the program has no auc op, and no single prediction.", choices(main, "--fetch")
     )

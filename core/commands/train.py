@@ -21,6 +21,7 @@ from ..files.locks import sole_writer
 from ..files.overwriting import Output, check_outputs
 from ..formats.folders import program_inputs
 from ..options import StrPath
+from ..paddlerec.defaults import with_job_defaults
 from ..progress import Progress
 from ..training.launch import launch
 from ..training.options import TrainOptions
@@ -50,16 +51,16 @@ class Stopped(KeyboardInterrupt):
 
 def train(
     folder: StrPath,
-    data: StrPath | Sequence[StrPath],
+    data: StrPath | Sequence[StrPath] = (),
     *,
     progress: Progress | None = None,
     **options: Any,
 ) -> TrainResult:
     """Trains the programs in `folder`. `options` are the flags of `ampify train`."""
-    settings = TrainOptions.of(data=data, **options)
+    settings = TrainOptions.of(**with_job_defaults(Path(folder), {"data": data, **options}))
     if not settings.data:
         raise InputError(
-            "--data names nothing.", "Give files, folders or globs, or module:function."
+            "there is no --data to train on.", "Give files, folders or globs, or module:function."
         )
     check_outputs(_outputs(settings), _inputs(Path(folder), settings))
     kept = settings.checkpoint

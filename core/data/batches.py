@@ -1,7 +1,7 @@
 """Opens what `--data` names, for the feeds that a program needs."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ..formats.user_functions import UserFunction
 from ..ir.model import Program, Value
@@ -15,6 +15,7 @@ from .sources import CLIENT, BatchSource, ClientFiles, Files
 __all__ = ["Batch", "BatchSource", "generator_of", "id_limits", "needed_feeds", "open_data"]
 
 Batch = Feeds
+FileReader = Callable[[Sequence[str], Schema, int, ReadingOptions], BatchSource]
 
 
 def generator_of(names: Sequence[str]) -> UserFunction | None:
@@ -44,4 +45,5 @@ def open_data(
         return Generator(function, schema, batch_size, options)
     if any(CLIENT in name for name in names):
         return ClientFiles(names, schema, batch_size, options)
-    return Files(names, schema, batch_size, options)
+    reader: FileReader = options.file_reader or Files
+    return reader(names, schema, batch_size, options)

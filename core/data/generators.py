@@ -3,11 +3,13 @@
 import hashlib
 import inspect
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from copy import copy
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
+from typing import Protocol
 
 from ..errors import InputError
 from ..formats.arrays import values_of
@@ -29,11 +31,19 @@ MOST_BYTES = 2**32
 _REASSIGNED = "reassigned"
 
 
+class BatchFunction(Protocol):
+    """What a `UserFunction` offers."""
+
+    def load(self) -> Callable[..., Iterable[object]]: ...
+
+    def blamed(self) -> AbstractContextManager[None]: ...
+
+
 class Generator(BatchSource):
     """`function(rank, trainers)` makes the batches, so a cursor's `samples` counts batches."""
 
     def __init__(
-        self, function: UserFunction, schema: Schema, batch_size: int, options: ReadingOptions
+        self, function: BatchFunction, schema: Schema, batch_size: int, options: ReadingOptions
     ) -> None:
         super().__init__(schema, batch_size, options)
         self._function = function

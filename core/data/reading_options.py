@@ -1,6 +1,7 @@
 """The options with which `train` and `verify` read their data."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from ..options.declaration import Options, option
 from ..options.parsers import Choice, count, flag, names_in_order
@@ -19,3 +20,5 @@ class ReadingOptions(Options):
     shuffle: bool = option(False, flag)
     skip_unfinished: bool = option(False, flag)
     seed: int = option(0, count(0))
+    # No flag: a PaddleRec job's own reader, which is a `batches.FileReader`.
+    file_reader: Any = option(None, lambda reader: reader)  # noqa: RUF009

@@ -56,7 +56,7 @@ class Driver:
         self._eval_data = EvalData(job, options) if evaluates else None
         self._tables = Upkeep(tensors.hash_tables, options)
         self._state = JobState(tensors, options, data, len(job.trainers), options.growth_seed)
-        self._data_warnings = data.warnings
+        self._data_warnings, self._data_notes = data.warnings, data.notes
         self._start = self._first_start = start = self._state.start()
         self._last = options.steps
         _check_steps(options.steps, start)
@@ -260,6 +260,7 @@ class Driver:
             if steps < len(losses) and not (stop_request.is_made or job.round_steps)
         ]
         notes = [
+            *self._data_notes,
             *self._state.init.notes,
             *self._first_start.notes,
             *ran_out,
@@ -275,7 +276,7 @@ class Driver:
             samples=self._monitor.samples,
             emulated=job.emulated,
             seconds=self._seconds,
-            notes=[*notes, *summary.notes],
+            notes=list(dict.fromkeys([*notes, *summary.notes])),
             warnings=[*self._warnings(len(losses), summary)],
             failures=self._failures,
             details=Details(trainer_steps=counts, restarts=len(self._restarts)),

@@ -11,7 +11,6 @@ from ...analysis.graph import is_training
 from ...errors import CheckError
 from ...files.locks import sole_writer
 from ...files.overwriting import check_target
-from ...formats.folders import model_name
 from ...options import StrPath
 from ...options.combinations import CONVERT, check_combinations
 from ...options.config_file import read_config
@@ -56,7 +55,9 @@ def convert(
     def convert_one(models: list[Path], folder: Path | None, name: str | None) -> ConvertResult:
         job = read_job(models, settings, configured, progress or Progress())
         job = replace(job, collection=several.path if several else None)
-        folder = folder or Path(f"{model_name(job.path)}_amp")
+        return convert_job(job, folder or Path(f"{job.name}_amp"), name)
+
+    def convert_job(job: Job, folder: Path, name: str | None) -> ConvertResult:
         if not is_dry:
             if name is None:
                 stack.enter_context(sole_writer(folder, "-o"))
@@ -71,6 +72,11 @@ def convert(
     target = files.output
     with ExitStack() as stack:
         named = [model] if isinstance(model, str | PathLike) else model
+        if any(Path(path).suffix.lower() in (".yaml", ".yml") for path in named):
+            from .paddlerec import built_job
+
+            job = stack.enter_context(built_job(named, settings, configured, progress))
+            return convert_job(job, target or Path(f"{job.name}_amp"), None)
         models = [stack.enter_context(opened(Path(path))) for path in named]
         several = find_models(models[0], originals=True) if len(models) == 1 else None
         if several is None:
@@ -104,6 +110,7 @@ def _converted(job: Job, folder: Path, is_dry: bool) -> ConvertResult:
 
         check_export(job.main, exported)
     rewrite = _rewritten(job)
+    rewrite.files |= job.extra_files
     _check_types(rewrite, job.target)
     first = next(iter(rewrite.programs.values()))
     rewrite.notes += job.target.notes(first)

@@ -1,12 +1,13 @@
 """What a conversion is given: its programs and its options, read and checked."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ...analysis.graph import is_training
 from ...analysis.program_files import find_startup, load_main
 from ...errors import InputError
+from ...formats.folders import model_name
 from ...formats.programs import read_program
 from ...ir.model import Program
 from ...options.combinations import CONVERT, InputKind, check_combinations
@@ -32,6 +33,13 @@ class Job:
     collection: Path | None = None
     # What --target auto has settled on. The options are then those of that conversion.
     candidate: Candidate | None = None
+    # Of programs that were built from a PaddleRec config: its path, and what the output keeps.
+    config: Path | None = None
+    extra_files: dict[str, bytes] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.config.parent.name if self.config else model_name(self.path)
 
     @property
     def path(self) -> Path:

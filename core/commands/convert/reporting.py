@@ -3,7 +3,6 @@
 from collections import Counter
 from pathlib import Path
 
-from ...formats.folders import model_name
 from ...options.config_file import options_table
 from ...report.diff import Listing, keyed_listing, unified_diff
 from ...report.document import SCHEMA_VERSION
@@ -24,7 +23,7 @@ def report_of(job: Job, rewrite: Rewrite, casts_before: int) -> Report:
     precisions = Counter(op["precision"] for op in ops if op["precision"])
     return {
         "schema_version": SCHEMA_VERSION,
-        "model": model_name(job.path),
+        "model": job.name,
         "target": rewrite.options.precision.target,
         "target_runtime": AUTO_RUNTIME if job.candidate else job.target.runtime,
         "options": options_table(rewrite.options, rewrite.trains),
