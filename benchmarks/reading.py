@@ -17,8 +17,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ampify.core.data.batches import open_data
-from ampify.core.data.reading_options import ReadingOptions
 from ampify.core.ir.model import Cell, Value
+from ampify.core.options.train import ReadingOptions
 
 SLOTS, DENSE, BATCH, DISTINCT = 26, 13, 1000, 20_000
 NAMES = ["label", *(f"s{n}" for n in range(SLOTS))]

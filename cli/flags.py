@@ -1,4 +1,4 @@
-"""Flags that several commands share, and help in titled groups."""
+"""Flags made from core's declarations of options, and help in titled groups."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -9,7 +9,6 @@ import click
 from click.shell_completion import CompletionItem
 
 from ampify.core.options import parsers
-from ampify.core.options.convert import TARGETS
 from ampify.core.options.declaration import Declaration, Options, flag_name
 
 # Whether a path exists or can be read is for core to say, in its own words.
@@ -41,11 +40,19 @@ class Flag(click.Option):
 
 
 class GroupedCommand(click.Command):
-    """Help shows the flags in `common` first, and the rest in their groups."""
+    """Help shows the flags in `common` first, and the rest in their groups.
 
-    def __init__(self, *args: Any, common: Sequence[str] = (), **kwargs: Any) -> None:
+    Each flag in `globbed` takes all the words that follow it, as the shell gives them for a glob.
+    """
+
+    def __init__(
+        self, *args: Any, common: Sequence[str] = (), globbed: Sequence[str] = (), **kwargs: Any
+    ) -> None:
         super().__init__(*args, **kwargs)
-        self._common = common
+        self._common, self._globbed = common, globbed
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, _repeating_flags(self, args, self._globbed))
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         groups: dict[str, list[tuple[str, str]]] = {_COMMON: []} if self._common else {}
@@ -57,22 +64,6 @@ class GroupedCommand(click.Command):
         for title, records in groups.items():
             with formatter.section(title):
                 formatter.write_dl(records)
-
-
-def flag(*names: str, help: str, **settings: Any) -> Flag:
-    if not settings.get("multiple"):
-        settings["default"] = None
-    return Flag(names, help=help, **settings)
-
-
-def group(title: str, *flags: Flag) -> list[click.Parameter]:
-    for member in flags:
-        member.group = title
-    return list(flags)
-
-
-def target_flag(default: str) -> Flag:
-    return flag("--target", type=Word(TARGETS), help=f"Where it will run. {default}")
 
 
 def flags_of(kind: type[Options]) -> list[click.Parameter]:
@@ -92,11 +83,13 @@ def _flag_of(name: str, declared: Declaration) -> Flag:
         settings["type"] = PATH
     elif declared.parse is parsers.flag:
         settings["is_flag"] = True
-    default = declared.shown or _in_words(declared.default)
+    default = None if declared.required else declared.shown or _in_words(declared.default)
     help = f"{declared.help} [{default}]".lstrip() if default else str(declared.help)
     names = [declared.short, spelling] if declared.short else [spelling]
-    made = flag(*names, help=help, **settings)
-    made.required, made.group = declared.required, str(declared.heading)
+    if not (declared.repeats or declared.required):
+        settings["default"] = None
+    made = Flag(names, help=help, required=declared.required, **settings)
+    made.group = str(declared.heading)
     return made
 
 
@@ -113,7 +106,7 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value not in (None, ())}
 
 
-def repeating_flags(command: click.Command, args: list[str], flags: Sequence[str]) -> list[str]:
+def _repeating_flags(command: click.Command, args: list[str], flags: Sequence[str]) -> list[str]:
     """The shell turns `--init d*.npz` into several words. This gives each of them the flag, so
     that none is taken for an argument. The command's first argument is never among them."""
     options = (p for p in command.params if isinstance(p, click.Option))

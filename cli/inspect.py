@@ -9,17 +9,16 @@ from typing import Any
 import click
 
 from ampify import core
-from ampify.core.commands.inspect import CheckpointEntry
+from ampify.core.commands.inspect import CheckpointEntry, InspectOptions
 from ampify.core.errors import listed
 from ampify.core.ir.conventions import CONVENTIONS
 from ampify.core.ir.dtypes import SHORT
-from ampify.core.options.convert import GateOptions
 from ampify.core.report.schema import CastEntry, Inspection, Mention, OpEntry, Survey, Tensor
 from ampify.core.report.survey import each_program
 from ampify.core.report.units import counted
 
 from .console import common_options, console, finish, labelled, print_json, warn
-from .flags import PATH, GroupedCommand, flags_of, target_flag
+from .flags import PATH, GroupedCommand, flags_of
 from .folders import finish_folder, show_models, tell
 from .summary import coverage_rows, section_rows, target_row
 
@@ -34,11 +33,7 @@ class _Table:
     rows: Sequence[Sequence[object]]
 
 
-@click.command(
-    "inspect",
-    cls=GroupedCommand,
-    params=[target_flag("[the folder's own]"), *flags_of(GateOptions)],
-)
+@click.command("inspect", cls=GroupedCommand, params=flags_of(InspectOptions))
 @click.argument("model", type=PATH)
 @click.option("--ops", "with_ops", is_flag=True, help="List every op with its precision.")
 @click.option(

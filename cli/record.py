@@ -7,27 +7,18 @@ from typing import Any
 import click
 
 from ampify import core
+from ampify.core.commands.record import RecordOptions
 from ampify.core.report.units import counted, size
 
 from .console import common_options, console, print_json, warn
-from .flags import PATH, Flag, GroupedCommand, flag, given, group
-
-_FLAGS = group(
-    "Recording",
-    Flag(
-        ["-o", "--output"],
-        type=PATH,
-        metavar="DIR",
-        required=True,
-        help="Where to write. An earlier recording there is added to.",
-    ),
-    flag("--max-files", metavar="N", help="The most runs to save of each model. [100]"),
-    flag("--max-bytes", metavar="SIZE", help="The most to save in all. [1GiB]"),
-)
+from .flags import GroupedCommand, flags_of, given
 
 
 @click.command(
-    "record", cls=GroupedCommand, params=_FLAGS, context_settings={"allow_interspersed_args": False}
+    "record",
+    cls=GroupedCommand,
+    params=flags_of(RecordOptions),
+    context_settings={"allow_interspersed_args": False},
 )
 @click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True)
 @common_options

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from ampify import core
-from ampify.core.options import DEVICES
+from ampify.core.options.train import TrainOptions
 from ampify.core.report.units import counted
 from ampify.core.training.result import TableCounts
 
@@ -20,78 +20,8 @@ from .console import (
     terminal_progress,
     warn,
 )
-from .flags import PATH, GroupedCommand, Word, flag, group, repeating_flags
-from .reading import reading_flags
+from .flags import PATH, GroupedCommand, flags_of, given
 
-_FLAGS = [
-    *group(
-        "Data",
-        flag(
-            "--data",
-            multiple=True,
-            metavar="DATA",
-            help="Files, folders, globs, or module:function. [a PaddleRec job's]",
-        ),
-        *reading_flags(),
-        flag("--id-column", metavar="NAME", help="Must agree between parties, row by row."),
-        flag("--epochs", type=int, metavar="N", help="Passes over the data. [1, or up to --steps]"),
-        flag("--shuffle", is_flag=True, help="Mix the files and the samples, as --seed says."),
-        flag("--batch-size", type=int, metavar="N", help="Rows for each trainer and step. [64]"),
-        flag("--steps", type=int, metavar="N", help="The step to stop at. [the data's end]"),
-    ),
-    *group(
-        "Watching it learn",
-        flag("--eval-data", multiple=True, metavar="DATA", help="Held-out data, as for --data."),
-        flag("--eval-every", type=int, metavar="N", help="Steps between evaluations. [the end]"),
-        flag("--score", metavar="NAME", help="The AUC's score. [what auc or the loss reads]"),
-        flag("--label", metavar="NAME", help="The AUC's label. [likewise]"),
-        flag("--log", type=PATH, help="Write a JSON line for each step and evaluation."),
-    ),
-    *group(
-        "Parameters",
-        flag(
-            "--init",
-            multiple=True,
-            metavar="PATH",
-            help="A saved file or checkpoint to start from, then deltas; or TABLE=DIR of fleet's.",
-        ),
-        flag("--grow", is_flag=True, help="Let --init be a smaller model's."),
-        flag("--save", type=PATH, help="An .npz or .pdparams to write fp32 parameters to."),
-        flag("--seed", type=int, metavar="N", help="For initialisers, dropout and --shuffle. [0]"),
-    ),
-    *group(
-        "Hash tables",
-        flag("--save-delta", type=PATH, help="As --save, with the rows changed since the last."),
-        flag("--table-dir", type=PATH, metavar="DIR", help="Keep rows and their state on disk."),
-        flag("--show-click-decay", metavar="F", help="Multiply both by F after the run. [1]"),
-        flag("--evict-below", metavar="SCORE", help="Then evict the keys that score less."),
-        flag("--evict-after-days", metavar="N", help="And those unseen for N days. A run is one."),
-    ),
-    *group(
-        "Checkpoints",
-        flag("--checkpoint", type=PATH, metavar="DIR", help="Keep the whole state there."),
-        flag("--checkpoint-every", type=int, metavar="N", help="Steps between them. [100]"),
-        flag("--keep-checkpoints", type=int, metavar="N", help="Keep the last N runs' ends. [5]"),
-        flag("--resume", is_flag=True, help="Go on from the last checkpoint."),
-        flag("--resume-from", type=int, metavar="STEP", help="Go back to that one, and on."),
-        flag("--skip-unfinished", is_flag=True, help="Resume without files that were begun."),
-        flag("--min-auc", metavar="F", help="Below it on --eval-data, exit 1 and undo the run."),
-    ),
-    *group(
-        "A federated split",
-        flag("--clients-per-round", type=int, metavar="N", help="Drawn by --seed. [as converted]"),
-        flag("--client", type=int, metavar="N", help="Whose private parameters to --save. [0]"),
-    ),
-    *group(
-        "Where it runs",
-        flag("--device", type=Word(DEVICES), help="A CPU emulates low precision. [cpu]"),
-        flag("--address", metavar="HOST:PORT", help="The Ray cluster for a split. [a local one]"),
-        flag("--resources", multiple=True, metavar="ROLE=NAME:N", help="What a role asks Ray for."),
-        flag("--max-restarts", type=int, metavar="N", help="Restarts after a lost role. [0]"),
-        flag("--launch-barrier/--no-launch-barrier", help="Fleet's roles wait at start. [on]"),
-        flag("--timeout", type=int, metavar="SECONDS", help="How long fleet's roles wait. [60]"),
-    ),
-]
 _COMMON = (
     "--data",
     "--epochs",
@@ -103,12 +33,13 @@ _COMMON = (
 )
 
 
-class _Command(GroupedCommand):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        return super().parse_args(ctx, repeating_flags(self, args, ("--eval-data", "--init")))
-
-
-@click.command("train", cls=_Command, params=_FLAGS, common=_COMMON)
+@click.command(
+    "train",
+    cls=GroupedCommand,
+    params=flags_of(TrainOptions),
+    common=_COMMON,
+    globbed=("--eval-data", "--init"),
+)
 @click.argument("folder", metavar="DIR", type=PATH)
 @click.argument("more_data", metavar="", nargs=-1)
 @common_options
@@ -122,12 +53,11 @@ def command(folder: Path, more_data: tuple[str, ...], **flags: Any) -> None:
       ampify train main_amp --data clicks:batches --checkpoint run --resume
     """
     # The shell turns `--data part-*` into several arguments.
-    flags["data"] += more_data
-    flags |= {name: flags[name] or None for name in ("eval_data", "resources")}
+    data = flags.pop("data") + more_data
     from ampify.core.commands.train import Stopped
 
     try:
-        result = core.train(folder, progress=terminal_progress(logs=True), **flags)
+        result = core.train(folder, data, progress=terminal_progress(logs=True), **given(flags))
     except Stopped as stopped:
         warn(stopped.result.warnings)
         if console.json:

@@ -12,6 +12,7 @@ from ..data.sources import BatchSource
 from ..errors import InputError
 from ..formats.streamed import Streamed
 from ..formats.tensors import Array
+from ..options.train import DEFAULT_KEPT, StateOptions
 from ..tables.sharded import ShardedTable
 from .hash_tables import DeltaChain, load_rows
 from .init_files import read_inits
@@ -21,7 +22,6 @@ from .records import HeldOut, RunSummary, Status, StepRecord
 from .resuming import Start, resumed
 from .run_folder import RunFolder
 from .signature import StoredTensors
-from .state_options import DEFAULT_KEPT, StateOptions
 
 
 class SavingRoles(Protocol):

@@ -4,9 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from os import PathLike
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from ..analysis.graph import is_training
 from ..analysis.scoring import (
@@ -32,8 +31,8 @@ from ..formats.tensors import header
 from ..ir.conventions import CONVENTIONS, conventions
 from ..ir.model import Program, Value
 from ..ir.ports import has_trait
-from ..options import StrPath
-from ..options.parsers import names_in_order
+from ..options import StrPath, parsers
+from ..options.declaration import Options, option
 from ..paddlerec.config import read_record
 from ..partition.federated.federated_plan import FederatedPlan
 from ..partition.plan import Placement
@@ -78,22 +77,38 @@ class ExportResult:
     output: Path
 
 
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions(Options):
+    params: tuple[str, ...] = option(
+        (),
+        parsers.paths,
+        "A file of --save, a run or one of its checkpoints. Then each delta.",
+        "PATH",
+        repeats=True,
+        required=True,
+    )
+    fetch: tuple[str, ...] = option(
+        (), parsers.names_in_order, "The results.", "NAMES", shown="the prediction", repeats=True
+    )
+    output: Path = option(
+        Path(), parsers.path_as_given, "The model's folder.", "OUT", short="-o", required=True
+    )
+    client: int | None = option(
+        None, parsers.count(0), "Whose private parameters.", "N", shown="the first"
+    )
+    force: bool = option(False, parsers.flag, "Replace an earlier export.")
+
+
 def export(
-    folder: StrPath,
-    params: StrPath | Sequence[StrPath],
-    output: StrPath,
-    *,
-    fetch: str | Sequence[str] = (),
-    client: int | None = None,
-    force: bool = False,
+    folder: StrPath, params: StrPath | Sequence[StrPath], output: StrPath, **options: Any
 ) -> ExportResult:
     """Writes the fp32 forward pass of the training program in `folder`, with the weights in
-    `params`: a checkpoint, or a file and then its deltas. `fetch` names its results;
-    by default, the prediction. `client` says whose private parameters a checkpoint gives.
+    `params`: a checkpoint, or a file and then its deltas. `options` are the other flags of
+    `ampify export`.
     """
-    source, target = Path(folder), Path(output)
-    paths = [Path(params)] if isinstance(params, str | PathLike) else list(map(Path, params))
-    names = names_in_order(fetch)
+    settings = ExportOptions.of(params=params, output=output, **options)
+    source, target, paths = Path(folder), settings.output, list(map(Path, settings.params))
+    names, client, force = settings.fetch, settings.client, settings.force
     with sole_writer(target, "-o"):
         check_target(target, force, [], [*program_inputs(source), *paths])
         split = read_split(source) if is_split(source) else None

@@ -14,8 +14,9 @@ from ..formats.folders import is_split, load_program
 from ..ir.model import Op, Program
 from ..options import StrPath
 from ..options.config_file import configured_target
-from ..options.convert import GateOptions
-from ..options.declaration import flag_name
+from ..options.convert import TARGETS, GateOptions
+from ..options.declaration import Options, flag_name, nested, option
+from ..options.parsers import Choice
 from ..partition.split_folder import main_programs, read_split
 from ..report.document import REPORT_NAME, StoredReport, read_report, reported_reasons
 from ..report.gates import gate_failures
@@ -67,19 +68,23 @@ class InspectRunResult:
     passed: bool = True
 
 
+@dataclass(frozen=True, kw_only=True)
+class InspectOptions(Options):
+    target: str | None = option(
+        None, Choice(TARGETS), "Where it will run.", shown="the folder's own"
+    )
+    gates: GateOptions = nested(GateOptions)
+
+
 def inspect(
-    model: StrPath,
-    *,
-    target: str | None = None,
-    max_casts: int | None = None,
-    min_coverage: float | None = None,
+    model: StrPath, **options: Any
 ) -> InspectResult | FolderResult[InspectResult] | InspectRunResult:
     """Lists and type-checks a saved program, or each in a folder of several; or lists the
     checkpoints of a run. Writes nothing."""
-    gates = GateOptions(max_casts=max_casts, min_coverage=min_coverage)
-    chosen = target_named(target) if target else None
+    settings = InspectOptions.of(**options)
+    gates, chosen = settings.gates, target_named(settings.target) if settings.target else None
     if (run := RunFolder(Path(model))).exists():
-        if given := [*gates.changed(), *(["target"] if target else [])]:
+        if given := settings.changed():
             cause = f"{flag_name(given[0])} is for a program, and {model} holds checkpoints."
             raise InputError(cause, "Leave the option out.")
         return InspectRunResult({"checkpoints": _checkpoints(run)})

@@ -18,7 +18,7 @@ from ..errors import InputError
 from ..files.overwriting import Output, check_outputs
 from ..options import StrPath
 from ..options.declaration import Options, option
-from ..options.parsers import byte_size, count
+from ..options.parsers import byte_size, count, path_as_given
 from ..recording import startup
 from ..recording.writer import PROBLEMS_NAME, SETTINGS_NAME, SKIPPED_FOLDER, Settings
 from ..report.units import counted
@@ -26,10 +26,20 @@ from ..report.units import counted
 _PROBLEMS_SHOWN = 5
 
 
-@dataclass(frozen=True)
-class _Bounds(Options):
-    max_files: int = option(100, count(1))
-    max_bytes: int = option(2**30, byte_size)
+@dataclass(frozen=True, kw_only=True)
+class RecordOptions(Options):
+    heading = "Recording"
+
+    output: Path = option(
+        Path(),
+        path_as_given,
+        "Where to write. An earlier recording there is added to.",
+        "DIR",
+        short="-o",
+        required=True,
+    )
+    max_files: int = option(100, count(1), "The most runs to save of each model.", "N")
+    max_bytes: int = option(2**30, byte_size, "The most to save in all.", "SIZE", shown="1GiB")
 
 
 class RecordedModel(TypedDict):
@@ -75,8 +85,8 @@ def record(
 
     `options` are the flags of `ampify record`: `max_files` and `max_bytes`.
     """
-    folder = Path(output)
-    bounds = _Bounds.of(**options)
+    bounds = RecordOptions.of(output=output, **options)
+    folder = bounds.output
     before = {model.folder: len(model.files) for model in _earlier_models(folder)}
     with tempfile.TemporaryDirectory(prefix="ampify-") as temporary:
         control = Path(temporary)

@@ -21,10 +21,11 @@ from ..files.locks import sole_writer
 from ..files.overwriting import Output, check_outputs
 from ..formats.folders import program_inputs
 from ..options import StrPath
+from ..options.combinations import TRAIN, check_combinations
+from ..options.train import TrainOptions
 from ..paddlerec.defaults import with_job_defaults
 from ..progress import Progress
 from ..training.launch import launch
-from ..training.options import TrainOptions
 from ..training.result import TrainResult
 
 __all__ = ["Stopped", "TrainResult", "train"]
@@ -58,12 +59,13 @@ def train(
 ) -> TrainResult:
     """Trains the programs in `folder`. `options` are the flags of `ampify train`."""
     settings = TrainOptions.of(**with_job_defaults(Path(folder), {"data": data, **options}))
+    check_combinations(TRAIN, settings)
     if not settings.data:
         raise InputError(
             "there is no --data to train on.", "Give files, folders or globs, or module:function."
         )
     check_outputs(_outputs(settings), _inputs(Path(folder), settings))
-    kept = settings.checkpoint
+    kept = settings.state.checkpoint
     with sole_writer(kept, "--checkpoint") if kept else nullcontext():
         signals, shown = StopSignals(), progress or Progress()
         try:
@@ -78,12 +80,12 @@ def train(
 def _outputs(options: TrainOptions) -> list[Output]:
     """They are checked before the first step, and not after the last."""
     kinds: list[tuple[str, Path | None, Callable[[Path], bool], bool]] = [
-        ("--checkpoint", options.checkpoint, lambda path: RunFolder(path).exists(), True),
-        ("--save", options.save, partial(is_saved_file, is_delta=False), False),
-        ("--save-delta", options.save_delta, partial(is_saved_file, is_delta=True), False),
-        ("--log", options.log, _is_log, False),
+        ("--checkpoint", options.state.checkpoint, lambda path: RunFolder(path).exists(), True),
+        ("--save", options.state.save, partial(is_saved_file, is_delta=False), False),
+        ("--save-delta", options.state.save_delta, partial(is_saved_file, is_delta=True), False),
+        ("--log", options.evaluation.log, _is_log, False),
         # Any scratch folder will do, since the files have names of ampify's own.
-        ("--table-dir", options.table_dir, lambda path: True, True),
+        ("--table-dir", options.tables.table_dir, lambda path: True, True),
     ]
     return [
         Output(flag, path, is_ours, is_folder) for flag, path, is_ours, is_folder in kinds if path
@@ -97,12 +99,12 @@ def _is_log(path: Path) -> bool:
 
 def _inputs(model: Path, options: TrainOptions) -> Iterator[Path]:
     yield from program_inputs(model)
-    for entry in (*options.data, *(options.eval_data or ()), *options.init):
+    for entry in (*options.data, *options.evaluation.eval_data, *options.state.init):
         if os.path.lexists(entry) or glob.glob(entry):  # noqa: PTH207 - Path.glob wants a root
             yield Path(entry)
             continue
         # It may name a party or a table, be a list, have a file for each client, or be a function.
         for place in {entry, entry.partition("=")[2], *re.findall(r"^.+\.py(?=:)", entry)}:
             yield from (Path(part.replace(CLIENT, "*")) for part in place.split(",") if part)
-    if options.checkpoint:
-        yield from RunFolder(options.checkpoint).own_paths()
+    if options.state.checkpoint:
+        yield from RunFolder(options.state.checkpoint).own_paths()

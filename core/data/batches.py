@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ..formats.user_functions import UserFunction
 from ..ir.model import Program, Value
+from ..options.train import ReadingOptions
 from .feeds import Feeds
 from .generators import Generator
 from .program_needs import id_limits, needed_feeds
-from .reading_options import ReadingOptions
 from .schema import Schema
 from .sources import CLIENT, BatchSource, ClientFiles, Files
 

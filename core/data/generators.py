@@ -14,13 +14,13 @@ from typing import Protocol
 from ..errors import InputError
 from ..formats.arrays import values_of
 from ..formats.user_functions import UserFunction
+from ..options.train import ReadingOptions
 from ..progress import Progress
 from ..recording.feed_arrays import npz_of
 from .feeds import Feeds
 from .migration import ANY_DATA, generator_position
 from .position import Cursor, GeneratorRecord, Position, Tracked
 from .readers.npz import checked_batch
-from .reading_options import ReadingOptions
 from .schema import Schema
 from .sources import BatchSource, without_files, without_parts
 

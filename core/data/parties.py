@@ -10,6 +10,7 @@ from itertools import pairwise
 from ..errors import InputError, did_you_mean
 from ..formats.arrays import values_of
 from ..ir.model import Cell, Value
+from ..options.train import ReadingOptions
 from .batches import generator_of
 from .data_files import find_data_files
 from .feeds import Feeds
@@ -17,7 +18,6 @@ from .generators import Generator
 from .migration import party_positions
 from .position import Cursor, Position, Tracked
 from .program_needs import Label
-from .reading_options import ReadingOptions
 from .schema import Schema
 from .slot_map import SlotMap
 from .sources import BatchSource, Files, without_files

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ..errors import InputError
+from ..options.train import ReadingOptions
 from .epochs import Assignment, Epoch, Shuffle
 from .position import FileRecord, Position
 from .ranges import Ranges
 from .readers import PROBED_ROWS, DataFile
-from .reading_options import ReadingOptions
 
 
 def continued(

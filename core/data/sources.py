@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..errors import InputError
+from ..options.train import ReadingOptions
 from . import migration
 from .data_files import file_keys, find_data_files, unfinished_copies
 from .epochs import Shuffle
 from .position import Cursor, Position, Reading, Tracked
 from .readers.detection import open_files
-from .reading_options import ReadingOptions
 from .resuming import continued
 from .schedule import Batching, Schedule
 from .schema import Schema

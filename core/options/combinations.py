@@ -12,9 +12,21 @@ from typing import Generic, Literal
 from ..errors import InputError
 from .convert import ConvertOptions, FederationOptions, SplitOptions, UpdateOptions
 from .declaration import AnyOptions, flag_name
+from .train import ClientOptions, FleetOptions, HashTableOptions, RayOptions, TrainOptions
 from .verify import TrainingRunOptions, VerifyOptions
 
-InputKind = Literal["inference", "training", "several programs"]
+InputKind = Literal[
+    "inference",
+    "training",
+    "several programs",
+    # What `train` is given.
+    "no split",
+    "ray",
+    "fleet",
+    "no parties",
+    "no federation",
+    "no hash tables",
+]
 
 
 @dataclass(frozen=True)
@@ -357,6 +369,89 @@ VERIFY: list[Conflict[VerifyOptions]] = [
     ),
 ]
 
+TRAIN: list[Conflict[TrainOptions]] = [
+    Conflict(
+        ["resume_from", "resume", "checkpoint_every", "keep_checkpoints", "max_restarts"],
+        "{flag} needs --checkpoint.",
+        "Name the checkpoint's folder.",
+        when=lambda o: not o.state.checkpoint,
+    ),
+    Conflict(
+        ["init"],
+        "--init starts a new job, and --resume goes on with the checkpoint's weights.",
+        "Leave --init out to go on. To start from it, leave --resume out and name a new "
+        "--checkpoint folder.",
+        when=lambda o: o.state.resumes,
+    ),
+    Conflict(
+        ["grow"],
+        "{flag} needs --init.",
+        "Name the smaller model's file or checkpoint.",
+        when=lambda o: not o.state.init,
+    ),
+    Conflict(["skip_unfinished"], "{flag} needs --resume.", when=lambda o: not o.state.resumes),
+    Conflict(
+        ["eval_every", "min_auc"],
+        "{flag} needs --eval-data.",
+        "Name the held-out data.",
+        when=lambda o: not o.evaluation.eval_data,
+    ),
+    Conflict(
+        ["client"],
+        "{flag} chooses whose private parameters to save, and nothing is saved.",
+        "Give --save, or give --client to `ampify export`.",
+        when=lambda o: not (o.state.save or o.state.save_delta),
+    ),
+    # What the folder holds
+    Conflict(
+        ["id_column"],
+        "{flag} lines up the rows of parties, and {input} has none.",
+        on="no parties",
+    ),
+    Conflict(
+        [*ClientOptions.declarations()],
+        "{flag} is for a federated split, and {input} holds none.",
+        "Leave the option out, or convert with --mode federated.",
+        on="no federation",
+    ),
+    Conflict(
+        [*RayOptions.declarations(), *FleetOptions.declarations()],
+        "{flag} is for a split, and {input} holds none.",
+        "Leave the option out, or convert with --servers.",
+        on="no split",
+    ),
+    Conflict(
+        [*FleetOptions.declarations()],
+        "{flag} is for fleet, and {input} is split for Ray.",
+        on="ray",
+    ),
+    Conflict(
+        ["checkpoint", *RayOptions.declarations()],
+        "--runtime fleet cannot train with {flag}: that is a feature of the Ray runtime.",
+        _USE_RAY,
+        on="fleet",
+    ),
+    Conflict(
+        ["eval_every"],
+        "--runtime fleet cannot train with {flag}: its trainers run to their end once started; "
+        "--eval-data alone evaluates there.",
+        _USE_RAY,
+        on="fleet",
+    ),
+    Conflict(
+        ["device"],
+        "--runtime fleet cannot train on a GPU: its trainers exchange tensors in the CPU's memory.",
+        _USE_RAY,
+        on="fleet",
+    ),
+    Conflict(
+        ["save_delta", *HashTableOptions.declarations()],
+        "{flag} is for hash tables, and the program has none.",
+        "Convert with --hash-tables, and not for --runtime fleet.",
+        on="no hash tables",
+    ),
+]
+
 
 def check_combinations(
     conflicts: Sequence[Conflict[AnyOptions]],
@@ -371,14 +466,16 @@ def check_combinations(
     that came from a config file.
     """
     values, changed = options.flat(), options.changed()
-    warnings = []
+    declarations, warnings = options.declarations(), []
     for conflict in conflicts:
         names = [name for name in conflict.options if name in changed]
         applies = names and (conflict.on is None or conflict.on in kinds)
         if not (applies and conflict.when(options)):
             continue
         for name in names:
-            cause = conflict.cause.format(**values, flag=flag_name(name), input=path)
+            is_negated = values[name] is False and declarations[name].negatable
+            flag = flag_name(f"no_{name}" if is_negated else name)
+            cause = conflict.cause.format(**values, flag=flag, input=path)
             if not (conflict.is_harmless and name in configured):
                 raise InputError(cause, conflict.remedy)
             warnings.append(cause.removesuffix("."))

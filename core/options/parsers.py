@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
@@ -121,6 +121,13 @@ def path_as_given(given: Any) -> Path:
     if not isinstance(given, str | PathLike) or given == "":
         raise ValueError("Give a path.")
     return Path(given)
+
+
+def paths(given: Any) -> tuple[str, ...]:
+    items = [given] if isinstance(given, str | PathLike) else given
+    if not isinstance(items, list | tuple) or not all(isinstance(i, str | PathLike) for i in items):
+        raise ValueError("Give a path, or a list of them.")
+    return tuple(map(fspath, items))
 
 
 def path(given: Any) -> Path:

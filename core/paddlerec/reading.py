@@ -14,7 +14,6 @@ import numpy as np
 
 from ..data.data_files import find_data_files
 from ..data.generators import Generator
-from ..data.reading_options import ReadingOptions
 from ..data.schema import Schema
 from ..data.sources import BatchSource, Files
 from ..errors import InputError
@@ -24,6 +23,7 @@ from ..formats.tensors import Array, numpy_dtype
 from ..formats.user_functions import UserFunction
 from ..ir.dtypes import FP32, LOW
 from ..ir.model import Value
+from ..options.train import ReadingOptions
 from .config import JobConfig, JobRecord
 
 Batch = dict[str, Array]

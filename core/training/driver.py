@@ -11,12 +11,14 @@ from pathlib import Path
 
 import msgspec
 
-from ..analysis.scoring import chosen_scorings
+from ..analysis.scoring import ScoreNames, chosen_scorings
 from ..checkpoint.job_state import JobState, Reached
 from ..checkpoint.records import HeldOut, RunSummary
 from ..checkpoint.resuming import Start
 from ..errors import InputError
 from ..execution.stopping import stop_request
+from ..options.combinations import TRAIN, check_combinations
+from ..options.train import TrainOptions
 from ..progress import Advance, Progress
 from ..report.units import counted
 from ..tables.hash_shard import ShardSettings
@@ -25,7 +27,6 @@ from .job import Job, StartingState, Workload
 from .metrics.evaluation import EvalData
 from .metrics.history import History
 from .metrics.monitor import Monitor
-from .options import TrainOptions
 from .result import Details, TrainResult
 from .strategies.strategy import Strategy, Summary
 from .upkeep import Upkeep
@@ -50,12 +51,15 @@ class Driver:
         self._job, self._running, self._options, self._progress = job, running, options, progress
         tensors = job.tensors
         with progress.task("Checking the data"):
-            data = job.open_data(options.data, options.batch_size, options)
-        chosen_scorings(job.main, options.score_names)
-        evaluates = options.eval_data and job.saves
-        self._eval_data = EvalData(job, options) if evaluates else None
-        self._tables = Upkeep(tensors.hash_tables, options)
-        self._state = JobState(tensors, options, data, len(job.trainers), options.growth_seed)
+            data = job.open_data(options.data, options.batch_size, options.reading)
+        self._score_names = ScoreNames(options.evaluation.score, options.evaluation.label)
+        chosen_scorings(job.main, self._score_names)
+        evaluates = options.evaluation.eval_data and job.saves
+        self._eval_data = EvalData(job, options, self._score_names) if evaluates else None
+        if not tensors.hash_tables:
+            check_combinations(TRAIN, options, kinds=["no hash tables"])
+        self._tables = Upkeep(tensors.hash_tables, options.tables)
+        self._state = JobState(tensors, options.state, data, len(job.trainers), options.growth_seed)
         self._data_warnings, self._data_notes = data.warnings, data.notes
         self._start = self._first_start = start = self._state.start()
         self._last = options.steps
@@ -63,15 +67,15 @@ class Driver:
         self._tables.check(start.rows)
         self._history = History(start.step, len(job.trainers), job.lockstep)
         rounds = job.round_steps or 1
-        self._period = math.ceil(options.checkpoint_every / rounds) * rounds
+        self._period = math.ceil(options.state.checkpoint_every / rounds) * rounds
         self._seconds, self._bad_lines = 0.0, 0
         self._restarts: list[str] = []
         self._failures: tuple[str, ...] = ()
-        self._monitor = Monitor(options.log, options.resumes, len(job.trainers))
+        self._monitor = Monitor(options.evaluation.log, options.state.resumes, len(job.trainers))
 
     def run(self) -> TrainResult:
         # Only a job that has a checkpoint to write is worth waiting for.
-        handling = stop_request.on_sigterm() if self._options.checkpoint else nullcontext()
+        handling = stop_request.on_sigterm() if self._options.state.checkpoint else nullcontext()
         with closing(self._monitor), handling:
             return self._with_restarts()
 
@@ -86,7 +90,7 @@ class Driver:
             except LostError as lost:
                 if stop_request.is_made:
                     return self._steps_done(Summary())
-                if len(self._restarts) == self._options.max_restarts:
+                if len(self._restarts) == self._options.ray.max_restarts:
                     raise
                 self._restarts.append(lost.cause)
                 self._start = self._state.start()
@@ -102,8 +106,8 @@ class Driver:
             start.step,
             self._last,
             options.device,
-            options.score_names,
-            shards=ShardSettings(options.seed, options.table_dir),
+            self._score_names,
+            shards=ShardSettings(options.seed, options.tables.table_dir),
         )
         stop_request.patience = 0
         with ExitStack() as stack:
@@ -132,7 +136,7 @@ class Driver:
                 self._train(strategy, stop, advance)
                 is_end = history.reached != stop or (self._last is not None and stop >= self._last)
                 is_end |= stop_request.is_made
-                keeps = options.checkpoint and (is_end or not history.reached % self._period)
+                keeps = options.state.checkpoint and (is_end or not history.reached % self._period)
                 stop_request.patience = math.inf
                 if is_end or keeps:
                     strategy.settle()
@@ -143,14 +147,17 @@ class Driver:
                     self._state.write_checkpoint(strategy.roles, reached, finishes)
                 if is_end:
                     break
-                if options.eval_every and not history.reached % options.eval_every:
+                if (
+                    options.evaluation.eval_every
+                    and not history.reached % options.evaluation.eval_every
+                ):
                     self._evaluate(strategy, advance)
 
     def _end_run(self) -> bool:
         """Returns whether this run ends a day of the hash tables: not if it resumes one that has
         ended, nor if it only looks at a checkpoint with --steps 0."""
         options = self._options
-        only_looks = options.resumes and options.steps == 0
+        only_looks = options.state.resumes and options.steps == 0
         finishes = not (only_looks or self._state.has_ended_before(self._history.reached))
         if finishes:
             self._tables.end_day()
@@ -160,7 +167,7 @@ class Driver:
     def _save_and_evaluate(self, strategy: Strategy) -> None:
         """A fault in the held-out data must not cost the weights, so they are saved first, unless
         they must pass --min-auc."""
-        step, least = self._history.reached, self._options.min_auc
+        step, least = self._history.reached, self._options.state.min_auc
         save = partial(self._state.save_files, strategy.roles, step, self._tables.ages)
         if least is None:
             save()
@@ -194,8 +201,8 @@ class Driver:
     def _stops(self, start: int) -> Iterator[int | None]:
         """The steps at which all trainers wait for a checkpoint or an evaluation, and the last."""
         options, stop = self._options, start
-        periods = [self._period] if options.checkpoint else []
-        periods += [options.eval_every] if options.eval_every else []
+        periods = [self._period] if options.state.checkpoint else []
+        periods += [options.evaluation.eval_every] if options.evaluation.eval_every else []
         while periods:
             stop = min(stop - stop % every + every for every in periods)
             if self._last is not None and stop >= self._last:
@@ -222,7 +229,7 @@ class Driver:
             monitor.pause()
 
     def _wait_for_steps_of(self, seconds: float) -> None:
-        stop_request.patience = _PATIENCE_SECONDS + seconds if self._options.checkpoint else 0
+        stop_request.patience = _PATIENCE_SECONDS + seconds if self._options.state.checkpoint else 0
 
     def _evaluate(self, strategy: Strategy, advance: Advance, is_changed: bool = False) -> bool:
         """Returns whether it came to its end. Eviction may have changed the last step's model."""
@@ -286,18 +293,18 @@ class Driver:
         options, has_ended = self._options, not stop_request.is_made
         yield from (f"{cause} The job went back to its last checkpoint" for cause in self._restarts)
         yield from (*self._data_warnings, *self._first_start.warnings)
-        if has_ended and options.resumes and not steps and options.steps != 0:
+        if has_ended and options.state.resumes and not steps and options.steps != 0:
             yield _nothing_left(options.steps, self._history.first)
         if self._bad_lines:
             yield f"skipped {counted(self._bad_lines, 'bad line')}"
         yield from (*self._state.init.warnings, *self._tables.warnings())
         given = self._state.init.names()
         lacking = [name for name in self._job.tensors.parameter_names if name not in given]
-        if options.init and lacking and not options.grow:
-            name = Path(options.init[0]).name
+        if options.state.init and lacking and not options.state.grow:
+            name = Path(options.state.init[0]).name
             yield f"{name} lacks {len(lacking)} parameters, such as {lacking[0]}"
         yield from self._history.warnings()
-        if has_ended and options.steps and not options.resumes and steps < options.steps:
+        if has_ended and options.steps and not options.state.resumes and steps < options.steps:
             yield f"the data ended after {steps:,} of {options.steps:,} steps"
         yield from self._eval_data.warnings() if self._eval_data else ()
         yield from (*self._monitor.warnings(), *summary.warnings)

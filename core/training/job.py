@@ -12,11 +12,11 @@ from ..data.batches import BatchSource, id_limits, open_data
 from ..data.parties import PartyColumns, PartyData, data_by_party
 from ..data.position import Reading
 from ..data.program_needs import split_padding_ids
-from ..data.reading_options import ReadingOptions
 from ..data.schema import Schema
 from ..execution.emulation import is_emulated
 from ..formats.tensors import Array
 from ..ir.model import Cell, Program, Value
+from ..options.train import ReadingOptions
 from ..partition.split import Split
 from ..passes.state import constants
 from ..tables.hash_shard import ShardSettings

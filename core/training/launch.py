@@ -8,6 +8,8 @@ from pathlib import Path
 from ..analysis.graph import AFTER_MINIMIZE
 from ..errors import InputError
 from ..formats.folders import is_split
+from ..options.combinations import TRAIN, InputKind, check_combinations
+from ..options.train import TrainOptions
 from ..partition.cut.cut_split import CutSplit
 from ..partition.federated.federated_split import FederatedSplit
 from ..partition.fleet.fleet_split import FleetSplit
@@ -22,7 +24,6 @@ from .hosts.ray_connection import connected
 from .hosts.ray_resources import demands_of
 from .job import Job, StartingState, Workload, describe_split
 from .model_files import load_model
-from .options import TrainOptions
 from .result import TrainResult
 from .roles.standalone import StandaloneTrainer
 from .strategies.asynchronous import AsyncStrategy
@@ -38,8 +39,6 @@ from .tuning import choose_matmul_kernels
 _Start = Callable[[Workload, StartingState], Strategy]
 
 _BY_MODE = {"sync": SyncStrategy, "async": AsyncStrategy, "geo": GeoStrategy}
-_OF_RAY, _OF_FLEET = ("address", "max_restarts", "resources"), ("launch_barrier", "timeout")
-_OF_FEDERATION = ("client", "clients_per_round")
 
 
 def launch(
@@ -48,7 +47,7 @@ def launch(
     """A split's roles run on `host`: by default, on Ray."""
     choose_matmul_kernels()
     split = read_split(folder) if is_split(folder) else None
-    _check_options(folder, split, options)
+    check_combinations(TRAIN, options, folder, _kinds_of(split))
     if split is None:
         return _in_one_process(folder, options, progress).run()
     if isinstance(split, FleetSplit):
@@ -58,9 +57,9 @@ def launch(
         return train_on_fleet(split, options, progress)
     if host:
         return _on_host(split, host, options, progress).run()
-    demands = demands_of(split.plan, options.device, options.resources or ())
-    driver = _on_host(split, RayHost(options.address, demands), options, progress)
-    with connected(options.address, demands):
+    demands = demands_of(split.plan, options.device, options.ray.resources)
+    driver = _on_host(split, RayHost(options.ray.address, demands), options, progress)
+    with connected(options.ray.address, demands):
         return driver.run()
 
 
@@ -99,24 +98,21 @@ def _strategy_for(split: Split, host: Host, options: TrainOptions) -> tuple[Job,
         return job, partial(PipelineStrategy, Deployment(job, split, host))
     if isinstance(split, FederatedSplit):
         job = describe_federation(split, options.device)
-        size = options.clients_per_round or split.plan.federation.clients_per_round
-        drawn = Participation(options.seed, size, options.client).checked(split.plan.trainers)
+        size = options.clients.clients_per_round or split.plan.federation.clients_per_round
+        drawn = Participation(options.seed, size, options.clients.client).checked(
+            split.plan.trainers
+        )
         return job, partial(FederatedAveraging, Deployment(job, split, host), participation=drawn)
     job = describe_split(split, options.device)
     kind = CacheStrategy if split.plan.cache else _BY_MODE[split.plan.mode]
     return job, partial(kind, Deployment(job, split, host))
 
 
-def _check_options(folder: Path, split: Split | None, options: TrainOptions) -> None:
-    if options.id_column and not (split and split.plan.roles[0].kind == "party"):
-        cause = f"--id-column lines up the rows of parties, and {folder} has none."
-        raise InputError(cause, "Leave the option out.")
-    if not isinstance(split, FederatedSplit) and (flag := options.among(*_OF_FEDERATION)):
-        cause = f"{flag} is for a federated split, and {folder} holds none."
-        raise InputError(cause, "Leave the option out, or convert with --mode federated.")
-    if split is None and (flag := options.among(*_OF_RAY, *_OF_FLEET)):
-        remedy = "Leave the option out, or convert with --servers."
-        raise InputError(f"{flag} is for a split, and {folder} holds none.", remedy)
-    if not isinstance(split, FleetSplit) and options.among(*_OF_FLEET):
-        cause = f"--no-launch-barrier and --timeout are for fleet, and {folder} is split for Ray."
-        raise InputError(cause, "Leave them out.")
+def _kinds_of(split: Split | None) -> list[InputKind]:
+    """What the table of option conflicts needs to know of a folder."""
+    kinds: list[InputKind] = [split.plan.runtime if split else "no split"]
+    if not (isinstance(split, CutSplit) and split.plan.has_parties):
+        kinds.append("no parties")
+    if not isinstance(split, FederatedSplit):
+        kinds.append("no federation")
+    return kinds

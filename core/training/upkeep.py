@@ -5,25 +5,20 @@ from functools import partial
 
 from ..checkpoint.saved_rows import SavedRows
 from ..errors import InputError
+from ..options.train import HashTableOptions
 from ..partition.plan import Placement
 from ..tables.eviction import Ageing
 from ..tables.hash_shard import HashShard
 from ..tables.sharded import ShardedTable
-from .options import TrainOptions
 from .result import TableCounts
-
-_AGEING = ("show_click_decay", "evict_below", "evict_after_days")
 
 
 class Upkeep:
-    def __init__(self, tables: Sequence[Placement], options: TrainOptions) -> None:
+    def __init__(self, tables: Sequence[Placement], options: HashTableOptions) -> None:
         self._placements, self._options = tables, options
         self._tables: Sequence[ShardedTable] = ()
-        self.ages = bool(options.among(*_AGEING))
+        self.ages = options.ages
         self._evicted = dict.fromkeys((table.name for table in tables), 0)
-        if not tables and (flag := options.among("table_dir", "save_delta", *_AGEING)):
-            cause = f"{flag} is for hash tables, and the program has none."
-            raise InputError(cause, "Convert with --hash-tables, and not for --runtime fleet.")
 
     def warnings(self) -> Iterator[str]:
         for table in self._placements:

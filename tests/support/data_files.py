@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 
 from ampify.core.data.batches import open_data
 from ampify.core.data.position import Position
-from ampify.core.data.reading_options import ReadingOptions
 from ampify.core.ir.model import Cell, Value
+from ampify.core.options.train import ReadingOptions
 
 ID = Value(Cell("id"), "int64", (-1, 1))
 COUNT = 230

@@ -5,10 +5,10 @@ import numpy as np
 from ampify import core
 from ampify.core.checkpoint.lineage import ORIGIN
 from ampify.core.checkpoint.run_folder import open_checkpoint
+from ampify.core.options.train import TrainOptions
 from ampify.core.progress import Progress
 from ampify.core.training.hosts.host import OneProcess
 from ampify.core.training.launch import launch
-from ampify.core.training.options import TrainOptions
 
 from .paths import ROOT, SAMPLES, SUFFIX, training_programs
 
@@ -45,7 +45,9 @@ def train_here(folder, host=None, **options):
     settings = {"data": str(DATA), "batch_size": 32, "steps": 20, "save": saved} | options
     if settings.get("resume"):
         settings.pop("init", None)  # a job's runs share their options, and this one is the first's
-    return launch(folder, TrainOptions(**settings), Progress(), host or OneProcess()), load(saved)
+    return launch(folder, TrainOptions.of(**settings), Progress(), host or OneProcess()), load(
+        saved
+    )
 
 
 def load(path):

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from ...analysis.graph import is_training
-from ...data.reading_options import ReadingOptions
 from ...formats.folders import is_split, load_program
 from ...options import StrPath
 from ...options.combinations import VERIFY, check_combinations
 from ...options.config_file import configured_target
+from ...options.train import ReadingOptions
 from ...options.verify import VerifyOptions
 from ...partition.split_folder import main_program, read_plan
 from ...progress import Progress

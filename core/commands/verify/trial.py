@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ...data.reading_options import ReadingOptions
 from ...data.seeding import Shapes
 from ...formats.programs import source_line
 from ...ir.dtypes import BF16, FP16
 from ...ir.model import Program
+from ...options.train import ReadingOptions
 from ...progress import Progress
 from ...targets import Target
 from ...targets.check import type_faults

@@ -10,8 +10,8 @@ from typing import TypeVar
 
 from ...errors import InputError, RunError
 from ...files.inputs import unreadable
+from ...options.train import ReadingOptions
 from ..ranges import Ranges
-from ..reading_options import ReadingOptions
 from ..schema import Schema
 from ..slot_map import SlotMap
 from . import DataFile

@@ -12,17 +12,17 @@ from pathlib import Path
 from ...checkpoint.init_files import read_inits
 from ...data.batches import needed_feeds
 from ...data.position import Cursor
-from ...errors import InputError, RunError
+from ...errors import RunError
 from ...execution.session import load_paddle
 from ...execution.stopping import stop_request
 from ...formats.tensors import Array
+from ...options.train import TrainOptions
 from ...partition.fleet.fleet_split import FleetSplit
 from ...partition.fleet.server_rules import refusal
 from ...partition.unsplitting import joined_main
 from ...progress import Progress
 from ..driver import Driver
 from ..job import Batches, Inputs, Job, StartingState, Step, Workload
-from ..options import TrainOptions
 from ..result import Details, TrainResult
 from ..roles.evaluator import Evaluator, ScoreFetcher
 from ..seeds import Seeds
@@ -36,13 +36,6 @@ from .starting_values import stored_tensors
 
 
 def train_on_fleet(split: FleetSplit, options: TrainOptions, progress: Progress) -> TrainResult:
-    if flag := options.among("checkpoint", "address"):
-        raise _ray_only(flag)
-    if options.eval_every:
-        why = "its trainers run to their end once started; --eval-data alone evaluates there"
-        raise refusal("train with --eval-every", why)
-    if options.device != "cpu":
-        raise refusal("train on a GPU", "its trainers exchange tensors in the CPU's memory")
     role = named_role(os.environ, split.plan)
     if role and role.is_server:
         _serve_alone(split, options, role)
@@ -89,7 +82,7 @@ class FleetRoles:
         return iter(self._kept) if self._is_read_twice else self._handed_over()
 
     def save(self, folder: Path) -> None:
-        raise _ray_only("--checkpoint")
+        raise refusal("train with --checkpoint", "that is a feature of the Ray runtime")
 
     def loss_scale(self) -> None:
         return None
@@ -120,9 +113,12 @@ class FleetStrategy:
         given: Mapping[str, Array],
     ) -> None:
         self._job, self._split, self._options = job, split, options
+        self._score_names = workload.score_names
         self._role, self._group = role, group
         self._cursors: list[Cursor] = []
-        self.roles = FleetRoles(group, job.trainers[0], is_read_twice=bool(options.eval_data))
+        self.roles = FleetRoles(
+            group, job.trainers[0], is_read_twice=bool(options.evaluation.eval_data)
+        )
         _require_servers()
         if role:
             endpoints = tuple(map(network.resolved, role.endpoints))
@@ -155,7 +151,7 @@ class FleetStrategy:
         """Only at the end, and in this process."""
         main = joined_main(self._split)
         loss = next(value for value in main.values() if value.name == self._split.plan.loss)
-        evaluator = Evaluator(main, loss, ScoreFetcher(main, self._options.score_names))
+        evaluator = Evaluator(main, loss, ScoreFetcher(main, self._score_names))
         evaluator.session.update(self.roles.parameters())
         batches = data.batches(0, 1, 0, None)
         yield from (evaluator.step(0, batch) for batch in batches)
@@ -166,7 +162,7 @@ class FleetStrategy:
 
     def summary(self) -> Summary:
         notes = []
-        if (self._options.save or self._options.eval_data) and not self._job.saves:
+        if (self._options.state.save or self._options.evaluation.eval_data) and not self._job.saves:
             notes.append("trainer 0 writes --save and reads --eval-data, and this one does not")
         return Summary(_details(self._split, self._role), notes)
 
@@ -181,19 +177,21 @@ def _details(split: FleetSplit, role: NamedRole | None) -> Details:
 
 def _serve_alone(split: FleetSplit, options: TrainOptions, role: NamedRole) -> None:
     """Ends when a trainer stops the servers, or when none has been connected for too long."""
-    given = read_inits(options.init, stored_tensors(split), growth_seed=options.growth_seed).given
+    given = read_inits(
+        options.state.init, stored_tensors(split), growth_seed=options.growth_seed
+    ).given
     _require_servers()
     endpoints = tuple(map(network.resolved, role.endpoints))
     with closing(Group()) as group:
         _start_servers(group, split, [role.index], endpoints, given, Seeds(options.seed))
-        expects_trainers, since = options.launch_barrier, time.monotonic()
+        expects_trainers, since = options.fleet.launch_barrier, time.monotonic()
         while not group.ended:
             group.poll()
             if network.has_clients(endpoints[role.index]):
                 expects_trainers, since = True, time.monotonic()
-            elif expects_trainers and time.monotonic() - since > options.timeout:
+            elif expects_trainers and time.monotonic() - since > options.fleet.timeout:
                 raise RunError(
-                    f"server {role.index} has had no trainer for {options.timeout:g} s.",
+                    f"server {role.index} has had no trainer for {options.fleet.timeout:g} s.",
                     "Check that the trainers are running, or allow them longer with --timeout.",
                 )
 
@@ -212,10 +210,6 @@ def _start_servers(
     for index in own:
         while not (network.is_listening(endpoints[index]) or group.ended):
             group.poll(0.02)
-
-
-def _ray_only(flag: str) -> InputError:
-    return refusal(f"train with {flag}", "that is a feature of the Ray runtime")
 
 
 def _require_servers() -> None:

@@ -9,13 +9,13 @@ from ...data.batches import Batch
 from ...errors import InputError
 from ...execution.failures import blaming_data
 from ...formats.tensors import Array
+from ...options.train import TrainOptions
 from ...partition.fleet.fleet_plan import SHARE
 from ...partition.fleet.fleet_split import FleetSplit
 from ...partition.fleet.remote_ops import LOOKUP
 from ...partition.plan import TRAINER
 from ...tables.table import Table, tables_of
 from ..job import Step, Workload
-from ..options import TrainOptions
 from ..roles.evaluator import ScoreFetcher, batch_samples
 from ..roles.screening import Screen
 from .barrier import Barrier
@@ -55,12 +55,14 @@ class FleetTrainer:
         plan, options, rank, seeds = self._plan, self._options, self._rank, self._workload.seeds
         self._session = started_session(self._split, given, seeds)
         self._session.seed(seeds.role(plan.servers + rank))
-        watch = ServerWatch(self._endpoints, options.timeout if options.launch_barrier else 0, tell)
+        watch = ServerWatch(
+            self._endpoints, options.fleet.timeout if options.fleet.launch_barrier else 0, tell
+        )
         self._client = FleetClient(plan, self._endpoints, rank, self._session)
-        self._barrier = Barrier(self._client, plan, rank, options.timeout)
+        self._barrier = Barrier(self._client, plan, rank, options.fleet.timeout)
         for table in plan.dense if rank == 0 else ():
             self._client.store_dense(table)
-        self._barrier.arrive(wait_for_all=options.launch_barrier)
+        self._barrier.arrive(wait_for_all=options.fleet.launch_barrier)
         tell(None)
         modes = {"sync": self._in_step, "async": self._on_arrival, "geo": self._locally}
         batches = self._workload.batches(rank, plan.trainers)
@@ -91,7 +93,7 @@ class FleetTrainer:
         self._barrier.finish()
         if self._rank == 0:
             self._barrier.wait_until_all_finish()
-            if self._options.save or self._options.eval_data:
+            if self._options.state.save or self._options.evaluation.eval_data:
                 for name, array in with_fused(self._parameters(), [self._split.startup(TRAINER)]):
                     tell(Saved(name, array))
                 tell(None)

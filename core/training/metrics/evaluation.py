@@ -5,17 +5,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from os.path import lexists
 
-from ...analysis.scoring import Scoring
+from ...analysis.scoring import ScoreNames, Scoring
 from ...data.batches import generator_of
 from ...data.data_files import find_data_files
 from ...data.position import Cursor
 from ...data.readers.detection import binary_format
 from ...data.sources import CLIENT
 from ...errors import InputError
+from ...options.train import TrainOptions
 from ...progress import Advance
 from ...report.units import counted
 from ..job import Job
-from ..options import TrainOptions
 from ..result import Evaluation
 from ..roles.evaluator import ScoreFetcher
 from ..strategies.strategy import Strategy
@@ -38,18 +38,18 @@ def _task_name(scoring: Scoring) -> str:
 class EvalData:
     """The start of the data is checked on construction."""
 
-    def __init__(self, job: Job, options: TrainOptions) -> None:
-        names = options.eval_data or ()
-        reading = replace(options, epochs=1, shuffle=False)
+    def __init__(self, job: Job, options: TrainOptions, score_names: ScoreNames) -> None:
+        names = options.evaluation.eval_data
+        reading = replace(options.reading, epochs=1, shuffle=False)
         if generator_of(names):
             reading = replace(reading, data_format=None, slots=(), max_bad_lines=0)
-        elif options.data_format in ("npz", "parquet") or _is_binary(names):
+        elif reading.data_format in ("npz", "parquet") or _is_binary(names):
             reading = replace(reading, data_format=None)  # it is the training data's
         self._data = job.open_data(names, options.batch_size, reading).held_out()
-        scorings = ScoreFetcher(job.main, options.score_names).scorings
+        scorings = ScoreFetcher(job.main, score_names).scorings
         self._names = [_task_name(scoring) for scoring in scorings]
         self._is_binary = bool(self._names)
-        if options.min_auc is not None and not scorings:
+        if options.state.min_auc is not None and not scorings:
             cause = "--min-auc cannot be judged: the program has no score with a label of 0 or 1."
             raise InputError(cause, "Name them with --score and --label.")
         self.results: list[Evaluation] = []

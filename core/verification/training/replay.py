@@ -18,11 +18,11 @@ from ...checkpoint.saved_rows import SavedRows
 from ...data.batches import Batch, BatchSource, open_data
 from ...data.position import Cursor, Reading
 from ...data.readers.detection import binary_format
-from ...data.reading_options import ReadingOptions
 from ...data.seeding import Shapes, index_limits, seeded_batches
 from ...formats.tensors import Array
 from ...ir.dataflow import written
 from ...options.convert import ConvertOptions
+from ...options.train import ReadingOptions, TrainOptions
 from ...partition.plan import Placement
 from ...passes.rates import filled_numbers
 from ...passes.schedule import COUNTER, Schedule
@@ -31,7 +31,6 @@ from ...tables.sharded import ShardedTable
 from ...training.gradients import aligned, dense, mean
 from ...training.job import Gradients, Job, StartingState, Step, Workload
 from ...training.model_files import Model
-from ...training.options import TrainOptions
 from ...training.strategies.strategy import IsStopping
 from .as_arrays import AsArrays
 from .deviations import Deviation, TrainingComparison

@@ -7,7 +7,8 @@ import pytest
 
 from ampify import core
 from ampify.core import InputError
-from ampify.core.training.options import TrainOptions
+from ampify.core.options.combinations import TRAIN, check_combinations
+from ampify.core.options.train import TrainOptions
 
 from support.command import ampify
 from support.daily_jobs import (
@@ -192,4 +193,4 @@ def test_a_resumed_job_takes_the_programs_rate_and_schedule(layout, format, tmp_
 )
 def test_an_option_that_would_do_nothing_is_refused(options, message):
     with pytest.raises(InputError, match=message):
-        TrainOptions(**options)
+        check_combinations(TRAIN, TrainOptions.of(**options))

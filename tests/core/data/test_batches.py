@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from ampify.core.data.batches import open_data
-from ampify.core.data.reading_options import ReadingOptions
 from ampify.core.errors import InputError
 from ampify.core.ir.model import Cell, Value
+from ampify.core.options.train import ReadingOptions
 
 IDS = Value(Cell("ids"), "int64", (-1, 1))
 X = Value(Cell("x"), "float32", (-1, 2))

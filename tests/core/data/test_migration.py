@@ -8,8 +8,8 @@ import pytest
 from ampify.core.data.batches import open_data
 from ampify.core.data.data_files import files_digest
 from ampify.core.data.position import Position
-from ampify.core.data.reading_options import ReadingOptions
 from ampify.core.ir.model import Cell, Value
+from ampify.core.options.train import ReadingOptions
 
 from support.data_files import ID, ids, opened
 

@@ -3,10 +3,10 @@ import sys
 import pytest
 
 from ampify.core.data.parties import PartyColumns, PartyData
-from ampify.core.data.reading_options import ReadingOptions
 from ampify.core.data.schema import Schema
 from ampify.core.errors import InputError
 from ampify.core.ir.model import Cell, Value
+from ampify.core.options.train import ReadingOptions
 
 from support.data_files import ids, stored, write_samples
 

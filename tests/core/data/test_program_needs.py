@@ -5,9 +5,9 @@ import pytest
 
 from ampify.core.data.batches import needed_feeds, open_data
 from ampify.core.data.program_needs import Label, labels_of, normalises_batch, padding_ids
-from ampify.core.data.reading_options import ReadingOptions
 from ampify.core.errors import InputError
 from ampify.core.formats.programs import read_program
+from ampify.core.options.train import ReadingOptions
 
 from support.data_files import write_samples
 from support.paths import SAMPLES, training_programs

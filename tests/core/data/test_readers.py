@@ -11,10 +11,10 @@ import pytest
 
 from ampify.core.data.batches import open_data
 from ampify.core.data.readers import lines
-from ampify.core.data.reading_options import ReadingOptions
 from ampify.core.errors import InputError
 from ampify.core.formats.arrays import Lod
 from ampify.core.ir.model import Cell, Value
+from ampify.core.options.train import ReadingOptions
 
 from support.data_files import FORMATS, TEXT_FORMATS, text_of, write_samples
 from support.text_programs import program_of

@@ -6,11 +6,11 @@ import pytest
 
 from ampify.core.data import epochs, schedule
 from ampify.core.data.readers import text
-from ampify.core.data.reading_options import ReadingOptions
 from ampify.core.data.schema import Schema
 from ampify.core.data.sources import Files
 from ampify.core.errors import InputError
 from ampify.core.ir.model import Cell, Value
+from ampify.core.options.train import ReadingOptions
 
 from support.data_files import COUNT, FORMATS, ids, opened, uneven_files, write_samples
 

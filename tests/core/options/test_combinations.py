@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 
 from ampify.core import InputError
-from ampify.core.options.combinations import CONVERT, VERIFY, check_combinations
+from ampify.core.options.combinations import CONVERT, TRAIN, VERIFY, check_combinations
 from ampify.core.options.convert import ConvertOptions
+from ampify.core.options.train import TrainOptions
 from ampify.core.options.verify import VerifyOptions
 
 from support.command import ampify
@@ -99,7 +100,30 @@ def test_verify_names_the_conflict(kind, flags, cause):
         check_combinations(VERIFY, VerifyOptions.of(**flags), Path("model"), [kind])
 
 
-@pytest.mark.parametrize(("table", "kind"), [(CONVERT, ConvertOptions), (VERIFY, VerifyOptions)])
+@pytest.mark.parametrize(
+    ("kind", "flags", "cause"),
+    [
+        ("ray", {"max_restarts": 1}, "--max-restarts needs --checkpoint"),
+        ("ray", {"skip_unfinished": True}, "--skip-unfinished needs --resume"),
+        ("no parties", {"id_column": "user"}, "lines up the rows of parties"),
+        ("no federation", {"clients_per_round": 1}, "is for a federated split"),
+        ("no split", {"timeout": 5}, "--timeout is for a split"),
+        ("ray", {"launch_barrier": False}, "--no-launch-barrier is for fleet"),
+        ("fleet", {"checkpoint": "run"}, "cannot train with --checkpoint"),
+        ("fleet", {"resources": "trainer=CPU:2"}, "cannot train with --resources"),
+        ("fleet", {"eval_data": "test", "eval_every": 5}, "cannot train with --eval-every"),
+        ("fleet", {"device": "gpu"}, "cannot train on a GPU"),
+        ("no hash tables", {"evict_below": 0}, "--evict-below is for hash tables"),
+    ],
+)
+def test_train_names_the_conflict(kind, flags, cause):
+    with pytest.raises(InputError, match=cause):
+        check_combinations(TRAIN, TrainOptions.of(**flags), Path("model"), [kind])
+
+
+@pytest.mark.parametrize(
+    ("table", "kind"), [(CONVERT, ConvertOptions), (VERIFY, VerifyOptions), (TRAIN, TrainOptions)]
+)
 def test_a_table_names_only_options_that_exist(table, kind):
     named = {name for conflict in table for name in conflict.options}
     assert named <= kind.declarations().keys()

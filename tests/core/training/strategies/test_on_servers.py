@@ -6,9 +6,9 @@ import pytest
 from ampify import core
 from ampify.core.commands.verify import split as verify_split
 from ampify.core.execution import segments
+from ampify.core.options.train import TrainOptions
 from ampify.core.progress import Progress
 from ampify.core.training.launch import launch
-from ampify.core.training.options import TrainOptions
 
 from support.command import ampify
 from support.paths import SAMPLES, training_file
@@ -40,7 +40,7 @@ def error_against_one_process(name, format, folder, servers, level="O0", **optio
         init = folder / "init.npz"
         train_here(folder / "split", steps=0)
         (folder / "split.npz").rename(init)
-    whole = TrainOptions(data=str(DATA), batch_size=128, steps=20, init=init, save=end)
+    whole = TrainOptions.of(data=str(DATA), batch_size=128, steps=20, init=init, save=end)
     launch(folder / "whole", whole, Progress())
     _, got = train_here(folder / "split", init=init, batch_size=64)
     assert got.keys() == load(end).keys()
@@ -208,7 +208,7 @@ def test_two_programs_share_one_set_of_servers(format, tmp_path):
     for main in (first, second):
         np.savez(tmp_path / "state.npz", **expected)
         paths = {"init": tmp_path / "state.npz", "save": tmp_path / "state.npz"}
-        options = TrainOptions(data=str(DATA), batch_size=32, steps=1, **paths)
+        options = TrainOptions.of(data=str(DATA), batch_size=32, steps=1, **paths)
         launch(main, options, Progress())
         expected |= load(tmp_path / "state.npz")
         assert core.verify(main, tmp_path / "split", inputs=DATA, steps=3).error < 1e-4

@@ -7,9 +7,9 @@ import pytest
 from ampify import core
 from ampify.core.errors import InputError
 from ampify.core.formats.pdparams import read_checkpoint
+from ampify.core.options.train import TrainOptions
 from ampify.core.progress import Progress
 from ampify.core.training.launch import launch
-from ampify.core.training.options import TrainOptions
 
 from support.paths import training_file
 from support.splitting import load, programs
@@ -18,7 +18,7 @@ from support.training import convert_fixture
 
 def train(folder, name="ctr", **options):
     data = str(training_file(name, "data.npz"))
-    return launch(folder, TrainOptions(data=data, **options), Progress())
+    return launch(folder, TrainOptions.of(data=data, **options), Progress())
 
 
 def test_a_resumed_run_ends_as_an_unbroken_one(format, tmp_path):
@@ -89,7 +89,7 @@ def test_a_table_declared_for_paddles_own_servers_trains_unsplit(tmp_path):
     np.savez(tmp_path / "data.npz", ids=np.arange(64), label=np.ones(64, np.float32))
     for steps in (0, 2):
         files = {"data": str(tmp_path / "data.npz"), "save": tmp_path / f"{steps}.npz"}
-        launch(tmp_path / "out", TrainOptions(steps=steps, **files), Progress())
+        launch(tmp_path / "out", TrainOptions.of(steps=steps, **files), Progress())
     before, after = (load(tmp_path / f"{steps}.npz") for steps in (0, 2))
     assert not any(np.array_equal(before[name], after[name]) for name in before)
 
