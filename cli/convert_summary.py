@@ -112,7 +112,7 @@ def _total_rows(report: Report) -> list[tuple[str, str]]:
 
 
 def _names_row(label: str, names: Sequence[str]) -> list[tuple[str, str]]:
-    more = f" and {len(names) - _FILES_SHOWN} more" if names[_FILES_SHOWN:] else ""
+    more = f" and {len(names) - _FILES_SHOWN} more" if len(names) > _FILES_SHOWN else ""
     return [(label, ", ".join(names[:_FILES_SHOWN]) + more)] if names else []
 
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..formats.streaming import row_blocks
 from ..formats.tensors import Array, Record
+from ..formats.weights.streaming import row_blocks
 from ..ir.dtypes import FP32
 
 

@@ -12,8 +12,8 @@ from msgspec import structs
 
 from ..data.position import Position
 from ..errors import InputError
-from ..formats.pdparams import fitted
 from ..formats.tensors import Array
+from ..formats.weights.pdparams import fitted
 from ..ir.model import Value
 from .parameter_files import NamedArrays, mean_of_copies, open_arrays
 from .pieces import KeyedEntry, KeyedRows, KeyKind, Manifest, PieceEntry, TableEntry

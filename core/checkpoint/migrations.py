@@ -18,8 +18,8 @@ from msgspec import structs
 from ..data.position import Position
 from ..errors import InputError
 from ..formats.arrays import ArrayFile
-from ..formats.pdparams import read_checkpoint
 from ..formats.tensors import numpy_dtype
+from ..formats.weights.pdparams import read_checkpoint
 from ..partition.placement import Demand, place_blocks
 from ..partition.plan import TRAINER, Placement, server_role
 from .loading import Checkpoint

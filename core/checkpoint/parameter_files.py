@@ -12,9 +12,9 @@ from numpy.lib import format as npy
 from ..errors import CheckError, InputError
 from ..files.output import replacing
 from ..formats.arrays import ArrayFile
-from ..formats.pdparams import SUFFIXES, fitted, read_checkpoint, write_checkpoint
 from ..formats.streamed import Streamed
 from ..formats.tensors import Array, numpy_dtype
+from ..formats.weights.pdparams import SUFFIXES, fitted, read_checkpoint, write_checkpoint
 from ..ir.dtypes import FP32, LOW
 from ..ir.model import Program, Value
 from .lineage import ORIGIN, Origin

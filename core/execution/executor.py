@@ -7,9 +7,9 @@ import numpy as np
 
 from ..data.feeds import Feeds
 from ..formats.arrays import Lod
-from ..formats.streaming import as_written
 from ..formats.tensors import Array, Record, numpy_dtype
 from ..formats.weights import Weights
+from ..formats.weights.streaming import as_written
 from ..ir.build import Builder
 from ..ir.edit import Copier
 from ..ir.model import Program, Value

@@ -11,9 +11,9 @@ from ..amp.hazards.statistics import saved_spread
 from ..amp.planner import is_converted
 from ..amp.policy import settings
 from ..analysis.folds import STATISTICS, Fold, channel_shape, is_channels_last, stored_bias
-from ..formats.streaming import peaks
 from ..formats.tensors import Array, Record
 from ..formats.weights import Weights
+from ..formats.weights.streaming import peaks
 from ..ir.build import Builder
 from ..ir.conventions import conventions
 from ..ir.dataflow import readers

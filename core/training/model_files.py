@@ -9,8 +9,8 @@ from ..analysis.program_files import find_startup, load_main
 from ..checkpoint.parameter_files import matching
 from ..checkpoint.signature import Signature, placed_arrays, signature_of
 from ..errors import InputError
-from ..formats.pdparams import checkpoint_files, read_checkpoint
 from ..formats.tensors import Array
+from ..formats.weights.pdparams import checkpoint_files, read_checkpoint
 from ..ir.edit import copy_program
 from ..ir.model import Program
 from ..options.config_file import recorded_options

@@ -23,12 +23,10 @@ from ...report.survey import count_casts
 from ...targets import Target
 from ...targets.check import type_faults
 from ..folders import FolderResult, find_models, opened
-from .folder import convert_folder
 from .inference import convert_inference
 from .job import Job, read_job
-from .reporting import diff_of, report_of
-from .result import ConvertResult
-from .rewrite import Rewrite
+from .rewrite import ConvertResult, Rewrite, diff_of, report_of
+from .several_models import convert_folder
 from .writing import model_companions, write_folder
 
 __all__ = ["ConvertResult", "convert"]
@@ -135,7 +133,7 @@ def _rewritten(job: Job) -> Rewrite:
         return convert_inference(job)
     # Imported on demand, since a small inference model converts in less time than these load.
     if job.options.split.splits:
-        from .split import convert_split
+        from .splitting import convert_split
 
         return convert_split(job)
     from .training import convert_training
@@ -146,7 +144,7 @@ def _rewritten(job: Job) -> Rewrite:
 def _check_types(rewrite: Rewrite, target: Target) -> None:
     for name, program in rewrite.programs.items():
         if faults := type_faults(program, target):
-            more = f" (and {len(faults) - 1} more faults)" if faults[1:] else ""
+            more = f" (and {len(faults) - 1} more faults)" if len(faults) > 1 else ""
             raise CheckError(
                 f"{name} would be ill-typed: {faults[0].describe(program.numbered())}{more}.",
                 "Nothing was written. Run `ampify inspect` on the input to see if the fault is its "

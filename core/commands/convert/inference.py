@@ -12,8 +12,8 @@ from ...analysis.folds import find_folds
 from ...errors import InputError
 from ...files.output import Stage
 from ...formats.programs import serialise_program
-from ...formats.streaming import peaks, write_weights
 from ...formats.weights import Weights, find_weights, require_weights
+from ...formats.weights.streaming import peaks, write_weights
 from ...ir.dtypes import FP32, ITEM_SIZE
 from ...ir.model import Program
 from ...options.convert import PrecisionOptions
@@ -21,8 +21,8 @@ from ...passes.casts import apply_plan
 from ...passes.folding import apply_folds, overflowing_peaks, wanted_folds
 from ...report.fusions import fusions_section
 from ...report.units import counted
+from .clamping import clamped, report_masks
 from .job import Job
-from .masks import clamped, report_masks
 from .rewrite import Rewrite
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ import numpy as np
 from ...analysis.graph import is_training
 from ...checkpoint.signature import placed_arrays, signature_of
 from ...errors import InputError
-from ...formats.pdparams import Contents, checkpoint_files, fitted, read_contents
-from ...formats.streaming import finite_peak
+from ...formats.weights.pdparams import Contents, checkpoint_files, fitted, read_contents
+from ...formats.weights.streaming import finite_peak
 from ...ir.edit import empty_like
 from ...ir.model import Program, Value
 from ...passes.pipeline import TrainingProgram

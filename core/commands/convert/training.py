@@ -4,8 +4,8 @@ import numpy as np
 
 from ...analysis.op_roles import is_optimizer
 from ...files.output import Stage
-from ...formats.pdparams import write_checkpoint
 from ...formats.tensors import numpy_dtype
+from ...formats.weights.pdparams import write_checkpoint
 from ...ir.conventions import conventions
 from ...ir.dtypes import FP32
 from ...ir.model import Value
@@ -93,7 +93,7 @@ def _describe(rewrite: Rewrite, job: Job, name: str, lowers_parameters: bool) ->
             + (", whose float32 parameters it converts" if lowers_parameters else "")
         )
     elif lacking:
-        more = f" and {len(lacking) - 1} more tensors" if lacking[1:] else ""
+        more = f" and {len(lacking) - 1} more tensors" if len(lacking) > 1 else ""
         rewrite.warnings.append(f"{name} does not create {lacking[0]}{more}")
     unknown = (op for op in main.walk() if "ParamOut" in op.outputs and not is_optimizer(op))
     rewrite.notes += [

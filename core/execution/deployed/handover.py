@@ -11,10 +11,10 @@ from ...data.feeds import Feeds
 from ...errors import CheckError, listed
 from ...formats.arrays import values_of
 from ...formats.programs import serialise_program
-from ...formats.streaming import write_weights
 from ...formats.tensors import Array, numpy_dtype
-from ...formats.vocabularies import vocabulary_names
 from ...formats.weights import Weights
+from ...formats.weights.streaming import write_weights
+from ...formats.weights.vocabularies import vocabulary_names
 from ...ir.conventions import conventions
 from ...ir.dtypes import FP32, LOW
 from ...ir.model import Program, Value

@@ -11,9 +11,9 @@ from ...errors import listed
 from ...ir.dataflow import with_blocks, written, yielded
 from ...ir.dtypes import FP32, LOW
 from ...ir.model import Block, Cell, Op, Program, Value
-from ..streaming import as_written
 from ..tensors import numpy_dtype
 from ..weights import Weights
+from ..weights.streaming import as_written
 from .graph import INT64, Call, Graph, Tensor, UntranslatableError, declaration, result_port
 from .layer_ops import LAYER_OPS
 from .math_ops import MATH_OPS

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ...execution.session import Rows
-from ...formats.rounding import Rounder
 from ...formats.tensors import Array, numpy_dtype
+from ...formats.weights.rounding import Rounder
 from ...ir.dtypes import FP16, LOW
 from ...tables.replica import Changes
 from ...tables.table import Table, Tensors

@@ -6,8 +6,8 @@ import sys
 import numpy as np
 import pytest
 
-from ampify.core.formats.pdparams import read_checkpoint, write_checkpoint
 from ampify.core.formats.programs import read_program
+from ampify.core.formats.weights.pdparams import read_checkpoint, write_checkpoint
 
 from support.paths import ROOT, SUFFIX, training_file, training_programs
 from support.training import Run, convert_fixture, share_apart

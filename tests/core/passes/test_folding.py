@@ -5,8 +5,8 @@ from ampify import core
 from ampify.core.analysis.folds import find_folds
 from ampify.core.execution.session import Session
 from ampify.core.formats.programs import read_program
-from ampify.core.formats.streaming import peaks, write_weights
 from ampify.core.formats.weights import require_weights
+from ampify.core.formats.weights.streaming import peaks, write_weights
 from ampify.core.passes.folding import apply_folds
 
 from support.converting import convert_text

@@ -6,7 +6,7 @@ import pytest
 
 from ampify import core
 from ampify.core.errors import InputError
-from ampify.core.formats.pdparams import read_checkpoint
+from ampify.core.formats.weights.pdparams import read_checkpoint
 from ampify.core.options.train import TrainOptions
 from ampify.core.progress import Progress
 from ampify.core.training.launch import launch

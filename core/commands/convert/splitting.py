@@ -5,7 +5,7 @@ from dataclasses import replace
 import msgspec
 
 from ...formats.folders import CLUSTER_NAME
-from ...formats.pdparams import checkpoint_files
+from ...formats.weights.pdparams import checkpoint_files
 from ...partition.modes import split_programs
 from ...report.document import json_text
 from ...report.split import split_section

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 
 from ampify.core.errors import InputError
-from ampify.core.formats.pdparams import read_checkpoint, read_contents, write_checkpoint
+from ampify.core.formats.weights.pdparams import read_checkpoint, read_contents, write_checkpoint
 
 from support.damage import damaged_bytes, fuzzing
 

@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import replace
 
 from ...amp.planner import is_converted
-from ...formats.streaming import finite_peak
 from ...formats.weights import Weights
+from ...formats.weights.streaming import finite_peak
 from ...passes.masks import Clamped, clamp_masks
 from ...targets import target_named
 from .job import Job

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import InputError
-from ..files.inputs import require_file, unreadable
-from ..ir.dtypes import BF16
-from ..ir.model import Value
+from ...errors import InputError
+from ...files.inputs import require_file, unreadable
+from ...ir.dtypes import BF16
+from ...ir.model import Value
+from ..limits import MalformedError
+from ..streamed import Streamed
+from ..tensors import Array, numpy_dtype
 from . import pickles
-from .limits import MalformedError
-from .streamed import Streamed
-from .tensors import Array, numpy_dtype
 
 SUFFIXES = (".pdparams", ".pdopt")
 

@@ -11,9 +11,9 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from .limits import MalformedError
-from .streamed import Streamed
-from .tensors import Array
+from ..limits import MalformedError
+from ..streamed import Streamed
+from ..tensors import Array
 
 # An array takes about 30 opcodes.
 _MOST_OPCODES = 1_000_000

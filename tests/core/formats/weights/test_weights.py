@@ -7,9 +7,9 @@ import pytest
 from ampify import core
 from ampify.core import InputError
 from ampify.core.formats.programs import read_program, serialise_program
-from ampify.core.formats.streaming import peaks, write_weights
 from ampify.core.formats.tensors import encode_tensor, header
 from ampify.core.formats.weights import find_weights
+from ampify.core.formats.weights.streaming import peaks, write_weights
 
 from support.running import run_model
 from support.text_programs import save_model

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .tensors import Array
+from ..tensors import Array
 
 _U32 = np.uint32
 _MAGNITUDE, _HALF_SIGN = _U32(0x7FFF_FFFF), _U32(0x8000)

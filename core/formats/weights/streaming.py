@@ -9,11 +9,11 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from ..errors import InputError
-from ..ir.dtypes import FP32, ITEM_SIZE
+from ...errors import InputError
+from ...ir.dtypes import FP32, ITEM_SIZE
+from ..tensors import Array, Record, header, numpy_dtype
+from . import Weights
 from .rounding import Rounder, balanced
-from .tensors import Array, Record, header, numpy_dtype
-from .weights import Weights
 
 Advance = Callable[[int], None]
 Result = TypeVar("Result")

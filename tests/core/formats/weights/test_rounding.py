@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from ampify.core.formats.rounding import Rounder, balanced
 from ampify.core.formats.tensors import numpy_dtype
+from ampify.core.formats.weights.rounding import Rounder, balanced
 
 
 @pytest.mark.parametrize("extra", [0.0, 65519.996, 65520.0, -np.inf, np.nan])

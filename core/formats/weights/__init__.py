@@ -1,14 +1,14 @@
-"""Finding a program's weights, and checking that they are its own."""
+"""Weight files. This module finds a program's, and checks that they are its own."""
 
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import InputError
-from ..files.inputs import inside_folder, unreadable
-from ..ir.model import Program, Value
-from .tensors import Array, Record, read_record
+from ...errors import InputError
+from ...files.inputs import inside_folder, unreadable
+from ...ir.model import Program, Value
+from ..tensors import Array, Record, read_record
 from .vocabularies import read_vocabulary, vocabulary_names
 
 _COMBINED_NAMES = ("__params__", "params", "__params", "__variables__")

@@ -4,10 +4,10 @@ import struct
 from pathlib import Path
 from typing import BinaryIO
 
-from ..errors import InputError
-from ..ir.model import Program
-from .desc.messages import VOCAB
-from .tensors import Record
+from ...errors import InputError
+from ...ir.model import Program
+from ..desc.messages import VOCAB
+from ..tensors import Record
 
 MOST_TOKENS = 2_000_000
 _SIZE = struct.Struct("<Q")

@@ -12,7 +12,7 @@ from ...files.overwriting import check_replaceable, check_target
 from ...formats.companions import find_companions
 from ...report.document import REPORT_NAME, SCHEMA_VERSION, json_text, written_files
 from ..folders import FolderResult, ModelFolder
-from .result import ConvertResult
+from .rewrite import ConvertResult
 from .writing import earlier_files, to_copy
 
 # Takes a model's name, its folder, and where to write it.
