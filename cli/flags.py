@@ -33,7 +33,7 @@ class Word(click.types.StringParamType):
         return [CompletionItem(word) for word in self.choices if word.startswith(incomplete)]
 
 
-class Flag(click.Option):
+class GroupedOption(click.Option):
     """An option that belongs to a group, and is None unless it is given."""
 
     group = "Options"
@@ -72,7 +72,7 @@ def flags_of(kind: type[Options]) -> list[click.Parameter]:
     return [_flag_of(name, each) for name, each in declared if each.help is not None]
 
 
-def _flag_of(name: str, declared: Declaration) -> Flag:
+def _flag_of(name: str, declared: Declaration) -> GroupedOption:
     spelling = flag_name(name)
     if declared.negatable:
         spelling += f"/{flag_name(f'no_{name}')}"
@@ -88,7 +88,7 @@ def _flag_of(name: str, declared: Declaration) -> Flag:
     names = [declared.short, spelling] if declared.short else [spelling]
     if not (declared.repeats or declared.required):
         settings["default"] = None
-    made = Flag(names, help=help, required=declared.required, **settings)
+    made = GroupedOption(names, help=help, required=declared.required, **settings)
     made.group = str(declared.heading)
     return made
 

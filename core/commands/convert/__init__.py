@@ -24,7 +24,7 @@ from ...targets import Target
 from ...targets.check import type_faults
 from ..folders import FolderResult, find_models, opened
 from .inference import convert_inference
-from .job import Job, read_job
+from .job import ConvertJob, read_job
 from .rewrite import ConvertResult, Rewrite, diff_of, report_of
 from .several_models import convert_folder
 from .writing import model_companions, write_folder
@@ -55,7 +55,7 @@ def convert(
         job = replace(job, collection=several.path if several else None)
         return convert_job(job, folder or Path(f"{job.name}_amp"), name)
 
-    def convert_job(job: Job, folder: Path, name: str | None) -> ConvertResult:
+    def convert_job(job: ConvertJob, folder: Path, name: str | None) -> ConvertResult:
         if not is_dry:
             if name is None:
                 stack.enter_context(sole_writer(folder, "-o"))
@@ -96,7 +96,7 @@ def _with_config(flags: dict[str, Any]) -> tuple[ConvertOptions, set[str]]:
     return ConvertOptions.of(**configured | given), configured.keys() - given.keys()
 
 
-def _converted(job: Job, folder: Path, is_dry: bool) -> ConvertResult:
+def _converted(job: ConvertJob, folder: Path, is_dry: bool) -> ConvertResult:
     before = {} if is_dry else {path: keyed_listing(p) for path, p in job.originals.items()}
     casts_before = sum(map(count_casts, job.mains.values()))
     if job.options.precision.target == "auto":
@@ -128,7 +128,7 @@ def _converted(job: Job, folder: Path, is_dry: bool) -> ConvertResult:
     return ConvertResult(report, folder, (), tuple(companions.left_out))
 
 
-def _rewritten(job: Job) -> Rewrite:
+def _rewritten(job: ConvertJob) -> Rewrite:
     if not is_training(job.main):
         return convert_inference(job)
     # Imported on demand, since a small inference model converts in less time than these load.

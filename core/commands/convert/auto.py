@@ -22,7 +22,7 @@ from ...verification.inference.goal import Goal, metric_choices
 from ...verification.inference.running import SavedModel
 from .exports import check_export, written_weights
 from .inference import convert_inference
-from .job import Job
+from .job import ConvertJob
 from .rewrite import Rewrite
 
 _LOADER_NAME = "load.py"
@@ -38,7 +38,7 @@ folder = Path(__file__).parent
 _EXTRAS = {"onnxruntime": "onnx", "openvino": "openvino"}
 
 
-def settle(job: Job) -> tuple[Job, Choice | None]:
+def settle(job: ConvertJob) -> tuple[ConvertJob, Choice | None]:
     """The job that converts for the winner, or for the candidate that the options name."""
     if name := job.options.auto.candidate:
         named = Candidate.named(name)
@@ -63,7 +63,7 @@ def settle(job: Job) -> tuple[Job, Choice | None]:
 
 
 def _outlasting_crashes(
-    job: Job,
+    job: ConvertJob,
     models: dict[str, SavedModel | str],
     obstacles: dict[str, str],
     files: list[Path],
@@ -81,11 +81,11 @@ def _outlasting_crashes(
     return _outlasting_crashes(job, models, obstacles, files, goal)
 
 
-def _job_with(job: Job, precision: PrecisionOptions) -> Job:
+def _job_with(job: ConvertJob, precision: PrecisionOptions) -> ConvertJob:
     return replace(job, options=replace(job.options, precision=precision))
 
 
-def _missing_runtimes(job: Job) -> dict[str, str]:
+def _missing_runtimes(job: ConvertJob) -> dict[str, str]:
     """Why each runtime that cannot be tried cannot."""
     missing = {}
     for candidate in CANDIDATES:
@@ -105,7 +105,7 @@ def _missing_runtimes(job: Job) -> dict[str, str]:
 class _Variants:
     """The model in each precision, saved in a temporary folder, or why it could not be made."""
 
-    def __init__(self, job: Job, folder: Path) -> None:
+    def __init__(self, job: ConvertJob, folder: Path) -> None:
         self._job, self._folder = job, folder
         weights = require_weights(job.main, job.path, job.params)
         self.models: dict[str, SavedModel | str] = {FP32: SavedModel(job.path, weights)}
@@ -149,7 +149,7 @@ def _in_short(failure: AmpifyError) -> str:
     return failure.cause.split(". ")[0].removesuffix(".")
 
 
-def add_choice(job: Job, rewrite: Rewrite, choice: Choice | None) -> None:
+def add_choice(job: ConvertJob, rewrite: Rewrite, choice: Choice | None) -> None:
     """Adds the loader, and records the choice so that ampify.toml repeats it."""
     candidate = job.candidate
     assert candidate
@@ -175,7 +175,7 @@ def _as_auto(options: ConvertOptions) -> ConvertOptions:
     return replace(options, precision=replace(options.precision, target="auto"))
 
 
-def _loader(job: Job, rewrite: Rewrite, candidate: Candidate) -> str:
+def _loader(job: ConvertJob, rewrite: Rewrite, candidate: Candidate) -> str:
     auto = job.options.auto
     if name := candidate.exported_file:
         code = FILE_RUNTIMES[Path(name).suffix](auto.threads).loading_code(_in_folder(name))

@@ -8,12 +8,12 @@ from ...formats.weights import Weights
 from ...formats.weights.streaming import finite_peak
 from ...passes.masks import Clamped, clamp_masks
 from ...targets import target_named
-from .job import Job
+from .job import ConvertJob
 from .rewrite import Rewrite
 
 
 def clamped(
-    job: Job, weights: Weights | None, peaks: dict[str, float]
+    job: ConvertJob, weights: Weights | None, peaks: dict[str, float]
 ) -> tuple[Weights | None, dict[str, float], list[Clamped]]:
     """Rewrites the job's program. Returns its weights and their peaks, and what changed."""
     options = job.options.precision

@@ -17,7 +17,7 @@ from ...formats.weights import Weights, require_weights
 from ...ir.conventions import conventions
 from ...ir.model import Program
 from ...report.units import counted
-from .job import Job
+from .job import ConvertJob
 from .rewrite import Rewrite
 
 # The height that RapidOCR takes a recogniser to have.
@@ -45,14 +45,14 @@ def exported_files(program: Program, name: str) -> list[str]:
     return [name, name + DATA_SUFFIX] if needs_data_file(program) else [name]
 
 
-def written_weights(job: Job, rewrite: Rewrite, stage: Stage) -> Weights:
+def written_weights(job: ConvertJob, rewrite: Rewrite, stage: Stage) -> Weights:
     """The conversion's weights, once they have been streamed into `stage`."""
     combined = rewrite.weights and rewrite.weights.combined
     params = stage.path(combined.name) if combined else stage.folder
     return require_weights(job.main, stage.path(job.path.name), params)
 
 
-def add_export(job: Job, rewrite: Rewrite, name: str, companions: Companions) -> None:
+def add_export(job: ConvertJob, rewrite: Rewrite, name: str, companions: Companions) -> None:
     """It is made from the weights as they are written, so that the two files cannot differ."""
     shared = sorted(filter(Path.is_file, job.collection.iterdir())) if job.collection else []
     recogniser = find_recogniser(job.main, companions.carried.values(), shared)

@@ -22,14 +22,14 @@ from ...passes.folding import apply_folds, overflowing_peaks, wanted_folds
 from ...report.fusions import fusions_section
 from ...report.units import counted
 from .clamping import clamped, report_masks
-from .job import Job
+from .job import ConvertJob
 from .rewrite import Rewrite
 
 if TYPE_CHECKING:
     from ...verification.inference.calibration import Calibration
 
 
-def convert_inference(job: Job) -> Rewrite:
+def convert_inference(job: ConvertJob) -> Rewrite:
     program, options = job.main, job.options.precision
     weights = _weights(job)
     originals, found, notes = weights, dict[str, float](), list[str]()
@@ -72,7 +72,7 @@ def convert_inference(job: Job) -> Rewrite:
     return rewrite
 
 
-def _folded(job: Job, weights: Weights) -> tuple[Weights, dict[str, float], list[str]]:
+def _folded(job: ConvertJob, weights: Weights) -> tuple[Weights, dict[str, float], list[str]]:
     """Folds what the target needs. Returns the weights, their peaks as it will see them, notes."""
     folds = find_folds(job.main, weights)
     wanted = wanted_folds(job.main, folds, job.options.precision)
@@ -97,7 +97,7 @@ def _with_balanced_filters(program: Program, weights: Weights) -> Weights:
 
 
 def _calibration(
-    job: Job,
+    job: ConvertJob,
     options: PrecisionOptions,
     weights: Weights,
     context: Context,
@@ -135,7 +135,7 @@ def _calibration(
         )
 
 
-def _weights(job: Job) -> Weights | None:
+def _weights(job: ConvertJob) -> Weights | None:
     if not job.options.precision.no_params or job.params or job.inputs:
         return require_weights(job.main, job.path, job.params)
     try:
@@ -144,7 +144,7 @@ def _weights(job: Job) -> Weights | None:
         return None  # --no-params asks for the program alone, whatever lies beside it
 
 
-def _add_weights(rewrite: Rewrite, weights: Weights, bytes_before: int, job: Job) -> None:
+def _add_weights(rewrite: Rewrite, weights: Weights, bytes_before: int, job: ConvertJob) -> None:
     declared = {name: value.dtype for name, value in job.main.persistables().items()}
     dtype = job.options.precision.dtype
     records = weights.records.values()

@@ -18,7 +18,7 @@ from ...targets.auto import Candidate
 
 
 @dataclass(frozen=True)
-class Job:
+class ConvertJob:
     """The programs are the conversion's own, to rewrite in place. `options` are resolved."""
 
     mains: dict[Path, Program]
@@ -67,7 +67,7 @@ class Job:
 
 def read_job(
     models: list[Path], options: ConvertOptions, configured: Collection[str], progress: Progress
-) -> Job:
+) -> ConvertJob:
     """`configured` names the options that came from a config file, and not from a flag."""
     mains = dict(map(load_main, models))
     _check_count(len(models), len(mains), options.split.splits)
@@ -85,7 +85,7 @@ def read_job(
         return path.parent / file if file and name in configured else file
 
     named = None if found else located("startup", options.files.startup)
-    return Job(
+    return ConvertJob(
         mains,
         (named, read_program(named)) if named else found,
         located("params", options.files.params),

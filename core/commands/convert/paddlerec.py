@@ -15,7 +15,7 @@ from ...options.convert import ConvertOptions
 from ...paddlerec.building import build_job
 from ...paddlerec.config import RECORD_NAME, read_job_config
 from ...progress import Progress
-from .job import Job, read_job
+from .job import ConvertJob, read_job
 
 # The folder of the output that keeps the programs as they were built, for `verify`.
 _ORIGINAL = "original"
@@ -31,7 +31,7 @@ def built_job(
     options: ConvertOptions,
     configured: Collection[str],
     progress: Progress | None,
-) -> Iterator[Job]:
+) -> Iterator[ConvertJob]:
     """As `read_job`, of programs that last as long as the context does."""
     path, progress = Path(models[0]), progress or Progress()
     if len(models) > 1:

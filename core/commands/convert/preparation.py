@@ -17,14 +17,14 @@ from ...ir.model import Program, Value
 from ...passes.pipeline import TrainingProgram
 from ...passes.plain import fit_metric_state
 from ...passes.rates import assigned_peaks, filled_numbers, last_values
-from .job import Job
+from .job import ConvertJob
 from .rewrite import Rewrite
 
 # The arrays of each file of a checkpoint.
 Checkpoint = dict[Path, Contents]
 
 
-def saved_checkpoint(job: Job) -> Checkpoint:
+def saved_checkpoint(job: ConvertJob) -> Checkpoint:
     if job.options.precision.no_params and not job.params:
         return {}
     stored = job.main.persistables()
@@ -41,7 +41,7 @@ def saved_checkpoint(job: Job) -> Checkpoint:
     return checkpoint
 
 
-def training_programs(job: Job, checkpoint: Checkpoint) -> list[TrainingProgram]:
+def training_programs(job: ConvertJob, checkpoint: Checkpoint) -> list[TrainingProgram]:
     """One for each MODEL."""
     if job.startup:
         for path, main in job.mains.items():
@@ -61,7 +61,7 @@ def training_programs(job: Job, checkpoint: Checkpoint) -> list[TrainingProgram]
 
 
 def rewrite_of(
-    job: Job, programs: dict[str, Program], trainings: Sequence[TrainingProgram]
+    job: ConvertJob, programs: dict[str, Program], trainings: Sequence[TrainingProgram]
 ) -> Rewrite:
     reasons = {op: reason for training in trainings for op, reason in training.reasons.items()}
     rewrite = Rewrite(programs, reasons, job.options, trains=True)

@@ -16,7 +16,7 @@ from ...report.document import SCHEMA_VERSION
 from ...report.schema import Report, Sections
 from ...report.survey import describe_all, each_program
 from ...targets.auto import AUTO_RUNTIME
-from .job import Job
+from .job import ConvertJob
 
 
 @dataclass
@@ -64,7 +64,7 @@ class ConvertResult:
         return not self.failures
 
 
-def report_of(job: Job, rewrite: Rewrite, casts_before: int) -> Report:
+def report_of(job: ConvertJob, rewrite: Rewrite, casts_before: int) -> Report:
     origins = {path.name: path for path in job.mains} | rewrite.origins
     mains = {n: program for n, program in rewrite.programs.items() if origins.get(n) in job.mains}
     surveys = describe_all(mains, rewrite.reasons)

@@ -10,12 +10,12 @@ from ...partition.modes import split_programs
 from ...report.document import json_text
 from ...report.split import split_section
 from ...report.training import objectives_section
-from .job import Job
+from .job import ConvertJob
 from .preparation import rewrite_of, saved_checkpoint, training_programs
 from .rewrite import Rewrite
 
 
-def convert_split(job: Job) -> Rewrite:
+def convert_split(job: ConvertJob) -> Rewrite:
     assert job.startup is not None
     trainings = training_programs(job, saved_checkpoint(job))
     objectives = objectives_section(job.mains.values())

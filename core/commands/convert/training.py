@@ -17,7 +17,7 @@ from ...passes.rates import last_values
 from ...passes.state import stored_inputs
 from ...passes.training import RATES, lower
 from ...report.training import training_section
-from .job import Job
+from .job import ConvertJob
 from .preparation import Checkpoint, rewrite_of, saved_checkpoint, training_programs
 from .rewrite import Rewrite
 
@@ -25,7 +25,7 @@ from .rewrite import Rewrite
 UNSPLIT = (plain_form, *RATES, keep_hash_tables, lower, guard_update)
 
 
-def convert_training(job: Job) -> Rewrite:
+def convert_training(job: ConvertJob) -> Rewrite:
     checkpoint, options = saved_checkpoint(job), job.options
     (training,) = training_programs(job, checkpoint)
     training.run(*UNSPLIT)
@@ -41,7 +41,7 @@ def convert_training(job: Job) -> Rewrite:
     return rewrite
 
 
-def _startup_name(job: Job) -> str:
+def _startup_name(job: ConvertJob) -> str:
     if job.startup:
         return job.startup[0].name
     name = f"startup{conventions(job.main).suffix}"
@@ -50,7 +50,7 @@ def _startup_name(job: Job) -> str:
 
 def _add_checkpoint(
     rewrite: Rewrite,
-    job: Job,
+    job: ConvertJob,
     checkpoint: Checkpoint,
     lowered: list[Value],
     filled: dict[Value, float],
@@ -82,7 +82,7 @@ def _add_checkpoint(
     rewrite.weight_bytes = (before, after)
 
 
-def _describe(rewrite: Rewrite, job: Job, name: str, lowers_parameters: bool) -> None:
+def _describe(rewrite: Rewrite, job: ConvertJob, name: str, lowers_parameters: bool) -> None:
     main, startup = job.main, rewrite.programs[name]
     made = last_values(startup).keys() - {value.name for value in stored_inputs(startup)}
     lacking = [value.name for value in stored_inputs(main) if value.name not in made]

@@ -17,14 +17,14 @@ from ...options.config_file import CONFIG_NAME, config_text
 from ...report.document import REPORT_NAME, json_text, written_files
 from ...report.page import PAGE_NAME, render_page
 from ...report.schema import Report
-from .job import Job
+from .job import ConvertJob
 from .rewrite import Rewrite
 
 _DIFF_NAME = "report.diff"
 _REPORTS = (REPORT_NAME, PAGE_NAME, _DIFF_NAME, CONFIG_NAME)
 
 
-def model_companions(job: Job, rewrite: Rewrite, target: Path) -> Companions:
+def model_companions(job: ConvertJob, rewrite: Rewrite, target: Path) -> Companions:
     folder = job.path.parent
     ours = (folder / name for name in _own_files(rewrite))
     return find_companions(folder, [*ours, *job.originals, *rewrite.read, target], rewrite.trains)
@@ -65,7 +65,7 @@ def earlier_files(target: Path, ours: Collection[str]) -> set[str]:
 
 def write_folder(
     target: Path,
-    job: Job,
+    job: ConvertJob,
     rewrite: Rewrite,
     report: Report,
     diff_of: Callable[[], str],
@@ -100,7 +100,7 @@ def write_folder(
             shutil.copyfile(path, stage.path(name))
 
 
-def _config(job: Job, report: Report) -> bytes:
+def _config(job: ConvertJob, report: Report) -> bytes:
     """Other paths belong to this machine, and stay out of the file."""
     paths = {"params": job.params, "startup": job.startup[0] if job.startup else None}
     folder = job.path.parent.resolve()

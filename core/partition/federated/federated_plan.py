@@ -17,7 +17,7 @@ from ..plan import (
 REMOTE = "remote-"
 
 
-class Federation(Struct, frozen=True):
+class ClientLayout(Struct, frozen=True):
     # The parameters of which each client has a whole copy, with the state of its own optimizer.
     local: tuple[Placement, ...]
     # Those among them, and among a trainer's other stored tensors, that are never averaged.
@@ -30,7 +30,7 @@ class Federation(Struct, frozen=True):
 class FederatedPlan(SplitPlan, frozen=True, kw_only=True):
     """A private parameter has no shards, and an averaged one has no state on the servers."""
 
-    federation: Federation
+    federation: ClientLayout
 
     @property
     def remote(self) -> list[Placement]:

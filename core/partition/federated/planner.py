@@ -14,7 +14,7 @@ from ..plan import LOCAL, TRAINER, Placement, ProgramKey, SplitPlan, server_role
 from ..servers.draft import AnalysedMain, SplitDraft, shapes_on, shards_made_on
 from ..servers.plain_update import prepare
 from ..split import PlannedSplit
-from .federated_plan import REMOTE, FederatedPlan, Federation
+from .federated_plan import REMOTE, ClientLayout, FederatedPlan
 from .federated_split import FederatedSplit
 
 
@@ -61,7 +61,7 @@ def _plan(plain: SplitPlan, mains: list[AnalysedMain], options: FederationOption
         cause = "--private matches every trained parameter, so the clients would share nothing."
         raise InputError(cause, "Name only what each client keeps to itself.")
     local = [p for p in plain.parameters if p.name not in remote]
-    federation = Federation(
+    federation = ClientLayout(
         local=tuple(_on_client(p, p.name in private) for p in local),
         private=tuple(private),
         counters=(),

@@ -23,7 +23,7 @@ from .spec import Hashing
 
 
 @dataclass(frozen=True)
-class HashTable:
+class FoundHashTable:
     embedding: Embedding
     # The optimizer's tensors that have a row for each key.
     state: tuple[str, ...]
@@ -48,7 +48,7 @@ def find_hash_tables(
     globs: Sequence[str],
     warnings: list[str],
     refused: Mapping[str, str] | None = None,
-) -> dict[str, HashTable]:
+) -> dict[str, FoundHashTable]:
     """A table that `globs` names is refused if it cannot be hashed. One that only the program
     declares as a hash table then stays a plain one, with a warning.
 
@@ -126,7 +126,7 @@ def _hash_table(
     startup: Program | None,
     counters: list[Op] | None,
     warnings: list[str],
-) -> HashTable:
+) -> FoundHashTable:
     value, name = table.value, table.value.name
     made = last_values(startup).get(name) if startup else None
     if startup is None or made is None:
@@ -151,7 +151,7 @@ def _hash_table(
         has_counters=bool(counters),
         **entry_of(name, program, table.lookups, counters or (), warnings.append),
     )
-    return HashTable(table, state, hashing)
+    return FoundHashTable(table, state, hashing)
 
 
 def _check_update(table: Embedding, graph: TrainingGraph, trained: list[Parameter]) -> bool:

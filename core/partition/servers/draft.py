@@ -18,7 +18,13 @@ from ...passes.state import State
 from ...passes.training import lower
 from ..auto_mode import estimate, not_sgd
 from ..embeddings import Embedding, find_tables
-from ..hashed.finding import HashTable, check_globs, find_hash_tables, hashing_note, slow_update
+from ..hashed.finding import (
+    FoundHashTable,
+    check_globs,
+    find_hash_tables,
+    hashing_note,
+    slow_update,
+)
 from ..hashed.spec import Hashing
 from ..placement import Demand, Shard, place
 from ..plan import OVERFLOW_FEED, TRAINER, Mode, Placement, ProgramKey, SplitPlan, Task
@@ -37,7 +43,7 @@ class AnalysedMain:
     training: TrainingProgram
     # The tables that are pulled by row, and the hash tables among them.
     tables: dict[str, Embedding]
-    hashed: dict[str, HashTable]
+    hashed: dict[str, FoundHashTable]
     update: Update
 
     @property
