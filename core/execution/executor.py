@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -18,6 +19,21 @@ from .session import Session
 
 # About 3,000 ops. A longer program compiles the rest on each run, and so takes no more memory.
 _MOST_KEPT_SEGMENTS = 8
+_CPU_INFO = Path("/proc/cpuinfo")
+
+
+def executor_environment() -> dict[str, str]:
+    """Settings that speed up a child process which runs the executor.
+
+    They are not for one that times a runtime, which must run as it does for its users.
+    """
+    # glibc would return each large tensor to the system, and fault its pages in again.
+    settings = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
+    cpu = _CPU_INFO.read_text() if _CPU_INFO.exists() else ""
+    if "AuthenticAMD" in cpu and " avx2" in cpu:
+        # On an AMD CPU, Paddle's MKL uses only SSE unless it is told that there is AVX2.
+        settings["MKL_DEBUG_CPU_TYPE"] = "5"
+    return settings
 
 
 class Executor:

@@ -106,6 +106,7 @@ def _calibration(
     from ...data.feeds import checked_files
     from ...execution.child import run_in_child
     from ...execution.deployed import runtime_for
+    from ...execution.executor import executor_environment
     from ...verification.inference.calibration import calibrate
     from ...verification.inference.goal import Goal, metric_choices
     from ...verification.inference.running import SavedModel
@@ -130,6 +131,7 @@ def _calibration(
             files,
             goal,
             progress=job.progress,
+            environment=None if runtime else executor_environment(),
             runtime=runtime,
             original=original,
         )

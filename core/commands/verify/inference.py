@@ -11,6 +11,7 @@ from ...errors import CheckError, InputError, RunError
 from ...execution.child import run_in_child
 from ...execution.deployed import Predictor, runtime_for
 from ...execution.emulation import is_emulated, uses_low_precision
+from ...execution.executor import executor_environment
 from ...execution.failures import SEE_LOG, CrashError
 from ...execution.gpu_passes import APPLYING_PASSES
 from ...execution.runtime import Runtime
@@ -74,7 +75,10 @@ def verify_inference(trial: Trial, goal: Goal) -> Verdict:
         if trial.target is GPU and uses_low_precision(new):
             found = _with_gpu_passes(comparing, models, trial)
         else:
-            found = run_in_child(comparing, progress=trial.progress, runtime=runtime)
+            environment = None if runtime else executor_environment()
+            found = run_in_child(
+                comparing, progress=trial.progress, environment=environment, runtime=runtime
+            )
     if not files:
         warnings.append(
             "the feeds were seeded noise; give --inputs to judge the model on real data"
@@ -117,14 +121,17 @@ def _with_gpu_passes(
     comparing: Callable[..., Comparison], models: tuple[SavedModel, SavedModel], trial: Trial
 ) -> Comparison:
     """One child does both, since importing Paddle is most of either's time."""
+    environment, progress = executor_environment(), trial.progress
     try:
-        return run_in_child(compare_and_judge, comparing, *models, progress=trial.progress)
+        return run_in_child(
+            compare_and_judge, comparing, *models, progress=progress, environment=environment
+        )
     except CrashError as crash:
         if not crash.activity.startswith(APPLYING_PASSES):
             raise
     # Each gets a child of its own, to tell whether the original crashes the passes too.
-    found = run_in_child(comparing, progress=trial.progress)
-    with trial.progress.task("Applying the GPU passes"):
+    found = run_in_child(comparing, progress=progress, environment=environment)
+    with progress.task("Applying the GPU passes"):
         return judge_gpu_passes(*models, _outcome_in_child).add_to(found)
 
 

@@ -130,9 +130,11 @@ class OutputScorer:
         errors, drifts = [], []
         pairs, _ = self._aligned(_paired(got, expected))
         for metric, pair in zip(self.metrics, pairs, strict=True):
-            if flaw(*pair) or not np.isfinite(whole := deviation(*pair)).all():
+            if flaw(*pair):
                 return None
-            errors.append(_shortened(whole))
+            errors.append(deviation(*pair, _DEVIATION_SAMPLE))
+            if not np.isfinite(errors[-1]).all():
+                return None
             drift = metric.drift(*pair)
             drifts.append(errors[-1] if drift is None else _shortened(drift))
         return np.concatenate(errors), np.concatenate(drifts)

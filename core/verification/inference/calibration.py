@@ -12,7 +12,7 @@ from ...amp.plan import Context
 from ...data.feeds import read_feeds
 from ...errors import CheckError
 from ...execution.executor import Executor
-from ...execution.runtime import Runtime
+from ...execution.runtime import Runner, Runtime
 from ...formats.programs import read_program
 from ...ir.model import Program, Value
 from ...ir.ports import has_trait
@@ -90,40 +90,34 @@ class _Calibrator:
         # Of the conversion that was last judged.
         self.scores: dict[Path, Scores] = {}
         self.warnings: list[str] = []
+        self.ranges: dict[Value, Range] = defaultdict(Range)
         self._run_original(original, folder)
-        self._measure_ranges()
 
     def _run_original(self, saved: SavedModel | None, folder: Path) -> None:
-        program = self.plain.program
-        source = (
-            (read_program(saved.path), saved.weights) if saved else (program, self.plain.weights)
-        )
-        original = load_original(self.plain.runtime, *source)
-        with self.progress.task("Running the original", len(self.files)) as advance:
+        """Records its outputs and its tensors' ranges: in one run, if the executor gives both."""
+        program, weights = self.plain.program, self.plain.weights
+        observer = Observer(self.executor.load(program, weights))
+        original: Runner = observer
+        if saved:
+            original = load_original(self.plain.runtime, read_program(saved.path), saved.weights)
+        elif self.plain.runtime is not self.executor:
+            original = load_original(self.plain.runtime, program, weights)
+        with self.progress.task("Measuring the original", len(self.files)) as advance:
             for file in self.files:
-                _, expected = run_on_file(original, program, file)
+                feeds, expected = run_on_file(original, program, file)
+                sights = observer.sights if original is observer else observer.observe(feeds)
                 if file is self.files[0]:
                     self.scorer = OutputScorer(program, expected, self.goal.metric)
                     self.trials = Trials(program, self.scorer, folder)
-                    evidence = Evidence(self.scorer)
+                    self.first_sights, evidence = sights, Evidence(self.scorer)
                 self.trials.add(file, expected)
                 evidence.add(file, expected)
+                for value, sight in sights.items():
+                    self.ranges[value] |= sight.range
                 advance()
         if failures := evidence.failures():
             raise CheckError(f"{failures[0]}.", "Nothing was written. Check the files in --inputs.")
         self.warnings += evidence.warnings()
-
-    def _measure_ranges(self) -> None:
-        program = self.plain.program
-        self.ranges: dict[Value, Range] = defaultdict(Range)
-        observer = Observer(self.executor.load(program, self.plain.weights))
-        # Backwards, so that the sights left over are the first file's.
-        with self.progress.task("Measuring ranges", len(self.files)) as advance:
-            for file in reversed(self.files):
-                self.first_sights = observer.observe(read_feeds(file, program.feeds()))
-                for value, sight in self.first_sights.items():
-                    self.ranges[value] |= sight.range
-                advance()
 
     def mended(self) -> Conversion:
         try:
@@ -157,10 +151,9 @@ class _Calibrator:
 
     def _passes(self, conversion: Conversion) -> bool:
         """Judges every file."""
-        runner = conversion.runner()
         with self.progress.task("Measuring the error", len(self.files)) as advance:
-            for file in self.files:
-                self.scores[file] = self.trials.score(runner, file)
+            for file, scores in self.trials.scores(conversion, self.files):
+                self.scores[file] = scores
                 advance()
         return self.limits.passes(total(self.scores.values()))
 
@@ -215,7 +208,7 @@ class _Calibrator:
         feeds, expected = read_feeds(file, program.feeds()), self.first_sights
         if file != self.files[0]:
             expected = Observer(self.executor.load(program, weights)).observe(feeds)
-        converted = self.executor.load(conversion.converted(), weights)
+        converted = self.executor.load(conversion.converted, weights)
         return Contrast(program, converted.program, expected, Observer(converted).observe(feeds))
 
     def _latency(self, conversion: Conversion) -> Latency:

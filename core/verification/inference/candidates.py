@@ -1,7 +1,7 @@
 """Tries conversions of one model on the user's inputs."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from ...formats.arrays import read_arrays
 from ...formats.tensors import Array
 from ...formats.weights import Weights
 from ...ir.edit import copy_program
-from ...ir.model import Program
+from ...ir.model import Op, Program, Value
 from ...ir.ports import has_trait
 from ...options.convert import PrecisionOptions, Region
 from ...passes.casts import apply_plan
@@ -33,12 +33,20 @@ class Conversion:
     options: PrecisionOptions
     context: Context
     runtime: Runtime
+    # The last conversion that `keeping` gave, since its plan is usually asked for again.
+    _last: dict[tuple[Region, ...], "Conversion"] = field(
+        default_factory=dict, init=False, compare=False
+    )
 
     def keeping(self, regions: Sequence[Region]) -> "Conversion":
         if not regions:
             return self
-        options = replace(self.options, region=(*self.options.region, *regions))
-        return replace(self, options=options)
+        key = tuple(regions)
+        if key not in self._last:
+            self._last.clear()
+            options = replace(self.options, region=(*self.options.region, *regions))
+            self._last[key] = replace(self, options=options)
+        return self._last[key]
 
     @cached_property
     def plan(self) -> Plan:
@@ -65,8 +73,9 @@ class Conversion:
         return self.keeping(regions) if regions else None
 
     def runner(self) -> Runner:
-        return self.runtime.load(self.converted(), self.weights)
+        return self.runtime.load(self.converted, self.weights)
 
+    @cached_property
     def converted(self) -> Program:
         program = copy_program(self.program)
         apply_plan(program, make_plan(program, self.options, self.context))
@@ -89,10 +98,24 @@ class Trials:
     def __init__(self, program: Program, scorer: OutputScorer, folder: Path) -> None:
         self._feeds, self._scorer, self._folder = program.feeds(), scorer, folder
         self._expected: dict[Path, Path] = {}
+        # For the conversions tried so far, by what each lowers.
+        self._scores: dict[frozenset[Op | Value], dict[Path, Scores]] = {}
 
     def add(self, file: Path, expected: list[Array]) -> None:
         self._expected[file] = self._folder / f"{len(self._expected)}.npz"
         np.savez(self._expected[file], *map(widened, expected))
+
+    def scores(
+        self, conversion: Conversion, files: Iterable[Path]
+    ) -> Iterator[tuple[Path, Scores]]:
+        """No conversion runs twice on a file."""
+        plan, runner = conversion.plan, None
+        known = self._scores.setdefault(frozenset((*plan.low_ops, *plan.low_values)), {})
+        for file in files:
+            if file not in known:
+                runner = runner or conversion.runner()
+                known[file] = self.score(runner, file)
+            yield file, known[file]
 
     def score(self, runner: Runner, file: Path) -> Scores:
         return self._scorer.score(*self._outputs(runner, file))
@@ -101,15 +124,15 @@ class Trials:
         return self._scorer.deviations(*self._outputs(runner, file))
 
     def bound(
-        self, runner: Runner, earlier: dict[Path, Scores], passes: Callable[[Scores], bool]
+        self, conversion: Conversion, earlier: dict[Path, Scores], passes: Callable[[Scores], bool]
     ) -> tuple[Scores, Path | None]:
         """Scores the files of `earlier` in order, until one rules out a pass.
 
         Returns that file too, and then the scores as if the rest were flawless.
         """
         scores = {file: found.flawless() for file, found in earlier.items()}
-        for file in earlier:
-            scores[file] = self.score(runner, file)
+        for file, found in self.scores(conversion, earlier):
+            scores[file] = found
             if not passes(best := total(scores.values())):
                 return best, file
         return best, None

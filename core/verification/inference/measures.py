@@ -1,6 +1,7 @@
 """How far a result is from what was expected."""
 
 import math
+from functools import lru_cache
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from ...formats.tensors import Array
 from ...ir.dtypes import BF16, FP16
 
 TOLERANCES = {FP16: 1e-2, BF16: 1e-1}
+_CHUNK = 2**15
 
 
 def is_integer(array: Array) -> bool:
@@ -23,17 +25,19 @@ def flaw(got: Array, expected: Array) -> str | None:
     return None
 
 
-def deviation(got: Array, expected: Array) -> Array:
-    """The difference, scaled so that its norm is the error. Both must be without a flaw."""
+def deviation(got: Array, expected: Array, most: int) -> Array:
+    """At most `most` differences, scaled so that their norm is about the error.
+
+    `got` must be without a flaw.
+    """
+    thinning = math.sqrt(max(expected.size / most, 1))
     if is_integer(expected):
         differs = np.ravel(got != expected)
-        return np.asarray(differs * math.sqrt(np.count_nonzero(differs)) / max(differs.size, 1))
-    wide = np.complex128 if expected.dtype.kind == "c" else np.float64
-    have, want = (np.ravel(array).astype(wide) for array in (got, expected))
-    if not (counted := np.ravel(np.isfinite(expected))).all():
-        have, want = np.where(counted, have, 0), np.where(counted, want, 0)
-    size = np.linalg.norm(want)
-    return np.asarray((have - want) / size if size else np.where(have != 0, np.inf, 0.0))
+        scale = math.sqrt(np.count_nonzero(differs)) / max(differs.size, 1)
+        return np.asarray(sample(differs, most) * scale * thinning)
+    have, want = _comparable(sample(got, most), sample(expected, most))
+    _, size = _norms(got, expected)
+    return np.asarray((have - want) * thinning / size if size else np.where(have != 0, np.inf, 0.0))
 
 
 def error(got: Array, expected: Array) -> float:
@@ -42,7 +46,33 @@ def error(got: Array, expected: Array) -> float:
         return math.inf
     if is_integer(expected):
         return int(np.count_nonzero(got != expected)) / max(expected.size, 1)
-    return float(np.linalg.norm(deviation(got, expected)))
+    apart, size = _norms(got, expected)
+    if not size:
+        return math.inf if apart else 0.0
+    return apart / size
+
+
+def _norms(got: Array, expected: Array) -> tuple[float, float]:
+    """Of the difference and of `expected`. In chunks, since logits in float64 outgrow any cache."""
+    got, expected, apart, size = np.ravel(got), np.ravel(expected), 0.0, 0.0
+    for start in range(0, expected.size, _CHUNK):
+        have, want = _comparable(got[start : start + _CHUNK], expected[start : start + _CHUNK])
+        apart, size = apart + _squares(have - want), size + _squares(want)
+    return math.sqrt(apart), math.sqrt(size)
+
+
+def _squares(vector: Array) -> float:
+    """Not by BLAS, whose threads take longer to wake than a chunk takes to sum."""
+    return float(np.einsum("i,i", vector, vector.conj()).real)
+
+
+def _comparable(got: Array, expected: Array) -> tuple[Array, Array]:
+    """Both flat and wide, with zeros where `expected` is not finite."""
+    wide = np.complex128 if expected.dtype.kind == "c" else np.float64
+    have, want = (np.ravel(array).astype(wide) for array in (got, expected))
+    if not (counted := np.ravel(np.isfinite(expected))).all():
+        have, want = np.where(counted, have, 0), np.where(counted, want, 0)
+    return have, want
 
 
 def sample(array: Array, count: int) -> Array:
@@ -50,4 +80,9 @@ def sample(array: Array, count: int) -> Array:
     flat = np.ravel(array)
     if flat.size <= count:
         return flat
-    return np.asarray(flat[np.arange(count, dtype=np.int64) * 2654435761 % flat.size])
+    return np.asarray(flat[_places(flat.size, count)])
+
+
+@lru_cache(maxsize=16)
+def _places(size: int, count: int) -> Array:
+    return np.arange(count, dtype=np.int64) * 2654435761 % size

@@ -15,8 +15,9 @@ from ...ir.model import Op, Program, Value
 from ...ir.ports import MAIN_PORTS
 from .measures import sample
 
-# Up to this many elements in all, a run's tensors are fetched without asking for their sizes.
-_FEW_ELEMENTS = 2**27
+# Up to about this many elements in all, the sizes of a run's tensors are estimated, not measured.
+_FEW_ELEMENTS = 2**30
+_MOST_UNCUT = 2**27
 _SAMPLE = 4096
 _SAMPLE_A_TURN = 64
 _FP32_MAX = float(np.finfo(np.float32).max)
@@ -67,7 +68,10 @@ def watched_values(program: Program) -> list[Value]:
 
 class Observer:
     """Tensors of the top block are fetched whole. Those in loops and branches cannot be, so added
-    ops append a summary of each to a trace, once a turn."""
+    ops append a summary of each to a trace, once a turn.
+
+    It is a `Runner`, so one run gives the outputs and the `sights`.
+    """
 
     def __init__(self, runner: ExecutorRunner) -> None:
         self._runner, self._variant = runner, Variant(runner)
@@ -76,25 +80,45 @@ class Observer:
         self._outer = {v: copy for v, copy in watched.items() if v.producer in top}
         inner = {copy: v for v, copy in watched.items() if v not in self._outer}
         self._traces = {inner[c]: name for c, name in _add_traces(self._variant, inner).items()}
+        self._outputs = [self._variant.value(value) for _, value in runner.program.fetches()]
+        self.sights: dict[Value, Sight] = {}
         self._sizes: dict[Value, int] = {}
         self._sized_for = -1.0
 
     def observe(self, feeds: Feeds) -> dict[Value, Sight]:
-        session = self._runner.session
-        size = sum(map(math.prod, feed_shapes(feeds).values()))
-        if size > self._sized_for:
-            self._sized_for = 1.5 * size
-            if sum(_size_bound(value, self._sized_for) for value in self._outer) > _FEW_ELEMENTS:
-                session.forget(self._variant.program)
-                self._sizes = dict(zip(self._outer.values(), self._measure(feeds), strict=True))
+        self.run(feeds)
+        return self.sights
+
+    def run(self, feeds: Feeds) -> list[Array]:
+        session, watched = self._runner.session, dict.fromkeys(self._outer.values())
+        self._find_sizes(feeds)
         session.update(dict.fromkeys(self._traces.values(), np.zeros(1, np.float32)))
-        arrays = self._variant.run(feeds, [*self._outer.values()], self._sizes)
-        seen = {copy: _sight(array) for copy, array in arrays}
-        sights = {value: seen[copy] for value, copy in self._outer.items()}
+        seen, outputs = {}, {}
+        for copy, array in self._variant.run(feeds, [*watched, *self._outputs], self._sizes):
+            if copy in watched:
+                seen[copy] = _sight(array)
+            if copy in self._outputs:
+                outputs[copy] = array
+        self.sights = {value: seen[copy] for value, copy in self._outer.items()}
         for value, name in self._traces.items():
             if len(turns := session.get(name)[1:]):
-                sights[value] = _traced_sight(turns.reshape(-1, 3 + _SAMPLE_A_TURN))
-        return sights
+                self.sights[value] = _traced_sight(turns.reshape(-1, 3 + _SAMPLE_A_TURN))
+        return [outputs[copy] for copy in self._outputs]
+
+    def _find_sizes(self, feeds: Feeds) -> None:
+        """They say where to cut the program, so that few tensors are held at once."""
+        shapes = feed_shapes(feeds).values()
+        fed = sum(map(math.prod, shapes))
+        if fed <= self._sized_for:
+            return
+        self._sized_for = 1.5 * fed
+        longest = max((dim for shape in shapes for dim in shape), default=1)
+        sizes = [_estimated_size(value, fed, longest) for value in self._outer]
+        if sum(sizes) > _FEW_ELEMENTS:
+            sizes = self._measure(feeds)
+        if sum(sizes) > _MOST_UNCUT:
+            self._runner.session.forget(self._variant.program)
+            self._sizes = dict(zip(self._outer.values(), sizes, strict=True))
 
     def _measure(self, feeds: Feeds) -> list[int]:
         variant = Variant(self._runner)
@@ -108,9 +132,12 @@ class Observer:
         return [math.prod(found[shape].tolist()) for shape in shapes]
 
 
-def _size_bound(value: Value, fed: float) -> float:
-    """Takes each unknown dimension to be as long as all that is fed."""
-    return math.prod(dim if dim >= 0 else fed for dim in value.shape or (-1,))
+def _estimated_size(value: Value, fed: int, longest: int) -> int:
+    """Takes each unknown dimension for a feed's `longest`, and together for all that is `fed`."""
+    shape = value.shape or (-1,)
+    unknown = sum(dim < 0 for dim in shape)
+    known = math.prod(dim for dim in shape if dim >= 0)
+    return known * max(int(longest**unknown), fed) if unknown else known
 
 
 def _sight(array: Array) -> Sight:

@@ -50,6 +50,12 @@ def search(
         return state.regions(state.all_but_one(ranked))
 
 
+def _predicted(ranked: list[Stretch]) -> int:
+    """How many must be kept for the harm of the rest to be allowed, if they add up as noise."""
+    harms = [stretch.harm for stretch in ranked]
+    return next(n for n in range(1, len(harms) + 1) if math.hypot(*harms[n:]) <= 1)
+
+
 class _Search:
     advance: Advance
 
@@ -72,14 +78,21 @@ class _Search:
         self.nearest = (limits.excess(whole), conversion)
 
     def fewest(self, ranked: list[Stretch]) -> list[Stretch] | None:
-        """The shortest start of `ranked` that serves."""
+        """The shortest start of `ranked` that serves.
+
+        A pass costs a run on every file, so this begins where the harms predict, and moves away
+        from there in growing steps.
+        """
         failing, passing = 0, len(ranked)
+        count, step = _predicted(ranked), 1
         while passing - failing > 1:
-            middle = (failing + passing) // 2
-            if not self._gains(self._keeping(ranked[:middle])) or self._serves(ranked[:middle]):
-                passing = middle
+            if not failing < count < passing:
+                count, step = (failing + passing) // 2, len(ranked)
+            if not self._gains(self._keeping(ranked[:count])) or self._serves(ranked[:count]):
+                passing, count = count, count - step
             else:
-                failing = middle
+                failing, count = count, count + step
+            step *= 2
         return ranked[:passing] if self._serves(ranked[:passing]) else None
 
     def pruned(self, kept: list[Stretch]) -> list[Stretch]:
@@ -119,7 +132,7 @@ class _Search:
         conversion = self._keeping(kept)
         key = (self.aim, lowered := tuple(conversion.lowered()))
         if self._gains(conversion) and key not in self.verdicts:
-            found, failed = self.trials.bound(conversion.runner(), self.scores, self.aim.passes)
+            found, failed = self.trials.bound(conversion, self.scores, self.aim.passes)
             self.verdicts[key] = failed is None
             if failed and found.error > self.aim.tolerance:
                 self.scores = {failed: self.scores[failed]} | self.scores

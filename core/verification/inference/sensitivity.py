@@ -15,6 +15,7 @@ import numpy as np
 from ...formats.tensors import Array
 from ...ir.ports import has_trait
 from ...progress import Advance
+from .boxes import Pair
 from .candidates import Conversion, Trials, fp32_region
 
 # What keeping a stretch costs in casts, beside the one for each convolution or matmul in it.
@@ -22,6 +23,8 @@ _CASTS_COST = 0.4
 # The rounding of a stretch's last result returns with the next one's cast, unless that stays too.
 _INHERITED = 0.3
 _NEGLIGIBLE = 0.1
+# Stretches that together do no more harm than this can all stay lowered, and need no splitting.
+_BEARABLE = 0.5
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,8 @@ class Sensitivity:
         self._weights = 1 / tolerance, excess / drift if drift else 0
         self.weighs_answers = bool(drift)
         self._prefixes: dict[int, Array | None] = {}
+        if whole:
+            self._prefixes[len(self.ops)] = self._weighted(whole)
 
     def contractions(self, stretch: Stretch) -> int:
         return self._contractions_before[stretch.stop] - self._contractions_before[stretch.start]
@@ -81,7 +86,8 @@ class Sensitivity:
         stretches = [Stretch(0, len(self.ops), math.inf)]
         for _ in range(runs):
             stretch = max(stretches, key=promise)
-            if promise(stretch) <= _NEGLIGIBLE**2:
+            unsplit = (each.harm for each in stretches if each.stop - each.start > 1)
+            if promise(stretch) <= _NEGLIGIBLE**2 or math.hypot(*unsplit) <= _BEARABLE:
                 break
             place = stretches.index(stretch)
             stretches[place : place + 1] = self.halves(stretch)
@@ -103,6 +109,7 @@ class Sensitivity:
         others = self.ops[:start] + self.ops[stop:]
         trial = self._conversion.keeping([fp32_region(others, "a trial")] if others else [])
         found = self._trials.deviations(trial.runner(), self._file)
-        if found is None:
-            return None
+        return None if found is None else self._weighted(found)
+
+    def _weighted(self, found: Pair) -> Array:
         return np.concatenate([v * w for v, w in zip(found, self._weights, strict=True) if w])
