@@ -20,6 +20,8 @@ _SEQUENCES = frozenset({"arange", "range_v2", "linspace"})
 _NORMALISES = frozenset(
     {"batch_norm", "sync_batch_norm", "exp", "log", "log2", "log10", "log1p", "shape", "shape64"}
 )
+# The commonest of the ops whose result is as large as their largest operand.
+_AS_LARGEST = frozenset({"add", "concat", "relu", "reshape", "transpose"})
 _HUGE = 1e150
 # What Paddle's exporter fills a variable with while no branch has set it. Nothing computes with it.
 _UNSET = 1.77113e27
@@ -139,6 +141,8 @@ class Magnitudes(dict[Value, float]):
             if (value.dtype in FLOATS) == is_float and value.dtype != "bool"
         ]
         sizes = [] if kind in _OVERWRITES else list(map(self.__getitem__, operands))
+        if sizes and kind in _AS_LARGEST:
+            return max(sizes)
         if kind == "scale" and sizes:
             factor, bias = self.constant(op, "scale"), self.constant(op, "bias") or 0.0
             factor = 1.0 if factor is None else factor

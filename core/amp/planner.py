@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..ir.conventions import conventions
 from ..ir.dataflow import Groups, with_blocks
-from ..ir.dtypes import FP32, LOW
+from ..ir.dtypes import FLOATS, FP32, LOW
 from ..ir.model import Op, Program, Value
 from ..ir.ports import CARRIERS, category, compute_outputs, has_trait, is_gradient
 from ..options.convert import PrecisionOptions, Region
@@ -51,7 +51,8 @@ def make_plan(program: Program, options: PrecisionOptions, context: Context) -> 
 
     outputs = _outputs(program, context)
     pinned = {*context.pinned, *_opaque_values(program)}
-    pinned.update(v for v in program.values() if v.cell.persistable and v.producer is not None)
+    values = program.values()
+    pinned.update(v for v in values if v.cell.persistable and v.producer is not None)
     if options.keep_io_types:
         # PIR names an output in its fetch op, so that the tensor itself is free to change.
         is_named = conventions(program).declares_variables
@@ -60,7 +61,8 @@ def make_plan(program: Program, options: PrecisionOptions, context: Context) -> 
     feeds = {groups.leader(value) for value in program.feeds()} if options.keep_io_types else set()
     fixed = {groups.leader(v) for v in (*pinned, *_unchangeable(program, context))} | feeds
 
-    purpose = rules.Purpose(target, options.dtype, program.format, trains=bool(backward))
+    is_all_fp32 = {value.dtype for value in values} & FLOATS <= {FP32}
+    purpose = rules.Purpose(target, options.dtype, program.format, bool(backward), is_all_fp32)
     leaving = set(map(groups.leader, outputs))
     ranked = leaving if options.keep_io_types and not backward else set()
     forward_pass = ForwardPass(

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Final, Literal
 
 from ..ir.model import Op, Value
@@ -107,13 +108,19 @@ def _choose(
     if not high and not has_low:
         return _FREE, None
     if has_low and not (high and setting.promote):
-        return _LOW, Reason("follows", f"it reads a {assignment.dtype} tensor")
+        return _LOW, _follows(assignment.dtype)
     # Rearranging in fp32 is exact, and leaves the cast to an op that gains from it.
     merely_moves = op.kind in CARRIERS or op.kind == "cast" or has_trait(op, "moves")
     gains = not merely_moves or len(flow.outputs[op]) > high
     if setting.level == "O2" and not setting.promote and gains:
         return _LOW, Reason("level", "O2 lowers every op that has a kernel")
     return _HIGH, reads_fp32(sources[read.index(_HIGH)])
+
+
+@cache
+def _follows(dtype: str) -> Reason:
+    """One object for most of a program's ops."""
+    return Reason("follows", f"it reads a {dtype} tensor")
 
 
 def reads_fp32(node: Value) -> Reason:

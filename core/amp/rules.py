@@ -19,12 +19,16 @@ class Purpose:
     dtype: str
     format: Format
     trains: bool
+    # Whether the program has no floats of any other dtype.
+    is_all_fp32: bool = False
 
 
 Rule = Callable[[Op, Setting, Purpose], Reason | None]
 
 
 def other_dtype(op: Op, setting: Setting, purpose: Purpose) -> Reason | None:
+    if purpose.is_all_fp32:
+        return None
     values = compute_inputs(op) + compute_outputs(op)
     if not (dtypes := {str(value.dtype) for value in values if value.dtype != FP32}):
         return None

@@ -116,7 +116,11 @@ def step_counters(program: Program, graph: TrainingGraph) -> list[Op]:
 
 
 def is_training(program: Program) -> bool:
-    return any(is_optimizer(op) or is_gradient(op) for op in program.walk())
+    ops = list(program.walk())
+    one_of_each_type = {op.type: op for op in ops}.values()
+    if any(map(is_gradient, one_of_each_type)):
+        return True
+    return any(is_optimizer(op) for op in ops if "param" in op.inputs)
 
 
 def analyse(program: Program) -> TrainingGraph | None:

@@ -36,6 +36,12 @@ class Budget:
     def __init__(self) -> None:
         self._ops = self._values = self._blocks = self._attributes = 0
 
+    def spend_values(self, count: int) -> None:
+        """The same as `spend(values=count)`, for a reader's innermost loop."""
+        self._values += count
+        if self._values > VALUES:
+            self.spend()
+
     def spend(
         self, ops: int = 0, values: int = 0, blocks: int = 0, attributes: int = 0, depth: int = 0
     ) -> None:

@@ -57,6 +57,18 @@ def yielded(block: Block) -> list[Value]:
 
 def links(program: Program) -> Iterator[tuple[Op | None, list[Value]]]:
     """Sets of values that must share a dtype, each with the op that joins them, if one does."""
+    has_variables = conventions(program).declares_variables
+    for op in (op for block in program.blocks() for op in block.ops):
+        if op.kind in CARRIERS:
+            yield op, compute_inputs(op) + compute_outputs(op)
+        elif op.blocks and not has_variables:
+            yield from ((op, values) for values in _carried(op))
+    cells = [value.cell for value in program.values()]
+    if len(set(cells)) < len(cells):
+        yield from ((None, values) for values in _in_one_cell(program))
+
+
+def _in_one_cell(program: Program) -> Iterator[list[Value]]:
     cells: dict[Cell, list[Value]] = defaultdict(list)
     homes: dict[Cell, Block] = {}
     shared: set[Cell] = set()
@@ -73,16 +85,12 @@ def links(program: Program) -> Iterator[tuple[Op | None, list[Value]]]:
                 cells[value.cell].append(value)
                 if op.blocks or homes.setdefault(value.cell, block) is not block:
                     shared.add(value.cell)
-            if op.kind in CARRIERS:
-                yield op, compute_inputs(op) + compute_outputs(op)
-            elif op.blocks and not has_variables:
-                yield from ((op, values) for values in _carried(op))
     for cell, values in cells.items():
         if len(values) > 1:
             # Where ProgramDesc merely reuses a name within a block, each value can get its own.
             is_bound = not has_variables or cell.persistable or values[0].form == "array"
             if is_bound or cell in shared:
-                yield None, values
+                yield values
 
 
 def _carried(op: Op) -> Iterator[list[Value]]:

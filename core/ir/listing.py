@@ -1,6 +1,5 @@
 """A program as text, one op a line."""
 
-from collections.abc import Iterator
 from functools import cache, lru_cache
 
 from .dtypes import SHORT
@@ -25,19 +24,21 @@ def listing(program: Program, types: bool = True) -> str:
     return "".join(f"{line}\n" for _, line in lines(program, types))
 
 
-def lines(program: Program, types: bool = True) -> Iterator[tuple[Op | Value, str]]:
+def lines(program: Program, types: bool = True) -> list[tuple[Op | Value, str]]:
     """Each line of the listing, with the op or the input that it shows."""
+    found: list[tuple[Op | Value, str]] = []
     for value in program.inputs if types else ():
         word = "stored" if value.cell.persistable else "input"
-        yield value, printable(f"{word} {_typed(value)}")
-    yield from _block_lines(program.body, types, "")
+        found.append((value, printable(f"{word} {_typed(value)}")))
 
+    def add(block: Block, indent: str) -> None:
+        for op in block.ops:
+            found.append((op, indent + printable(_op_line(op, types))))
+            for inner in op.blocks:
+                add(inner, indent + "    ")
 
-def _block_lines(block: Block, types: bool, indent: str) -> Iterator[tuple[Op | Value, str]]:
-    for op in block.ops:
-        yield op, indent + printable(_op_line(op, types))
-        for inner in op.blocks:
-            yield from _block_lines(inner, types, indent + "    ")
+    add(program.body, "")
+    return found
 
 
 def _op_line(op: Op, types: bool) -> str:
@@ -55,6 +56,8 @@ def _op_line(op: Op, types: bool) -> str:
     if len(shown) > 1:
         ports = (values for port, values in op.outputs.items() if _matters(op, port))
         shown = [value for values in ports for value in values] or shown
+    elif shown and types:
+        return f"{_typed(shown[0])} = {call}"
     results = ", ".join(map(_typed, shown) if types else [value.name for value in shown])
     return f"{results} = {call}" if results else call
 

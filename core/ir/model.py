@@ -173,13 +173,14 @@ class Program:
     def blocks(self) -> list[Block]:
         return [self.body, *(block for op in self.walk() for block in op.blocks)]
 
-    def values(self) -> Iterator[Value]:
-        yield from self.inputs
+    def values(self) -> list[Value]:
+        found = list(self.inputs)
         for op in self.walk():
             for block in op.blocks:
-                yield from block.args
+                found += block.args
             for values in op.outputs.values():
-                yield from values
+                found += values
+        return found
 
     def persistables(self) -> dict[str, Value]:
         """The first value of each tensor that outlives a run, by name."""

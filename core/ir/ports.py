@@ -58,10 +58,13 @@ def precision(op: Op) -> str | None:
     if op.kind in CONTROL_FLOW:
         return None
     if op.kind == "cast" or spec(op.kind) is None:
-        floats = [v for v in (*op.results(), *op.operands()) if v.is_float]
-    else:
-        floats = _computed(op, op.inputs) or _computed(op, op.outputs)
-    return floats[0].dtype if floats else None
+        return next((v.dtype for v in (*op.results(), *op.operands()) if v.is_float), None)
+    for ports in (op.inputs, op.outputs):
+        for port, values in ports.items():
+            for value in values:
+                if value.dtype in FLOATS and role(op.kind, port) == "compute":
+                    return value.dtype
+    return None
 
 
 def missing_port(op: Op) -> str | None:
@@ -95,7 +98,13 @@ def is_gradient(op: Op) -> bool:
     return known.forward is not None if known else op.type.rstrip("_2").endswith("_grad")
 
 
+@cache
+def _is_forward_contraction(kind: str) -> bool:
+    known = spec(kind)
+    return known is not None and "contraction" in known.traits and known.forward is None
+
+
 def contractions(ops: Iterator[Op]) -> tuple[int, int]:
     """How many forward convolutions and matmuls run in low precision, and how many there are."""
-    dtypes = [precision(op) for op in ops if has_trait(op, "contraction") and not is_gradient(op)]
+    dtypes = [precision(op) for op in ops if _is_forward_contraction(op.kind)]
     return sum(dtype in LOW for dtype in dtypes), len(dtypes)

@@ -63,12 +63,14 @@ class _Rewriter:
         self.program, self.plan = program, plan
         self.builder = Builder(program, scope=plan.target.scope)
         self.frames: list[_Frame] = []
-        self.writes = Counter(value.cell for value in program.values())
+        self.values = program.values()
+        writes = Counter(value.cell for value in self.values)
+        self.overwritten = {cell for cell, count in writes.items() if count > 1}
         # Nothing feeds, stores or computes these. A loop may declare one, unseen from outside.
         self.undefined = {v for v in program.inputs if not v.cell.persistable} - {*program.feeds()}
 
     def retype(self) -> None:
-        plan, values = self.plan, list(self.program.values())
+        plan, values = self.plan, self.values
         still_fp32 = {value.cell for value in values if value not in plan.low_values}
         renamed: dict[Cell, Cell] = {}
         for value in values:
@@ -81,7 +83,7 @@ class _Rewriter:
                     value.cell = renamed[value.cell]
 
     def _is_written_once(self, value: Value) -> bool:
-        return self.writes[value.cell] <= 1
+        return value.cell not in self.overwritten
 
     def _low_cell(self, value: Value) -> Cell:
         return self.builder.cell(f"{value.name}.{SHORT[self.plan.dtype]}")
@@ -114,7 +116,7 @@ class _Rewriter:
         for block in op.blocks:
             self.block(block, op)
         frame.ops.append(op)
-        for value in op.results():
+        for value in op.results() if self.overwritten else ():
             for around in self.frames:
                 around.copies.pop(value.cell, None)
         if is_low:

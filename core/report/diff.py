@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from difflib import SequenceMatcher
 
 from ..ir.listing import lines, printable
-from ..ir.model import Op, Program, Value
+from ..ir.model import Program, Value
 
 # Each line, with what tells the same op or input in a program that was rewritten.
 Listing = list[tuple[object, str]]
@@ -12,12 +12,10 @@ Opcode = tuple[str, int, int, int, int]
 
 
 def keyed_listing(program: Program) -> Listing:
-    def identity(subject: Op | Value) -> object:
-        if isinstance(subject, Value):
-            return subject.name
-        return id(subject.source or subject)
-
-    return [(identity(subject), line) for subject, line in lines(program)]
+    return [
+        (subject.name if isinstance(subject, Value) else id(subject.source or subject), line)
+        for subject, line in lines(program)
+    ]
 
 
 class _Aligned(SequenceMatcher[str]):
@@ -32,7 +30,7 @@ class _Aligned(SequenceMatcher[str]):
 
 
 def _opcodes(before: Listing, after: Listing) -> Iterator[Opcode]:
-    positions = {entry: position for position, entry in enumerate(before)}
+    positions = dict(zip(before, range(len(before)), strict=True))
     runs: list[list[int]] = []
     for j, entry in enumerate(after):
         i = positions.get(entry, -1)
@@ -60,7 +58,7 @@ def unified_diff(name: str, before: Listing, after: Listing) -> str:
             else:
                 text.extend(_changes(before[i:i_end], after[j:j_end]))
     header = [f"--- a/{printable(name)}", f"+++ b/{printable(name)}"] if text else []
-    return "".join(f"{line}\n" for line in header + text)
+    return "\n".join([*header, *text, ""])
 
 
 def _changes(before: Listing, after: Listing) -> Iterator[str]:
@@ -68,10 +66,10 @@ def _changes(before: Listing, after: Listing) -> Iterator[str]:
     positions = {key: position for position, (key, _) in enumerate(before)}
     shown = 0
     for key, line in after:
-        until = max(shown, positions.get(key, -1) + 1)
-        yield from (f"-{old}" for _, old in before[shown:until])
+        while shown <= positions.get(key, -1):
+            yield f"-{before[shown][1]}"
+            shown += 1
         yield f"+{line}"
-        shown = until
     yield from (f"-{old}" for _, old in before[shown:])
 
 

@@ -17,6 +17,7 @@ from ..ir.ports import precision
 
 REPORT_NAME = "report.json"
 SCHEMA_VERSION = 1
+_LINE_END = {"": 0}
 _MOST_BYTES = 2**29
 _ENCODER = msgspec.json.Encoder(enc_hook=lambda number: number.item())
 
@@ -36,11 +37,17 @@ def json_text(document: Mapping[str, object]) -> str:
 
     def entry(value: Any) -> str:
         if isinstance(value, list) and value and isinstance(value[0], dict):
-            return "[\n    " + ",\n    ".join(map(json_line, value)) + "\n  ]"
+            return f"[\n    {_one_a_line(value)}\n  ]"
         return json_line(value)
 
     lines = (f"  {json.dumps(key)}: {entry(value)}" for key, value in document.items())
     return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
+def _one_a_line(items: list[Any]) -> str:
+    """Encodes them in one call, with a marker where each line ends. No string can spell that."""
+    marked = [part for item in items for part in (item, _LINE_END)][:-1]
+    return json_line(marked)[1:-1].replace(f", {json.dumps(_LINE_END)}, ", ",\n    ")
 
 
 def _finite(value: Any) -> Any:

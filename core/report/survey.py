@@ -96,8 +96,8 @@ def _op(op: Op, block: int, line: int) -> AddedOpEntry:
         "block": block,
         "scope": op.scope,
         "precision": precision(op),
-        "inputs": [value.name for value in op.operands()],
-        "outputs": [value.name for value in op.results()],
+        "inputs": [value.cell.name for values in op.inputs.values() for value in values],
+        "outputs": [value.cell.name for values in op.outputs.values() for value in values],
     }
 
 

@@ -45,5 +45,5 @@ class Gpu(Target):
         return dtype == BF16  # the Predictor's own folding knows only float32 and float16
 
     def notes(self, program: Program) -> Iterator[str]:
-        if any(value.dtype == BF16 for value in program.values()):
+        if BF16 in {value.dtype for value in program.values()}:
             yield "bfloat16 needs a GPU of compute capability 8.0 or more (Ampere or later)"

@@ -192,7 +192,7 @@ class _Reader:
         found: Ports = {}
         for port in ports:
             if count := len(names := port.arguments):
-                self.budget.spend(values=count)
+                self.budget.spend_values(count)
                 parameter = port.parameter
                 # The IR keeps "@" for the attributes that name variables.
                 if (key := renames.get(parameter) or _text(parameter)) in found or key[:1] == "@":

@@ -73,9 +73,10 @@ class _Writer:
         """Numbers the blocks, and finds the one that must declare each cell."""
         index = self.index[block]
         for op in block.ops:
-            for value in op.operands() + op.results():
-                if value.cell not in self.declared:
-                    self._note(value, index)
+            for values in (*op.inputs.values(), *op.outputs.values()):
+                for value in values:
+                    if value.cell not in self.declared:
+                        self._note(value, index)
             for inner in op.blocks:
                 if self.source and inner.source in self.source.reached:
                     self.index[inner] = inner.source

@@ -22,6 +22,7 @@ Result = TypeVar("Result")
 _CHUNK_BYTES = 2**21
 _TASK_BYTES = 2**25
 _MOST_THREADS = 8
+_FEW_VALUES = 4096
 
 
 class _Chunk(NamedTuple):
@@ -110,7 +111,10 @@ def finite_peak(values: Array) -> float:
     """The largest finite magnitude, or 0."""
     if not values.size:
         return 0.0
-    peak = max(float(values.max()), -float(values.min()))
+    if values.size < _FEW_VALUES:  # one reduction, since the calls take longer than the work
+        peak = float(np.maximum.reduce(abs(values), axis=None))
+    else:
+        peak = max(float(values.max()), -float(values.min()))
     if peak < np.inf:
         return peak
     return float(np.abs(values[np.isfinite(values)]).max(initial=0))
