@@ -11,8 +11,8 @@ _OVERFLOWS = ("large-value", "long-sum", "norm-bound", "raw-input", "statistics"
 
 def cast_warnings(plan: Plan, flow: Flow, context: Context) -> Iterator[str]:
     """For an inference program."""
-    cast = {node: None for op in flow.ops if op in plan.low_ops for node in flow.inputs[op]}
-    weights = [node for node in cast if node.cell.persistable and node not in plan.low_values]
+    high = (node for node in flow.readers if node not in plan.low_values and node.cell.persistable)
+    weights = [node for node in high if not plan.low_ops.isdisjoint(flow.readers[node])]
     if context.stores_low and (total := sum(w.nbytes for w in weights)) >= _LARGE_WEIGHT_BYTES:
         largest = max(weights, key=lambda weight: weight.nbytes)
         yield (

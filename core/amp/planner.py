@@ -101,7 +101,8 @@ def make_plan(program: Program, options: PrecisionOptions, context: Context) -> 
 
     plan.low_ops = set(assignment.low)
     plan.reasons = {op: assignment.low.get(op) or assignment.kept[op] for op in whole.ops}
-    for node in {*whole.readers, *whole.writers}:
+    # In the program's order, in which memory is read much faster than in a set's.
+    for node in {**whole.writers, **whole.readers}:
         if node.dtype == FP32 and assignment.is_stored_low(node):
             plan.low_values.update(groups.members(node))
     plan.swapped = {op for f in fusions if f.is_avoided_by_swap for op in f.ops} & plan.low_ops

@@ -146,8 +146,9 @@ class Block:
         """Every op, each one before those of its blocks."""
         for op in self.ops:
             yield op
-            for block in op.blocks:
-                yield from block.walk()
+            if op.blocks:  # few have any, and the test is cheaper than an empty loop
+                for block in op.blocks:
+                    yield from block.walk()
 
     def insert_after(self, added: Mapping[Op | None, list[Op]]) -> None:
         """Puts each list behind the op that is its key, or first where that is None."""

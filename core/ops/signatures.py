@@ -97,6 +97,7 @@ def desc_type(kind: str) -> str | None:
     return row("kinds", kind).get("desc")
 
 
+@cache
 def has_kernel(native_name: str, format: Format, dtype: str) -> bool:
     """Whether the op has a GPU kernel for float16, bfloat16 or float32."""
     return dtype in row(format, native_name).get("kernels", ())

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from ..amp.plan import Reason
 from ..ir.dataflow import readers
 from ..ir.dtypes import LOW
-from ..ir.model import Op, Program, Value
+from ..ir.model import Op, Ports, Program, Value
 from ..ir.ports import contractions, precision
 from .schema import (
     AddedOpEntry,
@@ -24,7 +24,8 @@ from .schema import Json as Json
 def describe_all(programs: Mapping[str, Program], reasons: Mapping[Op, Reason]) -> Surveys:
     """`programs` are the main programs, by their files' names."""
     first, *others = (_describe(name, program, reasons) for name, program in programs.items())
-    low, total = contractions(op for program in programs.values() for op in program.walk())
+    low = sum(survey["contractions"]["low"] for survey in (first, *others))
+    total = sum(survey["contractions"]["total"] for survey in (first, *others))
     return {
         **first,
         "coverage": low / total if total else 1.0,
@@ -49,7 +50,7 @@ def _describe(name: str, program: Program, reasons: Mapping[Op, Reason]) -> Surv
     numbers = program.numbered()
     blocks = {op: index for index, block in enumerate(program.blocks()) for op in block.ops}
     lines = {op: line for line, op in enumerate(program.walk(), len(program.inputs) + 1)}
-    low, total = contractions(program.walk())
+    low, total = contractions(iter(lines))
     return {
         "program": name,
         "format": program.format,
@@ -66,7 +67,7 @@ def _describe(name: str, program: Program, reasons: Mapping[Op, Reason]) -> Surv
         "added_ops": [
             _op(op, blocks[op], line)
             for op, line in lines.items()
-            if op.added and op.kind != "cast"
+            if op not in numbers and op.kind != "cast"
         ],
     }
 
@@ -96,9 +97,17 @@ def _op(op: Op, block: int, line: int) -> AddedOpEntry:
         "block": block,
         "scope": op.scope,
         "precision": precision(op),
-        "inputs": [value.cell.name for values in op.inputs.values() for value in values],
-        "outputs": [value.cell.name for values in op.outputs.values() for value in values],
+        "inputs": _names(op.inputs),
+        "outputs": _names(op.outputs),
     }
+
+
+def _names(ports: Ports) -> list[str]:
+    names = []
+    for values in ports.values():
+        for value in values:
+            names.append(value.cell.name)
+    return names
 
 
 def _mention(op: Op, numbers: Mapping[Op, int]) -> Mention:

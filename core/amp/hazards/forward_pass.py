@@ -1,8 +1,9 @@
 """What the hazards ask of a program: its dataflow, its constants and its sizes."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 from ...ir.dtypes import FP16, LARGEST, SMALLEST_NORMAL
 from ...ir.model import Op, Value
@@ -90,8 +91,9 @@ class ForwardPass:
         return self.flow.ops * (2 if any(op.kind == "while" for op in self.ops) else 1)
 
     @cached_property
-    def all_nodes(self) -> set[Value]:
-        return set[Value]().union(*self.flow.sources.values(), *self.flow.results.values())
+    def all_nodes(self) -> KeysView[Value]:
+        lists = chain(self.flow.results.values(), self.flow.sources.values())
+        return dict.fromkeys(chain.from_iterable(lists)).keys()
 
     @cached_property
     def _examples(self) -> dict[str, Op]:

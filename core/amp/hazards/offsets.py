@@ -114,7 +114,7 @@ class _Finder:
         # What may be the large part: constants, whole numbers, and what constants have enlarged.
         sizes = forward.sizes
         enlarged = {node for node in forward.all_nodes if sizes[node] >= LONG}
-        self.coarse = forward.constants | (self.whole & forward.all_nodes) | enlarged
+        self.coarse = forward.constants | (forward.all_nodes & self.whole) | enlarged
         # The ops that may add such a part, with all that they add.
         sums = forward.of_kind(lambda op: op.kind in SUMS or op.kind == "scale" or is_layer(op))
         self.adding = {

@@ -87,8 +87,9 @@ def _folded(job: ConvertJob, weights: Weights) -> tuple[Weights, dict[str, float
 
 def _with_balanced_filters(program: Program, weights: Weights) -> Weights:
     """A transposed convolution's filters do not lie along its weight's first axis."""
-    layers = (op for op in program.walk() if not op.kind.endswith("_transpose"))
-    filters = {value.name for op in layers for value in op.inputs.get("filter", ())}
+    layers = (op for op in program.walk() if "filter" in op.inputs)
+    plain = (op for op in layers if not op.kind.endswith("_transpose"))
+    filters = {value.name for op in plain for value in op.inputs["filter"]}
     records = {
         name: replace(record, is_balanced=True) if name in filters and record.shape else record
         for name, record in weights.records.items()

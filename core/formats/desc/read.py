@@ -179,7 +179,8 @@ class _Reader:
         return value
 
     def _write(self, cell: Cell) -> Value:
-        value = self.current[cell] = Value(cell, *cell.source.type)
+        dtype, shape, form, lod_level = cell.source.type
+        value = self.current[cell] = Value(cell, dtype, shape, form, lod_level)
         return value
 
     def _ports(
