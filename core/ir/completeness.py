@@ -8,8 +8,7 @@ from .ports import category, compute_inputs
 def undefined_values(program: Program) -> list[Value]:
     """What an inference program computes with, though nothing feeds, stores or produces it."""
     has_feeds = any(op.kind == "feed" for op in program.body.ops)
-    has_unstored = not all(value.cell.persistable for value in program.inputs)
-    if not (has_feeds and has_unstored and conventions(program).declares_variables):
+    if not (has_feeds and conventions(program).declares_variables):
         return []
     # Exported branches hand on placeholders for the variables that they leave unset.
     ops = [op for op in program.body.ops if category(op) not in (None, "structure")]

@@ -28,7 +28,9 @@ def write_pir(program: Program) -> bytes:
     region = _Writer(program).region(program.body, None)
     document = {**document, "program": {**document["program"], "regions": [region]}}
     ascii_only = source.ascii_only if source else True
-    text = json.dumps(document, separators=(",", ":"), ensure_ascii=ascii_only)
+    text = json.dumps(
+        document, separators=(",", ":"), ensure_ascii=ascii_only, check_circular=False
+    )
     return text.encode(errors="backslashreplace") + (source.trailer if source else b"")
 
 
@@ -107,12 +109,11 @@ class _Writer:
         self, op: Op, known: op_tables.PirSignature | None, old: list[Json]
     ) -> list[Json]:
         layout = _layout(op.inputs, op.source and op.source.inputs, known and known.inputs)
-        attributes = {port.name: port.attribute for port in known.inputs} if known else {}
         operands = []
         for position, (port, meaning) in enumerate(layout):
             if meaning is not None:
                 number = self.values.use(meaning, old[position]["%"] if position < len(old) else 0)
-            elif known and (kind := attributes.get(port)) and not _was_absent(op, port):
+            elif known and (kind := _attribute_kind(known, port)) and not _was_absent(op, port):
                 given = op.attrs.get(port, known.defaults.get(port))
                 number = 0 if given is None else self.values.constant(given, kind, op)
             else:
@@ -172,6 +173,11 @@ def _dialect_name(op: Op) -> str:
     return f"{2 if op.kind == 'yield' else 0 if f'0.{op.kind}' in STORES else 1}.{op.type}"
 
 
+def _attribute_kind(known: op_tables.PirSignature, name: str) -> str | None:
+    """For an operand that stands for an attribute."""
+    return next((port.attribute for port in known.inputs if port.name == name), None)
+
+
 def _was_absent(op: Op, port: str) -> bool:
     return op.source is not None and port not in op.attrs
 
@@ -180,6 +186,8 @@ def _layout(
     ports: Ports, as_read: list[tuple[str, bool]] | None, signature: Any
 ) -> list[tuple[str, Meaning | None]]:
     """The values at each position. Without a signature, each value has a position of its own."""
+    if signature and as_read is not None and ports.keys() <= dict(as_read).keys():
+        return [(port, _meaning(ports.get(port), is_list)) for port, is_list in as_read]
     if as_read is not None and (signature or len(dict(as_read)) == len(as_read)):
         slots = list(as_read)
         if not ports.keys() <= dict(slots).keys():
