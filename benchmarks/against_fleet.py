@@ -21,7 +21,8 @@ from click_data import BATCH, SLOT_ORDER, samples, write_multislot
 from measure import AMPIFY, compile_ampify, print_table, run
 
 from ampify.core.training.fleet.network import free_endpoints
-from ampify.core.training.metrics.auc import Auc, by_label
+from ampify.core.training.metrics.auc import Auc
+from ampify.core.training.metrics.task_metrics import SampleScores
 
 MODEL = Path(__file__).with_name("slots_model.py")
 SERVERS = TRAINERS = 2
@@ -96,7 +97,7 @@ def fleet_job(folder: Path, python: str, hidden: str, epochs: int) -> tuple[floa
 
         began, ended, _ = meet(), meet(), meet()
     auc, labels = Auc(), np.load(folder / "held-out.npz")["label"]
-    auc.add(by_label(np.load(folder / "logits.npy"), labels, is_logit=True))
+    auc.add(SampleScores.of(np.load(folder / "logits.npy"), labels, is_logit=True).by_label())
     return ended - began, auc.value()
 
 

@@ -1,7 +1,7 @@
 """`ampify train`."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import click
 
@@ -31,6 +31,15 @@ _COMMON = (
     "--checkpoint",
     "--resume",
 )
+
+_METRICS: dict[str, Literal["loss", "auc", "gauc", "calibration", "rmse", "mae"]] = {
+    "task loss": "loss",
+    "eval AUC": "auc",
+    "group AUC": "gauc",
+    "calibration": "calibration",
+    "RMSE": "rmse",
+    "MAE": "mae",
+}
 
 
 @click.command(
@@ -92,9 +101,17 @@ def _rows(result: core.TrainResult) -> list[tuple[str, str]]:
         rows.append(("cache hit rate", f"{hits:.1%}"))
     if found := result.eval:
         rows.append(("eval loss", f"{found['loss']:.4g} on {counted(found['samples'], 'sample')}"))
-        aucs = {name: f"{auc:.4f}" for name, auc in found["aucs"].items() if auc is not None}
-        named = [f"{auc} ({name})" for name, auc in aucs.items()]
-        rows += labelled("eval AUC", named if len(found["aucs"]) > 1 else [*aucs.values()])
+        for label, metric in _METRICS.items():
+            tasks = {
+                n: task[metric] for n, task in found["tasks"].items() if task[metric] is not None
+            }
+            if len(found["tasks"]) > 1:
+                rows += labelled(label, [f"{value:.4f} ({name})" for name, value in tasks.items()])
+            elif metric != "loss":
+                rows += labelled(label, [f"{value:.4f}" for value in tasks.values()])
+    if (best := result.details.get("best_step")) is not None:
+        why = ", and stopped for want of gain" if result.details["stopped_early"] else ""
+        rows.append(("best step", f"{best:,}: it ended on those weights{why}"))
     tables = result.details.get("tables", {})
     rows += labelled("hash tables", [_table(*item) for item in tables.items()][:8], len(tables))
     if result.loss_scale is not None:

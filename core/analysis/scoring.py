@@ -31,19 +31,22 @@ class Scoring:
     is_logit: bool = False
     # Where several tasks share the two tensors, this task's place along their last axis.
     column: int | None = None
+    # Whether the loss is of the difference between score and label.
+    is_regression: bool = False
 
 
 class ScoreNames(NamedTuple):
-    """What `--score` and `--label` say."""
+    """What `--score`, `--label` and `--group` say."""
 
     score: str | None = None
     label: str | None = None
+    group: str | None = None
 
 
 def chosen_scorings(program: Program, names: ScoreNames) -> list[Scoring]:
     """The one that the user named, of which half may be left to find. Else all that are found."""
     found = find_scorings(program)
-    if not any(names):
+    if not (names.score or names.label):
         return found
     score = named_result(program, names.score, "--score") if names.score else None
     label = _named_label(program, names.label) if names.label else None
@@ -58,7 +61,8 @@ def chosen_scorings(program: Program, names: ScoreNames) -> list[Scoring]:
     if not label:
         raise InputError("the label of that score is not evident.", _label_choices(program))
     activated = (op.kind in (*_ACTIVATIONS, *_TAKES_LOGITS) for op in readers(program)[score])
-    return [Scoring(score, label, any(activated))]
+    is_regression = bool(match and match.is_regression and score is match.score)
+    return [Scoring(score, label, any(activated), is_regression=is_regression)]
 
 
 def binary_tasks(program: Program, scorings: list[Scoring]) -> list[Scoring]:
@@ -124,7 +128,26 @@ def find_scorings(program: Program) -> list[Scoring]:
     ops, learned = forward_ops(program), _learned(program)
     found = _labelled([op for op in ops if op.kind == "auc"], learned)
     found = found or _labelled([op for op in ops if op.kind not in _METRICS], learned)
-    return found or _regressions(program, learned) or _written_out(program, learned)
+    regressions = _regressions(program, learned)
+    if not found:
+        return regressions or _written_out(program, learned)
+    # Beside other tasks, only an error against labels of its own is one: not a reconstruction's.
+    taken = set(needed_by(program, [scoring.score for scoring in found + regressions]))
+    taken.update(needed_by(program, [scoring.label for scoring in found]))
+    return found + [r for r in regressions if taken.isdisjoint(needed_by(program, [r.label]))]
+
+
+def task_names(program: Program, scorings: list[Scoring]) -> list[str]:
+    """Each task's label feeds. Tasks that share those are numbered, as in `labels[1]`."""
+    names = []
+    for scoring in scorings:
+        own = set(needed_by(program, [scoring.label])) - set(needed_by(program, [scoring.score]))
+        feeds = [feed.name for feed in program.feeds() if feed in own]
+        names.append("+".join(feeds) or "task")
+    return [
+        name if names.count(name) == 1 else f"{name}[{names[:place].count(name)}]"
+        for place, name in enumerate(names)
+    ]
 
 
 def label_feeds(program: Program) -> list[Value]:
@@ -132,7 +155,7 @@ def label_feeds(program: Program) -> list[Value]:
     ops, learned = forward_ops(program), _learned(program)
     found = find_scorings(program)
     for_scores = needed_by(program, [scoring.score for scoring in found])
-    labels = needed_by(program, [scoring.label for scoring in _labelled(ops, learned) or found])
+    labels = needed_by(program, [scoring.label for scoring in _labelled(ops, learned) + found])
     return [feed for feed in labels if feed not in for_scores]
 
 
@@ -212,7 +235,7 @@ def _regressions(program: Program, learned: set[Value]) -> list[Scoring]:
         scores = [value for value in op.operands() if value in learned]
         labels = [value for value in op.operands() if value in fed and value not in learned]
         if scores and labels and any(r.kind in _OF_AN_ERROR for r in read_by[op.results()[0]]):
-            found.append(Scoring(scores[0], labels[0]))
+            found.append(Scoring(scores[0], labels[0], is_regression=True))
     return found
 
 

@@ -1,6 +1,8 @@
 """All that one run of `train` loads and saves: its start, its checkpoints and its saved files."""
 
+import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -10,6 +12,7 @@ from msgspec import structs
 from ..data.position import Position
 from ..data.sources import BatchSource
 from ..errors import InputError
+from ..files.output import remove_folder
 from ..formats.streamed import Streamed
 from ..formats.tensors import Array
 from ..options.train import DEFAULT_KEPT, StateOptions
@@ -63,6 +66,8 @@ class JobState:
         self._run = RunFolder(options.checkpoint) if options.checkpoint else None
         # The checkpoint that this run wrote last, or else the one that it went on from.
         self._last, self._has_written = self._resumed_record(), False
+        # With --patience: the state whose held-out metric is the best so far.
+        self.best: StepRecord | None = None
         inherited = self._last.keep if self._last else None
         self._keep = options.keep_checkpoints or inherited
         self.init = read_inits(options.init, tensors, growth_seed=growth_seed)
@@ -89,6 +94,33 @@ class JobState:
         if self._run and self._last:
             return resumed(self._run, self._last, self._tensors, self._fresh, self._trainers)
         return self._fresh
+
+    @contextmanager
+    def keeping_best(self, data: tuple[str, ...]) -> Iterator[None]:
+        """Meanwhile `keep_as_best` has a folder. A run that is cut short leaves it to the next."""
+        if self._run is None:
+            with tempfile.TemporaryDirectory(prefix="ampify-") as scratch:
+                self._best_run = RunFolder(Path(scratch))
+                yield
+            return
+        self._best_run, last = RunFolder(self._run.best_folder), self._last
+        best = self._best_run.latest()
+        goes_on = self._options.resume and last and last.status == "unfinished"
+        if goes_on and best and best.run and best.run.data == data:
+            self.best = best
+        else:
+            remove_folder(self._best_run.root)
+        yield
+
+    def keep_as_best(self, roles: SavingRoles, reached: Reached) -> None:
+        record, earlier = self._record(reached, finishes=False), self.best
+        self.best = self._best_run.write(record, roles.save, self._tensors.constants)
+        if earlier:
+            self._best_run.remove(earlier)
+
+    def best_start(self) -> Start:
+        assert self.best
+        return resumed(self._best_run, self.best, self._tensors, self._fresh, self._trainers)
 
     def load_tables(self, roles: SavingRoles, start: Start) -> None:
         """Completes the start, once the roles have taken their tensors."""
@@ -118,17 +150,7 @@ class JobState:
         run, last = self._run, self._last
         if run is None:
             return
-        record = StepRecord(
-            3,
-            reached.step,
-            data=reached.position.to_json(),
-            status="finished" if finishes or self.has_ended_before(reached.step) else "unfinished",
-            awaits_gate=self._options.min_auc is not None,
-            keep=self._keep,
-            model=self._tensors.signature.parameters,
-            links=self._chain.links(),
-            run=reached.summary,
-        )
+        record = self._record(reached, finishes)
         is_rewritten = last is not None and last.step == reached.step and not self._has_written
         if last and is_rewritten:
             # A run without a step of its own adds nothing to the history.
@@ -139,7 +161,22 @@ class JobState:
             is_replaced = self._has_written or (is_rewritten and self._resumed_whole)
             self._follow(run, last, is_replaced)
         self._has_written = True
+        if finishes:
+            remove_folder(run.best_folder)
         self._prune()
+
+    def _record(self, reached: Reached, finishes: bool) -> StepRecord:
+        return StepRecord(
+            3,
+            reached.step,
+            data=reached.position.to_json(),
+            status="finished" if finishes or self.has_ended_before(reached.step) else "unfinished",
+            awaits_gate=self._options.min_auc is not None,
+            keep=self._keep,
+            model=self._tensors.signature.parameters,
+            links=self._chain.links(),
+            run=reached.summary,
+        )
 
     def _follow(self, run: RunFolder, earlier: StepRecord, is_replaced: bool) -> None:
         """Makes the new checkpoint the one after `earlier`, and sets aside those between them."""

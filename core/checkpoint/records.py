@@ -22,6 +22,12 @@ class HeldOut(Struct, frozen=True):
     auc: float | None
     aucs: dict[str, float | None]
     samples: Count
+    gauc: float | None = None
+
+    @property
+    def merit(self) -> float:
+        """What --patience wants to rise."""
+        return next((auc for auc in (self.gauc, self.auc) if auc is not None), -self.loss)
 
 
 class RunSummary(Struct, frozen=True):

@@ -39,6 +39,8 @@ class RunFolder:
 
     def __init__(self, root: Path) -> None:
         self.root = root
+        # Holds the best state of a run with --patience, until that run ends.
+        self.best_folder = root / ".best"
 
     def exists(self) -> bool:
         """Whether `train` has begun to write checkpoints there."""

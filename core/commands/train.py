@@ -61,9 +61,7 @@ def train(
     settings = TrainOptions.of(**with_job_defaults(Path(folder), {"data": data, **options}))
     check_combinations(TRAIN, settings)
     if not settings.data:
-        raise InputError(
-            "there is no --data to train on.", "Give files, folders or globs, or module:function."
-        )
+        settings = _only_evaluating(settings)
     check_outputs(_outputs(settings), _inputs(Path(folder), settings))
     kept = settings.state.checkpoint
     with sole_writer(kept, "--checkpoint") if kept else nullcontext():
@@ -77,6 +75,23 @@ def train(
     return result
 
 
+def _only_evaluating(options: TrainOptions) -> TrainOptions:
+    """Without --data, a job scores the weights that it is given, and changes no checkpoint."""
+    state = options.state
+    has_weights = state.init or state.resumes or options.steps == 0
+    if options.steps or not (options.evaluation.eval_data and has_weights):
+        raise InputError(
+            "there is no --data to train on.",
+            "Give files, folders or globs, or module:function. To only evaluate, give --eval-data "
+            "and --init.",
+        )
+    if state.checkpoint and state.resumes:
+        step = "" if state.resume_from is None else f"step-{state.resume_from}"
+        start = (str(state.checkpoint / step),)
+        state = replace(state, init=start, checkpoint=None, resume=False, resume_from=None)
+    return replace(options, steps=0, state=state)
+
+
 def _outputs(options: TrainOptions) -> list[Output]:
     """They are checked before the first step, and not after the last."""
     kinds: list[tuple[str, Path | None, Callable[[Path], bool], bool]] = [
@@ -84,6 +99,7 @@ def _outputs(options: TrainOptions) -> list[Output]:
         ("--save", options.state.save, partial(is_saved_file, is_delta=False), False),
         ("--save-delta", options.state.save_delta, partial(is_saved_file, is_delta=True), False),
         ("--log", options.evaluation.log, _is_log, False),
+        ("--tensorboard", options.evaluation.tensorboard, _has_curves, True),
         # Any scratch folder will do, since the files have names of ampify's own.
         ("--table-dir", options.tables.table_dir, lambda path: True, True),
     ]
@@ -95,6 +111,10 @@ def _outputs(options: TrainOptions) -> list[Output]:
 def _is_log(path: Path) -> bool:
     with path.open("rb") as file:
         return re.match(rb'\{"step": \d+, "(loss|eval|restart)": ', file.read(64)) is not None
+
+
+def _has_curves(folder: Path) -> bool:
+    return any(folder.rglob("events.out.tfevents.*"))
 
 
 def _inputs(model: Path, options: TrainOptions) -> Iterator[Path]:

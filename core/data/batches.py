@@ -12,7 +12,15 @@ from .program_needs import id_limits, needed_feeds
 from .schema import Schema
 from .sources import CLIENT, BatchSource, ClientFiles, Files
 
-__all__ = ["Batch", "BatchSource", "generator_of", "id_limits", "needed_feeds", "open_data"]
+__all__ = [
+    "Batch",
+    "BatchSource",
+    "generator_of",
+    "id_limits",
+    "needed_feeds",
+    "open_data",
+    "open_source",
+]
 
 Batch = Feeds
 FileReader = Callable[[Sequence[str], Schema, int, ReadingOptions], BatchSource]
@@ -40,7 +48,14 @@ def open_data(
     their `paddings`, unless it is a split's.
     """
     names, options = [data] if isinstance(data, str) else data, options or ReadingOptions()
-    schema = Schema.of(feeds, limits or {}, program, paddings)
+    return open_source(
+        names, Schema.of(feeds, limits or {}, program, paddings), batch_size, options
+    )
+
+
+def open_source(
+    names: Sequence[str], schema: Schema, batch_size: int, options: ReadingOptions
+) -> BatchSource:
     if function := generator_of(names):
         return Generator(function, schema, batch_size, options)
     if any(CLIENT in name for name in names):

@@ -9,7 +9,6 @@ from itertools import pairwise
 
 from ..errors import InputError, did_you_mean
 from ..formats.arrays import values_of
-from ..ir.model import Cell, Value
 from ..options.train import ReadingOptions
 from .batches import generator_of
 from .data_files import find_data_files
@@ -17,7 +16,6 @@ from .feeds import Feeds
 from .generators import Generator
 from .migration import party_positions
 from .position import Cursor, Position, Tracked
-from .program_needs import Label
 from .schema import Schema
 from .slot_map import SlotMap
 from .sources import BatchSource, Files, without_files
@@ -71,12 +69,8 @@ class PartyColumns:
         whole, key = self.schema, self.id_column
         own = [feed for feed in whole.feeds if feed.name in self.feeds[party]]
         order = [name for name in whole.order if name in self.feeds[party]]
-        if key is None or key in self.feeds[party]:
-            return replace(whole, feeds=own, order=order)
-        limits = {name: limit for name, limit in whole.limits.items() if name != key}
-        feeds = [*own, Value(Cell(key), "int64", (-1, 1))]
-        labels = {**whole.labels, key: Label()}
-        return replace(whole, feeds=feeds, limits=limits, labels=labels, order=(), key=key)
+        schema = replace(whole, feeds=own, order=order)
+        return schema.with_key(key) if key else schema
 
     def slots(self, party: str, entries: Sequence[str]) -> tuple[str, ...]:
         """`--slots` without the other parties' feeds."""

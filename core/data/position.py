@@ -1,7 +1,7 @@
 """How far each trainer has read, and what a checkpoint keeps of all the data that it has seen."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 import msgspec
@@ -77,6 +77,12 @@ class Position:
     # Of each party or client that has data of its own.
     parts: dict[str, "Position"] = field(default_factory=dict)
     old: OldPosition | None = None
+
+    def released(self) -> "Position":
+        """Of a run that chose to end early: a later one need not finish its data."""
+        parts = {name: part.released() for name, part in self.parts.items()}
+        generator = replace(self.generator, has_ended=True)
+        return replace(self, epochs=0, parts=parts, generator=generator)
 
     def to_json(self) -> dict[str, Any]:
         stored: dict[str, Any] = msgspec.to_builtins(self)

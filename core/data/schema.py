@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..errors import InputError
 from ..formats.tensors import numpy_dtype
@@ -56,8 +56,8 @@ class Schema:
     labels: Mapping[str, Label] = field(default_factory=dict)
     # Every feed in the order of its declaration, where the program keeps that. PIR does.
     order: Sequence[str] = ()
-    # The feed that is `--id-column`, if the program does not read it.
-    key: str | None = None
+    # The columns that only tell samples apart, and that the program does not read.
+    keys: tuple[str, ...] = ()
     optional: Mapping[str, float] = field(default_factory=dict)
     paddings: Mapping[str, int] = field(default_factory=dict)
     # Whether batch norm takes its statistics from no more values than a batch has samples.
@@ -85,6 +85,19 @@ class Schema:
             optional=optional,
             paddings={**padding_ids(program), **(paddings or {})},
             normalises_batch=normalises_batch(program),
+        )
+
+    def with_key(self, name: str) -> "Schema":
+        """Also a column of numbers or words that no sample may lack, unless that is a feed."""
+        if name in self.names:
+            return self
+        return replace(
+            self,
+            feeds=[*self.feeds, Value(Cell(name), "int64", (-1, 1))],
+            limits={feed: limit for feed, limit in self.limits.items() if feed != name},
+            labels={**self.labels, name: Label()},
+            order=(),
+            keys=(*self.keys, name),
         )
 
     @property
@@ -116,5 +129,5 @@ class Schema:
         is_ragged = is_padded or bool(feed.lod_level)
         name = feed.name
         default = self.optional.get(name, 1 if name == SHOW else self.paddings.get(name, 0))
-        limit, is_key, label = self.limits.get(name), name == self.key, self.labels.get(name)
+        limit, is_key, label = self.limits.get(name), name in self.keys, self.labels.get(name)
         return Field(name, dtype, shape, is_ragged, is_padded, limit, is_key, default, label)

@@ -391,10 +391,22 @@ TRAIN: list[Conflict[TrainOptions]] = [
     ),
     Conflict(["skip_unfinished"], "{flag} needs --resume.", when=lambda o: not o.state.resumes),
     Conflict(
-        ["eval_every", "min_auc"],
+        ["eval_every", "min_auc", "group", "patience"],
         "{flag} needs --eval-data.",
         "Name the held-out data.",
         when=lambda o: not o.evaluation.eval_data,
+    ),
+    Conflict(
+        ["patience"],
+        "{flag} counts evaluations, and there is only one, at the end.",
+        "Give --eval-every.",
+        when=lambda o: not o.evaluation.eval_every,
+    ),
+    Conflict(
+        ["patience"],
+        "on a cluster, {flag} needs a folder that every node shares, for the best weights.",
+        "Give --checkpoint.",
+        when=lambda o: bool(o.ray.address) and not o.state.checkpoint,
     ),
     Conflict(
         ["client"],

@@ -72,7 +72,12 @@ class EvaluationOptions(Options):
         None, text, "The AUC's score.", "NAME", shown="what auc or the loss reads"
     )
     label: str | None = option(None, text, "The AUC's label.", "NAME", shown="likewise")
+    group: str | None = option(None, text, "Also give the AUC within its groups.", "COLUMN")
+    patience: int | None = option(
+        None, count(1), "Stop after N evaluations without gain, on the best weights.", "N"
+    )
     log: Path | None = option(None, path, "Write a JSON line for each step and evaluation.")
+    tensorboard: Path | None = option(None, path, "Write the curves for TensorBoard.", "DIR")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 from ..analysis.scoring import ScoreNames
 from ..checkpoint.loading import Checkpoint
 from ..checkpoint.signature import StoredTensors, signature_of_split
-from ..data.batches import BatchSource, id_limits, open_data
+from ..data.batches import BatchSource, id_limits, open_source
 from ..data.parties import PartyColumns, PartyData, data_by_party
 from ..data.position import Reading
 from ..data.program_needs import split_padding_ids
@@ -23,7 +23,7 @@ from ..tables.hash_shard import ShardSettings
 from ..tables.table import arrays_of, hash_tables_of, tables_of
 from ..tables.tallies import with_sources
 from .gradients import Gradient
-from .metrics.auc import ClassScores
+from .metrics.task_metrics import SampleScores
 from .seeds import HashedSeeds, Seeds
 
 # Unscaled, by their parameters' names.
@@ -63,16 +63,20 @@ class Job:
     emulated: bool = False
     seeding: type[Seeds] = Seeds
 
-    def open_data(self, names: Sequence[str], size: int, options: ReadingOptions) -> BatchSource:
-        """What `--data` or `--eval-data` names, in batches of that size."""
+    def open_data(
+        self, names: Sequence[str], size: int, options: ReadingOptions, group: str | None = None
+    ) -> BatchSource:
+        """What `--data` or `--eval-data` names, in batches of that size, with a `group` column."""
         inputs = self.inputs
+        schema = Schema.of(inputs.feeds, inputs.id_limits, self.main, inputs.paddings)
+        schema = schema.with_key(group) if group else schema
         if inputs.party_feeds and (places := data_by_party(names, list(inputs.party_feeds))):
-            schema = Schema.of(inputs.feeds, inputs.id_limits, self.main, inputs.paddings)
-            columns = PartyColumns(schema, inputs.party_feeds, inputs.id_column)
-            return PartyData(places, columns, size, options)
-        return open_data(
-            names, inputs.feeds, size, inputs.id_limits, options, self.main, inputs.paddings
-        )
+            feeds = {party: list(own) for party, own in inputs.party_feeds.items()}
+            if group:
+                # The first party has the labels, and so computes the metrics.
+                next(iter(feeds.values())).append(group)
+            return PartyData(places, PartyColumns(schema, feeds, inputs.id_column), size, options)
+        return open_source(names, schema, size, options)
 
 
 class Batches(Protocol):
@@ -117,10 +121,12 @@ class Step(NamedTuple):
     skipped: bool = False
     gradients: Gradients = {}  # noqa: RUF012
     samples: int = 0
-    # For each of the program's scorings that may have an AUC.
-    scores: tuple[ClassScores | None, ...] = ()
+    # For each task that has one score a sample.
+    scores: tuple[SampleScores | None, ...] = ()
     # The feed for whose NaN or infinity the batch was not run.
     bad_feed: str | None = None
+    # In an evaluation with `--group`: each sample's.
+    groups: Array | None = None
 
 
 def describe_split(split: Split, device: str) -> Job:

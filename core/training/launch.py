@@ -70,12 +70,15 @@ def _in_one_process(folder: Path, options: TrainOptions, progress: Progress) -> 
         raise InputError(cause, AFTER_MINIMIZE)
     if options.device == "cpu":
         avoid_sparse_adam(model.main)
-    trainer = StandaloneTrainer(model, options.device)
+    unused = [StandaloneTrainer(model, options.device)]
+    job = describe_unsplit(unused[0])
 
     def running(workload: Workload, state: StartingState) -> nullcontext[Strategy]:
+        # A session runs its startup program once, so a later start needs another trainer.
+        trainer = unused.pop() if unused else StandaloneTrainer(model, options.device)
         return nullcontext(OneProcessStrategy(trainer, workload, state))
 
-    return Driver(describe_unsplit(trainer), running, options, progress)
+    return Driver(job, running, options, progress)
 
 
 def _on_host(split: Split, host: Host, options: TrainOptions, progress: Progress) -> Driver:

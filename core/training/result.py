@@ -11,15 +11,33 @@ class MeanTraffic(TypedDict):
     push_bytes: int
 
 
+class TaskResult(TypedDict):
+    """Of one task on the held-out data. A metric that does not apply to it is None."""
+
+    # The log loss, or for a regression the mean squared error.
+    loss: float | None
+    auc: float | None
+    gauc: float | None
+    # The mean score over the mean label.
+    calibration: float | None
+    rmse: float | None
+    mae: float | None
+
+
 class Evaluation(TypedDict):
-    """Of the held-out data, after the step `step`."""
+    """Of the held-out data, after the step `step`. Each metric is of the first task that has it."""
 
     step: int
+    # The program's own.
     loss: float
-    # None where there are no two classes to tell apart.
     auc: float | None
-    # For a model with several tasks, each one's by its score's name. `auc` is the first.
+    gauc: float | None
+    calibration: float | None
+    rmse: float | None
+    mae: float | None
+    # By the name of each task's label.
     aucs: dict[str, float | None]
+    tasks: dict[str, TaskResult]
     samples: int
     bad_lines: int
 
@@ -45,6 +63,9 @@ class Details(TypedDict, total=False):
     role: str | None
     trainer_steps: list[int]
     restarts: int
+    # With --patience: the step whose weights the job ended on, and whether it stopped early.
+    best_step: int
+    stopped_early: bool
     trainer_peak_bytes: int
     traffic: MeanTraffic
     # What stages or parties sent each other, as the mean for one batch.
@@ -91,7 +112,8 @@ class TrainResult:
     skipped_steps: int = 0
     # The lines of the data that --max-bad-lines skipped.
     bad_lines: int = 0
-    # Each evaluation of --eval-data in this run.
+    # The evaluation of --eval-data on the final weights, and each one of this run.
+    eval: Evaluation | None = None
     evals: list[Evaluation] = field(default_factory=list)
     # How many samples all the trainers stepped through.
     samples: int = 0
@@ -109,13 +131,8 @@ class TrainResult:
         return not self.failures
 
     @property
-    def eval(self) -> Evaluation | None:
-        """That of the final weights."""
-        return self.evals[-1] if self.evals else None
-
-    @property
     def report(self) -> TrainReport:
         """What `--json` prints."""
         own = {name: held for name, held in vars(self).items() if name != "details"}
-        head = {"passed": self.passed, "steps": len(self.losses), "eval": self.eval}
+        head = {"passed": self.passed, "steps": len(self.losses)}
         return cast(TrainReport, {**head, **own, **self.details})

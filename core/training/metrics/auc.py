@@ -23,22 +23,6 @@ class ClassScores(NamedTuple):
         return len(self.positive) + len(self.negative)
 
 
-def by_label(
-    score: Array, label: Array, is_logit: bool, column: int | None = None
-) -> ClassScores | None:
-    """None unless there are just the two classes 0 and 1. `column` picks one of several tasks."""
-    if column is not None:
-        score, label = score[..., column], label[..., column]
-    elif score.ndim > 1 and score.shape[-1] == 2:
-        label = label[..., 1] if label.shape == score.shape else label
-        score = score[..., 1] - score[..., 0] if is_logit else score[..., 1]
-    if score.size != label.size:
-        return None
-    score, label = score.ravel().astype(np.float32, copy=False), label.ravel()
-    scores = ClassScores(score[label == 1], score[label == 0])
-    return scores if scores.size == score.size else None
-
-
 class Ranks:
     """Stands in for any number of values, in a memory that grows with its logarithm.
 
@@ -74,7 +58,7 @@ class Ranks:
 
 
 class Auc:
-    """Exact up to 131,072 samples of each class, and within 4e-4 up to 10^12."""
+    """Exact up to `size` samples of each class. At 131,072 it is within 4e-4 up to 10^12."""
 
     def __init__(self, size: int = _LEVEL_SIZE) -> None:
         self._positive, self._negative = Ranks(size), Ranks(size)

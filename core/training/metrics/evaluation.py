@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from os.path import lexists
+from typing import Literal
 
-from ...analysis.scoring import ScoreNames, Scoring
+from ...analysis.scoring import ScoreNames, task_names
 from ...data.batches import generator_of
 from ...data.data_files import find_data_files
 from ...data.position import Cursor
@@ -16,23 +17,15 @@ from ...options.train import TrainOptions
 from ...progress import Advance
 from ...report.units import counted
 from ..job import Job
-from ..result import Evaluation
+from ..result import Evaluation, TaskResult
 from ..roles.evaluator import ScoreFetcher
 from ..strategies.strategy import Strategy
-from .auc import Auc
+from .task_metrics import TaskMetrics
 
 
 def _is_binary(names: Sequence[str]) -> bool:
     is_own = any(CLIENT in name or ("=" in name and not lexists(name)) for name in names)
     return not is_own and bool(binary_format(find_data_files(names)[0]))
-
-
-def _task_name(scoring: Scoring) -> str:
-    """A cast that was added for the metric has a name that the user's program lacks."""
-    score, op = scoring.score, scoring.score.producer
-    source = op.inputs["x"][0] if op and op.added and op.kind == "cast" else score
-    name = source.name if score.name.startswith(source.name) else score.name
-    return name if scoring.column is None else f"{name}[{scoring.column}]"
 
 
 class EvalData:
@@ -45,59 +38,82 @@ class EvalData:
             reading = replace(reading, data_format=None, slots=(), max_bad_lines=0)
         elif reading.data_format in ("npz", "parquet") or _is_binary(names):
             reading = replace(reading, data_format=None)  # it is the training data's
-        self._data = job.open_data(names, options.batch_size, reading).held_out()
+        self.data = job.open_data(names, options.batch_size, reading, score_names.group).held_out()
         scorings = ScoreFetcher(job.main, score_names).scorings
-        self._names = [_task_name(scoring) for scoring in scorings]
-        self._is_binary = bool(self._names)
-        if options.state.min_auc is not None and not scorings:
-            cause = "--min-auc cannot be judged: the program has no score with a label of 0 or 1."
+        self._scorings = dict(zip(task_names(job.main, scorings), scorings, strict=True))
+        self._is_binary = bool(scorings)
+        if not scorings and (options.state.min_auc is not None or score_names.group):
+            flag = "--group" if score_names.group else "--min-auc"
+            cause = f"{flag} needs an AUC, and the program has no score with a label of 0 or 1."
             raise InputError(cause, "Name them with --score and --label.")
+        self._group = score_names.group
+        # In the order of their steps, and the one that was made last.
         self.results: list[Evaluation] = []
+        self.latest: Evaluation | None = None
 
     def has(self, step: int) -> bool:
-        return any(result["step"] == step for result in self.results[-1:])
+        return self.latest is not None and self.latest["step"] == step
+
+    def go_back(self, step: int) -> None:
+        """The steps after this one will be made again."""
+        self.results = [result for result in self.results if result["step"] <= step]
+        self.latest = None
 
     def evaluate(self, strategy: Strategy, step: int, advance: Advance) -> Evaluation:
-        aucs, cursors = [Auc() for _ in self._names], []
-        loss, samples = 0.0, 0
-        for news in strategy.evaluate(self._data):
-            if isinstance(news, Cursor):
-                cursors.append(news)
+        metrics = [TaskMetrics(scoring.is_regression) for scoring in self._scorings.values()]
+        loss, samples, cursors = 0.0, 0, []
+        for report in strategy.evaluate(self.data):
+            if isinstance(report, Cursor):
+                cursors.append(report)
                 continue
-            loss, samples = loss + news.loss * news.samples, samples + news.samples
-            for auc, scores in zip(aucs, news.scores, strict=True):
-                auc.add(scores)
+            loss, samples = loss + report.loss * report.samples, samples + report.samples
+            for task, scores in zip(metrics, report.scores, strict=True):
+                task.add(scores, report.groups)
             advance(0, status=counted(samples, "held-out sample"))
-        bad_lines = self._data.bad_lines(cursors)
+        bad_lines = self.data.bad_lines(cursors)
         if not samples:
             raise InputError("--eval-data gave no batch.", "Check it, and --batch-size.")
-        self._is_binary = self._is_binary and aucs[0].is_binary
-        values = {name: auc.value() for name, auc in zip(self._names, aucs, strict=True)}
-        first = next(iter(values.values()), None)
-        result = Evaluation(
+        self._is_binary = any(task.is_binary for task in metrics)
+        tasks = {name: task.result() for name, task in zip(self._scorings, metrics, strict=True)}
+        self.latest = Evaluation(
             step=step,
             loss=loss / samples,
-            auc=first,
-            aucs=values,
+            auc=_first(tasks, "auc"),
+            gauc=_first(tasks, "gauc"),
+            calibration=_first(tasks, "calibration"),
+            rmse=_first(tasks, "rmse"),
+            mae=_first(tasks, "mae"),
+            aucs={name: task["auc"] for name, task in tasks.items()},
+            tasks=tasks,
             samples=samples,
             bad_lines=bad_lines,
         )
-        self.results = [*(earlier for earlier in self.results if earlier["step"] < step), result]
-        return result
+        by_step = {result["step"]: result for result in (*self.results, self.latest)}
+        self.results = [by_step[number] for number in sorted(by_step)]
+        return self.latest
 
     def notes(self) -> Iterator[str]:
-        if self.results and not self._is_binary:
+        if self.latest and not self._is_binary and self.latest["rmse"] is None:
             yield (
                 "there is no AUC without one score a sample and labels of 0 and 1; "
                 "--score and --label name them"
             )
 
     def warnings(self) -> Iterator[str]:
-        yield from (f"--eval-data: {warning}" for warning in self._data.warnings)
-        for last in self.results[-1:]:
-            if last["bad_lines"]:
-                yield f"skipped {counted(last['bad_lines'], 'bad line')} of --eval-data"
-            if not math.isfinite(last["loss"]):
-                yield "the loss on --eval-data is not finite; check it for NaN and infinity"
-            elif self._is_binary and last["auc"] is None:
-                yield "--eval-data has no AUC, since all its labels are the same"
+        yield from (f"--eval-data: {warning}" for warning in self.data.warnings)
+        if not (last := self.latest):
+            return
+        if last["bad_lines"]:
+            yield f"skipped {counted(last['bad_lines'], 'bad line')} of --eval-data"
+        if not math.isfinite(last["loss"]):
+            yield "the loss on --eval-data is not finite; check it for NaN and infinity"
+        elif self._is_binary and last["auc"] is None:
+            yield "--eval-data has no AUC, since all its labels are the same"
+        elif self._group and last["gauc"] is None:
+            yield f"there is no group AUC, since no {self._group} has both labels, 0 and 1"
+
+
+def _first(
+    tasks: dict[str, TaskResult], metric: Literal["auc", "gauc", "calibration", "rmse", "mae"]
+) -> float | None:
+    return next((task[metric] for task in tasks.values() if task[metric] is not None), None)

@@ -1,4 +1,4 @@
-"""What a job shows while it runs: the status beside its bar, and the lines of `--log`."""
+"""What a job shows while it runs: the status beside its bar, `--log` and `--tensorboard`."""
 
 import time
 from collections import deque
@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...errors import InputError
+from ...errors import InputError, RunError
+from ...options.train import EvaluationOptions
 from ...report.document import json_line
 from ..job import Step
 from ..result import Evaluation
@@ -42,6 +43,40 @@ class Log:
             self._file.close()
 
 
+class Curves:
+    """TensorBoard's event files. It hides what an earlier run wrote after the step `first`."""
+
+    def __init__(self, folder: Path, first: int) -> None:
+        try:
+            from tensorboardX import SummaryWriter
+        except ModuleNotFoundError:
+            remedy = "Install ampify with its extra: pip install '.[tensorboard]'."
+            raise RunError("--tensorboard needs tensorboardX.", remedy) from None
+        # Made absolute, since the library takes a name such as s3:day1 for an address.
+        self._writer = SummaryWriter(str(folder.absolute()), purge_step=first + 1, flush_secs=10)
+        self.warnings: list[str] = []
+
+    def write(self, record: Mapping[str, object]) -> None:
+        """Takes a line of the log."""
+        held_out = record.get("eval")
+        numbers = dict(_numbers("eval", held_out) if held_out else _numbers("train", record))
+        for tag, number in numbers.items():
+            self._writer.add_scalar(tag, number, record["step"])
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+def _numbers(tag: str, found: object) -> Iterator[tuple[str, float]]:
+    if isinstance(found, float):
+        yield tag, found
+    elif isinstance(found, Mapping):
+        # A lone task's metrics are the evaluation's own.
+        skipped = {"seconds", "aucs"} | ({"tasks"} if len(found.get("tasks", ())) < 2 else set())
+        for name in (name for name in found if name not in skipped):
+            yield from _numbers(tag if name == "tasks" else f"{tag}/{name}", found[name])
+
+
 @dataclass
 class _Line:
     began: float
@@ -50,8 +85,14 @@ class _Line:
 
 
 class Monitor:
-    def __init__(self, log: Path | None, appends: bool, trainers: int) -> None:
-        self._log, self._trainers = Log(log, appends) if log else None, trainers
+    def __init__(
+        self, options: EvaluationOptions, first: int, appends: bool, trainers: int
+    ) -> None:
+        self._trainers, self._logs = trainers, list[Log | Curves]()
+        if options.tensorboard:
+            self._logs.append(Curves(options.tensorboard, first))
+        if options.log:
+            self._logs.append(Log(options.log, appends))
         self._auc, self._began = RecentAuc(), time.monotonic()
         self._lines: dict[int, _Line] = {}
         self._counts: deque[tuple[float, int]] = deque()
@@ -69,13 +110,14 @@ class Monitor:
         now = time.monotonic()
         for step in update:
             self.samples += step.samples
-            if step.scores and (scores := step.scores[0]) and not step.skipped:
+            first_task = step.scores[0] if step.scores and not step.skipped else None
+            if scores := first_task and first_task.by_label():
                 self._auc.add(scores)
         if is_due := now - self._auc_time > _AUC_SECONDS:
             self._auc_time = now
         auc, rate = self._auc.value(is_due), self._rate(now)
         losses = [step.loss for step in update]
-        if self._log and number > self._written:
+        if self._logs and number > self._written:
             line = self._lines.setdefault(number, _Line(now, [], {}))
             line.losses += losses
             line.record = {
@@ -97,15 +139,15 @@ class Monitor:
         self.note(result["step"], "eval", result)
 
     def close(self) -> None:
-        if self._log:
-            self._log.close()
+        for log in self._logs:
+            log.close()
 
     def note(self, step: int, key: str, content: object) -> None:
-        if self._log:
-            self._log.write({"step": step, key: content})
+        for log in self._logs:
+            log.write({"step": step, key: content})
 
     def warnings(self) -> Iterator[str]:
-        yield from self._log.warnings if self._log else ()
+        return (warning for log in self._logs for warning in log.warnings)
 
     def _rate(self, now: float) -> float:
         counts = self._counts
@@ -115,10 +157,11 @@ class Monitor:
         return (self.samples - counts[0][1]) / max(now - counts[0][0], 1e-9)
 
     def _write_steps(self, begun_before: float) -> None:
-        while self._log and (line := self._lines.get(self._written + 1)):
+        while line := self._lines.get(self._written + 1):
             if len(line.losses) < self._trainers and line.began > begun_before:
                 break
             self._written += 1
             del self._lines[self._written]
             loss = sum(line.losses) / len(line.losses)
-            self._log.write({"step": self._written, "loss": loss, **line.record})
+            for log in self._logs:
+                log.write({"step": self._written, "loss": loss, **line.record})

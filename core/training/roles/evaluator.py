@@ -7,10 +7,11 @@ import numpy as np
 
 from ...analysis.scoring import ScoreNames, binary_tasks, chosen_scorings
 from ...data.batches import Batch
+from ...errors import InputError
 from ...execution.emulation import Emulation
 from ...execution.failures import blaming_data
 from ...execution.session import Session, Tensor
-from ...formats.arrays import Lod
+from ...formats.arrays import Lod, values_of
 from ...formats.tensors import Array
 from ...ir.dataflow import written
 from ...ir.dtypes import LOW
@@ -19,7 +20,7 @@ from ...passes.pruning import forward_pass
 from ...passes.serving import restore_fp32
 from ...passes.state import stored_inputs
 from ..job import Step
-from ..metrics.auc import ClassScores, by_label
+from ..metrics.task_metrics import SampleScores
 
 
 def batch_samples(batch: Batch) -> int:
@@ -31,17 +32,29 @@ def batch_samples(batch: Batch) -> int:
     return max(sizes, key=lambda size: (sizes[size], size), default=0)
 
 
+def groups_of(batch: Batch, names: ScoreNames | None) -> Array | None:
+    """Each sample's value in the column `--group`."""
+    if not (names and names.group):
+        return None
+    groups = values_of(batch[names.group])
+    if groups.size != batch_samples(batch):
+        cause = f"{names.group} does not have one value for each sample, so it makes no groups."
+        raise InputError(cause, "Give --group a column such as the user's id.")
+    return groups.flatten()
+
+
 class ScoreFetcher:
     """Fetch `values` with the loss, and give their arrays to `scores`. Without `names`, none."""
 
     def __init__(self, program: Program, names: ScoreNames | None) -> None:
         found = [] if names is None else chosen_scorings(program, names)
+        self.names = names
         self.scorings = binary_tasks(program, found)
         self.values = [value for s in self.scorings for value in (s.score, s.label)]
 
-    def scores(self, fetched: Sequence[Array]) -> tuple[ClassScores | None, ...]:
+    def scores(self, fetched: Sequence[Array]) -> tuple[SampleScores | None, ...]:
         triples = zip(fetched[::2], fetched[1::2], self.scorings, strict=True)
-        return tuple(by_label(score, label, s.is_logit, s.column) for score, label, s in triples)
+        return tuple(SampleScores.of(x, label, s.is_logit, s.column) for x, label, s in triples)
 
 
 class Evaluator:
@@ -67,4 +80,5 @@ class Evaluator:
         with blaming_data("the evaluation"):
             loss, *fetched = self.session.run(self._runnable.program, feeds)
         mean, scores = float(np.mean(loss, dtype=np.float64)), self._fetcher.scores(fetched)
-        return Step(rank, mean, samples=batch_samples(batch), scores=scores)
+        groups = groups_of(batch, self._fetcher.names)
+        return Step(rank, mean, samples=batch_samples(batch), scores=scores, groups=groups)

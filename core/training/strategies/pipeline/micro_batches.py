@@ -63,6 +63,7 @@ class BatchShare:
     loss: float = 0.0
     pushes: list[Push] = field(default_factory=list)
     watched: dict[tuple[int, int], Array] = field(default_factory=dict)
+    groups: Array | None = None
     is_reported: bool = False
 
 
@@ -80,6 +81,8 @@ class ShareReport(NamedTuple):
     watched: dict[tuple[int, int], Array]
     # Only if the workload reports gradients.
     push: Push | None
+    # From the first part, in an evaluation with `--group`.
+    groups: Array | None
 
 
 class Reply(NamedTuple):

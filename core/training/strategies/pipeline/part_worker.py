@@ -30,7 +30,7 @@ from ...gradients import scaled
 from ...hosts.host import Answered, Call, Direct, Handle
 from ...job import Batches
 from ...roles.client import ServerClient, Traffic
-from ...roles.evaluator import batch_samples
+from ...roles.evaluator import batch_samples, groups_of
 from ...roles.pushes import Push, added
 from ...roles.screening import Screen
 from ...roles.server import Server
@@ -151,7 +151,9 @@ class PartWorker(Worker):
             header = header._replace(scale=scale.item())
         if batch is not None and (ids := self._id_column(header)):
             header = header._replace(digest=id_digest(batch, ids))
-        self._open(header, batch, pulled)
+        share = self._open(header, batch, pulled)
+        if batch is not None and not trains:
+            share.groups = groups_of(batch, self._workload.score_names)
         others = {
             self._peer(part, header, number): None
             for part in range(1, len(self._peers))
@@ -330,7 +332,7 @@ class PartWorker(Worker):
         sender = self._assignment.sender(header.rank)
         kept = push if self._workload.reports_gradients else None
         return ShareReport(
-            header, sender, share.loss, overflow, share.bad_feed, share.watched, kept
+            header, sender, share.loss, overflow, share.bad_feed, share.watched, kept, share.groups
         )
 
     def _pull_dense(self, header: BatchHeader, scale: str | None = None) -> Tensors:

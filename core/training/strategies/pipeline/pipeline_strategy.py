@@ -204,6 +204,7 @@ class PipelineStrategy:
             skipped=any(report.overflow for report in reports),
             gradients=gradients,
             scores=self._fetcher.scores(arrays),
+            groups=next((r.groups for r in reports if r.groups is not None), None),
         )
 
 

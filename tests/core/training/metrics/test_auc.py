@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from ampify.core.training.metrics.auc import Auc, Ranks, RecentAuc, by_label
+from ampify.core.training.metrics.auc import Auc, Ranks, RecentAuc
+from ampify.core.training.metrics.task_metrics import SampleScores
 
 from support.exact_auc import exact_auc
 
@@ -13,6 +14,11 @@ SCORES = {
     "tied": np.round,
     "drifting": lambda signal: signal + np.linspace(0, 3, len(signal)),
 }
+
+
+def by_label(*arrays):
+    scores = SampleScores.of(*arrays)
+    return scores and scores.by_label()
 
 
 @pytest.mark.parametrize("rate", [0.5, 0.001])
