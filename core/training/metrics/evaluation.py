@@ -93,7 +93,8 @@ class EvalData:
         return self.latest
 
     def notes(self) -> Iterator[str]:
-        if self.latest and not self._is_binary and self.latest["rmse"] is None:
+        has_regression = any(scoring.is_regression for scoring in self._scorings.values())
+        if self.latest and not (self._is_binary or has_regression):
             yield (
                 "there is no AUC without one score a sample and labels of 0 and 1; "
                 "--score and --label name them"
