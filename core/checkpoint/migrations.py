@@ -17,6 +17,7 @@ from msgspec import structs
 
 from ..data.position import Position
 from ..errors import InputError
+from ..files.output import sync
 from ..formats.arrays import ArrayFile
 from ..formats.tensors import numpy_dtype
 from ..formats.weights.pdparams import read_checkpoint
@@ -66,8 +67,8 @@ def recovered_record(folder: Path) -> StepRecord | None:
     named, parts = STEP_FOLDER.fullmatch(folder.name), sorted(p.stem for p in folder.glob("*.npz"))
     if not (named and parts):
         return None
-    if any((folder / f"{part}.json").exists() for part in parts):
-        return StepRecord(2, int(named[1]), folder.name, tuple(parts), Position().to_json())
+    if described := tuple(part for part in parts if (folder / f"{part}.json").exists()):
+        return StepRecord(2, int(named[1]), folder.name, described, Position().to_json())
     return StepRecord(1, int(named[1]), folder.name)
 
 
@@ -92,7 +93,9 @@ def first_record(root: Path) -> StepRecord:
 def moving_state(root: Path, folder: Path) -> Iterator[None]:
     """Copies that file into a step folder, and removes it once the folder has been completed."""
     shutil.copyfile(root / STATE_NAME, folder / STATE_NAME)
+    sync(folder / STATE_NAME)
     yield
+    sync(root)
     (root / STATE_NAME).unlink()
 
 

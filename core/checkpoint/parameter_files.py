@@ -151,11 +151,15 @@ def write_save(path: Path, arrays: Iterable[tuple[str, Array | Streamed]]) -> No
     with replacing(path) as partial:
         if path.suffix in SUFFIXES:
             write_checkpoint(partial, arrays)
-            return
-        with zipfile.ZipFile(partial, "w") as archive:
-            for name, given in arrays:
-                array = Streamed.of(given)
-                header = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
-                with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-                    npy.write_array_header_1_0(member, header)
-                    array.write(member)
+        else:
+            write_npz(partial, arrays)
+
+
+def write_npz(path: Path, arrays: Iterable[tuple[str, Array | Streamed]]) -> None:
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, given in arrays:
+            array = Streamed.of(given)
+            header = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                npy.write_array_header_1_0(member, header)
+                array.write(member)

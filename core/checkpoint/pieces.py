@@ -8,11 +8,11 @@ from typing import Annotated, Literal, NamedTuple
 import msgspec
 import numpy as np
 
-from ..files.output import replacing
+from ..files.output import sync, writing_to
 from ..formats.tensors import Array
 from ..ir.dtypes import FP32, LOW
 from ..partition.placement import Count
-from .parameter_files import is_finite, write_save
+from .parameter_files import is_finite, write_npz
 
 # Keys that have rows, keys that their entry has not admitted yet, and those of the last saved file
 # that have been evicted since.
@@ -99,7 +99,8 @@ class Manifest(msgspec.Struct):
 
 
 def write_pieces(path: Path, pieces: Iterable[Saved]) -> None:
-    """Writes the .npz `path`, a piece at a time, and then its contents beside it."""
+    """Writes the .npz `path`, a piece at a time, and then its manifest. Both are forced to the
+    disk here, since no other node can do that."""
     contents, uses = Manifest(), Counter[str]()
 
     def label(name: str) -> str:
@@ -125,9 +126,13 @@ def write_pieces(path: Path, pieces: Iterable[Saved]) -> None:
                 contents.pieces.append(entry := _entry(piece, label(piece.name)))
                 yield entry.array, piece.values
 
-    write_save(path, arrays())
-    with replacing(path.with_suffix(".json")) as partial:
-        partial.write_bytes(msgspec.json.encode(contents) + b"\n")
+    with writing_to(path):
+        # On a node that does not share the folder, the driver then finds the part missing.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_npz(path, arrays())
+        (manifest := path.with_suffix(".json")).write_bytes(msgspec.json.encode(contents) + b"\n")
+        sync(path)
+        sync(manifest)
 
 
 def _entry(piece: Piece, array: str) -> PieceEntry:

@@ -17,7 +17,7 @@ from msgspec import structs
 from ..data.position import Position
 from ..errors import InputError, RunError, listed
 from ..files.inputs import read_bounded, unreadable
-from ..files.output import remove_folder, remove_leftovers, replacing, sync, sync_tree, writing_to
+from ..files.output import remove_folder, remove_leftovers, replacing, sync, writing_to
 from ..partition.plan import Placement
 from . import migrations
 from .loading import Checkpoint
@@ -173,7 +173,7 @@ class RunFolder:
         remove_leftovers(self.root)
         for folder in self._folders():
             is_marked = (folder / _INCOMPLETE).exists()
-            if is_marked and (folder / _RECORD_NAME).exists():
+            if is_marked and _record_of(folder):
                 (folder / _INCOMPLETE).unlink()
             elif is_marked or not any(folder.iterdir()):
                 remove_folder(folder)
@@ -205,10 +205,11 @@ class RunFolder:
         return names
 
     def _complete(self, folder: Path, record: StepRecord) -> None:
-        sync_tree(folder)
-        _write_json(folder / _RECORD_NAME, record)
+        """Its parts are on the disk already. Until the mark goes, a torn record does no harm."""
+        (path := folder / _RECORD_NAME).write_text(_json_text(record))
+        sync(path)
         (folder / _INCOMPLETE).unlink()
-        sync(self.root)
+        sync(folder)
 
 
 def names_checkpoint(path: Path) -> bool:
@@ -308,4 +309,8 @@ def _foreign(path: Path, error: Exception) -> InputError:
 
 def _write_json(path: Path, record: StepRecord) -> None:
     with replacing(path) as partial:
-        partial.write_text(json.dumps(msgspec.to_builtins(record)) + "\n")
+        partial.write_text(_json_text(record))
+
+
+def _json_text(record: StepRecord) -> str:
+    return json.dumps(msgspec.to_builtins(record)) + "\n"

@@ -46,6 +46,14 @@ def test_going_back_ends_as_if_the_later_days_had_not_happened(name, tmp_path):
     assert served[0] == served[1]
 
 
+def test_a_geo_job_goes_back_too(format, tmp_path):
+    folder = laid_out("ctr", format, tmp_path / "geo", 2, 1, mode="geo", k_steps=2)
+    train_here(folder, steps=3, checkpoint=(run := tmp_path / "run"))
+    _, expected = train_here(folder, steps=6, checkpoint=run, resume=True)
+    train_here(folder, steps=9, checkpoint=run, resume=True)
+    assert_same(train_here(folder, steps=6, checkpoint=run, resume_from=3)[1], expected)
+
+
 def test_the_ends_of_the_last_runs_are_kept_and_their_number_is_remembered(job, tmp_path):
     run = tmp_path / "run"
     for day in range(1, 7):

@@ -11,6 +11,7 @@ from ....checkpoint.loading import Checkpoint
 from ....checkpoint.parameter_files import mean_of_copies, with_fused
 from ....checkpoint.pieces import KeyedEntry, PieceEntry
 from ....errors import RunError
+from ....files.output import sync
 from ....formats.tensors import Array
 from ....partition.federated.federated_split import FederatedSplit
 from ....partition.plan import TRAINER
@@ -162,7 +163,7 @@ class Federation:
             path.with_suffix(".json").unlink(missing_ok=True)
         for earlier in (path for path in self._client_files if folder / path.name not in saved):
             for file in (earlier, earlier.with_suffix(".json")):
-                shutil.copyfile(file, folder / file.name)
+                sync(shutil.copyfile(file, folder / file.name))
         self._client_files = sorted(saved | {folder / path.name for path in self._client_files})
 
     def loss_scale(self) -> float | None:
