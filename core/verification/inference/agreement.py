@@ -16,6 +16,9 @@ from .measures import deviation, error, flaw, sample
 from .output_kinds import chosen_metrics, outputs_of
 
 _DEVIATION_SAMPLE = 2**18
+# A map of probabilities is taken to be as large as if one pixel in a million were set. In an empty
+# one, as for a blank page, it makes no difference whether a pixel is 1e-7 or 2e-7.
+_MAP_FLOOR = 1e-3
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,10 @@ class OutputScorer:
             for place, metric in enumerate(metrics)
             if metric.name == "boxes"
         }
+        self._floors = [
+            _MAP_FLOOR if metric.name == "mask" and len(output.shape) > 3 else 0
+            for output, metric in zip(self.outputs, inferred, strict=True)
+        ]
         self._has_decisions = [
             metric.name != "value" or not output.is_float
             for output, metric in zip(self.outputs, self.metrics, strict=True)
@@ -117,7 +124,7 @@ class OutputScorer:
                 tally: Tally = matchings[place].count()
             else:
                 tally = metric.count(*(given[place] if metric.function else pair))
-            found = error(*pair)
+            found = error(*pair, self._floors[place])
             fault = flaw(*pair) if math.isinf(found) else None
             scores.append(Score(found, fault, *tally, self._has_decisions[place]))
         return Scores(tuple(scores))
@@ -129,10 +136,10 @@ class OutputScorer:
         """
         errors, drifts = [], []
         pairs, _ = self._aligned(_paired(got, expected))
-        for metric, pair in zip(self.metrics, pairs, strict=True):
+        for metric, pair, floor in zip(self.metrics, pairs, self._floors, strict=True):
             if flaw(*pair):
                 return None
-            errors.append(deviation(*pair, _DEVIATION_SAMPLE))
+            errors.append(deviation(*pair, _DEVIATION_SAMPLE, floor))
             if not np.isfinite(errors[-1]).all():
                 return None
             drift = metric.drift(*pair)

@@ -17,6 +17,9 @@ from ...report.verdict import CulpritEntry
 from .measures import error
 from .probes import Range, Sight
 
+# An error has died out where it falls to this share of the limit.
+_FADED = 0.1
+
 
 def pair_ops(original: Program, converted: Program) -> dict[Op, Op]:
     """Each converted op's original. Other converters add unmarked casts, and reorder ops."""
@@ -122,7 +125,13 @@ class Contrast:
         if not errors:
             return None
         limit = min(tolerance, max(errors.values()) / 2)
-        turns = {v: self._turn_past(v, limit) for v, found in errors.items() if found > limit}
+        # An error that dies out on its way, as that of an unused channel does, is not the cause.
+        carrying = self._reaching(outputs, lambda op: self._carries(op, limit * _FADED))
+        turns = {
+            value: self._turn_past(value, limit)
+            for value, found in errors.items()
+            if found > limit and value.producer in carrying
+        }
         value = self._earliest(turns) or max(errors, key=errors.__getitem__)
         operands = value.producer.operands() if value.producer else []
         if overflow := self.first_overflow(operands):
@@ -130,6 +139,11 @@ class Contrast:
         is_sized_alike = math.isfinite(errors[value])
         how = f"with an error of {errors[value]:.2g}" if is_sized_alike else "entirely"
         return self._culprit(value, f"is where the programs part ways, {how}")
+
+    def _carries(self, op: Op, least: float) -> bool:
+        """Whether a result of the op has that much error, or none could be measured."""
+        errors = [found for value in op.results() if (found := self.error(value)) is not None]
+        return not errors or max(errors) > least
 
     def _choice(self, outputs: Iterable[Value]) -> Value | None:
         """Where an integer output comes from floats, as from an argmax."""

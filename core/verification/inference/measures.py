@@ -25,7 +25,7 @@ def flaw(got: Array, expected: Array) -> str | None:
     return None
 
 
-def deviation(got: Array, expected: Array, most: int) -> Array:
+def deviation(got: Array, expected: Array, most: int, floor: float = 0) -> Array:
     """At most `most` differences, scaled so that their norm is about the error.
 
     `got` must be without a flaw.
@@ -36,29 +36,32 @@ def deviation(got: Array, expected: Array, most: int) -> Array:
         scale = math.sqrt(np.count_nonzero(differs)) / max(differs.size, 1)
         return np.asarray(sample(differs, most) * scale * thinning)
     have, want = _comparable(sample(got, most), sample(expected, most))
-    _, size = _norms(got, expected)
+    _, size = _norms(got, expected, floor)
     return np.asarray((have - want) * thinning / size if size else np.where(have != 0, np.inf, 0.0))
 
 
-def error(got: Array, expected: Array) -> float:
-    """The relative L2 error of floats, or the share of integers that differ."""
+def error(got: Array, expected: Array, floor: float = 0) -> float:
+    """The relative L2 error of floats, or the share of integers that differ.
+
+    Floats count as having a root mean square of at least `floor`.
+    """
     if flaw(got, expected):
         return math.inf
     if is_integer(expected):
         return int(np.count_nonzero(got != expected)) / max(expected.size, 1)
-    apart, size = _norms(got, expected)
+    apart, size = _norms(got, expected, floor)
     if not size:
         return math.inf if apart else 0.0
     return apart / size
 
 
-def _norms(got: Array, expected: Array) -> tuple[float, float]:
+def _norms(got: Array, expected: Array, floor: float) -> tuple[float, float]:
     """Of the difference and of `expected`. In chunks, since logits in float64 outgrow any cache."""
     got, expected, apart, size = np.ravel(got), np.ravel(expected), 0.0, 0.0
     for start in range(0, expected.size, _CHUNK):
         have, want = _comparable(got[start : start + _CHUNK], expected[start : start + _CHUNK])
         apart, size = apart + _squares(have - want), size + _squares(want)
-    return math.sqrt(apart), math.sqrt(size)
+    return math.sqrt(apart), max(math.sqrt(size), floor * math.sqrt(expected.size))
 
 
 def _squares(vector: Array) -> float:

@@ -63,6 +63,12 @@ class TestFaults:
         assert result.report["culprit"]["largest"] == pytest.approx(0.7, abs=1e-3)
         assert "part ways" in result.failures[0]
 
+    def test_an_error_that_dies_out_is_not_the_culprit(self, tmp_path, format):
+        lost = "t = scale(h, scale=1e-12)\nh = add(h, t)\n"
+        body = lost + "a = scale(h, bias=1000.0)\nh = scale(a, bias=-1000.0)"
+        result = against_naive(tmp_path, format, body, [0.3, 0.7])
+        assert result.report["culprit"]["largest"] == pytest.approx(0.7, abs=1e-3)
+
     def test_a_changed_choice_is_laid_to_the_op_that_chooses(self, tmp_path, format):
         text = """
             x = feed([2])

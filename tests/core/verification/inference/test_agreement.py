@@ -114,6 +114,14 @@ def test_a_near_tie_is_told_from_a_clear_change(metric, got, expected):
     assert (found.changed, found.near_ties) == (2, 1)
 
 
+@pytest.mark.parametrize(("pixel", "passes"), [(2e-7, True), (0.01, False)])
+def test_an_empty_map_is_not_judged_by_its_last_digits(pixel, passes):
+    empty = np.full((1, 1, 8, 8), 1e-7)
+    program = program_of("x = feed([1, 1, 8, 8])\ny = sigmoid(x)\nfetch(y)")
+    scores = OutputScorer(program, [empty], ()).score([np.where(np.eye(8), pixel, empty)], [empty])
+    assert (scores.error < 1e-2) == passes
+
+
 def test_a_long_ranking_is_judged_by_a_sample_of_its_pairs():
     scores = np.arange(20_000.0)
     found = score("order", np.minimum(scores, 10_000), scores)
