@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +25,8 @@ DELIMITERS = ",\t;"
 _SEPARATOR = re.compile(r'"?sep=(.)"?[,;\t ]*\n', re.IGNORECASE)
 _MOST_TITLE_LINES = 20
 _LINES_PROBED = 200
+# After this many, the quote that is open is taken for a stray one.
+_MOST_PIECES_JOINED = 16
 
 
 class _Row(NamedTuple):
@@ -98,6 +100,35 @@ class CsvParser(LineParser):
         if len(probed):
             self._header.learn_decimal_mark(self._cells(probed, Faults()).__getitem__)
 
+    def whole_samples(self, pieces: Iterator[bytes]) -> Iterator[bytes]:
+        """A piece with an odd number of quotes may end within a cell."""
+        held, quotes = [], 0
+        for piece in pieces:
+            held.append(piece)
+            quotes += piece.count(b'"') if b'"' in piece else 0
+            if quotes % 2 == 0 or len(held) == _MOST_PIECES_JOINED:
+                yield b"".join(held)
+                held, quotes = [], 0
+        if held:
+            yield b"".join(held)
+
+    def one_sample_a_line(self, piece: bytes) -> bytes:
+        """A quoted cell may hold newlines. They become spaces, and blank lines behind its row."""
+        if b'"' not in piece:
+            return piece
+        data = np.frombuffer(piece, np.uint8)
+        starts = np.append(0, np.flatnonzero(data == ord("\n")) + 1)
+        quotes = np.diff(np.searchsorted(np.flatnonzero(data == ord('"')), starts))
+        cell = f'(?:"[^"]*(?:""[^"]*)*"|[^"{self._mark}\\n][^{self._mark}\\n]*|)'
+        row = re.compile(f"{cell}(?:{self._mark}{cell}){{{self._width - 1}}}\\n".encode())
+        parts, done = [], 0
+        for start in starts[:-1][quotes % 2 == 1].tolist():
+            if start >= done and (found := row.match(piece, start)):
+                ends = b"\n" * found[0].count(b"\n")
+                parts += [piece[done:start], found[0][:-1].replace(b"\n", b" "), ends]
+                done = found.end()
+        return b"".join([*parts, piece[done:]])
+
     def sample_lines(self, lines: Lines) -> Lines:
         """Without titles and the header, which joined files repeat, and a sheet's empty rows."""
         data, offsets = buffers_of(lines.texts)
@@ -137,7 +168,7 @@ class CsvParser(LineParser):
         if (buffers_of(lines)[0] == ord('"')).any():
             bare = pc.replace_substring_regex(lines, f'(^|{mark})"(?:[^"]|"")*"', r"\1_")
             is_bad = as_numpy(pc.match_substring_regex(bare, f'(^|{mark})"|(^|{mark})_"'))
-            faults.add(np.flatnonzero(is_bad), lambda _: "a quote is not closed on this line")
+            faults.add(np.flatnonzero(is_bad), lambda _: "a quote is not closed")
         data, offsets = buffers_of(bare)
         cells = np.diff(np.searchsorted(np.flatnonzero(data == ord(self._delimiter)), offsets)) + 1
         wrong = np.flatnonzero(cells != self._width)

@@ -3,7 +3,7 @@
 import gzip
 import re
 import zlib
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from importlib import import_module
@@ -69,12 +69,14 @@ class Lines:
         return Lines(self.texts.take(rows), self.numbers[rows])
 
 
-def split_lines(pieces: Sequence[bytes], firsts: Array | int) -> tuple[Lines, Array]:
+def split_lines(
+    pieces: Sequence[bytes], firsts: Array | int, prepared: Callable[[bytes], bytes] = bytes
+) -> tuple[Lines, Array]:
     """The lines of some pieces of a file, and how many each piece has, blank ones included.
 
     `firsts` has the number of each piece's first line. One number is for pieces that adjoin.
     """
-    pieces = [_plain(piece) for piece in pieces]
+    pieces = [prepared(_plain(piece)) for piece in pieces]
     data = np.frombuffer(b"".join(pieces), np.uint8)
     ends = np.flatnonzero(data == _NEWLINE) + 1
     counts = np.diff(np.searchsorted(ends, np.cumsum(list(map(len, pieces))), "right"), prepend=0)
@@ -88,7 +90,7 @@ def _plain(piece: bytes) -> bytes:
     if not piece.isascii():
         # Files that were joined with `cat` have a byte-order mark for each part.
         text = piece.decode(errors="replace")
-        piece = text.replace("\ufeff", "").replace("\xa0", " ").encode()
+        piece = text.replace("\ufeff", "").replace("\xa0", " ").replace("\u2212", "-").encode()
     if b"\r" in piece:
         piece = piece.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     return piece if piece.endswith(b"\n") else piece + b"\n"

@@ -23,6 +23,14 @@ _PIECES_COUNTED = 8
 
 
 class LineParser(ABC):
+    def whole_samples(self, pieces: Iterator[bytes]) -> Iterator[bytes]:
+        """Joins pieces, where a sample may run on from one into the next."""
+        return pieces
+
+    def one_sample_a_line(self, piece: bytes) -> bytes:
+        """With as many lines as before, so that they keep their numbers."""
+        return piece
+
     def sample_lines(self, lines: Lines) -> Lines:
         """Without those that hold no sample, such as a header."""
         return lines
@@ -47,14 +55,13 @@ class TextFile(DataFile):
         line_counts, row_counts = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
         first, last_lines = 1, list[bytes]()
         with unpacked(self.path) as file:
-            unread, pieces = read_pieces(file, _PIECE_BYTES), list[bytes]()
+            unread, pieces = self._parser.whole_samples(read_pieces(file, _PIECE_BYTES)), list[bytes]()
             try:
                 while True:
                     pieces += islice(unread, _PIECES_COUNTED)
                     if not pieces:
                         break
-                    lines, counts = split_lines(pieces, first)
-                    lines = self._parser.sample_lines(lines)
+                    lines, counts = self._split(pieces, first)
                     edges = first + offsets_of(counts)
                     sizes += map(len, pieces)
                     line_counts.append(counts)
@@ -72,6 +79,10 @@ class TextFile(DataFile):
             offsets_of(np.concatenate(line_counts)) + 1,
             offsets_of(np.concatenate(row_counts)),
         )
+
+    def _split(self, pieces: list[bytes], firsts: Array | int) -> tuple[Lines, Array]:
+        lines, counts = split_lines(pieces, firsts, self._parser.one_sample_a_line)
+        return self._parser.sample_lines(lines), counts
 
     def _probe(self, lines: Lines) -> None:
         """Counts the next lines, and keeps the checksums of those that are probed."""
@@ -104,7 +115,7 @@ class TextFile(DataFile):
                 for start, stop in zip(self._offsets[own], self._offsets[own + 1], strict=True):
                     file.seek(int(start))
                     pieces.append(file.read(int(stop - start)))
-                lines = self._parser.sample_lines(split_lines(pieces, self._lines[own])[0])
+                lines = self._split(pieces, self._lines[own])[0]
                 given = Ranges(self._rows[own], self._rows[own + 1])
                 if len(lines.numbers) != len(given):
                     raise self.changed()

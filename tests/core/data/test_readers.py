@@ -197,6 +197,16 @@ def test_an_ambiguous_number_is_not_guessed(text, cause, file):
         read(file(text))
 
 
+@pytest.mark.usefixtures("small_pieces")
+def test_a_quoted_cell_may_run_over_several_lines(file):
+    rows = [f'{n % 2},"a ""b""\r\n{"c" * n}\n",{n},"\u22121\n2"\n' for n in range(40)]
+    path = file("".join(["label,title,tags,dense\n", *rows, '1,"stray,2,3 4\n']))
+    expected = [{"label": [n % 2], "tags": [n], "dense": [-1, 2]} for n in range(40)]
+    assert read(path, max_bad_lines=1) == expected
+    with pytest.raises(InputError, match="line 162: a quote is not closed"):
+        read(path)
+
+
 def test_one_plain_decimal_comma_settles_those_of_its_file(file):
     [sample] = read(file("label;tags;dense_0;dense_1\n1;3;1,250;0,5\n"))
     assert sample["dense"] == [1.25, 0.5]
