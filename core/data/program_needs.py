@@ -1,13 +1,15 @@
 """What a program asks of its data, beyond the shapes of its feeds."""
 
 import math
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..analysis.scoring import find_scorings, forward_ops, label_feeds
 from ..formats.tensors import Array
 from ..ir.dataflow import readers
 from ..ir.model import Op, Program, Value
+from ..partition.fleet.remote_ops import LOOKUP as FLEET_LOOKUP
 from ..partition.split import Split
 
 # Ops whose result holds the values of their operand `x`, all or some.
@@ -32,7 +34,12 @@ class Label:
         return valid if self.ignored is None else valid | (values == self.ignored)
 
     def problem(self) -> str:
-        return f"and its loss takes labels from {self.least:g} to {self.most:,.0f}"
+        end = f"to {self.most:,.0f}" if self.most < math.inf else "up"
+        return f"and its loss takes labels from {self.least:g} {end}"
+
+
+# By the op that makes the probabilities. Those of a softmax may be weighted by counts.
+_WRITTEN_OUT = {"sigmoid": Label(0, 1), "softmax": Label(0)}
 
 
 def needed_feeds(program: Program) -> list[Value]:
@@ -53,29 +60,54 @@ def id_limits(program: Program, hashed: Container[str] = ()) -> dict[str, int]:
     return limits
 
 
+class _Lookup(NamedTuple):
+    # The names of the tensors that its ids come from.
+    sources: Iterable[str]
+    padding: int | None
+    # Of its table, where that is known.
+    height: float
+
+
 def padding_ids(program: Program) -> dict[str, int]:
-    """For each feed whose lookup declares one, the id that stands for nothing."""
-    found: dict[str, int] = {}
-    for op in program.walk():
-        padding = op.attrs.get("padding_idx")
-        if isinstance(padding, int) and padding >= 0:
-            for ids in (*op.inputs.get("x", ()), *op.inputs.get("ids", ())):
-                found |= dict.fromkeys(_sources_of(ids), padding)
-    return found
+    """For each feed whose lookups declare one, the id that stands for nothing."""
+    return _agreed_paddings(_lookups_in(program))
 
 
 def split_padding_ids(split: Split) -> dict[str, int]:
     """A split's trainer looks up places among a batch's rows, so the plan has its padding ids."""
-    found: dict[str, int] = {}
+    heights = {p.name: math.inf if p.hashing else p.shape[0] for p in split.plan.parameters if p.shape}
+    lookups = [lookup for main in split.mains() for lookup in _lookups_in(main)]
     for number, task in enumerate(split.plan.tasks):
         computing = split.ids_program(number)
         computed = {value.name: value for _, value in computing.fetches()} if computing else {}
-        for lookup in task.lookups:
-            if lookup.padding is not None:
-                names = (
-                    _sources_of(computed[lookup.ids]) if lookup.ids in computed else [lookup.ids]
-                )
-                found |= dict.fromkeys(names, lookup.padding)
+        for own in task.lookups:
+            sources = _sources_of(computed[own.ids]) if own.ids in computed else [own.ids]
+            lookups.append(_Lookup(sources, own.padding, heights.get(own.table, math.inf)))
+    return _agreed_paddings(lookups)
+
+
+def _lookups_in(program: Program) -> Iterator[_Lookup]:
+    for op in program.walk():
+        if op.kind not in ("embedding", FLEET_LOOKUP):
+            continue
+        table, padding = op.input("weight"), op.attrs.get("padding_idx", -1)
+        height = table.shape[0] if table and table.shape and table.shape[0] > 0 else math.inf
+        for ids in (*op.inputs.get("x", ()), *op.inputs.get("ids", ())):
+            yield _Lookup(_sources_of(ids), padding if padding >= 0 else None, height)
+
+
+def _agreed_paddings(lookups: Iterable[_Lookup]) -> dict[str, int]:
+    """A feed may serve several tables. Its padding id must then be the same, and lie in them all."""
+    by_source: dict[str, list[_Lookup]] = {}
+    for lookup in lookups:
+        for name in lookup.sources:
+            by_source.setdefault(name, []).append(lookup)
+    found = {}
+    for name, own in by_source.items():
+        declared = {lookup.padding for lookup in own if lookup.padding is not None}
+        heights = [lookup.height for lookup in own if lookup.padding is None]
+        if len(declared) == 1 and max(declared) < min(heights, default=math.inf):
+            found[name] = max(declared)
     return found
 
 
@@ -106,31 +138,33 @@ def normalises_batch(program: Program) -> bool:
 def labels_of(program: Program) -> dict[str, Label]:
     """Every feed that is a label, by its name."""
     read_by = readers(program)
-    # A cross-entropy that is written out has no op to say what it takes.
-    written_out = {
-        scoring.label
+    # A cross-entropy that is written out multiplies the label, and has no op to say what it takes.
+    as_factor = {
+        scoring.label: _WRITTEN_OUT.get(op.kind)
         for scoring in find_scorings(program)
-        if (op := scoring.score.producer) and op.kind in ("sigmoid", "softmax")
-        if scoring.label.is_float
-        if any(reader.kind == "multiply" for reader in read_by[scoring.label])
+        if (op := scoring.score.producer)
     }
     labels = {feed.name: Label() for feed in label_feeds(program)}
     for feed in program.feeds():
-        if label := Label(0, 1) if feed in written_out else _label_of(feed, read_by):
+        if label := _label_of(feed, read_by, as_factor.get(feed)):
             labels[feed.name] = label
     return labels
 
 
-def _label_of(value: Value, read_by: Mapping[Value, Sequence[Op]]) -> Label | None:
+def _label_of(
+    value: Value, read_by: Mapping[Value, Sequence[Op]], as_factor: Label | None
+) -> Label | None:
     """What the strictest loss that is given this value can take."""
     whole, parts = [], []
     for op in read_by[value]:
         if op.kind == "label_smooth" or (
             op.kind in _KEEP_VALUES and value in op.inputs.get("x", ())
         ):
-            whole.append(_label_of(op.results()[0], read_by))
+            whole.append(_label_of(op.results()[0], read_by, as_factor))
         elif op.kind in _KEEP_SOME_VALUES:
-            parts += [(part, _label_of(part, read_by)) for part in op.results()]
+            parts += [(part, _label_of(part, read_by, as_factor)) for part in op.results()]
+        elif op.kind == "multiply":
+            whole.append(as_factor)
         elif op.input("label") is value:
             whole.append(_taken_by(op))
     # Of several tasks in one feed, a single one that takes any number leaves the feed free.

@@ -83,7 +83,7 @@ class Schema:
             labels={name: label for name, label in labels_of(program).items() if name != SHOW},
             order=declared if is_ordered else (),
             optional=optional,
-            paddings={**padding_ids(program), **(paddings or {})},
+            paddings=padding_ids(program) if paddings is None else paddings,
             normalises_batch=normalises_batch(program),
         )
 

@@ -44,11 +44,35 @@ class _Chunk:
     @staticmethod
     def of(block: Block, rows: Array, counts: Array) -> "_Chunk":
         """Of those rows of the block, in that order."""
-        is_bad = np.isin(rows, list(block.faults))
+        is_bad = np.isin(rows, list(block.faults)) if block.faults else np.zeros(len(rows), bool)
         causes = map(block.faults.__getitem__, rows[is_bad].tolist())
         bad, good = list(zip(counts[is_bad].tolist(), causes, strict=True)), rows[~is_bad]
         is_whole = np.array_equal(good, np.arange(len(block.numbers)))
         return _Chunk(block.samples if is_whole else block.samples.take(good), counts[~is_bad], bad)
+
+
+class _Queue:
+    """Samples that wait for their batch. Only a batch that spans two chunks is a copy."""
+
+    def __init__(self) -> None:
+        self._parts: deque[tuple[Samples, int]] = deque()
+        # How many samples of the first part are gone.
+        self._start = 0
+
+    def add(self, samples: Samples, count: int) -> None:
+        self._parts.append((samples, count))
+
+    def pop(self, count: int) -> Samples:
+        taken = []
+        while count:
+            samples, rows = self._parts[0]
+            stop = min(self._start + count, rows)
+            taken.append(samples.slice(self._start, stop))
+            count -= stop - self._start
+            self._start = stop if stop < rows else 0
+            if stop == rows:
+                self._parts.popleft()
+        return Samples.joined(taken)
 
 
 class Stream:
@@ -65,29 +89,29 @@ class Stream:
 
     def batches(self) -> Tracked:
         schedule = self._schedule
-        held: list[Samples] = []
+        held = _Queue()
         counts = np.empty(0, np.int64)
         last_filled = len(schedule.uneven)
         for chunk in _ahead(self._chunks()):
             if chunk.samples:
-                held.append(chunk.samples)
+                held.add(chunk.samples, len(chunk.counts))
                 counts = np.concatenate([counts, chunk.counts])
             # Every epoch meets the same bad lines, so only the first counts them.
             if schedule.number(self._cursor.epochs) == 0:
                 self._bad += chunk.bad
             edges = self._batch_edges(len(counts), chunk.ends_epoch)
             if len(edges) > 1:
-                samples, last_filled = Samples.joined(held), max(last_filled, self._cursor.epochs)
+                last_filled = max(last_filled, self._cursor.epochs)
                 for start, stop in pairwise(edges):
                     used = int(counts[stop - 1])
                     self._pass_bad_lines(used)
                     self._cursor = replace(self._cursor, samples=used)
-                    yield samples.slice(start, stop).batch(), self._cursor
-                held, counts = [samples.slice(edges[-1], len(counts))], counts[edges[-1] :]
+                    yield held.pop(stop - start).batch(), self._cursor
+                counts = counts[edges[-1] :]
             if len(self._bad) > self._max_bad_lines or chunk.ends_epoch:
                 self._pass_bad_lines(np.inf)
             if chunk.ends_epoch:
-                held, counts = [], counts[:0]
+                held, counts = _Queue(), counts[:0]
                 self._cursor = replace(self._cursor, epochs=self._cursor.epochs + 1, samples=0)
                 yield None, self._cursor
                 if self._epochs is None and self._cursor.epochs > last_filled + schedule.trainers:
@@ -180,7 +204,9 @@ def _picked(blocks: list[Block], wanted: Array, used: int) -> _Chunk:
         return _Chunk()
     block = Block.joined(blocks)
     blocks.clear()
-    rows = np.minimum(np.searchsorted(block.numbers, wanted), len(block.numbers) - 1)
+    # Numbers are looked up several times faster in rising order.
+    rising, rows = np.argsort(wanted), np.empty_like(wanted)
+    rows[rising] = np.searchsorted(block.numbers, wanted[rising]).clip(max=len(block.numbers) - 1)
     found = np.flatnonzero(block.numbers[rows] == wanted)
     return _Chunk.of(block, rows[found], used + found + 1)
 

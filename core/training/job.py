@@ -38,7 +38,7 @@ class Inputs:
     # The bound on each feed of ids.
     id_limits: Mapping[str, int]
     # The padding id of each feed, where `main` does not show it.
-    paddings: Mapping[str, int] = field(default_factory=dict)
+    paddings: Mapping[str, int] | None = None
     # Where each party may bring files of its own: its feeds, and the column that lines rows up.
     party_feeds: Mapping[str, list[str]] = field(default_factory=dict)
     id_column: str | None = None

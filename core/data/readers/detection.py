@@ -94,7 +94,7 @@ def _in_parallel(opened: Callable[[Path], _File | None], paths: Sequence[Path]) 
     try:
         return [file for file in pool.map(opened, paths) if file and file.rows]
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        pool.shutdown(cancel_futures=True)
 
 
 def _text_files(

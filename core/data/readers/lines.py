@@ -81,8 +81,11 @@ def split_lines(
     ends = np.flatnonzero(data == _NEWLINE) + 1
     counts = np.diff(np.searchsorted(ends, np.cumsum(list(map(len, pieces))), "right"), prepend=0)
     numbers = firsts + np.arange(len(ends)) if isinstance(firsts, int) else spans(firsts, counts)
-    texts = strings(data, np.append(0, ends))
-    return Lines(texts, numbers).where(~as_numpy(pc.ascii_is_space(texts))), counts
+    offsets = np.append(0, ends)
+    lines = Lines(strings(data, offsets), numbers)
+    if (data[offsets[:-1]] <= _SPACE).any():
+        lines = lines.where(~as_numpy(pc.ascii_is_space(lines.texts)))
+    return lines, counts
 
 
 def _plain(piece: bytes) -> bytes:

@@ -19,7 +19,7 @@ from .lines import Lines, LongLineError, is_gzip, read_pieces, split_lines, unpa
 # The index has an entry for each piece of about this size.
 _PIECE_BYTES = 2**16
 # How many pieces are counted at once. They should fit the CPU's cache.
-_PIECES_COUNTED = 8
+_PIECES_COUNTED = 16
 
 
 class LineParser(ABC):
@@ -67,7 +67,7 @@ class TextFile(DataFile):
                     line_counts.append(counts)
                     row_counts.append(np.diff(np.searchsorted(lines.numbers, edges)))
                     self._probe(lines)
-                    last_lines += lines.texts[-2:].cast(pa.large_binary()).to_pylist()
+                    last_lines += (line.as_buffer().to_pybytes() for line in lines.texts[-2:])
                     first, last_lines, pieces = int(edges[-1]), last_lines[-2:], []
             except LongLineError as error:
                 before = sum(int(split_lines([piece], 1)[1][0]) for piece in pieces)

@@ -176,7 +176,9 @@ def whole_numbers(given: pa.Array) -> tuple[Array, Array]:
         given = _converted(given, is_float=False)
     if pa.types.is_large_string(given.type):
         return _carefully(given)
-    return as_numpy(given).astype(np.int64), np.ones(len(given), bool)
+    numbers = as_numpy(given)
+    signed = numbers.view(np.int64) if numbers.dtype == np.uint64 else numbers
+    return signed.astype(np.int64, copy=False), np.ones(len(given), bool)
 
 
 def _carefully(texts: pa.Array) -> tuple[Array, Array]:

@@ -45,7 +45,9 @@ def test_verify_passes(options, how, format, tmp_path):
 
 @cuts
 @pytest.mark.parametrize("feed", ["dense", "label"])
-def test_an_overflow_in_one_role_skips_the_step_in_all(feed, how, tmp_path):
+def test_an_overflow_in_one_role_skips_the_step_in_all(feed, how, tmp_path, monkeypatch):
+    # A huge label overflows only its own role's gradients, and would be a bad line.
+    monkeypatch.setattr("ampify.core.data.schema.labels_of", lambda program: {})
     folder = cut_folder("adam_lazy", "desc", tmp_path / "out", how, level="O1")
     data = load(DATA)
     data = saved(tmp_path / "data.npz", **data | {feed: data[feed] * 1e9})
