@@ -75,11 +75,13 @@ def padding_ids(program: Program) -> dict[str, int]:
 
 def split_padding_ids(split: Split) -> dict[str, int]:
     """A split's trainer looks up places among a batch's rows, so the plan has its padding ids."""
-    heights = {p.name: math.inf if p.hashing else p.shape[0] for p in split.plan.parameters if p.shape}
+    heights = {
+        p.name: math.inf if p.hashing else p.shape[0] for p in split.plan.parameters if p.shape
+    }
     lookups = [lookup for main in split.mains() for lookup in _lookups_in(main)]
     for number, task in enumerate(split.plan.tasks):
         computing = split.ids_program(number)
-        computed = {value.name: value for _, value in computing.fetches()} if computing else {}
+        computed = dict(computing.fetches()) if computing else {}
         for own in task.lookups:
             sources = _sources_of(computed[own.ids]) if own.ids in computed else [own.ids]
             lookups.append(_Lookup(sources, own.padding, heights.get(own.table, math.inf)))
@@ -97,7 +99,7 @@ def _lookups_in(program: Program) -> Iterator[_Lookup]:
 
 
 def _agreed_paddings(lookups: Iterable[_Lookup]) -> dict[str, int]:
-    """A feed may serve several tables. Its padding id must then be the same, and lie in them all."""
+    """The padding id of a feed that serves several tables must be one, and lie in them all."""
     by_source: dict[str, list[_Lookup]] = {}
     for lookup in lookups:
         for name in lookup.sources:

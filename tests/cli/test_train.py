@@ -51,12 +51,12 @@ def test_verify_fails_a_program_that_trains_otherwise(tmp_path):
     assert "the weights have an error of" in outcome.err
 
 
-def test_labels_that_paddle_refuses_are_bad_input(tmp_path):
+def test_labels_that_the_loss_cannot_take_are_bad_input(tmp_path):
     data = dict(np.load(SAMPLES / "cnn_train" / "data.npz"))
     np.savez(tmp_path / "data.npz", **data | {"label": data["label"] + 100})
     outcome = ampify("train", SAMPLES / "cnn_train" / "desc", "--data", tmp_path / "data.npz")
     assert outcome.code == 2
-    assert "cannot run on this data" in outcome.err
+    assert "its loss takes labels from 0 to 3" in outcome.err
 
 
 def test_a_rate_that_float32_would_lose_is_refused(tmp_path):

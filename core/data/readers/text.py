@@ -55,7 +55,10 @@ class TextFile(DataFile):
         line_counts, row_counts = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
         first, last_lines = 1, list[bytes]()
         with unpacked(self.path) as file:
-            unread, pieces = self._parser.whole_samples(read_pieces(file, _PIECE_BYTES)), list[bytes]()
+            unread, pieces = (
+                self._parser.whole_samples(read_pieces(file, _PIECE_BYTES)),
+                list[bytes](),
+            )
             try:
                 while True:
                     pieces += islice(unread, _PIECES_COUNTED)
