@@ -8,7 +8,8 @@ SUITE := $(BIN)/pytest -n 2 --dist worksteal --ignore tests/fleet --ignore tests
 .PHONY: demo test test-slow test-fleet test-fleet-3.0 test-gpu-passes test-install lint clean
 
 demo: $(VENV)/.paddle
-	$(BIN)/ampify convert sample_models/cnn/desc -o build/demo --force
+	$(BIN)/ampify convert sample_models/cnn/desc -o build/demo --force --target auto \
+		--inputs sample_models/cnn/inputs.npz
 	$(BIN)/ampify verify sample_models/cnn/desc build/demo --inputs sample_models/cnn/inputs.npz
 
 test: $(VENV)/.all
@@ -43,7 +44,7 @@ clean:
 
 $(VENV)/.paddle: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python $(PIP_INSTALL) -e '.[paddle]'
+	$(BIN)/python $(PIP_INSTALL) -e '.[paddle,onnx,openvino]'
 	touch $@
 
 $(VENV)/.all: $(VENV)/.paddle

@@ -7,6 +7,7 @@ Runtime, exported by ampify and by paddle2onnx, and in OpenVINO, with and withou
 With ONEDNN_MAX_CPU_ISA=AVX512_CORE, a CPU with bfloat16 stands in for one without.
 """
 
+import os
 import platform
 import re
 import sys
@@ -25,6 +26,7 @@ from ampify.core.formats.weights import require_weights
 from ampify.core.verification.inference.latency import time_in_turns
 
 SECONDS = 5
+FIXED_SHAPE = "OpenVINO, a fixed shape"
 BFLOAT16_TARGET = "`--target openvino`"
 
 
@@ -52,7 +54,7 @@ def by_hand(program, weights, feeds, scratch):
     model = load_openvino().Core().read_model(scratch / "any.xml")
     model.reshape({name: list(array.shape) for name, array in feeds.items()})
     load_openvino().save_model(model, scratch / "fixed.xml", compress_to_fp16=False)
-    runners["OpenVINO, a fixed shape"] = OpenVinoCpu().open(scratch / "fixed.xml", program)
+    runners[FIXED_SHAPE] = OpenVinoCpu().open(scratch / "fixed.xml", program)
     return runners
 
 
@@ -69,25 +71,16 @@ def row(name, model, feeds, scratch):
         runners["auto"] = FILE_RUNTIMES[file.suffix]().open(file, program)
     else:
         runners["auto"] = predictor.load(*loaded(file))
-    if OpenVinoCpu().has_bfloat16():
+    if OpenVinoCpu().has_bfloat16() and "ONEDNN_MAX_CPU_ISA" not in os.environ:
         convert(model, scratch / "low", target="openvino", dtype="bfloat16", inputs=inputs)
         runners[BFLOAT16_TARGET] = OpenVinoCpu().load(*loaded(scratch / "low"))
     timings = time_in_turns([(runner, [feeds]) for runner in runners.values()], SECONDS)
     ms = {title: timing.milliseconds for title, timing in zip(runners, timings, strict=True)}
     print(name, predictor.describe(), ms, file=sys.stderr)
-    best = min(hand, key=ms.get)
-    speeds = [
-        f"{ms[other] / ms['auto']:.2f}" if other in ms else "-"
-        for other in ("Paddle", best, BFLOAT16_TARGET)
-    ]
-    return [
-        name,
-        chosen["title"],
-        f"{ms['auto']:.3g} ms",
-        speeds[0],
-        f"{speeds[1]} ({best})",
-        speeds[2],
-    ]
+    best = min(hand.keys() - {FIXED_SHAPE}, key=ms.get)
+    others = ("Paddle", best, FIXED_SHAPE, BFLOAT16_TARGET)
+    speeds = [f"{ms[other] / ms['auto']:.2f}" if other in ms else "-" for other in others]
+    return [name, chosen["title"], f"{ms['auto']:.3g} ms", *speeds]
 
 
 def main(arguments):
@@ -98,7 +91,16 @@ def main(arguments):
             rows.append(row(name, Path(model), feeds, Path(scratch)))
     print(f"{cpu_name()}; the speed of auto's choice against each:")
     print_table(
-        ["Model", "Choice", "Time", "Paddle Inference", "The best by hand", BFLOAT16_TARGET], rows
+        [
+            "Model",
+            "Choice",
+            "Time",
+            "Paddle Inference",
+            "The best by hand",
+            FIXED_SHAPE,
+            BFLOAT16_TARGET,
+        ],
+        rows,
     )
 
 

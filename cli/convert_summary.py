@@ -67,6 +67,8 @@ def show_conversions(result: FolderResult[ConvertResult], model: Path) -> None:
             notes.setdefault(note, []).append(name)
     for note, names in notes.items():
         console.line(f"Note on {', '.join(names)}: {note}")
+    if result.output and first and "chosen" in first:
+        console.line("The load.py beside each model loads it as it was timed.")
     _show_output(result.output)
     if any(map(_is_unchecked, reports.values())):
         _show_check(model, result.output)

@@ -41,8 +41,9 @@ def test_ray_trains_a_split_from_text(installed):
 
 
 @pytest.mark.parametrize("target", ["openvino", "onnx"])
-def test_verify_runs_a_model_in_the_runtime_of_its_target(installed, target):
+def test_one_extra_serves_both_formats_in_its_runtime(installed, target):
     ampify = installed(target, "wheel").ampify
-    assert ampify("convert", CNN / "desc", "--target", target, "-o", "out").code == 0
-    done = ampify("verify", CNN / "desc", "out", "--inputs", CNN / "inputs.npz")
-    assert done.code == 0, done.err
+    for saved_as in ("desc", "pir"):
+        assert ampify("convert", CNN / saved_as, "--target", target, "-o", saved_as).code == 0
+        done = ampify("verify", CNN / saved_as, saved_as, "--inputs", CNN / "inputs.npz")
+        assert done.code == 0, done.err

@@ -15,7 +15,7 @@ from ...formats.programs import read_program
 from ...ir.dtypes import BF16, FP16, FP32
 from ...progress import Progress
 from ...report.schema import CandidateEntry
-from ...report.units import share
+from ...report.units import counted, share
 from ...targets.auto import CANDIDATES, HALF, ORIGINAL, Candidate
 from .agreement import OutputScorer, Scores, total
 from .candidates import Trials
@@ -28,6 +28,8 @@ from .running import SavedModel, load_original, run_on_file
 _SECONDS_EACH = 1.0
 # The models are timed on a few of the files, spread evenly, since each round runs them all.
 _MOST_TIMED_FILES = 4
+# Fewer cannot show that 99% of them stay the same.
+_ENOUGH_ANSWERS = 100
 
 
 @dataclass(frozen=True)
@@ -75,12 +77,15 @@ def choose(
     timed = dict(zip(contest.runners, timings, strict=True))
     for candidate, timing in timed.items():
         contest.entries[candidate]["latency_ms"] = timing.milliseconds
-    return Choice(
-        least_changed_of_the_fastest(timed),
-        list(contest.entries.values()),
-        contest.predictor.uses_onednn is not False,
-        list(contest.evidence.warnings()),
-    )
+    winner, warnings = _least_changed_of_the_fastest(timed), list(contest.evidence.warnings())
+    answers = contest.fewest_answers
+    if winner.precision == BF16 and answers is not None and answers < _ENOUGH_ANSWERS:
+        warnings.append(
+            f"bfloat16 was judged on only {counted(answers, 'answer')}; give more inputs, to see "
+            "whether it changes others"
+        )
+    uses_onednn = contest.predictor.uses_onednn is not False
+    return Choice(winner, list(contest.entries.values()), uses_onednn, warnings)
 
 
 def trying(candidate: Candidate) -> str:
@@ -88,7 +93,7 @@ def trying(candidate: Candidate) -> str:
     return f"trying {candidate.title}"
 
 
-def least_changed_of_the_fastest(timed: Mapping[Candidate, Timing]) -> Candidate:
+def _least_changed_of_the_fastest(timed: Mapping[Candidate, Timing]) -> Candidate:
     """The first that no other clearly beats. `timed` is in the order of how much each changes."""
     unbeaten = (
         candidate
@@ -114,6 +119,8 @@ class _Contest:
         assert isinstance(original, SavedModel)
         self._program = read_program(original.path)
         self.predictor = Predictor(threads)
+        # Of any output that decides something.
+        self.fewest_answers: int | None = None
         self.runners = {ORIGINAL: load_original(self.predictor, self._program, original.weights)}
         self.entries = {ORIGINAL: _entry(ORIGINAL)}
         self.entries[ORIGINAL].update({"bytes": _size(original), "error": 0.0, "agreement": 1.0})
@@ -147,9 +154,11 @@ class _Contest:
             return
         entry["error"], entry["agreement"] = scores.error, scores.agreement
         limits = self._goal.limits(TOLERANCES[BF16 if candidate.precision == BF16 else FP16])
-        entry["dropped"] = _shortfall(scores, limits)
+        entry["dropped"] = _shortfall(scores, limits, is_rounded=candidate.precision != FP32)
         if entry["dropped"] is None:
             self.runners[candidate] = runner
+            counts = [score.answers for score in scores.outputs if score.has_decisions]
+            self.fewest_answers = min(counts, default=None)
 
     def _load(self, candidate: Candidate, model: SavedModel) -> tuple[Runner, int]:
         """From the file that the user would be given. Returns its size too."""
@@ -186,11 +195,15 @@ def _size(model: SavedModel) -> int:
     return sum(path.stat().st_size for path in (model.path, *model.weights.paths()))
 
 
-def _shortfall(scores: Scores, limits: Limits) -> str | None:
+def _shortfall(scores: Scores, limits: Limits, is_rounded: bool) -> str | None:
     if flaws := [score.flaw for score in scores.outputs if score.flaw]:
         return f"an output {flaws[0]}"
     if scores.error > limits.tolerance:
         return f"its error of {scores.error:.3g} is above the tolerance of {limits.tolerance:g}"
-    if not limits.keeps_answers(scores):
+    # By default `verify` lets near ties and a handful of changes pass. Here nothing is let off for
+    # rounding, since float32 is always to be had.
+    decided = [score.agreement for score in scores.outputs if score.has_decisions]
+    is_short = is_rounded and min(decided, default=1) < limits.min_agreement
+    if is_short or not limits.keeps_answers(scores):
         return f"its agreement of {share(scores.agreement)} is below {share(limits.min_agreement)}"
     return None

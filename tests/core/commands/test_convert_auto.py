@@ -102,6 +102,22 @@ def test_what_misses_the_tolerance_is_dropped_and_float32_stands_in(latencies, t
     assert "intra_op_num_threads = 2" in said and "= 2" in (tmp_path / "load.py").read_text()
 
 
+def test_a_candidate_that_changes_one_of_few_answers_is_dropped(latencies, tmp_path):
+    latencies += [9, 5, 7]
+    text = """
+        x = feed([-1, 2])
+        w = weight([2, 2], [1.0, 1.0003, 0.0, 1.0])
+        h = matmul(x, w, transpose_x=False, transpose_y=False)
+        y = softmax(h)
+        fetch(y)
+    """
+    model, inputs = save_model(text, "desc", tmp_path / "model"), tmp_path / "x.npz"
+    np.savez(inputs, x=np.float32([[9, 0], [1, 1], [1, -1], [2, 1]]))
+    report = core.convert(model, tmp_path / "out", target="auto", inputs=inputs).report
+    assert "agreement of 75% is below 99%" in by_name(report)["onnxruntime-half"]["dropped"]
+    assert report["chosen"]["name"] == "onnxruntime-float32"
+
+
 def test_what_is_not_installed_is_listed_with_its_extra(latencies, tmp_path, monkeypatch):
     for module in ("onnxruntime", "openvino"):
         monkeypatch.setitem(sys.modules, module, None)
