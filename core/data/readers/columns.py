@@ -76,6 +76,8 @@ class Header:
                 return _words(_texts(pa.repeat(self._constants[place - self._width], rows)))
             own = _decoded(cells(place))
             is_text = pa.types.is_large_string(own.type)
+            if is_text and not self._has_decimal_commas and _are_plain_numbers(own):
+                return own, np.ones(rows, np.int64)
             if is_text and (self._has_decimal_commas or (buffers_of(own)[0] == _COMMA).any()):
                 own = self._with_decimal_points(own, field, faults)
             return self._values(own, place)
@@ -129,6 +131,12 @@ class Header:
             f"{self._path} holds {kind} in the column {self._names[place]}.",
             "Save it as numbers, or as lists of numbers.",
         )
+
+
+def _are_plain_numbers(cells: pa.Array) -> bool:
+    """Whether no cell is empty, or has more in it than digits, points and minus signs."""
+    data, offsets = buffers_of(cells)
+    return bool(np.diff(offsets).all() and data.min() >= ord("-") and data.max() <= ord("9"))
 
 
 def _match(cells: pa.Array, pattern: str) -> Array:
