@@ -9,7 +9,6 @@ from ..analysis.scoring import find_scorings, forward_ops, label_feeds
 from ..formats.tensors import Array
 from ..ir.dataflow import readers
 from ..ir.model import Op, Program, Value
-from ..partition.fleet.remote_ops import LOOKUP as FLEET_LOOKUP
 from ..partition.split import Split
 
 # Ops whose result holds the values of their operand `x`, all or some.
@@ -90,11 +89,10 @@ def split_padding_ids(split: Split) -> dict[str, int]:
 
 def _lookups_in(program: Program) -> Iterator[_Lookup]:
     for op in program.walk():
-        if op.kind not in ("embedding", FLEET_LOOKUP):
-            continue
-        table, padding = op.input("weight"), op.attrs.get("padding_idx", -1)
-        height = table.shape[0] if table and table.shape and table.shape[0] > 0 else math.inf
-        for ids in (*op.inputs.get("x", ()), *op.inputs.get("ids", ())):
+        ids, table = op.input("x"), op.input("weight")
+        if op.kind == "embedding" and ids and table:
+            padding = op.attrs.get("padding_idx", -1)
+            height = table.shape[0] if table.shape and table.shape[0] > 0 else math.inf
             yield _Lookup(_sources_of(ids), padding if padding >= 0 else None, height)
 
 

@@ -153,8 +153,8 @@ def _decoded(cells: pa.Array) -> pa.Array:
     if types.is_float16(kind):
         return pa.array(as_numpy(cells).astype(np.float32), mask=as_numpy(cells.is_null()))
     if types.is_decimal(kind):
-        # Zero is written as 0E-10.
-        return pc.replace_substring_regex(_texts(cells), r"^0E-\d+$", "0")
+        # Zero is written as 0E-10, or by an older pyarrow as 0.E-10.
+        return pc.replace_substring_regex(_texts(cells), r"^0\.?E-\d+$", "0")
     is_text = "string" in str(kind) or "binary" in str(kind)
     return _texts(cells) if types.is_null(kind) or (is_text and not kind.num_fields) else cells
 

@@ -56,7 +56,8 @@ def train_on_fleet(split: FleetSplit, options: TrainOptions, progress: Progress)
 def _describe(split: FleetSplit, role: NamedRole | None) -> Job:
     ranks = _ranks(split, role)
     return Job(
-        main=split.main,
+        # With its lookups as they were, so that labels and padding ids can be traced.
+        main=joined_main(split),
         inputs=Inputs(feeds=needed_feeds(split.main), id_limits={}),
         tensors=stored_tensors(split),
         trainers=[f"trainer {rank}" for rank in ranks],
