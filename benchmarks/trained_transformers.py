@@ -81,7 +81,13 @@ def plain() -> Results:
         for model in ("minilm", "distilgpt2", "flan_t5")
         for flags in ("--level O1", "--level O2 --clamp-masks")
     ]
-    return rows, {}
+    least = {"minilm": 0.95, "distilgpt2": 0.9, "flan_t5": 0.6}
+    return rows, {
+        f"Without data, {row.model} at {row.flags} passes at {least[row.model]:.0%} coverage": (
+            row.passed and row.coverage >= least[row.model]
+        )
+        for row in rows
+    }
 
 
 def flan_t5() -> Results:
