@@ -1,6 +1,6 @@
 """Sums over the rows or columns of stored weights, for the hazards that need more than a peak.
 
-A matrix is read a megabyte at a time. Each answer is kept, since a search makes many plans.
+A matrix is read some rows at a time. Each answer is kept, since a search makes many plans.
 """
 
 from collections.abc import Iterator, Mapping

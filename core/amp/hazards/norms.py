@@ -28,6 +28,9 @@ _REDUCTIONS = {
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1.0}
 # These keep a length from zero, or leave it as it is.
 _GUARDS = kinds("add cast clip fmax maximum")
+# A wider norm is over a whole image, and not over the inputs of a layer.
+_WIDEST = 2**17
+_HUGE = 1e30
 
 
 class Normalised(NamedTuple):
@@ -47,7 +50,7 @@ def norm_of(op: Op) -> Normalised | None:
         return None
     gain, shift = (next(filter(None, map(op.input, ports)), None) for ports in (_GAINS, _SHIFTS))
     width = (gain and gain.size) or (result.shape or (0,))[-1]
-    return Normalised(result, width, math.sqrt(width), gain, shift) if width > 0 else None
+    return Normalised(result, width, math.sqrt(width), gain, shift) if 0 < width <= _WIDEST else None
 
 
 class _Length(NamedTuple):
@@ -82,7 +85,7 @@ class Lengths:
             return None
         if op.kind in _REDUCTIONS and x not in self._lengths:
             power, is_mean = _REDUCTIONS[op.kind]
-            if (width := reduced_length(op)) and op.attrs.get("porder", 2) == 2:
+            if 0 < (width := reduced_length(op) or 0) <= _WIDEST and op.attrs.get("porder", 2) == 2:
                 factor = width ** (-power / 2) if is_mean else 1.0
                 self._lengths[result] = _Length(factor, power, width)
             return None
@@ -96,7 +99,7 @@ class Lengths:
                 if length.power != -1:
                     return None
                 return Normalised(result, length.width, length.factor, self._gain_in(x))
-        if following := self._after(op, x, y):
+        if (following := self._after(op, x, y)) and 1 / _HUGE < following.factor < _HUGE:
             self._lengths[result] = following
         return None
 
