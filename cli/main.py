@@ -11,7 +11,7 @@ from ampify.core.errors import AmpifyError, InputError, RunError, did_you_mean
 
 from .console import console, error, print_json
 
-_COMMANDS = ("convert", "inspect", "verify", "record", "train", "export")
+_COMMANDS = ("convert", "inspect", "verify", "record", "train", "export", "predict")
 
 
 class _InterruptedError(AmpifyError):

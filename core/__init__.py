@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .commands.export import ExportResult, export
     from .commands.folders import FolderResult
     from .commands.inspect import InspectResult, InspectRunResult, inspect
+    from .commands.predict import PredictResult, predict
     from .commands.record import RecordResult, record
     from .commands.train import TrainResult, train
     from .commands.verify import VerifyResult, verify
@@ -23,6 +24,7 @@ __all__ = [
     "InputError",
     "InspectResult",
     "InspectRunResult",
+    "PredictResult",
     "RecordResult",
     "RunError",
     "TrainResult",
@@ -30,6 +32,7 @@ __all__ = [
     "convert",
     "export",
     "inspect",
+    "predict",
     "record",
     "train",
     "verify",

@@ -7,6 +7,7 @@ import pytest
 from ampify.cli.convert import command as convert
 from ampify.cli.export import command as export
 from ampify.cli.inspect import command as inspect
+from ampify.cli.predict import command as predict
 from ampify.cli.record import command as record
 from ampify.cli.train import command as train
 from ampify.cli.verify import command as verify
@@ -41,7 +42,7 @@ def test_the_gate_fails_on_casts_coverage_and_error(bound, tmp_path):
 def test_every_flag_and_reason_is_in_the_manual():
     params = [
         param
-        for command in (convert, inspect, verify, record, train, export)
+        for command in (convert, inspect, verify, record, train, export, predict)
         for param in command.params
     ]
     flags = [param for param in params if param.param_type_name == "option"]

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
 
+from msgspec import structs
+
 from ..analysis.graph import is_training
 from ..analysis.scoring import (
     choices,
@@ -19,6 +21,7 @@ from ..analysis.scoring import (
 from ..checkpoint.saved_rows import KEYS
 from ..checkpoint.signature import StoredTensors, signature_of_split
 from ..checkpoint.trained import read_trained, served_rows
+from ..data.program_needs import padding_ids, split_padding_ids
 from ..errors import CheckError, InputError, listed
 from ..files.inputs import file_digest, read_bounded
 from ..files.locks import sole_writer
@@ -41,8 +44,9 @@ from ..partition.split_folder import read_split
 from ..partition.unsplitting import joined_main
 from ..passes.pruning import forward_pass
 from ..passes.served_tables import guard_lookups, look_up_keys
-from ..passes.serving import make_servable, restore_fp32
+from ..passes.serving import make_servable, name_fetches, restore_fp32
 from ..report.units import counted
+from ..serving.manifest import MANIFEST_NAME, Manifest, Result, manifest_of, task_results
 from ..targets.check import type_faults
 from ..training.model_files import load_model
 
@@ -88,7 +92,12 @@ class ExportOptions(Options):
         required=True,
     )
     fetch: tuple[str, ...] = option(
-        (), parsers.names_in_order, "The results.", "NAMES", shown="the prediction", repeats=True
+        (),
+        parsers.names_in_order,
+        "The results.",
+        "[NAME=]RESULT,..",
+        shown="each task's prediction",
+        repeats=True,
     )
     output: Path = option(
         Path(), parsers.path_as_given, "The model's folder.", "OUT", short="-o", required=True
@@ -115,8 +124,11 @@ def export(
         main = joined_main(split) if split else _training_program(source)
         restore_fp32(main)
         results = _named(main, names) if names else _predicted(main, source)
-        model = forward_pass(main, results)
+        model = forward_pass(main, list(results))
         make_servable(model)
+        described = _name_outputs(model, list(results.values()))
+        paddings = padding_ids(main) | (split_padding_ids(split) if split else {})
+        manifest = manifest_of(main, model, described, paddings)
         stored, plan = model.persistables(), split.plan if split else None
         trained = read_trained(paths, _served_tensors(source, split, stored), client)
         weights = {name: Streamed.of(array) for name, array in trained.arrays.items()}
@@ -130,11 +142,11 @@ def export(
                 f"the exported model would be ill-typed: {faults[0].describe(model.numbered())}."
             )
             raise CheckError(cause, "Nothing was written. Name another result with --fetch.")
-        files = _write(target, model, weights, [source, *paths])
+        files = _write(target, model, manifest, weights, [source, *paths])
     notes = trained.notes + [
-        f"{scoring.score.name} holds logits: a sigmoid or a softmax makes probabilities of them"
-        for scoring in find_scorings(main)
-        if scoring.is_logit and scoring.score in results
+        f"{result.name} holds logits: a sigmoid or a softmax makes probabilities of them"
+        for result in described
+        if result.is_logit
     ]
     notes += [
         f"{name} has rows for {counted(weights[name].shape[0] - 1, 'key')}; others read zeros"
@@ -194,27 +206,48 @@ def _served_tensors(
     )
 
 
-def _predicted(main: Program, source: Path) -> list[Value]:
-    """A model with an AUC for each of its tasks returns every one of their predictions."""
-    found = predictions(main)
-    if len(found) == 1 or (found and any(op.kind == "auc" for op in main.body.ops)):
-        return found
-    if (job := read_record(source)) and job.results:
-        return _named(main, job.results)
-    raise InputError(
-        "the program has no auc op, and no single prediction.", choices(main, "--fetch")
-    )
+def _predicted(main: Program, source: Path) -> dict[Value, Result]:
+    """Each task's prediction. Two for one label, as with an auxiliary loss, are not evident."""
+    found, tasks = predictions(main), task_results(main)
+    has_auc = any(op.kind == "auc" for op in main.body.ops)
+    labels = [scoring.label for scoring in find_scorings(main)]
+    is_evident = len(found) == 1 or (found and has_auc)
+    if not is_evident and (job := read_record(source)) and job.results:
+        chosen = _named(main, job.results)
+        return {value: tasks.get(value, result) for value, result in chosen.items()}
+    if is_evident or (found and len(set(labels)) == len(labels)):
+        return {value: tasks[value] for value in found}
+    raise InputError("the program's prediction is not evident.", choices(main, "--fetch"))
 
 
-def _named(main: Program, names: Sequence[str]) -> list[Value]:
-    results = [named_result(main, name, "--fetch") for name in names]
-    for result in results:
-        if labels := set(label_feeds(main)).intersection(needed_by(main, [result])):
-            cause = (
-                f"{result.name} is computed from {labels.pop().name}, which a served model lacks."
-            )
+def _named(main: Program, entries: Sequence[str]) -> dict[Value, Result]:
+    """Each entry is a tensor or a task, and may begin with NAME=."""
+    tasks = task_results(main)
+    by_task = {tasks[value].name: value for value in predictions(main)}
+    results: dict[Value, Result] = {}
+    for entry in entries:
+        name, _, source = (part.strip() for part in entry.rpartition("="))
+        value = by_task.get(source) or named_result(main, source, "--fetch")
+        if labels := set(label_feeds(main)).intersection(needed_by(main, [value])):
+            cause = f"{source} is computed from {labels.pop().name}, which a served model lacks."
             raise InputError(cause, choices(main, "--fetch"))
+        if value in results:
+            raise InputError(f"--fetch names {source} twice.", "Leave one of them out.")
+        assert value.producer
+        # PIR has only numbers, such as %25.
+        result = tasks.get(value, Result(f"{value.producer.kind}_{source.lstrip('%')}"))
+        if name and len(result.tasks) == 1:
+            result = structs.replace(result, tasks=(name,))
+        own = result.name if source.startswith("%") else source
+        results[value] = structs.replace(result, name=name or own)
     return results
+
+
+def _name_outputs(model: Program, results: Sequence[Result]) -> list[Result]:
+    """The results, with the names that the model now has for them."""
+    name_fetches(model, [result.name for result in results])
+    pairs = zip(results, model.fetches(), strict=True)
+    return [structs.replace(result, name=name) for result, (name, _) in pairs]
 
 
 def _described(name: str, value: Value) -> TensorReport:
@@ -222,19 +255,20 @@ def _described(name: str, value: Value) -> TensorReport:
 
 
 def _write(
-    target: Path, model: Program, weights: dict[str, Streamed], read: list[Path]
+    target: Path, model: Program, manifest: Manifest, weights: dict[str, Streamed], read: list[Path]
 ) -> list[str]:
-    files = [_STEM + conventions(model).suffix, _WEIGHTS]
+    files = [_STEM + conventions(model).suffix, _WEIGHTS, MANIFEST_NAME]
     earlier = [*_earlier_export(target, model), _RECEIPT]
     # A program in the other format would be left with weights that are not its own.
     programs = [_STEM + known.suffix for known in CONVENTIONS.values()]
-    check_replaceable(target, [*programs, _WEIGHTS], earlier, read)
+    check_replaceable(target, [*programs, *files[1:]], earlier, read)
     with staged(target, earlier) as stage:
         stage.path(files[0]).write_bytes(serialise_program(model))
         with stage.path(_WEIGHTS).open("wb") as file:
             for _, array in sorted(weights.items()):
                 file.write(header(array.dtype.name, array.shape))
                 array.write(file)
+        stage.path(MANIFEST_NAME).write_text(manifest.text(), "utf-8")
         stage.path(_RECEIPT).write_text(json.dumps(_receipt(stage.folder, files)) + "\n")
     return files
 
@@ -245,8 +279,8 @@ def _receipt(folder: Path, files: Sequence[str]) -> dict[str, str]:
 
 def _earlier_export(target: Path, model: Program) -> list[str]:
     """The files in `target` that `export` wrote, and that nobody has replaced since."""
-    names = [*(_STEM + known.suffix for known in CONVENTIONS.values()), _WEIGHTS]
-    present = [name for name in names if (target / name).is_file()]
+    stems = [_STEM + known.suffix for known in CONVENTIONS.values()]
+    present = [name for name in (*stems, _WEIGHTS, MANIFEST_NAME) if (target / name).is_file()]
     with suppress(InputError, ValueError, RecursionError):
         if (target / _RECEIPT).exists():
             written = json.loads(read_bounded(target / _RECEIPT, 2**20))
@@ -257,12 +291,13 @@ def _earlier_export(target: Path, model: Program) -> list[str]:
                 if isinstance(written, dict) and written.get(name) == digest
             ]
         # Without the receipt, which a copy may have left behind, it must be this very model.
-        programs = [read_program(target / name) for name in present if name != _WEIGHTS]
+        programs = [read_program(target / name) for name in present if name in stems]
         if programs and all(_interface(program) == _interface(model) for program in programs):
             return present
     return []
 
 
-def _interface(model: Program) -> tuple[set[str], ...]:
+def _interface(model: Program) -> tuple[object, ...]:
+    """Without the names of its results, which were others in ampify 0.1."""
     parameters = {name for name in model.persistables() if not name.endswith(KEYS)}
-    return parameters, {feed.name for feed in model.feeds()}, {name for name, _ in model.fetches()}
+    return parameters, {feed.name for feed in model.feeds()}, [v.shape for _, v in model.fetches()]

@@ -1,7 +1,5 @@
 """`train`: runs what `convert` wrote."""
 
-import glob
-import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
@@ -13,7 +11,7 @@ from typing import Any
 
 from ..checkpoint.parameter_files import is_saved_file
 from ..checkpoint.run_folder import RunFolder
-from ..data.sources import CLIENT
+from ..data.data_files import named_paths
 from ..errors import InputError
 from ..execution.child import run_in_child
 from ..execution.stopping import StopSignals
@@ -119,12 +117,6 @@ def _has_curves(folder: Path) -> bool:
 
 def _inputs(model: Path, options: TrainOptions) -> Iterator[Path]:
     yield from program_inputs(model)
-    for entry in (*options.data, *options.evaluation.eval_data, *options.state.init):
-        if os.path.lexists(entry) or glob.glob(entry):  # noqa: PTH207 - Path.glob wants a root
-            yield Path(entry)
-            continue
-        # It may name a party or a table, be a list, have a file for each client, or be a function.
-        for place in {entry, entry.partition("=")[2], *re.findall(r"^.+\.py(?=:)", entry)}:
-            yield from (Path(part.replace(CLIENT, "*")) for part in place.split(",") if part)
+    yield from named_paths([*options.data, *options.evaluation.eval_data, *options.state.init])
     if options.state.checkpoint:
         yield from RunFolder(options.state.checkpoint).own_paths()

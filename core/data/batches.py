@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from ..formats.user_functions import UserFunction
 from ..ir.model import Program, Value
 from ..options.train import ReadingOptions
+from .data_files import CLIENT
 from .feeds import Feeds
 from .generators import Generator
 from .program_needs import id_limits, needed_feeds
 from .schema import Schema
-from .sources import CLIENT, BatchSource, ClientFiles, Files
+from .sources import BatchSource, ClientFiles, Files
 
 __all__ = [
     "Batch",

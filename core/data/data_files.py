@@ -12,6 +12,8 @@ from urllib.parse import unquote
 from ..errors import InputError
 from ..files.inputs import require_file, unreadable
 
+CLIENT = "{client}"
+
 _PROBES = 16
 _PROBE_BYTES = 2**14
 # How Hadoop, Flume, Flink, browsers and copying tools name a file until it is whole.
@@ -33,6 +35,17 @@ def find_data_files(patterns: Sequence[str]) -> list[Path]:
     if not found:
         raise _no_data(patterns[0])
     return list(found.values())
+
+
+def named_paths(entries: Sequence[str]) -> Iterator[Path]:
+    """The files, folders and globs that may be read for these entries, so that none is written."""
+    for entry in entries:
+        if os.path.lexists(entry) or glob.glob(entry):  # noqa: PTH207 - Path.glob wants a root
+            yield Path(entry)
+            continue
+        # It may name a party or a table, be a list, have a file for each client, or be a function.
+        for place in {entry, entry.partition("=")[2], *re.findall(r"^.+\.py(?=:)", entry)}:
+            yield from (Path(part.replace(CLIENT, "*")) for part in place.split(",") if part)
 
 
 def unfinished_copies(patterns: Sequence[str]) -> list[Path]:

@@ -14,6 +14,11 @@ from .program_needs import Label, labels_of, normalises_batch, padding_ids
 SHOW = "show"
 
 
+def kept_key(column: str) -> str:
+    """Not the column's own name, since a feed may be kept as well."""
+    return f"kept:{column}"
+
+
 @dataclass(eq=False, slots=True)
 class OptionalFeed(Value):
     """One that no op reads, and that the data need not have."""
@@ -62,6 +67,10 @@ class Schema:
     paddings: Mapping[str, int] = field(default_factory=dict)
     # Whether batch norm takes its statistics from no more values than a batch has samples.
     normalises_batch: bool = False
+    # Feeds that the data may have, though this program lacks them: an exported model's labels.
+    unread: Sequence[str] = ()
+    # The columns that each batch also holds as they are in the data, under their `kept_key`.
+    kept: tuple[str, ...] = ()
 
     @staticmethod
     def of(

@@ -15,7 +15,7 @@ _NUMBERED = re.compile(r"(.+?)[_. \[](\d+)\]?")
 class SlotMap:
     def __init__(self, entries: Sequence[str], schema: Schema) -> None:
         self.schema = schema
-        self._known = {*schema.names, *schema.order}
+        self._known = {*schema.names, *schema.order, *schema.unread}
         # Each slot that is named, in order, with the feed that it is given to, if any.
         self.pairs: list[tuple[str, str | None]] = []
         # The feeds of `=FEED`, which a file need not have.
@@ -127,6 +127,20 @@ class SlotMap:
             if slot in by_slot:
                 found.setdefault(slot, []).append((part, place))
         return {s: [place for _, place in sorted(found[s])] for s in by_slot if s in found}
+
+    def kept_among(self, origin: object, seen: Sequence[str]) -> dict[str, str]:
+        """For each kept column, which of the slots `seen` it is. It may go by its feed's name."""
+        found = {}
+        for name in self.schema.kept:
+            aliases = [slot for slot, feed in self.pairs if feed == name]
+            aliases += [feed for slot, feed in self.pairs if feed and slot == name]
+            aliases += [slot for slot in seen if slot.lower() == name.lower()]
+            fitting = [name] if name in seen else list(set(seen).intersection(aliases))
+            if len(fitting) != 1:
+                remedy = f"{did_you_mean(name, seen)}It has {listed(seen)}."
+                raise InputError(f"{origin} has no single {name} for --keep.", remedy)
+            found[name] = fitting[0]
+        return found
 
     def nothing_for(self, origin: object, feeds: Sequence[str], seen: Sequence[str]) -> InputError:
         """For data that has the slots `seen`, of which none fills those feeds."""

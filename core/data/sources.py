@@ -9,7 +9,7 @@ from pathlib import Path
 from ..errors import InputError
 from ..options.train import ReadingOptions
 from . import migration
-from .data_files import file_keys, find_data_files, unfinished_copies
+from .data_files import CLIENT, file_keys, find_data_files, unfinished_copies
 from .epochs import Shuffle
 from .position import Cursor, Position, Reading, Tracked
 from .readers.detection import open_files
@@ -18,8 +18,6 @@ from .schedule import Batching, Schedule
 from .schema import Schema
 from .slot_map import SlotMap
 from .stream import Stream, too_many_bad_lines
-
-CLIENT = "{client}"
 
 # What a shuffle holds for each sample beside its values.
 _SHUFFLE_BYTES = 32
@@ -105,6 +103,7 @@ class Files(BatchSource):
         opened, warnings = open_files(self.paths, schema, batch_size, options)
         self.files = dict(zip(file_keys([file.path for file in opened]), opened, strict=True))
         self.rows = sum(file.rows for file in opened)
+        self.kept_types = opened[0].kept_types
         self.batching = self._batching({name for file in opened for name in file.whole_feeds})
         self.sample_bytes = _SHUFFLE_BYTES + schema.sample_bytes(
             sum(file.size for file in opened) // self.rows

@@ -56,17 +56,17 @@ def would_wrap(array: Array, dtype: np.dtype[Any]) -> bool:
     return int(array.min()) < np.iinfo(dtype).min or int(array.max()) > np.iinfo(dtype).max
 
 
-def read_arrays(path: Path) -> dict[str, Array]:
-    """Every array of an .npz, by name. Only numbers and booleans are admitted."""
-    with closing(ArrayFile(path)) as file:
+def read_arrays(path: Path, admits_text: bool = False) -> dict[str, Array]:
+    """Every array of an .npz, by name: numbers and booleans, and never pickled objects."""
+    with closing(ArrayFile(path, admits_text)) as file:
         return {name: file.read(name) for name in file.members}
 
 
 class ArrayFile:
     """An open .npz, of which single arrays can be read, or a few rows at a time."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, admits_text: bool = False) -> None:
+        self._path, self._kinds = path, "biufcSU" if admits_text else "biufc"
         with self._explaining():
             require_file(path)
             self._archive = zipfile.ZipFile(path)
@@ -112,7 +112,7 @@ class ArrayFile:
                 raise ValueError(f"it lacks {name!r}")
             with self._archive.open(member := self.members[name]) as file:
                 shape, is_fortran, dtype = _header(file)
-                if dtype.kind not in "biufc":
+                if dtype.kind not in self._kinds or not dtype.itemsize:
                     what = "pickled objects" if dtype.hasobject else f"{dtype} values"
                     cause = f"{self._path} holds {what} under {name!r}, not numbers."
                     raise InputError(cause, _RESAVE)

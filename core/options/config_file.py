@@ -4,7 +4,7 @@ import codecs
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ..errors import InputError
 from ..files.inputs import read_bounded
@@ -13,6 +13,8 @@ from .declaration import Options, known_keys
 
 CONFIG_NAME = "ampify.toml"
 SCHEMA_VERSION = 1
+
+Stored = TypeVar("Stored")
 
 _MOST_BYTES = 2**24
 _HEADER = "# Repeat this conversion with: ampify convert MODEL --config ampify.toml\n"
@@ -42,6 +44,26 @@ def recorded_options(folder: Path) -> ConvertOptions | None:
 
 def configured_target(folder: Path) -> str:
     return (recorded_options(folder) or ConvertOptions()).precision.target
+
+
+def read_struct(path: Path, kind: type[Stored], remedy: str) -> Stored:
+    """Another TOML file that ampify wrote, as the msgspec struct that it was made from."""
+    import msgspec
+
+    try:
+        return msgspec.convert(_parse(path), kind)
+    except msgspec.ValidationError as error:
+        cause = f"{path} is damaged, or of a later release: {error}."
+        raise InputError(cause, remedy) from None
+    except InputError as error:
+        raise InputError(error.cause, remedy) from None
+
+
+def struct_text(struct: object) -> str:
+    import msgspec
+    import tomli_w
+
+    return tomli_w.dumps(msgspec.to_builtins(struct))
 
 
 def _parse(path: Path) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..data.sources import CLIENT
+from ..data.data_files import CLIENT
 from ..errors import InputError
 from .config import JobConfig, JobRecord, read_job_config, read_record
 from .reading import JobReader

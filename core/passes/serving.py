@@ -1,6 +1,7 @@
 """Makes a plain fp32 inference model of a converted program's forward pass."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from ..ir.build import Builder
 from ..ir.conventions import conventions
@@ -68,6 +69,21 @@ def make_servable(program: Program) -> None:
         _add_feed_ops(program)
     else:
         _copy_for_overwriters(program)
+
+
+def name_fetches(program: Program, names: Sequence[str]) -> None:
+    """A name that another tensor has already gets a number."""
+    builder = Builder(program, scope="")
+    fetches = [op for op in program.body.ops if op.kind == "fetch"]
+    for op, name in zip(fetches, names, strict=True):
+        cell = op.inputs["x"][0].cell
+        if not conventions(program).declares_variables:
+            op.attrs["name"] = builder.cell(name).name
+        elif cell.name != name:
+            renamed = builder.cell(name)
+            for value in program.values():
+                if value.cell is cell:
+                    value.cell, value.source = renamed, None
 
 
 def _copy_for_overwriters(program: Program) -> None:

@@ -1,7 +1,7 @@
 """A reader for each format of training data. All but `npz` need pyarrow."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -77,6 +77,8 @@ class DataFile(ABC):
     last_probe: int = 0
     # The feeds for which it has one tensor for every step, such as a rate.
     whole_feeds: Collection[str] = ()
+    # The Arrow type of each kept column, in a format that has types.
+    kept_types: Mapping[str, object] = {}
 
     @abstractmethod
     def blocks(self, rows: Ranges) -> Iterator[Block]:

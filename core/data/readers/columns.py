@@ -11,11 +11,11 @@ from ...errors import InputError
 from ...formats.tensors import Array
 from ..data_files import partition_values
 from ..samples import Samples, offsets_of
-from ..schema import Field
+from ..schema import Field, kept_key
 from ..slot_map import SlotMap
 from . import Faults
 from .lines import as_numpy, buffers_of, quoted, strings
-from .values import Part, column_of, no_values
+from .values import Part, column_of, kept_column, no_values
 
 _SPACE, _COMMA = ord(" "), ord(",")
 # Lists are written as 1 2, 1|2 or [1, 2].
@@ -52,7 +52,8 @@ class Header:
             if lacking := [slot for slot in slots.merged[feed] if slot not in by_slot]:
                 raise slots.no_part(path, lacking[0])
         self._names = {place: names[place] for places in by_slot.values() for place in places}
-        self.used = sorted(place for place in self._names if place < self._width)
+        self.kept = {name: names.index(own) for name, own in slots.kept_among(path, names).items()}
+        self.used = sorted(p for p in {*self._names, *self.kept.values()} if p < self._width)
         self._has_decimal_commas = False
 
     def learn_decimal_mark(self, cells: Callable[[int], pa.Array]) -> None:
@@ -86,6 +87,12 @@ class Header:
         for field in self._fields:
             parts = [part(field, place) for place in self._places.get(field.name, [None])]
             columns[field.name] = column_of(field, parts, faults)
+        for name, place in self.kept.items():
+            is_folder = place >= self._width
+            own = (
+                pa.repeat(self._constants[place - self._width], rows) if is_folder else cells(place)
+            )
+            columns[kept_key(name)] = kept_column(own)
         return Samples(columns, {})
 
     def _with_decimal_points(self, cells: pa.Array, field: Field, faults: Faults) -> pa.Array:

@@ -10,12 +10,12 @@ import pyarrow as pa
 from ...errors import InputError, did_you_mean, listed
 from ...formats.tensors import Array
 from ..samples import Samples, offsets_of, spans
-from ..schema import Schema
+from ..schema import Schema, kept_key
 from ..slot_map import SlotMap
 from . import Faults
 from .lines import Lines, Words, as_numpy, read_cells
 from .text import LineParser
-from .values import Slots, column_of, whole_numbers
+from .values import Slots, column_of, kept_words, whole_numbers
 
 _ZERO, _NO_DIGIT = ord("0"), np.uint8(0)
 _LINES_PROBED = 20
@@ -43,6 +43,8 @@ class MultiSlotParser(LineParser):
         known = {name: place for place, name in enumerate(schema.names)}
         self._slots = Slots(self._fields, range(len(known)))
         self._places = self._slots.numbered([known.get(name) for name in self._order])
+        kept = slots.kept_among(path, self._order)
+        self._kept = {name: self._order.index(slot) for name, slot in kept.items()}
         if lacking := [name for name in slots.needed if name not in self._order]:
             hint = did_you_mean(lacking[0], set(self._order) - set(schema.names))
             raise InputError(
@@ -51,6 +53,8 @@ class MultiSlotParser(LineParser):
             )
 
     def parse(self, lines: pa.Array, faults: Faults) -> Samples:
+        if self._kept:
+            return self._parse_any(lines, faults)
         return self._parse_alike(lines, faults) or self._parse_any(lines, faults)
 
     def _parse_alike(self, lines: pa.Array, faults: Faults) -> Samples | None:
@@ -92,7 +96,11 @@ class MultiSlotParser(LineParser):
         by_field = np.zeros((len(self._fields) + 1, len(lines)), np.int64)
         for place, each in zip(self._places, counts, strict=True):
             by_field[place] += each
-        return self._slots.samples(pieces, 2 * values, places, by_field, faults)
+        samples = self._slots.samples(pieces, 2 * values, places, by_field, faults)
+        for name, slot in self._kept.items():
+            own = pieces.take(2 * spans(starts[slot], counts[slot]))
+            samples.columns[kept_key(name)] = kept_words(own, counts[slot])
+        return samples
 
     def _walk(self, words: Words, pieces: pa.Array, faults: Faults) -> tuple[Array, Array]:
         """For each slot and line, the word at which its values start, and how many they are."""
@@ -140,16 +148,18 @@ def _evident_order(path: Path, head: Lines, schema: Schema) -> Sequence[str]:
     slots = [set(counts) for counts in zip(*probed, strict=True)]
     fields = [field for field in schema.fields() if field.name not in schema.optional]
     fixed = {field.name: field.width for field in fields if not field.is_ragged}
-    if len(schema.order) == len(slots) and all(
-        fixed[name] in counts
-        for name, counts in zip(schema.order, slots, strict=True)
-        if name in fixed
-    ):
-        return schema.order
+    # The data for an exported model may have its labels, or not.
+    for declared in (schema.order, [name for name in schema.order if name not in schema.unread]):
+        pairs = zip(declared, slots, strict=False)
+        if len(declared) == len(slots) and all(fixed[n] in own for n, own in pairs if n in fixed):
+            return declared
     ragged = [field.name for field in fields if field.is_ragged]
     fitting = [[name for name in fixed if {fixed[name]} == counts] or ragged for counts in slots]
+    if len(schema.unread) == fitting.count([]) == 1:
+        fitting[fitting.index([])] = list(schema.unread)
     order = [names[0] for names in fitting if len(names) == 1]
-    if len(order) == len(slots) and sorted(order) == sorted([*fixed, *ragged]):
+    read = [name for name in order if name not in schema.unread]
+    if len(order) == len(slots) and sorted(read) == sorted([*fixed, *ragged]):
         return order
     raise InputError(
         f"{path} is MultiSlot, which does not name its slots, and their order is not evident.",

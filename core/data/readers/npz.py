@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import InputError
+from ...errors import InputError, did_you_mean, listed
 from ...formats.arrays import Lod, read_arrays, values_of
 from ...formats.tensors import Array, numpy_dtype
 from ...ir.dtypes import FP32, LOW
@@ -18,7 +18,7 @@ from ...recording.feed_arrays import LOD_SUFFIX
 from ..feeds import Feeds, checked_feeds
 from ..ranges import Ranges
 from ..samples import FeedColumn, Samples
-from ..schema import Schema
+from ..schema import Schema, kept_key
 from ..slot_map import SlotMap
 from . import BLOCK_BYTES, PROBED_ROWS, Block, DataFile, Faults
 
@@ -54,7 +54,8 @@ class NpzFile(DataFile):
     def _read(self) -> tuple[Samples, int]:
         """The file's samples, and their number."""
         schema = self._slots.schema
-        tensors = _checked_rows(str(self.path), self._renamed(read_arrays(self.path)), schema)
+        arrays = self._renamed(read_arrays(self.path, admits_text=True))
+        tensors = _checked_rows(str(self.path), arrays, schema)
         feeds = [feed for feed in schema.feeds if feed.name in tensors]
         whole = {v.name: tensors[v.name] for v in feeds if self._is_whole(tensors[v.name], v)}
         columns = {
@@ -140,7 +141,18 @@ def _checked_rows(origin: str, given: Mapping[str, Any], schema: Schema) -> Feed
         if ids.size and not 0 <= ids.min() <= ids.max() < limits[name]:
             cause = f"{origin} holds {name} from {ids.min()} to {ids.max()}"
             raise InputError(f"{cause}, for a table of {limits[name]:,} rows.", _IDS)
-    return columns
+    return columns | {kept_key(name): _kept(origin, arrays, name) for name in schema.kept}
+
+
+def _kept(origin: str, arrays: Mapping[str, Any], name: str) -> Array:
+    if name not in arrays:
+        remedy = f"{did_you_mean(name, arrays)}It has {listed(list(arrays))}."
+        raise InputError(f"{origin} has no {name} for --keep.", remedy)
+    array = np.asarray(arrays[name])
+    if not array.ndim or array.size != len(array):
+        cause = f"{origin} holds {name} with the shape {list(array.shape)}."
+        raise InputError(cause, "Give --keep arrays with one value for each sample.")
+    return array.ravel()
 
 
 def _column_of(feed: Value) -> Value:
@@ -155,6 +167,8 @@ def _array(origin: str, held: Any, feed: Value, is_label: bool) -> Array:
         array = np.asarray(held)
     except ValueError as error:
         raise InputError(f"{origin} holds no array under {feed.name}.", "Pad its rows.") from error
+    if array.dtype.kind in "SU":
+        raise InputError(f"{origin} holds text under {feed.name}.", "Save it as numbers.")
     if feed.shape and feed.shape[array.ndim :] == (1,):
         array = array[..., None]
     if array.dtype.kind in ("biu" if feed.is_float else "b"):

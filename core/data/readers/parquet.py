@@ -37,6 +37,8 @@ class ParquetFile(DataFile):
             self._names = {place: names[place] for place in self._header.used}
             if any(repeats[name] > 1 for name in self._names.values()):
                 raise InputError(f"{path} has two columns of one name.", "Rename one of them.")
+            kept = {name: at for name, at in self._header.kept.items() if at < len(names)}
+            self.kept_types = {name: file.schema_arrow.types[at] for name, at in kept.items()}
             groups = range(file.num_row_groups)
             self._row_bytes = [_VALUE_BYTES * _row_values(path, file, group) for group in groups]
             counts = np.array([file.metadata.row_group(g).num_rows for g in groups], np.int64)

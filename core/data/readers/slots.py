@@ -11,12 +11,13 @@ import pyarrow.compute as pc
 from ...errors import InputError, listed
 from ...formats.tensors import Array
 from ..data_files import partition_values
-from ..samples import Samples
+from ..samples import FeedColumn, Samples
+from ..schema import kept_key
 from ..slot_map import SlotMap
 from . import BLOCK_BYTES, Faults
 from .lines import Lines, Words, as_numpy, read_lines
 from .text import LineParser, TextFile
-from .values import Slots
+from .values import Slots, kept_column, kept_words
 
 _COLON = ord(":")
 # A slot is common if this share of some files' lines have it.
@@ -61,9 +62,12 @@ class SlotsParser(LineParser):
         self._slots = Slots(slots.schema.fields(), [fields[n] for n in slots.by_slot.values()])
         self._numbers = self._slots.numbered([*range(len(self._names)), None])
         counts = self.lines_by_slot(head)
+        folders = partition_values(path)
+        self._kept = slots.kept_among(path, list(counts | folders))
+        self._kept_folders = {slot: value for slot, value in folders.items() if slot not in counts}
         self._partitions = {
             slot: value
-            for slot, value in partition_values(path).items()
+            for slot, value in folders.items()
             if slot in slots.by_slot and slot not in counts
         }
         # The share of the file's first lines that have each slot.
@@ -92,7 +96,18 @@ class SlotsParser(LineParser):
         counts = np.bincount(cells, minlength=(count + 1) * len(lines)).reshape(count + 1, -1)
         unrelated = np.flatnonzero(counts[:count].sum(axis=0) == len(self._partitions))
         faults.add(unrelated, lambda _: "it has none of the program's slots")
-        return self._slots.samples(pairs.pieces, pairs.values(), slots, counts, faults)
+        samples = self._slots.samples(pairs.pieces, pairs.values(), slots, counts, faults)
+        for name, slot in self._kept.items():
+            samples.columns[kept_key(name)] = self._kept_column(slot, pairs, rows, len(lines))
+        return samples
+
+    def _kept_column(self, slot: str, pairs: Pairs, rows: Array, lines: int) -> FeedColumn:
+        """`rows` has the line of each word."""
+        if slot in self._kept_folders:
+            return kept_column(pa.repeat(self._kept_folders[slot], lines))
+        own = as_numpy(pc.equal(pairs.names(), slot))
+        words = pairs.pieces.take(pairs.values()[own])
+        return kept_words(words, np.bincount(rows[own], minlength=lines))
 
 
 class SlotsFile(TextFile):

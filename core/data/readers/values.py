@@ -63,6 +63,19 @@ def no_values(rows: int) -> Part:
     return pa.array([], pa.int64()), np.zeros(rows, np.int64)
 
 
+def kept_column(cells: pa.Array) -> FeedColumn:
+    """As Python's objects, since NumPy would make floats of integers among which one is missing."""
+    if pa.types.is_large_string(cells.type):
+        return FeedColumn(as_numpy(cells))
+    return FeedColumn(np.fromiter(cells.to_pylist(), object, len(cells)))
+
+
+def kept_words(words: pa.Array, counts: Array) -> FeedColumn:
+    """Each row's `counts[n]` words, with spaces between them."""
+    lists = pa.LargeListArray.from_arrays(offsets_of(counts), pc.ascii_trim_whitespace(words))
+    return kept_column(pc.binary_join(lists, pa.scalar(" ", pa.large_string())))
+
+
 def _converted(texts: pa.Array, is_float: bool) -> pa.Array:
     """The numbers, or the text if any of it needs a closer look."""
     try:

@@ -8,10 +8,9 @@ from typing import Literal
 
 from ...analysis.scoring import ScoreNames, task_names
 from ...data.batches import generator_of
-from ...data.data_files import find_data_files
+from ...data.data_files import CLIENT, find_data_files
 from ...data.position import Cursor
 from ...data.readers.detection import binary_format
-from ...data.sources import CLIENT
 from ...errors import InputError
 from ...options.train import TrainOptions
 from ...progress import Advance

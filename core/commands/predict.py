@@ -1,0 +1,171 @@
+"""`predict`: an exported model's scores for each sample of some files."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, TypedDict
+
+import numpy as np
+
+from ..data.batches import BatchSource, open_source
+from ..data.data_files import CLIENT, named_paths
+from ..data.feeds import Feeds
+from ..data.samples import FeedColumn
+from ..data.schema import Schema
+from ..data.sources import Files
+from ..errors import InputError, RunError
+from ..execution.child import run_in_child
+from ..execution.failures import blaming_data
+from ..execution.runtime import Runner
+from ..files.overwriting import Output, check_outputs
+from ..formats.folders import program_inputs
+from ..formats.tensors import Array
+from ..options import StrPath
+from ..options.predict import PredictOptions
+from ..options.train import TrainOptions
+from ..progress import Progress
+from ..report.units import counted
+from ..serving.score_files import ScoreFile, writing_scores
+from ..serving.served_model import ServedModel
+from ..training.roles.evaluator import batch_samples
+
+_BATCH_SIZE = 1024
+
+
+class PredictReport(TypedDict):
+    passed: bool
+    output: str
+    rows: int
+    columns: list[str]
+    bad_lines: int
+    runtime: str
+    emulated: bool
+    notes: list[str]
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class PredictResult:
+    """`report` is what `--json` prints."""
+
+    report: PredictReport
+    output: Path
+
+
+def predict(
+    served: StrPath,
+    data: StrPath | Sequence[StrPath],
+    output: StrPath,
+    *,
+    progress: Progress | None = None,
+    **options: Any,
+) -> PredictResult:
+    """Writes a row of scores to `output` for each sample of `data`, in their order.
+
+    `options` are the other flags of `ampify predict`.
+    """
+    settings = PredictOptions.of(data=data, output=output, **options)
+    _check_output(Path(served), settings)
+    report = run_in_child(score, Path(served), settings, progress=progress or Progress())
+    return PredictResult(report, settings.output)
+
+
+def _check_output(served: Path, options: PredictOptions) -> None:
+    def is_forced(path: Path) -> bool:
+        if not options.force:
+            remedy = "Add --force to replace it, or choose another file with -o."
+            raise InputError(f"{options.output} exists.", remedy)
+        return True
+
+    inputs = [*program_inputs(served), *named_paths(options.data)]
+    check_outputs([Output("-o", options.output, is_forced)], inputs)
+    if options.output.suffix.lower() == ".parquet" and not find_spec("pyarrow"):
+        raise RunError("writing Parquet needs pyarrow.", "Run `pip install pyarrow`.")
+
+
+def score(served: Path, options: PredictOptions, progress: Progress) -> PredictReport:
+    """The whole command, in the process that may load the runtime."""
+    model = ServedModel.read(served)
+    schema = model.schema(options.keep)
+    fixed_size = _fixed_batch_size(schema, options.batch_size)
+    data = _open_data(schema, fixed_size, options)
+    rows, kept_types = (data.rows, data.kept_types) if isinstance(data, Files) else (None, None)
+    runtime, runner = model.load(options.threads)
+    batches, results = data.batches(), model.manifest.results
+    with (
+        progress.task("Scoring", rows) as advance,
+        writing_scores(options.output, results, options.keep, kept_types) as scores,
+    ):
+        for batch in batches:
+            samples = batch_samples(batch)
+            size = max(fixed_size or 0, samples)
+            feeds = {name: batch[name] for name in schema.names}
+            scores.add(batch, _outputs(runner, feeds, samples, size), samples)
+            advance(samples, status=counted(scores.rows, "sample"))
+        bad_lines = data.bad_lines([batches.cursor])
+        if not scores.rows:
+            raise InputError("--data gave no sample.", "Check that the data is complete.")
+    return PredictReport(
+        passed=True,
+        output=str(options.output),
+        rows=scores.rows,
+        columns=scores.columns,
+        bad_lines=bad_lines,
+        runtime=runtime.describe(),
+        emulated=model.is_emulated,
+        notes=[f"the scores of {r.name} are logits" for r in results if r.is_logit],
+        warnings=[*data.warnings, *_warnings(model, scores, bad_lines)],
+    )
+
+
+def _fixed_batch_size(schema: Schema, given: int | None) -> int | None:
+    """The only one that the model takes, if it has such a one."""
+    shapes = [feed.shape for feed in schema.feeds if feed.shape and not feed.lod_level]
+    if any(shape[0] < 0 for shape in shapes):
+        return None
+    fixed = max((shape[0] for shape in shapes), default=None)
+    if fixed and given not in (None, fixed):
+        cause = f"the model takes batches of {fixed}, not {given}."
+        raise InputError(cause, "Leave --batch-size out.")
+    return fixed
+
+
+def _open_data(schema: Schema, fixed_size: int | None, options: PredictOptions) -> BatchSource:
+    if any(CLIENT in name for name in options.data):
+        raise InputError(f"{CLIENT} is for training.", "Name the files, or give a glob.")
+    # A model may see how far a batch is padded, so those batches are as in `train --eval-data`.
+    is_padded = any(-1 in (feed.shape or ())[1:] for feed in schema.feeds)
+    size = (
+        fixed_size or options.batch_size or (TrainOptions.batch_size if is_padded else _BATCH_SIZE)
+    )
+    if fixed_size:
+        # Training would leave out the last, short batch.
+        feeds = [
+            replace(feed, shape=(-1, *feed.shape[1:]))
+            if feed.shape and feed.shape[0] == fixed_size
+            else feed
+            for feed in schema.feeds
+        ]
+        schema = replace(schema, feeds=feeds)
+    return open_source(options.data, schema, size, options.reading)
+
+
+def _outputs(runner: Runner, feeds: Feeds, samples: int, size: int) -> list[Array]:
+    """A batch that is short of the model's fixed `size` is filled up with its last sample."""
+    if samples < size:
+        rows = np.minimum(np.arange(size), samples - 1)
+        columns = {name: FeedColumn.of(tensor) for name, tensor in feeds.items()}
+        feeds = feeds | {n: c.take(rows).tensor() for n, c in columns.items() if len(c) == samples}
+    with blaming_data("the model"):
+        outputs = runner.run(feeds)
+    return [output[:samples] if output.shape[:1] == (size,) else output for output in outputs]
+
+
+def _warnings(model: ServedModel, scores: ScoreFile, bad_lines: int) -> Iterator[str]:
+    if model.is_emulated:
+        yield "the model was converted for a GPU, whose low precision was emulated on the CPU"
+    if bad_lines:
+        yield f"skipped {counted(bad_lines, 'bad line')}, for which the file has no row"
+    if scores.rows_not_finite:
+        yield f"the scores of {counted(scores.rows_not_finite, 'sample')} are not finite"

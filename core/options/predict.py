@@ -1,0 +1,45 @@
+"""The options of `predict`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import InputError
+from .declaration import Options, nested, option
+from .parsers import count, flag, names_in_order, path_as_given, paths
+from .train import ReadingOptions, SampleFormatOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictOptions(Options):
+    data: tuple[str, ...] = option(
+        (),
+        paths,
+        "Files, folders, globs, or module:function.",
+        "DATA",
+        repeats=True,
+        required=True,
+    )
+    output: Path = option(
+        Path(), path_as_given, "A .csv or .parquet file.", "FILE", short="-o", required=True
+    )
+    keep: tuple[str, ...] = option(
+        (), names_in_order, "Copy these from the data, such as row ids.", "COLUMNS", repeats=True
+    )
+    force: bool = option(False, flag, "Replace the file of -o.")
+    batch_size: int | None = option(
+        None, count(1), "Rows for each run.", "N", shown="1024; 64 for padded sequences"
+    )
+    threads: int = option(1, count(1, 1024), "The runtime's threads.", "N")
+    samples: SampleFormatOptions = nested(SampleFormatOptions)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.data:
+            raise InputError("there is no --data to score.", "Give files, folders or globs.")
+        if self.output.suffix.lower() not in (".csv", ".parquet"):
+            raise InputError(f"-o cannot write {self.output}.", "Name a .csv or .parquet file.")
+        object.__setattr__(self, "keep", tuple(dict.fromkeys(self.keep)))
+
+    @property
+    def reading(self) -> ReadingOptions:
+        return ReadingOptions(**self.samples.flat())
