@@ -50,7 +50,9 @@ def norm_of(op: Op) -> Normalised | None:
         return None
     gain, shift = (next(filter(None, map(op.input, ports)), None) for ports in (_GAINS, _SHIFTS))
     width = (gain and gain.size) or (result.shape or (0,))[-1]
-    return Normalised(result, width, math.sqrt(width), gain, shift) if 0 < width <= _WIDEST else None
+    return (
+        Normalised(result, width, math.sqrt(width), gain, shift) if 0 < width <= _WIDEST else None
+    )
 
 
 class _Length(NamedTuple):
