@@ -69,7 +69,7 @@ class NormBounds:
         self._forward = forward
         self._layers: dict[Op, float] = {}
         self._large: set[Value] = set()
-        # Most models pass with every weight taken at its peak, and then no matrix is read.
+        # Most models pass with every weight taken at its peak, and then none is read again.
         if forward.may_overflow and forward.weights and _Walk(forward, is_exact=False).layers:
             walk = _Walk(forward, is_exact=True)
             self._layers, self._large = walk.layers, walk.large
@@ -252,7 +252,9 @@ class _Walk:
         if constant.cell.persistable:
             is_vector = constant.size is not None and constant.size in (constant.shape or (1,))
             if constant.name in self.weights and constant.size and is_vector:
-                return self.weights.vector(constant.name).astype(float)
+                if self.is_exact:
+                    return self.weights.vector(constant.name).astype(float)
+                return _ONE * self.forward.peaks[constant.name]
         elif maker and (x := maker.input("x")) and x.is_float:
             if maker.kind in ("assign", "cast", "reshape", "unsqueeze"):
                 return self._vector(x)
