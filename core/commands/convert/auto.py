@@ -1,6 +1,7 @@
 """`--target auto`: converts a model in each precision, has them compete, and keeps the winner."""
 
 import json
+import os
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -44,6 +45,10 @@ def settle(job: ConvertJob) -> tuple[ConvertJob, Choice | None]:
         named = Candidate.named(name)
         precision = options_for(named.precision, job.options.precision)
         return _job_with(replace(job, candidate=named), precision), None
+    threads, cores = job.options.auto.threads, os.cpu_count()
+    if cores and threads > cores:
+        cause = f"--threads {threads} cannot be timed on this machine, which runs {cores} at once."
+        raise InputError(cause, "Convert on the kind of machine that you deploy on.")
     files = checked_files(job.inputs, job.main.feeds())
     wanted = job.options.calibration
     goal = Goal(wanted.tolerance, wanted.min_agreement, metric_choices(wanted.metric))

@@ -135,7 +135,8 @@ def _choice(report: Report) -> Html:
         header = [name, *(f"#{title}" for title in figures), outcome]
         parts.append(tag("p", f"Each was timed on {counted(chosen['threads'], 'thread')}."))
         parts.append(table(header, candidate_rows(report)))
-    parts += [tag("p", "To load it, as load.py does:"), tag("pre", tag("code", chosen["code"]))]
+    lines = [joined([line, Html("\n")]) for line in chosen["code"].splitlines()]
+    parts += [tag("p", "To load it, as load.py does:"), tag("pre", tag("code", *lines))]
     return section("choice", "The choice of runtime", joined(parts))
 
 

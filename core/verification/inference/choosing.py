@@ -78,6 +78,8 @@ def choose(
     for candidate, timing in timed.items():
         contest.entries[candidate]["latency_ms"] = timing.milliseconds
     winner, warnings = _least_changed_of_the_fastest(timed), list(contest.evidence.warnings())
+    if not all(timing.is_steady for timing in timings):
+        warnings.append("the timings varied widely; convert again when the machine is less busy")
     answers = contest.fewest_answers
     if winner.precision == BF16 and answers is not None and answers < _ENOUGH_ANSWERS:
         warnings.append(

@@ -16,6 +16,8 @@ from ...report.verdict import Latency
 _LEAST_ROUNDS, _MOST_ROUNDS = 5, 60
 # A clearly faster model is at least this many times as fast, and wins this share of the rounds.
 _CLEAR_GAIN, _CLEAR_SHARE = 1.04, 0.75
+# The middle half of the rounds lies within this share of their median.
+_STEADY_SPREAD = 0.3
 # A quick model is run often enough to fill a turn of this many seconds.
 _SHORTEST_TURN = 0.005
 _COARSEST_TICK = 1e-4
@@ -33,6 +35,11 @@ class Timing:
     @property
     def milliseconds(self) -> float:
         return float(f"{statistics.median(self.rounds):.4g}")
+
+    @property
+    def is_steady(self) -> bool:
+        lower, middle, upper = statistics.quantiles(self.rounds)
+        return upper - lower <= _STEADY_SPREAD * middle
 
     def is_clearly_faster_than(self, other: "Timing") -> bool:
         gains = [theirs / ours for ours, theirs in zip(self.rounds, other.rounds, strict=True)]

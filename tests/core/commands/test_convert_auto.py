@@ -32,6 +32,7 @@ def latencies(monkeypatch):
         return [Timing([ms] * 5) for ms in (given + [9] * len(workloads))[: len(workloads)]]
 
     monkeypatch.setattr(auto, "run_in_child", called_here)
+    monkeypatch.setattr(auto.os, "cpu_count", lambda: 2)
     monkeypatch.setattr(OpenVinoCpu, "has_bfloat16", lambda _: True)
     monkeypatch.setattr(choosing, "time_in_turns", timings)
     return given
@@ -74,7 +75,7 @@ def test_the_winner_loads_and_its_config_repeats_it(
     assert [entry["latency_ms"] for entry in report.json["candidates"]] == times
     page = (first / "report.html").read_text("utf-8").partition("<script")[0]
     assert all(entry["title"] in page for entry in report.json["candidates"])
-    assert ("no faster" in page) == (runtime == "paddle") and "folder = Path" in page
+    assert ("no faster" in page) == (runtime == "paddle") and "\nfolder = Path" in page
     feeds = np.load(INPUTS)
     expected = outputs_in("cpu", model, feeds)[0]
     assert run_loader(first, runtime, feeds["image"]) == pytest.approx(expected, abs=2e-2)
@@ -171,6 +172,12 @@ def test_with_real_timings_every_candidate_has_its_figures(tmp_path):
     assert [entry["name"] for entry in timed] in (ALL, ALL[:-1])
     assert all(e["latency_ms"] > 0 and e["bytes"] > 0 and e["agreement"] == 1 for e in timed)
     assert core.verify(CNN, tmp_path, inputs=INPUTS).passed
+
+
+def test_more_threads_than_the_machine_has_are_refused():
+    flags = ["--target", "auto", "--inputs", INPUTS, "--threads", "1024", "--dry-run"]
+    outcome = ampify("convert", CNN, *flags)
+    assert outcome.code == 2 and "cannot be timed on this machine" in outcome.err
 
 
 def test_int8_says_where_to_go_instead():

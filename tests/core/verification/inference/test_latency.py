@@ -19,6 +19,10 @@ def test_a_gain_is_clear_only_if_large_and_steady(rounds, is_faster):
     assert Timing(rounds).is_clearly_faster_than(Timing([10] * 5)) == is_faster
 
 
+def test_one_hiccup_leaves_a_timing_steady():
+    assert Timing([7] * 9 + [70]).is_steady and not Timing([7, 12] * 5).is_steady
+
+
 def test_models_take_turns_on_every_feed():
     calls = []
 
