@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..errors import listed
 from ..files.inputs import unreadable
 from .folders import holds_model
 from .programs import looks_like_program
@@ -17,14 +18,15 @@ _MOST_DEPTH = 2
 _MOST_FOLDERS = 200
 _NAMES_SHOWN = 5
 
-# Carried under any name. Text beside a training program is more likely its data.
+# Files with these suffixes are carried whatever their names. Text files are not carried from
+# beside a training program, where they are more likely its data.
 _CONFIG_SUFFIXES = frozenset(
     {".yml", ".yaml", ".toml", ".ini", ".properties", ".prototxt", ".pbtxt", ".info"}
 )
 _TEXT_SUFFIXES = frozenset(
     {".txt", ".json", ".md", ".jinja", ".dic", ".model", ".spm", ".bpe", ".names", ".list", ".map"}
 )
-# Carried under any suffix but those below, and so is what a folder of such a name holds.
+# A file whose path has one of these words is carried, unless it has a foreign suffix.
 _WORDS = re.compile(
     r"vocab|token|lexicon|(sentence|s)piece|(?<!pre)dict|(?<![a-z])(labels?|merges|conf|configs?"
     r"|cfg|class(es)?|keys|chars?|charset|phones?|assets|mean|std|stats|cmvn|licen[cs]e|notice)"
@@ -72,13 +74,12 @@ def find_companions(folder: Path, own: Collection[Path], trains: bool = False) -
     except OSError as error:
         raise unreadable(Path(error.filename or folder), error) from error
     for problem, names in missed.items():
-        more = f" and {len(names) - _NAMES_SHOWN} more" if names[_NAMES_SHOWN:] else ""
-        found.warnings.append(f"not copied, as {problem}: {', '.join(names[:_NAMES_SHOWN])}{more}")
+        found.warnings.append(f"not copied, as {problem}: {listed(names, _NAMES_SHOWN)}")
     return found
 
 
 def _place(path: Path) -> Path:
-    """Where a name stands, even if it is a link."""
+    """The absolute path, without following a link in its last part."""
     return path.absolute().parent.resolve() / path.name
 
 
@@ -99,7 +100,7 @@ def _entries(top: Path, taken: set[Path]) -> Iterator[Path]:
 
 
 def _may_help(folder: Path, top: Path) -> bool:
-    """Whether a folder is no model's own, and its name or one of its files' says that it helps."""
+    """Whether to search a folder: it holds no model, and some name there suggests a companion."""
     names = [folder.relative_to(top).as_posix(), *(path.name for path in folder.iterdir())]
     return any(_WORDS.search(name.lower()) for name in names) and not holds_model(folder)
 
