@@ -88,7 +88,7 @@ def verify_inference(trial: Trial, goal: Goal) -> Verdict:
     verdict = gates | {
         "error": found.scores.error,
         "agreement": found.scores.agreement,
-        "failures": _failures(outputs, found, limits, len(files)),
+        "failures": _failures(outputs, found, limits, len(files), is_foreign=is_alone),
         "warnings": warnings + found.warnings,
         "emulated": runtime is None and is_emulated(trial.device, new),
         "runtime": found.runtime,
@@ -212,7 +212,7 @@ def _interface_warnings(old: Program, new: Program) -> list[str]:
 
 
 def _failures(
-    outputs: list[OutputEntry], found: Comparison, limits: Limits, files: int
+    outputs: list[OutputEntry], found: Comparison, limits: Limits, files: int, is_foreign: bool
 ) -> list[str]:
     where = f"on {found.file}, " if files > 1 else ""
     failures = [where + found.culprit["text"]] if found.culprit else []
@@ -224,10 +224,10 @@ def _failures(
             failures.append(f"{subject} {fault}")
         if limits.changes_too_many(score):
             flags = "--inputs" if limits.is_default else "--inputs --min-agreement"
+            remedy = "" if is_foreign else f". `convert {flags}` keeps in float32 what changes them"
             failures.append(
                 f"{subject} has an agreement of {share(score.agreement)} by {output['metric']}, "
-                f"below {share(limits.min_agreement)}: {_changes(score, limits)}. "
-                f"`convert {flags}` keeps in float32 what changes them"
+                f"below {share(limits.min_agreement)}: {_changes(score, limits)}{remedy}"
             )
     return failures
 

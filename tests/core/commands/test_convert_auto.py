@@ -59,7 +59,7 @@ def run_loader(folder, runtime, image):
     [
         ("desc", [9, 8.9, 8.8, 8.9, 8.8], "paddle-float32", "inference.pdmodel"),
         ("pir", [9, 9, 5, 4.9, 4.9], "onnxruntime-half", "model.onnx"),
-        ("desc", [9, 9, 5, 4, 4], "openvino-half", "model.xml"),
+        pytest.param("desc", [9, 9, 5, 4, 4], "openvino-half", "model.xml", marks=pytest.mark.slow),
         ("pir", [9, 9, 5, 4, 3], "openvino-bfloat16", "model.xml"),
     ],
 )
