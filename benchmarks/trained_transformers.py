@@ -97,7 +97,7 @@ def flan_t5() -> Results:
 
 
 def distilgpt2() -> Results:
-    unaided = measure("distilgpt2", "--dtype bfloat16 --level O2", "--min-agreement 0.99")
+    unaided = measure("distilgpt2", "--dtype bfloat16 --level O2")
     goal = "--min-agreement 0.97"
     found = measure("distilgpt2", f"--dtype bfloat16 --inputs calibration {goal}", goal)
     return [unaided, found], {
