@@ -78,7 +78,7 @@ def command(folder: Path, more_data: tuple[str, ...], **flags: Any) -> None:
         print_json(result.report)
     # Of a fleet job's roles, a process may play just one.
     role = result.details.get("role") or ""
-    trained = f"Trained {counted(len(result.losses), 'step')} in {result.seconds:.3g} s"
+    trained = f"Trained {counted(result.steps, 'step')} in {result.seconds:.3g} s"
     console.line(f"Served as {role}" if role.startswith("server") else trained, bold=True)
     console.fields(_rows(result))
     if result.emulated:
@@ -112,6 +112,10 @@ def _rows(result: core.TrainResult) -> list[tuple[str, str]]:
     if (best := result.details.get("best_step")) is not None:
         why = ", and stopped for want of gain" if result.details["stopped_early"] else ""
         rows.append(("best step", f"{best:,}: it ended on those weights{why}"))
+    if (matched := result.details.get("matched_rows")) is not None:
+        rows.append(("matched rows", f"{matched:,}"))
+    if (leak := result.details.get("label_leak_auc")) is not None:
+        rows.append(("label leak AUC", f"{leak:.3f} (0.5 is none)"))
     tables = result.details.get("tables", {})
     rows += labelled("hash tables", [_table(*item) for item in tables.items()][:8], len(tables))
     if result.loss_scale is not None:

@@ -43,6 +43,17 @@ class SavingRoles(Protocol):
         """Of a federation: whose private parameters `parameters` has given."""
 
 
+class CheckpointPeers(Protocol):
+    """The other commands of a job, each of which keeps its own part of every checkpoint."""
+
+    # The same for all of them, and new in each run.
+    session: str
+
+    def latest_in_common(self, records: Sequence[StepRecord]) -> StepRecord: ...
+
+    def wait_until_all_have_saved(self, step: int) -> None: ...
+
+
 class Reached(NamedTuple):
     """How far a run has come."""
 
@@ -61,7 +72,9 @@ class JobState:
         data: BatchSource,
         trainers: int,
         growth_seed: int | None,
+        peers: CheckpointPeers | None = None,
     ) -> None:
+        self._peers = peers
         self._tensors, self._options, self._trainers = tensors, options, trainers
         self._run = RunFolder(options.checkpoint) if options.checkpoint else None
         # The checkpoint that this run wrote last, or else the one that it went on from.
@@ -78,6 +91,10 @@ class JobState:
         run, options = self._run, self._options
         if run is None:
             return None
+        if self._peers and options.resumes:
+            step, records = options.resume_from, run.records()
+            offered = [r for r in records if (r.is_current if step is None else r.step == step)]
+            return self._peers.latest_in_common(offered)
         if options.resume_from is not None:
             return run.at(options.resume_from)
         latest = run.latest()
@@ -157,6 +174,9 @@ class JobState:
             awaits_gate = last.awaits_gate if last.is_current else record.awaits_gate
             record = structs.replace(record, awaits_gate=awaits_gate, run=last.run or record.run)
         self._last = run.write(record, roles.save, self._tensors.constants)
+        if self._peers:
+            # Until then, the earlier checkpoint is the last that all of them have.
+            self._peers.wait_until_all_have_saved(reached.step)
         if last:
             is_replaced = self._has_written or (is_rewritten and self._resumed_whole)
             self._follow(run, last, is_replaced)
@@ -176,6 +196,7 @@ class JobState:
             model=self._tensors.signature.parameters,
             links=self._chain.links(),
             run=reached.summary,
+            session=self._peers.session if self._peers else "",
         )
 
     def _follow(self, run: RunFolder, earlier: StepRecord, is_replaced: bool) -> None:

@@ -65,6 +65,8 @@ class StepRecord(Struct, frozen=True, omit_defaults=True):
     # For each hash table: what the next delta follows.
     links: dict[str, Link] = {}
     run: RunSummary | None = None
+    # Where each party has a checkpoint of its own: what those that belong together share.
+    session: str = ""
 
     @property
     def is_current(self) -> bool:

@@ -38,6 +38,7 @@ from ..options import StrPath, parsers
 from ..options.declaration import Options, option
 from ..paddlerec.config import read_record
 from ..partition.federated.federated_plan import FederatedPlan
+from ..partition.parties.party_split import PartyPlan, PartySplit
 from ..partition.plan import Placement
 from ..partition.split import Split
 from ..partition.split_folder import read_split
@@ -123,7 +124,9 @@ def export(
         split = read_split(source) if is_split(source) else None
         main = joined_main(split) if split else _training_program(source)
         restore_fp32(main)
-        results = _named(main, names) if names else _predicted(main, source)
+        sent = split.activations(main) if isinstance(split, PartySplit) else {}
+        results = {value: Result(name) for name, value in sent.items()}
+        results = _named(main, names) if names else results or _predicted(main, source)
         model = forward_pass(main, list(results))
         make_servable(model)
         described = _name_outputs(model, list(results.values()))
@@ -159,6 +162,10 @@ def export(
             f"as {paths[-1]} has them" if trained.client is None else f"of client {trained.client}"
         )
         notes.append(f"the model has the private {listed(own)} {whose}")
+    if isinstance(plan, PartyPlan):
+        crossing = listed([c.name for c in plan.cut.crossings if not c.is_gradient])
+        how = "gives" if sent else "is also fed the other parties'"
+        notes.append(f"this is the part of {plan.party.name} alone, which {how} {crossing}")
     if split and split.plan.tasks[1:]:
         notes.append(f"this is the first of the split's {len(split.plan.tasks)} main programs")
     random = (op for op in model.walk() if has_trait(op, "random") and "is_test" not in op.attrs)

@@ -33,7 +33,7 @@ class Stopped(KeyboardInterrupt):
     """SIGTERM or Ctrl-C ended the job. Its `result` says where, and what has been kept."""
 
     def __init__(self, signal: Signals, result: TrainResult | None, root: Path | None) -> None:
-        step = result.first_step + len(result.losses) if result else None
+        step = result.last_step if result else None
         where = "" if step is None else f" after step {step:,}"
         if root is None:
             kept = "There is no checkpoint to go on from: --checkpoint keeps one."
@@ -117,6 +117,7 @@ def _has_curves(folder: Path) -> bool:
 
 def _inputs(model: Path, options: TrainOptions) -> Iterator[Path]:
     yield from program_inputs(model)
+    yield from options.connection.files
     yield from named_paths([*options.data, *options.evaluation.eval_data, *options.state.init])
     if options.state.checkpoint:
         yield from RunFolder(options.state.checkpoint).own_paths()

@@ -165,7 +165,7 @@ class PartyData(BatchSource):
             else:
                 data.sources[party] = source.resumed(position.parts.get(party, Position()))
         for (first, a), (second, b) in pairwise(data._files.items()):
-            if _epochs_ahead(a) != _epochs_ahead(b):
+            if epochs_ahead(a) != epochs_ahead(b):
                 raise InputError(
                     f"the checkpoint has used other rows of {first}'s files than of {second}'s.",
                     "Give every party the files of the same days.",
@@ -181,7 +181,7 @@ def _are_the_same(places: Sequence[Sequence[str]]) -> bool:
     return len({tuple(path.resolve() for path in find_data_files(own)) for own in places}) == 1
 
 
-def _epochs_ahead(files: Files) -> list[tuple[int, list[int]]]:
+def epochs_ahead(files: Files) -> list[tuple[int, list[int]]]:
     """The number and the samples of each epoch, up to the first of those that are all alike."""
     schedule = files.schedule(1)
     epochs = map(schedule.epoch, range(len(schedule.uneven) + 1))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Generic, Literal
 
 from ..errors import InputError
+from .connection import ConnectionOptions
 from .convert import ConvertOptions, FederationOptions, SplitOptions, UpdateOptions
 from .declaration import AnyOptions, flag_name
 from .train import ClientOptions, FleetOptions, HashTableOptions, RayOptions, TrainOptions
@@ -24,6 +25,11 @@ InputKind = Literal[
     "ray",
     "fleet",
     "no parties",
+    "all parties",
+    # The folder of a side that runs its own command, and any other.
+    "tls",
+    "no tls",
+    "no label",
     "no federation",
     "no hash tables",
 ]
@@ -421,19 +427,54 @@ TRAIN: list[Conflict[TrainOptions]] = [
         on="no parties",
     ),
     Conflict(
+        ["label_privacy"],
+        "{flag} hides labels from other parties, and {input} has none.",
+        on="no parties",
+    ),
+    Conflict(
+        ["address"],
+        "{input} holds every party's program, and one Ray cluster would let each party run code on "
+        "the others' machines.",
+        "Leave --address out for a trial on this machine. Between organisations, each party runs "
+        "`ampify train` on its own party-NAME folder, with --listen and --peer.",
+        on="all parties",
+    ),
+    Conflict(
+        [*ConnectionOptions.declarations()],
+        "{flag} is for one party's own folder, and {input} is none.",
+        "Give a party-NAME folder of what `convert --party` wrote, or leave the option out.",
+        on="no tls",
+    ),
+    Conflict(
+        [*RayOptions.declarations(), *FleetOptions.declarations()],
+        "{flag} does not apply to {input}, which runs in one process and talks to its peers.",
+        on="tls",
+    ),
+    Conflict(
+        ["patience"],
+        "{flag} would tell the other parties when the held-out score has improved.",
+        "Watch --eval-every, and give all parties the --steps at which to stop.",
+        on="tls",
+    ),
+    Conflict(
+        ["score", "label", "group", "min_auc"],
+        "{flag} is for the party with the label, since no other sees a score.",
+        on="no label",
+    ),
+    Conflict(
         [*ClientOptions.declarations()],
         "{flag} is for a federated split, and {input} holds none.",
         "Leave the option out, or convert with --mode federated.",
         on="no federation",
     ),
     Conflict(
-        [*RayOptions.declarations(), *FleetOptions.declarations()],
+        [*RayOptions.declarations(), *FleetOptions.declarations(), "timeout"],
         "{flag} is for a split, and {input} holds none.",
         "Leave the option out, or convert with --servers.",
         on="no split",
     ),
     Conflict(
-        [*FleetOptions.declarations()],
+        [*FleetOptions.declarations(), "timeout"],
         "{flag} is for fleet, and {input} is split for Ray.",
         on="ray",
     ),

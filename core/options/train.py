@@ -7,6 +7,7 @@ from typing import Any
 
 from ..errors import InputError
 from . import DEVICES
+from .connection import ConnectionOptions, label_privacy
 from .declaration import Options, nested, option
 from .parsers import Choice, count, flag, names_in_order, number, path, paths, text, texts
 
@@ -177,7 +178,6 @@ class FleetOptions(Options):
     heading = "Where it runs"
 
     launch_barrier: bool = option(True, flag, "Fleet's roles wait at start.", negatable=True)
-    timeout: int = option(60, count(1), "How long fleet's roles wait.", "SECONDS")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,7 +193,7 @@ class TrainOptions(Options):
         repeats=True,
     )
     reading: ReadingOptions = nested(ReadingOptions)
-    id_column: str | None = option(None, text, "Must agree between parties, row by row.", "NAME")
+    id_column: str | None = option(None, text, "The ids by which parties match their rows.", "NAME")
     batch_size: int = option(64, count(1), "Rows for each trainer and step.", "N")
     # Counted from the start of training, also on resuming.
     steps: int | None = option(None, count(0), "The step to stop at.", "N", shown="the data's end")
@@ -206,6 +206,18 @@ class TrainOptions(Options):
     )
     ray: RayOptions = nested(RayOptions)
     fleet: FleetOptions = nested(FleetOptions)
+    timeout: int = option(
+        60, count(1), "How long to wait for a peer or a role.", "SECONDS", heading="Where it runs"
+    )
+    connection: ConnectionOptions = nested(ConnectionOptions)
+    label_privacy: float | None = option(
+        None,
+        label_privacy,
+        "Noise that hides the labels: off, or a strength.",
+        "F",
+        heading=ConnectionOptions.heading,
+        shown="1; off in a trial",
+    )
 
     @property
     def seed(self) -> int:

@@ -13,6 +13,7 @@ from .federated.planner import split_federated
 from .fleet.fleet_plan import FleetPlan
 from .fleet.fleet_split import FleetSplit
 from .fleet.planner import split_for_fleet
+from .parties.party_split import PartyPlan, PartySplit
 from .parties.planner import split_between_parties
 from .pipeline.planner import split_into_stages
 from .plan import SplitPlan
@@ -34,6 +35,8 @@ class SplitMode(NamedTuple):
 # The first row that fits is taken.
 _MODES = (
     SplitMode(lambda o: o.cut.party, split_between_parties, "ray", "cut", CutPlan, CutSplit),
+    # One party's own folder, which the planner above writes within its own.
+    SplitMode(lambda o: False, split_between_parties, "tls", "party", PartyPlan, PartySplit),
     SplitMode(lambda o: o.cut.heter, split_into_stages, "ray", "cut", CutPlan, CutSplit),
     SplitMode(
         lambda o: o.mode == "federated",

@@ -140,7 +140,7 @@ class SplitPlan(Struct, frozen=True, kw_only=True):
     """Trainers and servers. The plans of the other modes add to it."""
 
     schema_version: Literal[1] = 1
-    runtime: Literal["ray", "fleet"] = "ray"
+    runtime: Literal["ray", "fleet", "tls"] = "ray"
     format: Format
     mode: Mode
     servers: int

@@ -66,14 +66,16 @@ class Driver:
         if not tensors.hash_tables:
             check_combinations(TRAIN, options, kinds=["no hash tables"])
         self._tables = Upkeep(tensors.hash_tables, options.tables)
-        self._state = JobState(tensors, options.state, data, len(job.trainers), options.growth_seed)
+        self._state = JobState(
+            tensors, options.state, data, len(job.trainers), options.growth_seed, job.peers
+        )
         self._data_warnings = data.warnings if options.data else []
         self._data_notes = data.notes
         self._start = self._first_start = start = self._state.start()
         self._last = options.steps
         _check_steps(options.steps, start)
         self._tables.check(start.rows)
-        self._history = History(start.step, len(job.trainers), job.lockstep)
+        self._history = History(start.step, len(job.trainers), job.lockstep, job.has_loss)
         rounds = job.round_steps or 1
         self._period = math.ceil(options.state.checkpoint_every / rounds) * rounds
         self._seconds, self._bad_lines = 0.0, 0
@@ -230,8 +232,10 @@ class Driver:
         if not self._eval_data:
             return
         with self._progress.task("Evaluating") as advance:
-            found = self._evaluate(strategy, step, advance, is_changed=self._tables.ages)
-        if not found:
+            # Another party may have evicted keys, too.
+            is_changed = self._tables.ages or self._job.peers is not None
+            found = self._evaluate(strategy, step, advance, is_changed)
+        if not (found and self._job.has_loss):
             return
         auc = found["auc"]
         passed = least is None or (auc is not None and auc >= least)
@@ -337,13 +341,14 @@ class Driver:
             *(evaluated.notes() if evaluated else ()),
         ]
         return TrainResult(
-            losses=losses,
+            losses=losses if job.has_loss else [],
+            steps=len(losses),
             first_step=history.first,
             stopped=stop_request.is_made,
             skipped_steps=len(history.skipped),
             bad_lines=self._bad_lines,
-            eval=evaluated.latest if evaluated else None,
-            evals=evaluated.results if evaluated else [],
+            eval=evaluated.latest if evaluated and job.has_loss else None,
+            evals=evaluated.results if evaluated and job.has_loss else [],
             samples=self._monitor.samples,
             emulated=job.emulated,
             seconds=self._seconds,

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from ..analysis.scoring import ScoreNames
+from ..checkpoint.job_state import CheckpointPeers
 from ..checkpoint.loading import Checkpoint
 from ..checkpoint.signature import StoredTensors, signature_of_split
 from ..data.batches import BatchSource, id_limits, open_source
@@ -60,6 +61,10 @@ class Job:
     lockstep: bool = True
     # Where trainers work in rounds: their length. Checkpoints fall between them.
     round_steps: int | None = None
+    # A party without the label never learns the loss, and its steps report NaN.
+    has_loss: bool = True
+    # Where other commands keep the other parts of each checkpoint.
+    peers: CheckpointPeers | None = None
     emulated: bool = False
     seeding: type[Seeds] = Seeds
 

@@ -13,12 +13,13 @@ from ..options.train import TrainOptions
 from ..partition.cut.cut_split import CutSplit
 from ..partition.federated.federated_split import FederatedSplit
 from ..partition.fleet.fleet_split import FleetSplit
+from ..partition.parties.party_split import PartySplit
 from ..partition.split import Split
 from ..partition.split_folder import read_split
 from ..passes.lazy_adam import avoid_sparse_adam
 from ..progress import Progress
 from .driver import Driver
-from .hosts.host import Host
+from .hosts.host import Host, needing_parties_extra
 from .hosts.ray_actors import RayHost
 from .hosts.ray_connection import connected
 from .hosts.ray_resources import demands_of
@@ -55,6 +56,11 @@ def launch(
         from .fleet.fleet_strategy import train_on_fleet
 
         return train_on_fleet(split, options, progress)
+    if isinstance(split, PartySplit):
+        with needing_parties_extra():
+            from .parties.party_job import train_party
+
+        return train_party(split, options, progress)
     if host:
         return _on_host(split, host, options, progress).run()
     demands = demands_of(split.plan, options.device, options.ray.resources)
@@ -98,7 +104,8 @@ def _strategy_for(split: Split, host: Host, options: TrainOptions) -> tuple[Job,
     """The one place that knows every mode."""
     if isinstance(split, CutSplit):
         job = describe_pipeline(split, options.device, options.id_column)
-        return job, partial(PipelineStrategy, Deployment(job, split, host))
+        noise = options.label_privacy or 0.0
+        return job, partial(PipelineStrategy, Deployment(job, split, host), label_privacy=noise)
     if isinstance(split, FederatedSplit):
         job = describe_federation(split, options.device)
         size = options.clients.clients_per_round or split.plan.federation.clients_per_round
@@ -116,6 +123,12 @@ def _kinds_of(split: Split | None) -> list[InputKind]:
     kinds: list[InputKind] = [split.plan.runtime if split else "no split"]
     if not (isinstance(split, CutSplit) and split.plan.has_parties):
         kinds.append("no parties")
+    elif not isinstance(split, PartySplit):
+        kinds.append("all parties")
+    elif not split.plan.part.has_loss:
+        kinds.append("no label")
+    if "tls" not in kinds:
+        kinds.append("no tls")
     if not isinstance(split, FederatedSplit):
         kinds.append("no federation")
     return kinds

@@ -70,6 +70,13 @@ class Details(TypedDict, total=False):
     traffic: MeanTraffic
     # What stages or parties sent each other, as the mean for one batch.
     crossing_bytes: int
+    # Of a party's own command: its name, and the rows that all parties have.
+    party: str
+    matched_rows: int
+    matched_eval_rows: int
+    # Of the label's owner: its noise, and how well what it sent tells its labels (0.5: not).
+    label_privacy: float
+    label_leak_auc: float | None
     tables: dict[str, TableCounts]
     # The share of the rows that steps needed which did not have to travel. None without a cache.
     cache_hit_rate: float | None
@@ -101,8 +108,9 @@ class TrainReport(Details):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainResult:
-    # One for each step of this run, averaged over the trainers.
+    # One for each step of this run, averaged over the trainers. A party without the label has none.
     losses: list[float]
+    steps: int = 0
     # The step at which this run began: 0 unless it resumed.
     first_step: int = 0
     # Whether SIGTERM or Ctrl-C ended it.
@@ -131,8 +139,12 @@ class TrainResult:
         return not self.failures
 
     @property
+    def last_step(self) -> int:
+        return self.first_step + self.steps
+
+    @property
     def report(self) -> TrainReport:
         """What `--json` prints."""
         own = {name: held for name, held in vars(self).items() if name != "details"}
-        head = {"passed": self.passed, "steps": len(self.losses)}
+        head = {"passed": self.passed}
         return cast(TrainReport, {**head, **own, **self.details})

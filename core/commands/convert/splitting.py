@@ -7,6 +7,7 @@ import msgspec
 from ...formats.folders import CLUSTER_NAME
 from ...formats.weights.pdparams import checkpoint_files
 from ...partition.modes import split_programs
+from ...partition.parties.party_split import party_plans
 from ...report.document import json_text
 from ...report.split import split_section
 from ...report.training import objectives_section
@@ -26,6 +27,8 @@ def convert_split(job: ConvertJob) -> Rewrite:
         rewrite.origins |= {plan.file(role, "main", n): path for n, path in enumerate(job.mains)}
         rewrite.origins[plan.file(role, "startup")] = job.startup[0]
     texts = {CLUSTER_NAME: json_text(msgspec.to_builtins(plan))} | split.configs()
+    for own in party_plans(split):
+        texts[f"{own.party.name}/{CLUSTER_NAME}"] = json_text(msgspec.to_builtins(own))
     rewrite.files = {name: text.encode() for name, text in texts.items()}
     rewrite.sections["objectives"] = objectives
     rewrite.sections["split"] = split_section(split, estimate, whole)

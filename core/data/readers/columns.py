@@ -77,6 +77,8 @@ class Header:
                 return _words(_texts(pa.repeat(self._constants[place - self._width], rows)))
             own = _decoded(cells(place))
             is_text = pa.types.is_large_string(own.type)
+            if is_text and field.is_key:
+                return _whole_cells(own)
             if is_text and not self._has_decimal_commas and _are_plain_numbers(own):
                 return own, np.ones(rows, np.int64)
             if is_text and (self._has_decimal_commas or (buffers_of(own)[0] == _COMMA).any()):
@@ -173,6 +175,13 @@ def _texts(cells: pa.Array) -> pa.Array:
         given = (cell or b"" for cell in cells.to_pylist())
         texts = (c.decode(errors="backslashreplace") if isinstance(c, bytes) else c for c in given)
         return pa.array(texts, pa.large_string())
+
+
+def _whole_cells(cells: pa.Array) -> Part:
+    """An id is all that its cell holds, spaces and commas included."""
+    cells = pc.utf8_trim_whitespace(cells)
+    is_filled = pc.not_equal(cells, "")
+    return cells.filter(is_filled), as_numpy(is_filled).astype(np.int64)
 
 
 def _words(cells: pa.Array) -> Part:

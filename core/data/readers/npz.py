@@ -133,6 +133,12 @@ def _checked_rows(origin: str, given: Mapping[str, Any], schema: Schema) -> Feed
     arrays = {str(key): held for key, held in given.items()}
     lacking = schema.optional.keys() - arrays.keys()
     wanted = {feed.name: _column_of(feed) for feed in schema.feeds if feed.name not in lacking}
+    kept = {kept_key(name): _kept(origin, arrays, name) for name in schema.kept}
+    for name in arrays.keys() & schema.keys:
+        if (ids := np.asarray(arrays[name])).dtype.kind in "SU":
+            from .values import keys_of  # needs pyarrow
+
+            arrays[name] = keys_of(ids)
     for name in wanted.keys() & arrays.keys():
         arrays[name] = _array(origin, arrays[name], wanted[name], name in schema.labels)
     columns, limits = checked_feeds(origin, arrays, list(wanted.values())), schema.limits
@@ -141,7 +147,7 @@ def _checked_rows(origin: str, given: Mapping[str, Any], schema: Schema) -> Feed
         if ids.size and not 0 <= ids.min() <= ids.max() < limits[name]:
             cause = f"{origin} holds {name} from {ids.min()} to {ids.max()}"
             raise InputError(f"{cause}, for a table of {limits[name]:,} rows.", _IDS)
-    return columns | {kept_key(name): _kept(origin, arrays, name) for name in schema.kept}
+    return columns | kept
 
 
 def _kept(origin: str, arrays: Mapping[str, Any], name: str) -> Array:

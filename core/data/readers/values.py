@@ -146,7 +146,7 @@ def _checked(field: Field, given: pa.Array, counts: Array, faults: Faults) -> Ar
         refuse(np.isfinite(values), "which is no finite number")
     else:
         values, valid = whole_numbers(given)
-        if field.is_key and not valid.all():
+        if field.is_key and not valid.all() and pa.types.is_large_string(given.type):
             values[~valid] = [_word_key(w) for w in given.filter(pa.array(~valid)).to_pylist()]
         else:
             refuse(valid, "which is no whole number of 64 bits")
@@ -157,6 +157,15 @@ def _checked(field: Field, given: pa.Array, counts: Array, faults: Faults) -> Ar
     if dtype != values.dtype:
         refuse(values.astype(dtype) == values, f"which {dtype} cannot hold")
     return values.astype(dtype, copy=False)
+
+
+def keys_of(texts: Array) -> Array:
+    """The keys that those ids would have in a file of text."""
+    words = np.char.decode(texts, errors="backslashreplace") if texts.dtype.kind == "S" else texts
+    given = pc.utf8_trim_whitespace(pa.array(words.ravel().tolist(), pa.large_string()))
+    values, valid = whole_numbers(given)
+    values[~valid] = [_word_key(word) for word in given.filter(pa.array(~valid)).to_pylist()]
+    return values.reshape(texts.shape)
 
 
 def _word_key(word: object) -> int:

@@ -51,7 +51,7 @@ def split_between_parties(
     split = cut_trainer(training, uncut.split, request)
     _hide_foreign_names(split)
     training.notes.append(
-        "nothing is encrypted, and the activations and gradients that cross can leak data"
+        "give each party its own folder alone; the one with the label sees the others' activations"
     )
     if split.plan.tasks[0].norms:
         training.notes.append(

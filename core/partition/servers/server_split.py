@@ -46,7 +46,7 @@ class ServerSplit(Split):
         for number, task in enumerate(plan.tasks):
             yield from _trainer_problems(self, number, task)
         for server in range(plan.servers):
-            yield from _server_problems(self, server, self.received(server))
+            yield from server_problems(self, server, self.received(server))
         if plan.cache:
             yield from _cache_problems(self, plan.cache.tables)
         file = (
@@ -115,7 +115,7 @@ def _lookup_key(op: Op) -> tuple[str, str, int | None] | None:
     return (table.name, fed.name, padding_row(op)) if fed else None
 
 
-def _server_problems(split: Split, server: int, received: list[set[str]]) -> Iterator[str]:
+def server_problems(split: Split, server: int, received: list[set[str]]) -> Iterator[str]:
     plan = split.plan
     startup_file = plan.server_file(server, "startup")
     made = split.programs[startup_file].persistables()

@@ -190,9 +190,9 @@ def _serve_alone(split: FleetSplit, options: TrainOptions, role: NamedRole) -> N
             group.poll()
             if network.has_clients(endpoints[role.index]):
                 expects_trainers, since = True, time.monotonic()
-            elif expects_trainers and time.monotonic() - since > options.fleet.timeout:
+            elif expects_trainers and time.monotonic() - since > options.timeout:
                 raise RunError(
-                    f"server {role.index} has had no trainer for {options.fleet.timeout:g} s.",
+                    f"server {role.index} has had no trainer for {options.timeout:g} s.",
                     "Check that the trainers are running, or allow them longer with --timeout.",
                 )
 

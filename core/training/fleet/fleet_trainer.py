@@ -56,10 +56,10 @@ class FleetTrainer:
         self._session = started_session(self._split, given, seeds)
         self._session.seed(seeds.role(plan.servers + rank))
         watch = ServerWatch(
-            self._endpoints, options.fleet.timeout if options.fleet.launch_barrier else 0, tell
+            self._endpoints, options.timeout if options.fleet.launch_barrier else 0, tell
         )
         self._client = FleetClient(plan, self._endpoints, rank, self._session)
-        self._barrier = Barrier(self._client, plan, rank, options.fleet.timeout)
+        self._barrier = Barrier(self._client, plan, rank, options.timeout)
         for table in plan.dense if rank == 0 else ():
             self._client.store_dense(table)
         self._barrier.arrive(wait_for_all=options.fleet.launch_barrier)

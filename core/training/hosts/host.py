@@ -1,6 +1,7 @@
 """What a host does for roles, how they are called, and the host that keeps them in this process."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
@@ -59,6 +60,16 @@ class Host(Protocol):
 
     def stop(self) -> None:
         """Ends every role."""
+
+
+@contextmanager
+def needing_parties_extra() -> Iterator[None]:
+    """Around the import of what connects organisations, whose packages are optional."""
+    try:
+        yield
+    except ImportError as error:
+        cause = f"talking to peers needs grpcio and cryptography, and one does not load: {error}."
+        raise RunError(cause, "Install ampify with its `parties` extra.") from error
 
 
 def each_step(method: _Method) -> _Method:

@@ -38,7 +38,8 @@ class EvalData:
         elif reading.data_format in ("npz", "parquet") or _is_binary(names):
             reading = replace(reading, data_format=None)  # it is the training data's
         self.data = job.open_data(names, options.batch_size, reading, score_names.group).held_out()
-        scorings = ScoreFetcher(job.main, score_names).scorings
+        self._has_loss = job.has_loss
+        scorings = ScoreFetcher(job.main, score_names if job.has_loss else None).scorings
         self._scorings = dict(zip(task_names(job.main, scorings), scorings, strict=True))
         self._is_binary = bool(scorings)
         if not scorings and (options.state.min_auc is not None or score_names.group):
@@ -93,7 +94,7 @@ class EvalData:
 
     def notes(self) -> Iterator[str]:
         has_regression = any(scoring.is_regression for scoring in self._scorings.values())
-        if self.latest and not (self._is_binary or has_regression):
+        if self.latest and self._has_loss and not (self._is_binary or has_regression):
             yield (
                 "there is no AUC without one score a sample and labels of 0 and 1; "
                 "--score and --label name them"
@@ -105,7 +106,7 @@ class EvalData:
             return
         if last["bad_lines"]:
             yield f"skipped {counted(last['bad_lines'], 'bad line')} of --eval-data"
-        if not math.isfinite(last["loss"]):
+        if self._has_loss and not math.isfinite(last["loss"]):
             yield "the loss on --eval-data is not finite; check it for NaN and infinity"
         elif self._is_binary and last["auc"] is None:
             yield "--eval-data has no AUC, since all its labels are the same"

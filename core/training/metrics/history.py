@@ -12,9 +12,9 @@ _STEPS_SHOWN = 5
 class History:
     """Each trainer's loss in each step after `first`, and the steps whose update was skipped."""
 
-    def __init__(self, first: int, trainers: int, lockstep: bool) -> None:
+    def __init__(self, first: int, trainers: int, lockstep: bool, has_loss: bool = True) -> None:
         self.first = self.reached = first
-        self._lockstep = lockstep
+        self._lockstep, self._has_loss = lockstep, has_loss
         self._losses: list[dict[int, float]] = [{} for _ in range(trainers)]
         self._loss_sum, self._loss_count = 0.0, 0
         self.skipped: list[int] = []
@@ -25,7 +25,7 @@ class History:
         own = self._losses[update[0].rank]
         number = 1 + (self.reached if self._lockstep else self.first + len(own))
         for step in update:
-            if math.isnan(step.loss) and not step.skipped:
+            if self._has_loss and math.isnan(step.loss) and not step.skipped:
                 raise CheckError(
                     f"the loss is not finite in step {number:,}, so the job stopped. "
                     "No checkpoint and no --save file was replaced by that state.",
@@ -75,5 +75,5 @@ class History:
         if updates and len(self.skipped) == updates > len(self._bad_feeds):
             yield "every step overflowed and was skipped; try a lower --init-loss-scaling"
         last = (own.get(self.reached, 0) for own in self._losses)
-        if not all(map(math.isfinite, last)) and self.reached not in dict(bad):
+        if self._has_loss and not all(map(math.isfinite, last)) and self.reached not in dict(bad):
             yield "the loss is not finite; check the data and the learning rate"

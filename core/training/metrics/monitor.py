@@ -1,5 +1,6 @@
 """What a job shows while it runs: the status beside its bar, `--log` and `--tensorboard`."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -129,7 +130,9 @@ class Monitor:
             }
             self._write_steps(now + 1 if is_whole else now - _LATE_SECONDS)
         shown = "" if auc is None else f"  AUC {auc:.4f}"
-        return f"loss {sum(losses) / len(losses):.4g}{shown}  {rate:,.0f} samples/s{self._held_out}"
+        mean = sum(losses) / len(losses)
+        shown = "" if math.isnan(mean) else f"loss {mean:.4g}{shown}  "
+        return f"{shown}{rate:,.0f} samples/s{self._held_out}"
 
     def pause(self) -> None:
         self._write_steps(float("inf"))

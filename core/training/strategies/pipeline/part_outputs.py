@@ -8,7 +8,9 @@ from ....ir.build import Builder
 from ....ir.dataflow import touched, upstream
 from ....ir.edit import Copier, remove_ops
 from ....ir.model import Op, Program, Value
+from ....partition.cut.cut_plan import Cut, Part
 from ....partition.cut.cut_split import CutSplit
+from ....partition.parties.party_split import PartySplit
 from ....passes.pruning import forward_pass
 from .turns import fetch_ops
 
@@ -32,11 +34,7 @@ def with_watched(split: CutSplit, watched: Sequence[Value]) -> list[tuple[Progra
     cut, mains = split.plan.cut, split.mains_of_parts()
     copiers = [Copier() for _ in mains]
     programs = [copier.program(main) for copier, main in zip(copiers, mains, strict=True)]
-    columns = []
-    for part in cut.parts:
-        pushes = {name: n for n, name in enumerate(part.task.pushes, part.has_loss)}
-        sends = enumerate(cut.sent_by(part.name), part.has_loss + len(pushes))
-        columns.append(Columns(0 if part.has_loss else None, pushes, {n: c for c, n in sends}))
+    columns = [_columns_of(cut, part) for part in cut.parts]
     crossing = {c.name for c in cut.crossings}
     homes = {
         joined: (role, own)
@@ -49,6 +47,28 @@ def with_watched(split: CutSplit, watched: Sequence[Value]) -> list[tuple[Progra
         columns[role].watched[place] = fetch.attrs["col"]
     _mark_evaluated(programs, columns)
     return list(zip(programs, columns, strict=True))
+
+
+def own_watched(split: PartySplit, watched: Sequence[Value]) -> tuple[Program, Columns]:
+    """The same for a party that knows only its own part. It evaluates all that it sends forward."""
+    cut, copier = split.plan.cut, Copier()
+    program, columns = copier.program(split.mains()[0]), _columns_of(cut, split.plan.part)
+    homes = {joined: own for own, joined in split.joined[1][0].values.items()}
+    for place, value in enumerate(watched):
+        fetch = Builder(program).fetch(copier.values[homes[value]], f"ampify.watched.{place}")
+        columns.watched[place] = fetch.attrs["col"]
+    forward = {c.name for c in cut.crossings if not c.is_gradient}
+    columns.evaluated = {column for name, column in columns.sends.items() if name in forward}
+    columns.evaluated.update(columns.watched.values())
+    if columns.loss is not None:
+        columns.evaluated.add(columns.loss)
+    return program, columns
+
+
+def _columns_of(cut: Cut, part: Part) -> Columns:
+    pushes = {name: n for n, name in enumerate(part.task.pushes, part.has_loss)}
+    sends = enumerate(cut.sent_by(part.name), part.has_loss + len(pushes))
+    return Columns(0 if part.has_loss else None, pushes, {name: c for c, name in sends})
 
 
 def _mark_evaluated(programs: Sequence[Program], columns: Sequence[Columns]) -> None:

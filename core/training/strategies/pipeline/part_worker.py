@@ -7,7 +7,7 @@ the next stage has the one before, and no tensor passes through the driver.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,6 +35,7 @@ from ...roles.pushes import Push, added
 from ...roles.screening import Screen
 from ...roles.server import Server
 from ...roles.trainer import Worker, WorkerSetup
+from .label_noise import LabelNoise
 from .micro_batches import (
     BatchHeader,
     BatchShare,
@@ -51,6 +52,13 @@ from .turns import Turn, turns_of
 Peers = Sequence[Sequence[Handle["PartWorker"]]]
 
 
+class LabelProtection(NamedTuple):
+    """The feeds that are labels, and how much noise hides them. 0 only measures the leak."""
+
+    feeds: Sequence[str]
+    strength: float
+
+
 @dataclass(frozen=True)
 class Assignment:
     """Which worker of which part this is, and what it needs beside its programs."""
@@ -65,6 +73,8 @@ class Assignment:
     id_column: str | None
     # A party's own optimizer and parameters.
     make_server: Callable[[], Server] | None
+    # Only for the party with the label.
+    labels: LabelProtection | None
 
     def sender(self, rank: int) -> int:
         """A number for its pushes, which is no rank and no other worker's."""
@@ -93,10 +103,12 @@ class PartWorker(Worker):
         self.server = assignment.make_server() if assignment.make_server else None
         if self.server:
             # A party has no way to another's parameters.
-            parts = range(len(self._cut.parts))
-            self._servers = [
-                Direct(self.server) if n == assignment.part else _NoServer() for n in parts
-            ]
+            servers = range(self._plan.servers)
+            home = assignment.part if len(servers) > 1 else 0
+            self._servers = [Direct(self.server) if n == home else _NoServer() for n in servers]
+        labels = assignment.labels
+        others = range(1, len(self._cut.parts))
+        self._noises = {part: LabelNoise(labels.strength) for part in others} if labels else {}
         main, stored = self._runnables[0], self._state.stored
         self._outputs = [value for _, value in main.program.fetches()]
         self._training = self._pass(self._state.session, main, range(len(self._outputs)))
@@ -178,6 +190,15 @@ class PartWorker(Worker):
     def sent_bytes(self) -> int:
         """What it has sent to other parts."""
         return self._sent_bytes
+
+    def header(self, rank: int) -> BatchHeader:
+        """That of the last batch which that worker of the first part has begun."""
+        return self._shares[rank].header
+
+    def label_leak(self) -> float | None:
+        """The worst AUC with which any party could tell a label from what it was sent."""
+        leaks = (noise.leak() for noise in self._noises.values())
+        return max((leak for leak in leaks if leak is not None), default=None)
 
     def _aligned(self, header: BatchHeader) -> Batch | None:
         """A party's own columns of the rows that the first one has."""
@@ -264,7 +285,7 @@ class PartWorker(Worker):
             found = turn.run(session, own.held) if turn.outputs or turn.program.body.ops else {}
         outputs = {current.columns[n]: tensor for n, tensor in found.items()}
         own.turn += 1
-        calls = self._send(header, number, outputs)
+        calls = self._send(share, number, outputs)
         self._keep(share, number, outputs)
         if own.turn == len(current.turns):
             self._add_up(share, share.micro_batches.pop(number))
@@ -277,20 +298,33 @@ class PartWorker(Worker):
         own.rows.update(emulation.tensors(self._pull(share.header, own.needs.ids).items()))
 
     def _send(
-        self, header: BatchHeader, number: int, outputs: Mapping[int, Array | Lod]
+        self, share: BatchShare, number: int, outputs: Mapping[int, Array | Lod]
     ) -> list[Call[Reply]]:
-        sends, names = self._assignment.columns.sends, [part.name for part in self._cut.parts]
-        messages: dict[int, dict[str, Tensor]] = {}
-        for c in self._cut.crossings:
-            if c.source == self._part.name and (made := outputs.get(sends[c.name])) is not None:
-                if header.trains:
-                    made = _in_dtype(made, c.dtype)
-                    self._sent_bytes += values_of(made).nbytes
-                messages.setdefault(names.index(c.target), {})[c.name] = made
-        return [
-            self._peer(part, header, number).call(PartWorker.receive, header, number, tensors)
-            for part, tensors in messages.items()
-        ]
+        header, sends, calls = share.header, self._assignment.columns.sends, []
+        for part, target in enumerate(self._cut.parts):
+            ends = self._part.name, target.name
+            outgoing = (c for c in self._cut.crossings if (c.source, c.target) == ends)
+            crossings = [c for c in outgoing if sends[c.name] in outputs]
+            tensors = {c.name: outputs[sends[c.name]] for c in crossings}
+            if not tensors:
+                continue
+            if header.trains:
+                if part in self._noises:
+                    tensors = self._protected(share, number, self._noises[part], tensors)
+                tensors = {c.name: _in_dtype(tensors[c.name], c.dtype) for c in crossings}
+                self._sent_bytes += sum(values_of(tensor).nbytes for tensor in tensors.values())
+            peer = self._peer(part, header, number)
+            calls.append(peer.call(PartWorker.receive, header, number, tensors))
+        return calls
+
+    def _protected(
+        self, share: BatchShare, number: int, noise: LabelNoise, gradients: dict[str, Array | Lod]
+    ) -> dict[str, Array | Lod]:
+        assert self._assignment.labels
+        batch, samples = share.batches[number], share.header.sizes[number]
+        labels = {name: batch[name] for name in self._assignment.labels.feeds if name in batch}
+        unit = (share.header.scale or 1.0) / (1 if self._cut.reduction == "sum" else samples)
+        return noise.protected(gradients, labels, samples, unit)
 
     def _keep(self, share: BatchShare, number: int, outputs: Mapping[int, Array | Lod]) -> None:
         columns, own, sizes = (

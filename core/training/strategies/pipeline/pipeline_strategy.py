@@ -11,13 +11,16 @@ from typing import Any
 
 import numpy as np
 
+from ....analysis.scoring import label_feeds
 from ....data.parties import PartyData
 from ....data.position import Cursor, Reading
 from ....ir.model import Cell
+from ....partition.cut.cut_plan import CutPlan
 from ....partition.cut.cut_split import CutSplit
 from ....tables.table import tables_of
 from ...hosts.host import Answer, Call, Handle, LostError, ask_all, results
 from ...job import Batches, Job, StartingState, Step, Workload, describe_split
+from ...result import Details
 from ...roles.evaluator import ScoreFetcher
 from ...roles.pushes import added
 from ...roles.role_state import RolePrograms
@@ -28,10 +31,12 @@ from ...roles.trainer import WorkerSetup
 from ..strategy import Deployment, IsStopping, Summary
 from .micro_batches import Reply, ShareReport
 from .part_outputs import with_watched
-from .part_worker import Assignment, PartWorker
+from .part_worker import Assignment, LabelProtection, PartWorker
 
 # The reports on one batch of each of some ranks. A rank whose data has ended is left out.
 _Reports = dict[int, list[ShareReport]]
+# The label's leak that the default noise stays below.
+_MOST_LEAK = 0.65
 
 
 def describe_pipeline(split: CutSplit, device: str, id_column: str | None) -> Job:
@@ -44,8 +49,13 @@ def describe_pipeline(split: CutSplit, device: str, id_column: str | None) -> Jo
 
 class PipelineStrategy:
     def __init__(
-        self, deployment: Deployment[CutSplit], workload: Workload, start: StartingState
+        self,
+        deployment: Deployment[CutSplit],
+        workload: Workload,
+        start: StartingState,
+        label_privacy: float = 0.0,
     ) -> None:
+        self._label_privacy = label_privacy
         self._job, self._split, self._host = deployment.job, deployment.split, deployment.host
         split, plan, host = self._split, self._split.plan, self._host
         self._fetcher = ScoreFetcher(self._job.main, workload.score_names)
@@ -97,7 +107,16 @@ class PipelineStrategy:
         details = self.roles.details()
         del details["cache_hit_rate"]
         details["crossing_bytes"] = round(sent / max(steps, 1))
-        return Summary(details)
+        if not self._split.plan.has_parties:
+            return Summary(details)
+        (leak,) = ask_all(self._host, self._parts[0], PartWorker.label_leak)
+        trial = (
+            "this trial has seen all parties' data; to keep them apart, each runs its own folder"
+        )
+        labels = label_summary(leak, self._label_privacy)
+        return Summary(
+            details | labels.details, [trial], labels.warnings if self._label_privacy else []
+        )
 
     def _worker_makers(
         self, workload: Workload, servers: list[Handle[Server]]
@@ -121,8 +140,14 @@ class PipelineStrategy:
                 own_servers[number] if own_servers else None,
                 self._id_column(workload.data),
             )
+            labels = None
+            if plan.has_parties and number == 0:
+                names = [feed.name for feed in label_feeds(self._job.main)]
+                labels = LabelProtection(names, self._label_privacy)
             for rank, name in enumerate(plan.roles[number].processes()):
-                assignment = Assignment(plan, number, rank, columns, feeds, screen, ids, server)
+                assignment = Assignment(
+                    plan, number, rank, columns, feeds, screen, ids, server, labels
+                )
                 makers[name] = partial(
                     PartWorker, WorkerSetup(programs, own, servers, rank), assignment
                 )
@@ -187,25 +212,38 @@ class PipelineStrategy:
         return steps
 
     def _joined(self, reports: list[ShareReport]) -> Step:
-        """One batch's step, from the shares of it."""
-        reports = sorted(reports, key=lambda report: report.sender)
-        header, loss = reports[0].header, sum(report.loss for report in reports)
-        step = Step(header.rank, loss, header.scale, samples=sum(header.sizes))
-        if bad_feed := next((report.bad_feed for report in reports if report.bad_feed), None):
-            return step._replace(loss=np.nan, skipped=True, bad_feed=bad_feed)
-        watched = {key: array for report in reports for key, array in report.watched.items()}
-        arrays = [
-            np.concatenate([np.atleast_1d(watched[n, part]) for part in range(len(header.sizes))])
-            for n in range(len(self._fetcher.values))
-        ]
-        pushes = [report.push for report in reports if report.push]
-        gradients = added(pushes).unscaled(tables_of(self._split.plan.parameters)) if pushes else {}
-        return step._replace(
-            skipped=any(report.overflow for report in reports),
-            gradients=gradients,
-            scores=self._fetcher.scores(arrays),
-            groups=next((r.groups for r in reports if r.groups is not None), None),
-        )
+        return joined_step(reports, self._fetcher, self._split.plan)
+
+
+def joined_step(reports: list[ShareReport], fetcher: ScoreFetcher, plan: CutPlan) -> Step:
+    """One batch's step, from the shares of it."""
+    reports = sorted(reports, key=lambda report: report.sender)
+    header, loss = reports[0].header, sum(report.loss for report in reports)
+    step = Step(header.rank, loss, header.scale, samples=sum(header.sizes))
+    if bad_feed := next((report.bad_feed for report in reports if report.bad_feed), None):
+        return step._replace(loss=np.nan, skipped=True, bad_feed=bad_feed)
+    watched = {key: array for report in reports for key, array in report.watched.items()}
+    arrays = [
+        np.concatenate([np.atleast_1d(watched[n, part]) for part in range(len(header.sizes))])
+        for n in range(len(fetcher.values))
+    ]
+    pushes = [report.push for report in reports if report.push]
+    gradients = added(pushes).unscaled(tables_of(plan.parameters)) if pushes else {}
+    return step._replace(
+        skipped=any(report.overflow for report in reports),
+        gradients=gradients,
+        scores=fetcher.scores(arrays),
+        groups=next((r.groups for r in reports if r.groups is not None), None),
+    )
+
+
+def label_summary(leak: float | None, strength: float) -> Summary:
+    """What the label's owner says of the gradients that it has sent."""
+    details = Details(label_leak_auc=leak, label_privacy=strength)
+    if leak is None or leak <= _MOST_LEAK:
+        return Summary(details)
+    told = f"the gradients that were sent tell the labels with an AUC of {leak:.3f}"
+    return Summary(details, warnings=[f"{told}; a higher --label-privacy hides them better"])
 
 
 class _NoData:

@@ -1,0 +1,155 @@
+"""`train` on one party's own folder: the common driver, with rows and checkpoints agreed on."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, fields, replace
+
+from ...data.batches import BatchSource, generator_of
+from ...data.data_files import find_data_files
+from ...data.matched_rows import KeyedRows
+from ...data.parties import epochs_ahead
+from ...data.schema import Schema
+from ...data.sources import Files
+from ...errors import InputError, RunError
+from ...options.train import ReadingOptions, TrainOptions
+from ...partition.parties.party_split import PartySplit
+from ...progress import Progress
+from ...report.units import counted
+from ..driver import Driver
+from ..job import Job, StartingState, Workload, describe_split
+from ..result import Details, TrainResult
+from ..strategies.strategy import Strategy
+from .matching import load_psi, match_rows
+from .messages import Settings
+from .party_strategy import PartyStrategy
+from .peers import Peers
+
+_DEFAULT_PRIVACY = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class _PartyJob(Job):
+    open_matched: Callable[[Sequence[str], int, ReadingOptions, str | None], BatchSource]
+
+    def open_data(
+        self, names: Sequence[str], size: int, options: ReadingOptions, group: str | None = None
+    ) -> BatchSource:
+        return self.open_matched(names, size, options, group)
+
+
+def describe_party(split: PartySplit, device: str) -> Job:
+    job = describe_split(split, device)
+    return replace(job, main=split.joined[0], has_loss=split.plan.part.has_loss)
+
+
+def read_own_rows(
+    job: Job,
+    names: Sequence[str],
+    size: int,
+    options: ReadingOptions,
+    id_column: str | None,
+    group: str | None = None,
+) -> KeyedRows:
+    if id_column is None:
+        raise InputError(
+            "a party needs --id-column, to find the rows that the others have too.",
+            "Name its column of ids, which may be whole numbers or text.",
+        )
+    if generator_of(names):
+        cause = f"{names[0]} is a function, and a party's rows are matched before the first step."
+        raise InputError(cause, "Write its samples to files, and give those.")
+    inputs = job.inputs
+    schema = Schema.of(inputs.feeds, inputs.id_limits, job.main, inputs.paddings)
+    # What looks like a label to a party without the loss is none.
+    schema = (schema if job.has_loss else replace(schema, labels={})).with_key(id_column)
+    schema = schema.with_key(group) if group else schema
+    return KeyedRows.read(Files(names, schema, size, options), id_column)
+
+
+def train_party(split: PartySplit, options: TrainOptions, progress: Progress) -> TrainResult:
+    with closing(Peers(split.plan, options.connection, options.timeout)) as peers:
+        return _Run(split, peers, options, progress).result()
+
+
+class _Run:
+    def __init__(
+        self, split: PartySplit, peers: Peers, options: TrainOptions, progress: Progress
+    ) -> None:
+        self._split, self._peers, self._options, self._progress = split, peers, options, progress
+        self._privacy = options.label_privacy
+        if peers.leads and self._privacy is None:
+            self._privacy = _DEFAULT_PRIVACY
+        job = replace(describe_party(split, options.device), peers=peers)
+        own = {field.name: getattr(job, field.name) for field in fields(job)}
+        self._job = _PartyJob(**own, open_matched=self._open)
+        # How many rows of --data, and then of --eval-data, all parties have.
+        self._matched: list[int] = []
+        self._notes, self._warnings, self._bad_lines = list[str](), list[str](), 0
+        # What is wrong on this side should not wait for the others, or for a long matching.
+        load_psi()
+        if options.evaluation.eval_data:
+            find_data_files(options.evaluation.eval_data)
+
+    def result(self) -> TrainResult:
+        result = Driver(self._job, self._start, self._options, self._progress).run()
+        if self._peers.another_stops:
+            raise RunError(
+                f"another party was asked to stop, so all did, after step {result.last_step:,}.",
+                "Run every party's command again with --resume.",
+            )
+        details = result.details | Details(matched_rows=self._matched[0])
+        if self._options.evaluation.eval_data:
+            details["matched_eval_rows"] = self._matched[-1]
+        return replace(
+            result,
+            bad_lines=self._bad_lines,
+            notes=[*result.notes, *self._notes],
+            warnings=[*result.warnings, *self._warnings],
+            details=details,
+        )
+
+    def _open(
+        self, names: Sequence[str], size: int, reading: ReadingOptions, group: str | None
+    ) -> BatchSource:
+        """The driver opens --data, and then --eval-data."""
+        flag = "--eval-data" if self._matched or not self._options.data else "--data"
+        rows = read_own_rows(self._job, names, size, reading, self._options.id_column, group)
+        if not self._matched:
+            self._peers.meet("train", _settings(self._options), self._privacy, self._progress)
+            self._bad_lines = rows.bad_lines
+        keys, batching = match_rows(self._peers, rows, not self._privacy, flag, self._progress)
+        self._matched.append(len(keys))
+        if rows.bad_lines:
+            self._warnings.append(f"skipped {counted(rows.bad_lines, 'bad line')} of {flag}")
+        if left := len(rows.keys) - len(keys):
+            self._notes.append(
+                f"left out {counted(left, 'row')} of {flag} that not all parties have"
+            )
+        return rows.matched(keys, batching)
+
+    def _start(self, workload: Workload, state: StartingState) -> nullcontext[Strategy]:
+        assert isinstance(workload.data, Files)
+        self._peers.check_place((workload.first, epochs_ahead(workload.data)))
+        privacy = self._privacy or 0.0
+        return nullcontext(
+            PartyStrategy(self._job, self._split, self._peers, privacy, workload, state)
+        )
+
+
+def _settings(options: TrainOptions) -> Settings:
+    reading, evaluation, state = options.reading, options.evaluation, options.state
+    return Settings(
+        batch_size=options.batch_size,
+        data=bool(options.data),
+        steps=options.steps,
+        epochs=reading.epochs or (1 if options.steps is None else None),
+        shuffle=reading.shuffle,
+        seed=reading.seed,
+        skip_unfinished=reading.skip_unfinished,
+        eval_data=bool(evaluation.eval_data),
+        eval_every=evaluation.eval_every,
+        checkpoint=state.checkpoint is not None,
+        checkpoint_every=state.checkpoint_every,
+        resume=state.resumes,
+        resume_from=state.resume_from,
+    )

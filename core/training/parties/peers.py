@@ -1,0 +1,219 @@
+"""A party's connections to the others, and what they agree on outside the steps.
+
+Every party listens, and dials each of its peers. It sends on the connection that it has dialled,
+and receives on the one that it has accepted.
+"""
+
+import hashlib
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from typing import Literal, TypeVar
+
+from msgspec import structs
+
+from ...checkpoint.records import StepRecord
+from ...errors import InputError, did_you_mean
+from ...execution.stopping import stop_request
+from ...options.connection import ConnectionOptions
+from ...options.declaration import flag_name
+from ...partition.parties.party_split import PREFIX, PartyPlan
+from ...progress import Progress
+from ..hosts.certificates import Credentials
+from ..hosts.tls_connections import Connection, Listener, PeerLostError, dial, violation
+from .messages import (
+    SMALL_BYTES,
+    VERSION,
+    Checkpoints,
+    Hello,
+    Message,
+    Place,
+    Saved,
+    Settings,
+    Version,
+)
+
+_Message = TypeVar("_Message", bound=Message)
+_Given = TypeVar("_Given")
+
+# How many of its latest checkpoints a party offers to go on from.
+_MOST_CHECKPOINTS = 500
+
+
+class Peers:
+    """The options and the certificates are checked on construction. Parties go by their bare names.
+
+    After the greeting, the label's owner talks to every party, and the others only to it.
+    """
+
+    def __init__(self, plan: PartyPlan, options: ConnectionOptions, timeout: float) -> None:
+        self._plan, self._options, self._timeout = plan, options, timeout
+        self._names = [part.name.removeprefix(PREFIX) for part in plan.cut.parts]
+        self.own, self.leader = self._names[plan.number], self._names[0]
+        self.leads = plan.number == 0
+        self.partners = self._names[1:] if self.leads else [self.leader]
+        options.require("listen", "cert", "key", "peer", "peer_cert", who="a party")
+        assert options.cert and options.key
+        self._addresses = self._by_party(options.peer, "--peer", "HOST:PORT", self.partners)
+        certs = self._by_party(options.peer_cert, "--peer-cert", "FILE", [*self._addresses])
+        self._by_party(options.peer, "--peer", "HOST:PORT", [*certs])
+        self._credentials = Credentials.read(options.cert, options.key, certs)
+        self._listener: Listener | None = None
+        self._dialled: dict[str, Connection] = {}
+        self._accepted: dict[str, Connection] = {}
+        self.session = secrets.token_hex(16)
+        # Whether all parties are stopping after the same step, and whether another asked for it.
+        self.all_stop = self.another_stops = False
+
+    def _by_party(
+        self, entries: Sequence[tuple[str, _Given]], flag: str, form: str, needed: Sequence[str]
+    ) -> dict[str, _Given]:
+        others = [name for name in self._names if name != self.own]
+        found = {n if n in others else n.removeprefix(PREFIX): given for n, given in entries}
+        if unknown := [name for name in found if name not in others]:
+            remedy = f"{did_you_mean(unknown[0], others)}The others are {', '.join(others)}."
+            raise InputError(f"{flag} names {unknown[0]}, which is no other party.", remedy)
+        if lacking := [name for name in needed if name not in found]:
+            remedy = f"Add {flag} {lacking[0]}={form}."
+            raise InputError(f"{self.own} has no {flag} for {lacking[0]}.", remedy)
+        return found
+
+    def meet(
+        self,
+        command: Literal["train", "predict"],
+        settings: Settings,
+        label_privacy: float | None,
+        progress: Progress,
+    ) -> None:
+        """Waits for the others, and checks that all are about to do the same."""
+        self._connect(progress)
+        conversion, number = self._plan.party.conversion, self._plan.number
+        own = Hello(command, conversion, number, settings, label_privacy, self.session)
+        for connection in self._dialled.values():
+            connection.send(Version(VERSION))
+            connection.send(own)
+        for name, connection in self._accepted.items():
+            if connection.receive(Version, SMALL_BYTES, self._timeout).number != VERSION:
+                remedy = "Install the same release on all sides."
+                raise InputError(f"{name} runs a release of ampify that talks otherwise.", remedy)
+            hello = connection.receive(Hello, SMALL_BYTES, self._timeout)
+            self._check(name, own, hello)
+            if name == self.leader:
+                self.session = hello.session
+
+    def send(self, peer: str, message: Message) -> None:
+        self._dialled[peer].send(message)
+
+    def tell(self, message: Message) -> None:
+        """Sends it to every partner."""
+        for peer in self.partners:
+            self.send(peer, message)
+
+    def receive(self, peer: str, kind: type[_Message], most_bytes: int = SMALL_BYTES) -> _Message:
+        return self._accepted[peer].receive(kind, most_bytes)
+
+    def hear(self, kind: type[_Message]) -> dict[str, _Message]:
+        """A small message from every partner."""
+        return {peer: self.receive(peer, kind) for peer in self.partners}
+
+    def latest_in_common(self, records: Sequence[StepRecord]) -> StepRecord:
+        """The last of these checkpoints of which every party has its part."""
+        own = {(record.step, record.session): record for record in records[-_MOST_CHECKPOINTS:]}
+        if self.leads:
+            offers = [set(offer.held) for offer in self.hear(Checkpoints).values()]
+            chosen = [key for key in own if key[1] and all(key in offer for offer in offers)][-1:]
+            self.tell(Checkpoints(chosen))
+        else:
+            self.tell(Checkpoints(list(own)))
+            chosen = self.receive(self.leader, Checkpoints).held[:1]
+        if not chosen:
+            steps = ", ".join(f"{step:,}" for step, _ in list(own)[-5:])
+            raise InputError(
+                f"the parties have no checkpoint in common: {self.own} has "
+                + (f"those of the steps {steps}." if steps else "none."),
+                "Give each party the --checkpoint folder of the same job, or start all of them "
+                "without --resume in new folders.",
+            )
+        if chosen[0] not in own:
+            raise violation(self.leader, "a checkpoint that it was not offered")
+        return own[chosen[0]]
+
+    def wait_until_all_have_saved(self, step: int) -> None:
+        if stop_request.is_made and not self.all_stop:
+            raise PeerLostError("the other parties have not stopped at this step.")
+        if not self.leads:
+            self.tell(Saved(step))
+        for peer, saved in self.hear(Saved).items():
+            if saved.step != step:
+                raise violation(peer, "word of another checkpoint than this step's")
+        if self.leads:
+            self.tell(Saved(step))
+
+    def check_place(self, place: object) -> None:
+        """`place` says where this party starts, in plain numbers."""
+        own = Place(hashlib.sha256(repr(place).encode()).hexdigest())
+        self.tell(own)
+        for peer, theirs in self.hear(Place).items():
+            if theirs != own:
+                raise InputError(
+                    f"the checkpoint has used other rows of {self.own}'s files than of {peer}'s.",
+                    "Give every party the files of the same days. To start on data of which only "
+                    "one party's is new, use --init with the checkpoint, and a new --checkpoint.",
+                )
+
+    def close(self) -> None:
+        for connection in self._dialled.values():
+            connection.close()
+        if self._listener:
+            self._listener.close()
+
+    def _connect(self, progress: Progress) -> None:
+        self._listener = Listener(str(self._options.listen), self._credentials, self._timeout)
+        for name, address in self._addresses.items():
+            with progress.task(f"Waiting for {name}") as advance:
+                self._dialled[name] = dial(
+                    name,
+                    address,
+                    self._credentials,
+                    self._timeout,
+                    lambda reason: advance(0, status=reason),
+                )
+        deadline = time.monotonic() + self._timeout
+        while absent := [name for name in self._addresses if name not in self._accepted]:
+            if time.monotonic() > deadline or not self._dialled[absent[0]].is_open:
+                raise PeerLostError(
+                    f"{absent[0]} listens, but has not connected to {self._options.listen}.",
+                    f"Check the --peer {self.own}=HOST:PORT that it was given.",
+                )
+            if connection := self._listener.accept(0.5):
+                self._accepted[connection.peer] = connection
+
+    def _check(self, name: str, own: Hello, theirs: Hello) -> None:
+        if theirs.conversion != own.conversion:
+            raise InputError(
+                f"{self.own} and {name} hold parts of different conversions.",
+                "Run `ampify convert` once, and give each party its folder of that output.",
+            )
+        if theirs.party != self._names.index(name):
+            cause = f"the certificate of {name} is used with another party's folder."
+            raise InputError(cause, f"It must run the folder {PREFIX}{name}.")
+        if theirs.command != own.command:
+            cause = f"{self.own} runs {own.command}, and {name} runs {theirs.command}."
+            raise InputError(cause, "Run the same command on all sides.")
+        ours, others = structs.asdict(own.settings), structs.asdict(theirs.settings)
+        if None not in (own.label_privacy, theirs.label_privacy):
+            ours["label_privacy"], others["label_privacy"] = own.label_privacy, theirs.label_privacy
+        if differing := [setting for setting in ours if ours[setting] != others[setting]]:
+            sides = (
+                f"{party} has {', '.join(_spelled(setting, values) for setting in differing)}"
+                for party, values in ((self.own, ours), (name, others))
+            )
+            cause = f"the parties' settings differ: {'; '.join(sides)}."
+            raise InputError(cause, "Give all parties the same.")
+
+
+def _spelled(setting: str, values: Mapping[str, object]) -> str:
+    value, flag = values[setting], flag_name(setting)
+    if value is None or value is False:
+        return f"no {flag}"
+    return flag if value is True else f"{flag} {value}"
