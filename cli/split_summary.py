@@ -75,7 +75,7 @@ def _auto_mode(split: SplitSection) -> Rows:
 
 def _parties(split: SplitSection) -> Rows:
     names = [role["name"] for role in split["roles"]]
-    rows = [("split", f"{len(names)} parties on ray{_micro_batches(split)}")]
+    rows = [("split", f"{len(names)} parties{_micro_batches(split)}")]
     for name in names:
         own = [p["shards"][0]["bytes"] for p in split["parameters"] if p.get("party") == name]
         label = ", and the label" if name == names[0] else ""
