@@ -8,6 +8,7 @@ SelectedRows, as ProgramDesc has it.
 from collections.abc import Mapping
 
 from ..analysis.graph import Parameter
+from ..formats.pir.write import type_for_operands
 from ..ir.build import BACKWARD, OPTIMIZE, Builder, native_type
 from ..ir.conventions import conventions
 from ..ir.dataflow import readers, upstream
@@ -89,6 +90,7 @@ def _keep_rows(program: Program, ops: list[Op], norms: set[Op], masks_padding: b
                     _mask_padding(builder, op)
             elif op in norms:
                 op.inputs["x"] = [_distinct_rows(builder, op.inputs["x"][0])]
+            op.type = type_for_operands(op)
             rewritten.append(op)
 
 

@@ -13,9 +13,9 @@ from ..ir.model import Cell, Op, Program, Value
 _OF_SERVERS = ("is_distributed", "remote_prefetch")
 # Paddle 3.3 has these in place, and not in oneDNN.
 _OVERWRITING = frozenset(
-    """acos acosh asin asinh atan atanh ceil cos cosh cumprod cumsum digamma erf erfinv expm1 floor
-    floor_divide hardtanh index_add lerp lgamma log log10 log1p log2 logit pow reciprocal remainder
-    rsqrt scatter silu sin sinh square tan thresholded_relu trunc where""".split()  # noqa: SIM905
+    """acos acosh asin asinh atan atanh ceil cos cosh cumprod cumsum digamma divide erf erfinv expm1
+    floor floor_divide hardtanh index_add lerp lgamma log log10 log1p log2 logit pow reciprocal
+    remainder rsqrt scatter silu sin sinh square tan thresholded_relu trunc where""".split()  # noqa: SIM905
 )
 
 
@@ -69,6 +69,7 @@ def make_servable(program: Program) -> None:
         _add_feed_ops(program)
     else:
         _copy_for_overwriters(program)
+        _spell_out_conv1d(program)
 
 
 def name_fetches(program: Program, names: Sequence[str]) -> None:
@@ -98,6 +99,37 @@ def _copy_for_overwriters(program: Program) -> None:
                 # The Predictor would remove a plainer copy.
                 op.inputs["x"] = [builder.call("maximum", x=x, y=x)]
             ops.append(op)
+
+
+def _spell_out_conv1d(program: Program) -> None:
+    """Paddle 3.3's Predictor on a CPU fails on two forms of a 1-D convolution, which is saved as a
+    2-D one between an unsqueeze and a squeeze: with its channels last, and before a transpose.
+    """
+    builder = Builder(program, scope="")
+    with builder.rewriting(program.body) as ops:
+        for op in program.body.ops:
+            x = op.input("x") or op.input("input")
+            before = x.producer.kind if x and x.producer else None
+            if x and x.dtype == FP32 and (before, op.kind) == ("squeeze", "transpose"):
+                op.inputs["x"] = [builder.call("maximum", x=x, y=x)]
+            is_conv1d = (before, op.kind) == ("unsqueeze", "conv2d")
+            if is_conv1d and op.attrs.get("data_format") == "NHWC":
+                _with_channels_first(builder, op)
+            else:
+                ops.append(op)
+
+
+def _with_channels_first(builder: Builder, conv: Op) -> None:
+    def channels_first(value: Value) -> Value:
+        batch, height, width, channels = value.shape or ()
+        return builder.value(value.name, str(value.dtype), (batch, channels, height, width))
+
+    x, out = conv.inputs["input"][0], conv.outputs["out"][0]
+    conv.inputs["input"] = [builder.call("transpose", channels_first(x), x=x, perm=[0, 3, 1, 2])]
+    conv.attrs["data_format"] = "NCHW"
+    conv.set_output("out", result := channels_first(out))
+    builder.ops.append(conv)
+    builder.call("transpose", out, x=result, perm=[0, 2, 3, 1])
 
 
 def _add_feed_ops(program: Program) -> None:

@@ -77,7 +77,7 @@ class _Writer:
 
     def _op(self, op: Op) -> None:
         source: OpSource | None = op.source
-        op_type = _type_for_operands(op)
+        op_type = type_for_operands(op)
         known = op_tables.pir_signature(op_type)
         if op.kind in _STRUCTURAL or (known and source and op.kind.startswith("pir.")):
             known = None
@@ -152,7 +152,7 @@ class _Writer:
         return results, overwrites
 
 
-def _type_for_operands(op: Op) -> str:
+def type_for_operands(op: Op) -> str:
     """Where ProgramDesc has one op for dense tensors and for SelectedRows, PIR may have two."""
     if op.kind not in _ON_ROWS:
         return op.type

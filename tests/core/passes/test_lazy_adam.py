@@ -86,3 +86,8 @@ def test_a_table_that_is_not_sparse_keeps_its_dense_update(tmp_path):
 def test_adam_that_is_not_lazy_is_the_dense_one_in_both_formats(tmp_path):
     desc, pir = (trained("adam_sparse", format, tmp_path / format) for format in FORMATS)
     assert_same(desc, pir, atol=1e-5)
+
+
+def test_the_report_describes_the_program_as_it_is_saved(tmp_path):
+    model = save_training(two_slots("ClipGradByGlobalNorm"), tmp_path / "model")
+    assert core.inspect(core.convert(model, tmp_path / "out").output).report["warnings"] == []
