@@ -14,12 +14,14 @@ if TYPE_CHECKING:
     from .commands.record import RecordResult, record
     from .commands.train import TrainResult, train
     from .commands.verify import VerifyResult, verify
+    from .serving.requests import Features
 
 __all__ = [
     "AmpifyError",
     "CheckError",
     "ConvertResult",
     "ExportResult",
+    "Features",
     "FolderResult",
     "InputError",
     "InspectResult",
@@ -43,6 +45,8 @@ def __getattr__(name: str) -> Any:
     """Loads each command on first use, so that none pays for the others' imports."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name == "Features":
+        return import_module(".serving.requests", __name__).Features
     others = {"FolderResult": "folders", "InspectRunResult": "inspect"}
     command = others.get(name, name.removesuffix("Result").lower())
     return getattr(import_module(f".commands.{command}", __name__), name)

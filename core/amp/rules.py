@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..ir.dtypes import FP32, LOW
-from ..ir.model import Format, Op
+from ..ir.model import FEATURE_SCOPE, Format, Op
 from ..ir.ports import category, compute_inputs, compute_outputs, has_trait
 from ..targets import Target
 from .plan import Reason
@@ -42,6 +42,12 @@ def level_zero(op: Op, setting: Setting, purpose: Purpose) -> Reason | None:
     if setting.region is None:
         return Reason("level", "O0 lowers nothing")
     return Reason("region", setting.region.reason or "it lies in a region at O0")
+
+
+def raw_feature(op: Op, setting: Setting, purpose: Purpose) -> Reason | None:
+    if op.scope == FEATURE_SCOPE:
+        return Reason("fp32-only", "it transforms a raw feature, whose numbers may be of any size")
+    return None
 
 
 def user_choice(op: Op, setting: Setting, purpose: Purpose) -> Reason | None:
@@ -97,6 +103,7 @@ def op_class(op: Op, setting: Setting, purpose: Purpose) -> Reason | None:
 RULES: tuple[Rule, ...] = (
     other_dtype,
     level_zero,
+    raw_feature,
     user_choice,
     unknown_op,
     missing_kernel,

@@ -19,7 +19,7 @@ from .lineage import NO_ROWS, Link, rows_checksum, table_digest
 from .parameter_files import holds_none, matching, open_arrays, read_origin, with_fused
 from .run_folder import names_checkpoint, open_checkpoint
 from .saved_rows import KEYS, SavedRows, rows_in_file
-from .signature import Matching, StoredTensors
+from .signature import Matching, StoredTensors, check_transforms
 
 # A new job counts its own steps, and finds its own loss scale.
 _OWN_PREFIX = "ampify."
@@ -80,6 +80,12 @@ class _Reader:
         known = [*stored, *(name for table in tables for name in (table.name, *table.state))]
         file = open_arrays(path, known)
         origin = read_origin(file)
+        if origin:
+            check_transforms(origin.features, origin.model, self._tensors.signature, path)
+        elif self._tensors.signature.transforms:
+            self._init.warnings.append(
+                f"{path} does not say what it was trained on, so --feature could not be checked"
+            )
         places = Matching(origin.model if origin else None, self._tensors.signature, path)
         growth = self._checked(places, file.members.__contains__)
         # Each array's name in the file, by its name in the program.
@@ -108,6 +114,7 @@ class _Reader:
         self._init.client = self._client if self._client in owners else min(owners, default=None)
         if self._init.client is not None:
             checkpoint = checkpoint.with_private_of(self._init.client)
+        check_transforms(record.features, record.model, tensors.signature, path)
         places = Matching(record.model, tensors.signature, path)
         growth = self._checked(places, checkpoint.__contains__)
         names = {own: name for name in checkpoint.names() if (own := places.name_of(name))}

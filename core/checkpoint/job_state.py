@@ -194,6 +194,7 @@ class JobState:
             awaits_gate=self._options.min_auc is not None,
             keep=self._keep,
             model=self._tensors.signature.parameters,
+            features=dict(self._tensors.signature.transforms),
             links=self._chain.links(),
             run=reached.summary,
             session=self._peers.session if self._peers else "",
@@ -262,5 +263,6 @@ class JobState:
     ) -> Iterator[tuple[str, Array | Streamed]]:
         """Made last, since only then is the client known."""
         links = self._chain.links() if is_delta else None
-        model = self._tensors.signature.parameters
-        yield ORIGIN, Origin(1, step, model, roles.client(), links).to_array()
+        signature = self._tensors.signature
+        model, features = signature.parameters, dict(signature.transforms)
+        yield ORIGIN, Origin(1, step, model, roles.client(), links, features).to_array()

@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from ..formats.tensors import Array
+from ..options.transforms import Transform
 from ..partition.placement import Count
 from ..partition.plan import Placement
 from ..tables.key_index import mixed
@@ -54,6 +55,7 @@ class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
     client: Count | None = None
     # Only in a delta: a link for each hash table.
     delta: dict[str, Link] | None = None
+    features: dict[str, Transform] = {}
 
     def to_array(self) -> Array:
         return np.frombuffer(msgspec.json.encode(self), np.uint8)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from ..options.transforms import Transform
 from ..partition.placement import Count
 from .lineage import Link, ModelRecord
 
@@ -62,6 +63,7 @@ class StepRecord(Struct, frozen=True, omit_defaults=True):
     # The --keep-checkpoints that later runs keep to, unless they give their own.
     keep: Annotated[int, Meta(ge=1)] | None = None
     model: ModelRecord | None = None
+    features: dict[str, Transform] = {}
     # For each hash table: what the next delta follows.
     links: dict[str, Link] = {}
     run: RunSummary | None = None

@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..analysis.op_roles import constant, is_optimizer
@@ -13,6 +13,7 @@ from ..formats.tensors import Array
 from ..ir.dataflow import touched, upstream
 from ..ir.model import Op, Program, Value
 from ..ir.ports import is_gradient
+from ..options.transforms import Transforms
 from ..partition.plan import Placement
 from ..partition.split import Split
 from ..partition.unsplitting import joined_main
@@ -43,6 +44,7 @@ class Signature:
     startups: Sequence[Program] = ()
     # The master weights, which are made of their parameters.
     masters: frozenset[str] = frozenset()
+    transforms: Transforms = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +84,8 @@ def signature_of_split(split: Split) -> Signature:
         (p.name for p in plan.parameters), *map(Program.persistables, mains)
     )
     steps = [program for name, program in split.programs.items() if "startup" not in name]
-    return _signature(mains, trained, names, _settings(steps) & started, startups)
+    signature = _signature(mains, trained, names, _settings(steps) & started, startups)
+    return replace(signature, transforms=split.transforms)
 
 
 def _settings(programs: Sequence[Program]) -> frozenset[str]:
@@ -292,6 +295,30 @@ class Matching:
     def notes(self) -> Iterator[str]:
         if moved := [f"{saved} is {own}" for saved, own in self.places.items() if saved != own]:
             yield f"the tables of {self.path.name} followed their feeds, so its {listed(moved, 3)}"
+
+
+def check_transforms(
+    saved: Transforms, model: ModelRecord | None, signature: Signature, path: Path
+) -> None:
+    """Refuses state that was trained on other values of a feed. A feed may be new, or gone."""
+    own, before, after = signature.transforms, _feeds_in(model), _feeds_in(signature.parameters)
+    for feed in (*own, *saved):
+        is_new = model and feed not in saved and feed in after - before
+        is_gone = feed not in own and feed in before - after
+        if saved.get(feed) != own.get(feed) and not (is_new or is_gone):
+            raise InputError(
+                f"{path} was trained with another --feature for {feed}: "
+                f"{saved.get(feed, 'none')}. This program has {own.get(feed, 'none')}.",
+                "Convert with the transform that it was trained with, or train from the start. "
+                "A table that has grown keeps its ids with hash:rows=N, where N is its old height.",
+            )
+
+
+def _feeds_in(model: ModelRecord | None) -> set[str]:
+    """The feeds that its tables and layers read, among the names of some layers."""
+    records = (model or {}).values()
+    sources = (segment.source.rpartition(":")[2] for own in records for segment in own.inputs)
+    return set[str]().union(*(own.feeds for own in records), *(s.split("+") for s in sources))
 
 
 def _movable(model: ModelRecord, other: ModelRecord) -> ModelRecord:

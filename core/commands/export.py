@@ -36,6 +36,7 @@ from ..ir.model import Program, Value
 from ..ir.ports import has_trait
 from ..options import StrPath, parsers
 from ..options.declaration import Options, option
+from ..options.transforms import Hash
 from ..paddlerec.config import read_record
 from ..partition.federated.federated_plan import FederatedPlan
 from ..partition.parties.party_split import PartyPlan, PartySplit
@@ -47,7 +48,14 @@ from ..passes.pruning import forward_pass
 from ..passes.served_tables import guard_lookups, look_up_keys
 from ..passes.serving import make_servable, name_fetches, restore_fp32
 from ..report.units import counted
-from ..serving.manifest import MANIFEST_NAME, Manifest, Result, manifest_of, task_results
+from ..serving.manifest import (
+    MANIFEST_NAME,
+    Manifest,
+    Result,
+    manifest_of,
+    mark_hashed,
+    task_results,
+)
 from ..targets.check import type_faults
 from ..training.model_files import load_model
 
@@ -131,9 +139,11 @@ def export(
         make_servable(model)
         described = _name_outputs(model, list(results.values()))
         paddings = padding_ids(main) | (split_padding_ids(split) if split else {})
-        manifest = manifest_of(main, model, described, paddings)
         stored, plan = model.persistables(), split.plan if split else None
-        trained = read_trained(paths, _served_tensors(source, split, stored), client)
+        tensors = _served_tensors(source, split, stored)
+        manifest = manifest_of(main, model, described, paddings, tensors.signature.transforms)
+        mark_hashed(model, manifest)
+        trained = read_trained(paths, tensors, client)
         weights = {name: Streamed.of(array) for name, array in trained.arrays.items()}
         for name, store in trained.tables.items():
             keys, weights[name] = served_rows(store)
@@ -155,6 +165,8 @@ def export(
         f"{name} has rows for {counted(weights[name].shape[0] - 1, 'key')}; others read zeros"
         for name in trained.tables
     ]
+    if hashed := [name for name, own in manifest.features.items() if isinstance(own, Hash)]:
+        notes.append(f"a server must hash {listed(hashed, 4)}, as ampify.core.Features does")
     if isinstance(plan, FederatedPlan) and (
         own := [n for n in plan.federation.private if n in stored]
     ):

@@ -82,7 +82,7 @@ def split_padding_ids(split: Split) -> dict[str, int]:
         computing = split.ids_program(number)
         computed = dict(computing.fetches()) if computing else {}
         for own in task.lookups:
-            sources = _sources_of(computed[own.ids]) if own.ids in computed else [own.ids]
+            sources = sources_of(computed[own.ids]) if own.ids in computed else [own.ids]
             lookups.append(_Lookup(sources, own.padding, heights.get(own.table, math.inf)))
     return _agreed_paddings(lookups)
 
@@ -93,7 +93,7 @@ def _lookups_in(program: Program) -> Iterator[_Lookup]:
         if op.kind == "embedding" and ids and table:
             padding = op.attrs.get("padding_idx", -1)
             height = table.shape[0] if table.shape and table.shape[0] > 0 else math.inf
-            yield _Lookup(_sources_of(ids), padding if padding >= 0 else None, height)
+            yield _Lookup(sources_of(ids), padding if padding >= 0 else None, height)
 
 
 def _agreed_paddings(lookups: Iterable[_Lookup]) -> dict[str, int]:
@@ -111,7 +111,7 @@ def _agreed_paddings(lookups: Iterable[_Lookup]) -> dict[str, int]:
     return found
 
 
-def _sources_of(ids: Value) -> Iterator[str]:
+def sources_of(ids: Value) -> Iterator[str]:
     """Its name, and those of the tensors whose values it holds unchanged."""
     yield ids.name
     if (op := ids.producer) and op.kind in (
@@ -121,7 +121,7 @@ def _sources_of(ids: Value) -> Iterator[str]:
         "transpose",
     ):
         for operand in (*op.inputs.get("x", ()), *op.inputs.get("input", ())):
-            yield from _sources_of(operand)
+            yield from sources_of(operand)
 
 
 def normalises_batch(program: Program) -> bool:

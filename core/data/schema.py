@@ -8,6 +8,7 @@ from ..errors import InputError
 from ..formats.tensors import numpy_dtype
 from ..ir.dtypes import FLOATS, FP32, LOW
 from ..ir.model import Cell, Program, Value
+from ..options.transforms import NO_NUMBER, Bucket, Hash, Transforms
 from .program_needs import Label, labels_of, normalises_batch, padding_ids
 
 # Paddle counts one show for each sample, and its readers add the slot that files leave out.
@@ -43,6 +44,7 @@ class Field:
     # What a missing value reads as, and what a padded sequence is filled up with.
     default: float = 0.0
     label: Label | None = None
+    hashing: Hash | None = None
 
     @property
     def is_float(self) -> bool:
@@ -71,6 +73,7 @@ class Schema:
     unread: Sequence[str] = ()
     # The columns that each batch also holds as they are in the data, under their `kept_key`.
     kept: tuple[str, ...] = ()
+    transforms: Transforms = field(default_factory=dict)
 
     @staticmethod
     def of(
@@ -122,9 +125,13 @@ class Schema:
         return fixed + 2 * stored_bytes if is_ragged else fixed
 
     def fields(self) -> list[Field]:
-        return [self._field(feed) for feed in self.feeds]
+        return [self.field_of(feed) for feed in self.feeds]
 
-    def _field(self, feed: Value) -> Field:
+    def hashing(self, feed: str) -> Hash | None:
+        transform = self.transforms.get(feed)
+        return transform if isinstance(transform, Hash) else None
+
+    def field_of(self, feed: Value) -> Field:
         shape = (feed.shape or ())[1:]
         is_padded = not feed.lod_level and shape[:1] == (-1,)
         shape = shape[is_padded:]
@@ -138,5 +145,21 @@ class Schema:
         is_ragged = is_padded or bool(feed.lod_level)
         name = feed.name
         default = self.optional.get(name, 1 if name == SHOW else self.paddings.get(name, 0))
+        transform = self.transforms.get(name)
+        if isinstance(transform, Hash):
+            default = transform.padding or 0
+        elif isinstance(transform, Bucket):
+            default = 0 if transform.padding is None else NO_NUMBER
         limit, is_key, label = self.limits.get(name), name in self.keys, self.labels.get(name)
-        return Field(name, dtype, shape, is_ragged, is_padded, limit, is_key, default, label)
+        return Field(
+            name,
+            dtype,
+            shape,
+            is_ragged,
+            is_padded,
+            limit,
+            is_key,
+            default,
+            label,
+            self.hashing(name),
+        )

@@ -21,6 +21,8 @@ Form = Literal["dense", "rows", "array", "other", "none"]
 ADDED_SCOPE = "/ampify/"
 # That of the op which states a weight's true dtype: see formats/desc/low_weights.py.
 STORED_SCOPE = f"{ADDED_SCOPE}stored/"
+# That of the ops which transform a raw feed. On a fetch, it says that some feed is hashed.
+FEATURE_SCOPE = f"{ADDED_SCOPE}feature/"
 
 
 @dataclass(eq=False, slots=True)

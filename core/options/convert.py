@@ -292,6 +292,13 @@ class UpdateOptions(Options):
     )
     learning_rate: float | None = option(None, positive, "Replace the saved learning rate.", "F")
     lr_schedule: str | None = option(None, text, _SCHEDULE_HELP, "SPEC")
+    feature: tuple[str, ...] | None = option(
+        None,
+        texts,
+        "Take raw data: hash, log1p or bucket:boundaries=1/10/100, as in C1..C26=hash.",
+        "FEEDS=TRANSFORM",
+        repeats=True,
+    )
     hash_tables: tuple[str, ...] = option(
         (), words, "Let them take any 64-bit key.", "GLOBS", heading="Tables", repeats=True
     )

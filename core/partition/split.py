@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..ir.model import Cell, Program, Value
+from ..options.transforms import Transforms
 from .auto_mode import Estimate
 from .placement import Shard
 from .plan import TRAINER, Placement, ProgramKey, SplitPlan, Task, server_role
@@ -16,6 +17,8 @@ class Split(ABC):
     plan: SplitPlan
     # By file name.
     programs: dict[str, Program]
+    # Those of --feature, where the split was read from its folder.
+    transforms: Transforms = field(default_factory=dict, kw_only=True)
 
     # The bytes that are pushed with a row, beside its id and its gradient.
     row_overhead = 0

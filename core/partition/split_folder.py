@@ -9,6 +9,7 @@ from ..errors import InputError
 from ..files.inputs import read_bounded
 from ..formats.folders import CLUSTER_NAME, is_split
 from ..formats.programs import read_program
+from ..options.transforms import read_transforms
 from .fleet.fleet_split import FleetSplit
 from .modes import SplitMode, mode_of
 from .plan import SplitPlan
@@ -65,7 +66,7 @@ def read_split(folder: Path) -> Split:
         programs[name] = read_program(path)
         if programs[name].format != plan.format:
             raise mismatch(f"{name} is in another format")
-    split = mode.split(plan, programs)
+    split = mode.split(plan, programs, transforms=read_transforms(folder))
     if problem := next(split.mismatches(), None):
         raise mismatch(problem)
     # Paddle runs the commands that a table config may name, so only a generated one is used.

@@ -10,6 +10,7 @@ from ..analysis.graph import TrainingGraph, analyse
 from ..ir.build import Builder
 from ..ir.model import Op, Program, Value
 from ..options.convert import ConvertOptions, LossScaleOptions, PrecisionOptions, UpdateOptions
+from ..options.transforms import Transforms
 from .state import State
 
 Pass = Callable[["TrainingProgram"], None]
@@ -35,6 +36,8 @@ class TrainingProgram:
     sent: dict[str, Value] | None = None
     # The stored tensors that stay fp32 at any level.
     pinned: list[Value] = field(default_factory=list)
+    # Those of --feature, whose ops it has.
+    transforms: Transforms = field(default_factory=dict)
 
     scales: bool = False
     has_low_ops: bool = False

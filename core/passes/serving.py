@@ -8,7 +8,7 @@ from ..ir.conventions import conventions
 from ..ir.dataflow import readers
 from ..ir.dtypes import FP32, LOW
 from ..ir.edit import feeds_as_inputs, remove_ops
-from ..ir.model import Cell, Op, Program, Value
+from ..ir.model import FEATURE_SCOPE, Cell, Op, Program, Value
 
 _OF_SERVERS = ("is_distributed", "remote_prefetch")
 # Paddle 3.3 has these in place, and not in oneDNN.
@@ -61,7 +61,7 @@ def make_servable(program: Program) -> None:
             value.cell, value.form = own, "dense"
             value.source = value.source if value.producer else None
     for op in program.walk():
-        if op.added:
+        if op.added and op.scope != FEATURE_SCOPE:
             op.scope, op.source = "", None
         if op.kind == "embedding":
             op.attrs |= {name: False for name in _OF_SERVERS if op.attrs.get(name)}

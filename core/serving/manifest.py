@@ -11,8 +11,9 @@ from ..analysis.scoring import binary_tasks, find_scorings, predictions, task_na
 from ..data.program_needs import padding_ids
 from ..errors import InputError
 from ..ir.dataflow import upstream
-from ..ir.model import Program, Value
+from ..ir.model import FEATURE_SCOPE, Program, Value
 from ..options.config_file import read_struct, struct_text
+from ..options.transforms import Hash, Transform, Transforms
 
 MANIFEST_NAME = "serving.toml"
 
@@ -38,13 +39,19 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
     order: tuple[str, ...] = ()
     # For each feed that has one, the id that a missing value reads as.
     paddings: dict[str, int] = {}
+    # Those of --feature. Only a hash is left to do: the others are ops of the model.
+    features: dict[str, Transform] = {}
 
     def text(self) -> str:
         return _HEADER + struct_text(self)
 
 
 def manifest_of(
-    main: Program, model: Program, results: Sequence[Result], paddings: Mapping[str, int]
+    main: Program,
+    model: Program,
+    results: Sequence[Result],
+    paddings: Mapping[str, int],
+    transforms: Transforms,
 ) -> Manifest:
     """For the `model` that is exported from the training program `main`."""
     declared, taken = [feed.name for feed in main.feeds()], {feed.name for feed in model.feeds()}
@@ -54,7 +61,14 @@ def manifest_of(
         unread=tuple(name for name in declared if name not in taken),
         order=tuple(declared) if main.format == "pir" else (),
         paddings={name: paddings[name] for name in declared if name in taken & paddings.keys()},
+        features={name: own for name, own in transforms.items() if name in taken},
     )
+
+
+def mark_hashed(model: Program, manifest: Manifest) -> None:
+    """So that the model is not mistaken for one that takes plain ids, if its manifest is lost."""
+    if any(isinstance(transform, Hash) for transform in manifest.features.values()):
+        next(op for op in model.body.ops if op.kind == "fetch").scope = FEATURE_SCOPE
 
 
 def task_results(main: Program) -> dict[Value, Result]:
@@ -77,12 +91,16 @@ def read_manifest(folder: Path, program: Program) -> Manifest:
     """A model without one, such as an export of ampify 0.1, is described from its program."""
     path, fetches = folder / MANIFEST_NAME, program.fetches()
     if not lexists(path):
+        if any(op.scope == FEATURE_SCOPE for op in program.body.ops if op.kind == "fetch"):
+            cause = f"the model takes hashed text, and {path}, which says how, is missing."
+            raise InputError(cause, "Copy it from the export's folder, or export the model again.")
         results = (
             Result(name, (name,) if _is_prediction(value) else ()) for name, value in fetches
         )
         return Manifest(1, tuple(results), paddings=padding_ids(program))
     manifest = read_struct(path, Manifest, "Copy it again, or export the model again.")
-    if len(manifest.results) != len(fetches):
+    feeds = {feed.name for feed in program.feeds()}
+    if len(manifest.results) != len(fetches) or not manifest.features.keys() <= feeds:
         raise InputError(
             f"{path} describes another model than the one beside it.", "Export the model again."
         )

@@ -58,6 +58,7 @@ class ServedModel:
             paddings=manifest.paddings,
             unread=manifest.unread,
             kept=tuple(kept),
+            transforms=manifest.features,
         )
 
     @property

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..ir.model import Program
+from ..ir.model import FEATURE_SCOPE, Program
 from ..options.config_file import configured_target
 from ..options.convert import PrecisionOptions
 from .cpu import Cpu
@@ -26,7 +26,7 @@ def target_named(name: str) -> Target:
 
 def target_of(program: Program, folder: Path | None = None) -> Target:
     """What a program was converted for. If no op was added to it, only its folder can tell."""
-    scopes = {op.scope for op in program.walk() if op.added}
+    scopes = {op.scope for op in program.walk() if op.added} - {FEATURE_SCOPE}
     if not scopes and folder is not None:
         return target_named(configured_target(folder))
     return next((t for t in _TARGETS.values() if t is not GPU and t.scope in scopes), GPU)

@@ -1,7 +1,7 @@
 """A job's description: what its programs need and hold, and what its trainers are to do."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -74,6 +74,7 @@ class Job:
         """What `--data` or `--eval-data` names, in batches of that size, with a `group` column."""
         inputs = self.inputs
         schema = Schema.of(inputs.feeds, inputs.id_limits, self.main, inputs.paddings)
+        schema = replace(schema, transforms=self.tensors.signature.transforms)
         schema = schema.with_key(group) if group else schema
         if inputs.party_feeds and (places := data_by_party(names, list(inputs.party_feeds))):
             feeds = {party: list(own) for party, own in inputs.party_feeds.items()}

@@ -1,6 +1,6 @@
 """Finds a training program's files."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -15,8 +15,10 @@ from ..ir.edit import copy_program
 from ..ir.model import Program
 from ..options.config_file import recorded_options
 from ..options.convert import ConvertOptions
+from ..options.transforms import Transforms, read_transforms
 from ..partition.hashed.finding import find_hash_tables
 from ..partition.plan import Placement
+from ..passes.feature_ops import add_feature_ops
 from ..passes.plain import make_runnable
 from ..passes.rates import last_values
 from ..passes.table_optimizer import adopt_table_optimizer
@@ -33,13 +35,15 @@ class Model:
     saved: dict[str, Array]
     # What --hash-tables was given.
     globs: tuple[str, ...] = ()
+    transforms: Transforms = field(default_factory=dict)
 
     def hash_tables(self) -> list[Placement]:
         found = find_hash_tables(self.main, self.graph, self.startup, self.globs, warnings=[])
         return [table.placement() for table in found.values()]
 
     def signature(self) -> Signature:
-        return signature_of(self.main, self.startup, self.started())
+        signature = signature_of(self.main, self.startup, self.started())
+        return replace(signature, transforms=self.transforms)
 
     def copy(self) -> "Model":
         main, startup = copy_program(self.main), self.startup and copy_program(self.startup)
@@ -54,12 +58,17 @@ class Model:
         return made | self.saved.keys()
 
 
-def load_model(model: Path, conversion: ConvertOptions | None = None) -> Model:
-    """An original gets the tables' update of the `conversion` that it is to be held to."""
+def load_model(
+    model: Path, conversion: ConvertOptions | None = None, features: Transforms | None = None
+) -> Model:
+    """An original gets the tables' update and the `features` of the `conversion` that it is to be
+    held to."""
     path, main = load_main(model)
     _, startup = find_startup(path, main) or (None, None)
     make_runnable(main, startup)
-    options = recorded_options(path.parent)
+    options, transforms = recorded_options(path.parent), read_transforms(path.parent)
+    if features and not transforms:
+        add_feature_ops(main, transforms := dict(features))
     # A program that was never converted still gets the lazy Adam that it asks for.
     as_converted = None if options else ConvertOptions()
     adopt_table_optimizer(path, main, startup, conversion or as_converted)
@@ -73,4 +82,5 @@ def load_model(model: Path, conversion: ConvertOptions | None = None) -> Model:
         signature = partial(signature_of, main, startup, ())
         arrays = placed_arrays(read_checkpoint(file, stored), signature, file)
         saved |= matching(arrays, stored, file)
-    return Model(path, main, graph, startup, saved, options.update.hash_tables if options else ())
+    globs = options.update.hash_tables if options else ()
+    return Model(path, main, graph, startup, saved, globs, transforms)

@@ -7,16 +7,21 @@ from pathlib import Path
 
 import numpy as np
 
-from ...analysis.graph import is_training
+from ...analysis.graph import analyse, is_training
 from ...checkpoint.signature import placed_arrays, signature_of
-from ...errors import InputError
+from ...data.features import fitted_transforms
+from ...errors import InputError, listed
 from ...formats.weights.pdparams import Contents, checkpoint_files, fitted, read_contents
 from ...formats.weights.streaming import finite_peak
-from ...ir.edit import empty_like
+from ...ir.edit import copy_program, empty_like
 from ...ir.model import Program, Value
+from ...options.transforms import TRANSFORMS_NAME, Transforms, transforms_text
+from ...partition.hashed.finding import find_hash_tables
+from ...passes.feature_ops import add_feature_ops
 from ...passes.pipeline import TrainingProgram
-from ...passes.plain import fit_metric_state
+from ...passes.plain import fit_metric_state, plain_form
 from ...passes.rates import assigned_peaks, filled_numbers, last_values
+from ...passes.table_optimizer import adopt_table_optimizer
 from .job import ConvertJob
 from .rewrite import Rewrite
 
@@ -54,10 +59,39 @@ def training_programs(job: ConvertJob, checkpoint: Checkpoint) -> list[TrainingP
     peaks = assigned_peaks(startup) | {name: abs(number) for name, number in numbers.items()}
     floats = {name: a for name, a in saved.items() if a.dtype == np.float32 and a.size}
     peaks |= {name: finite_peak(a.reshape(-1)) for name, a in floats.items()}
-    return [
+    trainings = [
         replace(TrainingProgram.of(path, main, startup, job.options), numbers=numbers, peaks=peaks)
         for path, main in job.mains.items()
     ]
+    if job.options.update.feature:
+        _add_features(job, trainings, job.options.update.feature)
+    return trainings
+
+
+def _add_features(
+    job: ConvertJob, trainings: Sequence[TrainingProgram], entries: Sequence[str]
+) -> None:
+    if (job.path.parent / TRANSFORMS_NAME).exists():
+        cause = f"{job.path} has been converted with --feature already."
+        raise InputError(cause, "Convert the original, or leave --feature out to keep those.")
+    hash_tables, globs = set[str](), job.options.update.hash_tables
+    for training in trainings:
+        training.run(plain_form)
+        if job.options.split.runtime != "fleet":
+            hash_tables.update(_hash_tables(training, job, globs))
+    transforms = fitted_transforms(entries, [t.main for t in trainings], hash_tables)
+    for training in trainings:
+        add_feature_ops(training.main, transforms)
+        training.transforms = transforms
+        training.invalidate()
+
+
+def _hash_tables(training: TrainingProgram, job: ConvertJob, globs: Sequence[str]) -> list[str]:
+    """Found in a copy, since --table-optimizer may be what lets a table be one."""
+    main, startup = copy_program(training.main), copy_program(training.startup)
+    adopt_table_optimizer(training.path, main, startup, job.options)
+    graph = analyse(main)
+    return list(find_hash_tables(main, graph, startup, globs, warnings=[])) if graph else []
 
 
 def rewrite_of(
@@ -67,7 +101,19 @@ def rewrite_of(
     rewrite = Rewrite(programs, reasons, job.options, trains=True)
     rewrite.notes += dict.fromkeys(note for each in trainings for note in each.notes)
     rewrite.warnings += dict.fromkeys(warning for each in trainings for warning in each.warnings)
+    if transforms := trainings[0].transforms:
+        rewrite.files[TRANSFORMS_NAME] = transforms_text(transforms).encode()
+        rewrite.notes += _feature_notes(transforms)
     return rewrite
+
+
+def _feature_notes(transforms: Transforms) -> list[str]:
+    """One for all the feeds that differ only in being their own salt."""
+    alike: dict[str, list[str]] = {}
+    for feed, transform in transforms.items():
+        text = str(transform).replace(f" with the salt {feed} ", " ")
+        alike.setdefault(text, []).append(feed)
+    return [f"{listed(feeds, 4)}: {text}" for text, feeds in alike.items()]
 
 
 def _check_startup(main_path: Path, main: Program, path: Path, startup: Program) -> None:

@@ -29,7 +29,7 @@ def convert_split(job: ConvertJob) -> Rewrite:
     texts = {CLUSTER_NAME: json_text(msgspec.to_builtins(plan))} | split.configs()
     for own in party_plans(split):
         texts[f"{own.party.name}/{CLUSTER_NAME}"] = json_text(msgspec.to_builtins(own))
-    rewrite.files = {name: text.encode() for name, text in texts.items()}
+    rewrite.files |= {name: text.encode() for name, text in texts.items()}
     rewrite.sections["objectives"] = objectives
     rewrite.sections["split"] = split_section(split, estimate, whole)
     for file in checkpoint_files(job.path, job.params)[:1]:

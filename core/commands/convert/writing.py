@@ -13,6 +13,7 @@ from ...files.overwriting import check_replaceable
 from ...formats.companions import Companions, find_companions
 from ...formats.folders import CLUSTER_NAME, is_split
 from ...formats.programs import looks_like_program, read_program, serialise_program
+from ...ir.model import FEATURE_SCOPE
 from ...options.config_file import CONFIG_NAME, config_text
 from ...report.document import REPORT_NAME, json_text, written_files
 from ...report.page import PAGE_NAME, render_page
@@ -58,7 +59,8 @@ def earlier_files(target: Path, ours: Collection[str]) -> set[str]:
             split = read_split(target)
             return {CLUSTER_NAME, *split.programs, *split.configs(), *present}
         programs = (target / name for name in present if looks_like_program(target / name))
-        if any(op.added for path in programs for op in read_program(path).walk()):
+        ops = (op for path in programs for op in read_program(path).walk())
+        if any(op.added and op.scope != FEATURE_SCOPE for op in ops):
             return present
     return set()
 

@@ -19,6 +19,10 @@ BLOCK_BYTES = 2**21
 PROBED_ROWS = sorted({0, *(2**n for n in range(48)), *(3 * 2**n for n in range(47))})
 
 
+def hashing_advice(feed: str) -> str:
+    return f"to read text as ids, convert the model with --feature {feed}=hash"
+
+
 class Faults(dict[int, str]):
     """What is wrong with each bad row. The first cause found is the one that is kept."""
 

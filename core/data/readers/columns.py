@@ -1,7 +1,8 @@
 """What CSV and Parquet share: named columns, whose cells hold one value, several or none."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,8 +19,8 @@ from .lines import as_numpy, buffers_of, quoted, strings
 from .values import Part, column_of, kept_column, no_values
 
 _SPACE, _COMMA = ord(" "), ord(",")
-# Lists are written as 1 2, 1|2 or [1, 2].
-_SPACED = np.frombuffer(bytes.maketrans(b"\t\r\n,;|[]", b" " * 8), np.uint8)
+# Lists are written as 1 2, 1|2, 1^2 or [1, 2].
+_SPACED = np.frombuffer(bytes.maketrans(b"\t\r\n,;|^[]", b" " * 9), np.uint8)
 
 _DECIMAL_COMMA = r"^\s*[+-]?\d+,\d+([eE][+-]?\d+)?\s*$"
 # These could be a thousand and more, or a number near 1.
@@ -74,16 +75,17 @@ class Header:
             if place is None:
                 return no_values(rows)
             if place >= self._width:
-                return _words(_texts(pa.repeat(self._constants[place - self._width], rows)))
+                constant = _texts(pa.repeat(self._constants[place - self._width], rows))
+                return self._values(field, constant, place)
             own = _decoded(cells(place))
-            is_text = pa.types.is_large_string(own.type)
+            is_text = pa.types.is_large_string(own.type) and not field.hashing
             if is_text and field.is_key:
                 return _whole_cells(own)
             if is_text and not self._has_decimal_commas and _are_plain_numbers(own):
                 return own, np.ones(rows, np.int64)
             if is_text and (self._has_decimal_commas or (buffers_of(own)[0] == _COMMA).any()):
                 own = self._with_decimal_points(own, field, faults)
-            return self._values(own, place)
+            return self._values(field, own, place)
 
         columns = {}
         for field in self._fields:
@@ -127,19 +129,47 @@ class Header:
             _match(cells, _DECIMAL_COMMA), pc.replace_substring(cells, ",", "."), cells
         )
 
-    def _values(self, cells: pa.Array, place: int) -> Part:
-        kind, types = cells.type, pa.types
-        if types.is_large_string(kind):
-            return _words(cells)
-        if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
-            return cells.drop_null(), as_numpy(cells.is_valid()).astype(np.int64)
-        if hasattr(kind, "value_field"):  # a list of any layout
-            values, counts = self._values(_decoded(cells.flatten()), place)
-            return values, _sums(counts, as_numpy(pc.list_value_length(cells).fill_null(0)))
+    def _values(self, field: Field, cells: pa.Array, place: int) -> Part:
+        if part := values_in(field, cells):
+            return part
         raise InputError(
-            f"{self._path} holds {kind} in the column {self._names[place]}.",
-            "Save it as numbers, or as lists of numbers.",
+            f"{self._path} holds {cells.type} in the column {self._names[place]}.",
+            "Save it as numbers or text, or as lists of them.",
         )
+
+
+def values_in(field: Field, cells: pa.Array) -> Part | None:
+    """None for cells of a type that fills no feed. Hashing has its own way of splitting text."""
+    cells, types = _decoded(cells), pa.types
+    kind = cells.type
+    if hasattr(kind, "value_field"):  # a list of any layout
+        inner = values_in(field, cells.flatten())
+        lengths = as_numpy(pc.list_value_length(cells).fill_null(0))
+        return inner and (inner[0], _sums(inner[1], lengths))
+    is_number = types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
+    if field.hashing and (is_number or types.is_large_string(kind) or types.is_date(kind)):
+        return cells, np.ones(len(cells), np.int64)
+    if is_number:
+        return cells.drop_null(), as_numpy(cells.is_valid()).astype(np.int64)
+    return _words(cells) if types.is_large_string(kind) else None
+
+
+def arrow_cells(name: str, given: Any) -> pa.Array:
+    """A caller's value for each sample, or list of values. NaN is a missing one, as in pandas."""
+    if isinstance(given, str | bytes) or not isinstance(given, Collection):
+        raise InputError(f"{name} is a single value.", "Give a list, with one for each sample.")
+    values = given.tolist() if isinstance(given, np.ndarray) and given.ndim > 1 else given
+    try:
+        cells = pa.array(values, from_pandas=True)
+    except (pa.ArrowException, OverflowError, TypeError):
+        # Numbers beside text, lists beside single values, or keys from 2^63 up.
+        cells = pa.array(map(_as_texts, values), pa.list_(pa.large_string()))
+    return cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
+
+
+def _as_texts(cell: Any) -> list[str]:
+    items = cell if isinstance(cell, list | tuple | np.ndarray) else [cell]
+    return ["" if item is None or item != item else str(item) for item in items]
 
 
 def _are_plain_numbers(cells: pa.Array) -> bool:

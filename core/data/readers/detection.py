@@ -127,6 +127,8 @@ def _check_first_rows(file: DataFile, max_bad_lines: int) -> None:
     rows = min(file.rows, _ROWS_CHECKED)
     blocks = file.blocks(Ranges.of([(0, rows)]))
     faults = [block.faults[row] for block in blocks for row in sorted(block.faults)]
+    if len(faults) == rows > max_bad_lines and "--feature" in faults[0]:
+        raise InputError(f"{faults[0]}.", "One --feature can name several feeds, as C1..C26=hash.")
     if len(faults) == rows > max_bad_lines:
         raise InputError(
             f"{faults[0]}.",

@@ -15,7 +15,7 @@ from ..slot_map import SlotMap
 from . import Faults
 from .lines import Lines, Words, as_numpy, read_cells
 from .text import LineParser
-from .values import Slots, column_of, kept_words, whole_numbers
+from .values import Slots, column_of, kept_words, parsed_type, whole_numbers
 
 _ZERO, _NO_DIGIT = ord("0"), np.uint8(0)
 _LINES_PROBED = 20
@@ -68,7 +68,7 @@ class MultiSlotParser(LineParser):
         for name, (first, after) in zip(self._order, pairwise(firsts), strict=True):
             places.get(name, []).extend(range(first + 1, after))
         for field in self._fields:
-            types |= dict.fromkeys(places[field.name], "float64" if field.is_float else "uint64")
+            types |= dict.fromkeys(places[field.name], parsed_type(field))
         try:
             cells = read_cells(lines, firsts[-1], types, delimiter=" ", quote_char=False)
         except pa.ArrowInvalid:
@@ -81,7 +81,8 @@ class MultiSlotParser(LineParser):
             own = [cells[place] for place in places[field.name]]
             values = own[0]
             if len(own) > 1:
-                values = pa.array(np.stack(list(map(as_numpy, own)), 1).ravel())
+                by_row = np.arange(len(own) * len(lines)).reshape(len(own), -1).T.ravel()
+                values = pa.concat_arrays(own).take(by_row)
             columns[field.name] = column_of(
                 field, [(values, np.full(len(lines), len(own)))], faults
             )

@@ -14,15 +14,17 @@ from ...formats.arrays import Lod, read_arrays, values_of
 from ...formats.tensors import Array, numpy_dtype
 from ...ir.dtypes import FP32, LOW
 from ...ir.model import Value
-from ...recording.feed_arrays import LOD_SUFFIX
+from ...recording.feed_arrays import LOD_SUFFIX, lod_key
 from ..feeds import Feeds, checked_feeds
 from ..ranges import Ranges
 from ..samples import FeedColumn, Samples
 from ..schema import Schema, kept_key
 from ..slot_map import SlotMap
-from . import BLOCK_BYTES, PROBED_ROWS, Block, DataFile, Faults
+from . import BLOCK_BYTES, PROBED_ROWS, Block, DataFile, Faults, hashing_advice
 
-_IDS = "Check the ids, or convert with --hash-tables if they are hashed keys."
+_IDS = (
+    "Check the ids. Convert with --hash-tables if they are hashed keys, or with --feature if raw."
+)
 # What NaN becomes in a label that the program takes as an integer.
 _NO_LABEL = np.int32(-(2**31))
 
@@ -139,6 +141,9 @@ def _checked_rows(origin: str, given: Mapping[str, Any], schema: Schema) -> Feed
             from .values import keys_of  # needs pyarrow
 
             arrays[name] = keys_of(ids)
+    for feed in schema.feeds:
+        if schema.hashing(feed.name) and feed.name in arrays:
+            arrays |= _hashed(origin, arrays, feed, schema)
     for name in wanted.keys() & arrays.keys():
         arrays[name] = _array(origin, arrays[name], wanted[name], name in schema.labels)
     columns, limits = checked_feeds(origin, arrays, list(wanted.values())), schema.limits
@@ -148,6 +153,52 @@ def _checked_rows(origin: str, given: Mapping[str, Any], schema: Schema) -> Feed
             cause = f"{origin} holds {name} from {ids.min()} to {ids.max()}"
             raise InputError(f"{cause}, for a table of {limits[name]:,} rows.", _IDS)
     return columns | kept
+
+
+def _hashed(
+    origin: str, arrays: Mapping[str, Any], feed: Value, schema: Schema
+) -> dict[str, Array]:
+    """Its ids, and their offsets if those are new.
+
+    An array that has the feed's shape is hashed value by value. Otherwise each sample has a cell
+    or a list, as in a file of columns.
+    """
+    from .columns import arrow_cells, values_in
+    from .values import column_of
+
+    name, held, faults = feed.name, arrays[feed.name], Faults()
+    is_array = isinstance(held, np.ndarray) and held.ndim > 0
+    is_cells = not is_array or (held.dtype.kind in "OSU" and held.size == len(held))
+    if is_cells and lod_key(name, 0) not in arrays:
+        field, shape = schema.field_of(feed), None
+        cells = arrow_cells(name, held.ravel() if is_array else held)
+    else:
+        field = schema.field_of(replace(feed, shape=(-1,), lod_level=0))
+        held = held if is_array else np.asarray(held, object)
+        cells, shape = arrow_cells(name, held.ravel()), held.shape
+        _check_padding(origin, held, feed, schema)
+    if not (part := values_in(field, cells)):
+        raise InputError(f"{origin} holds {cells.type} under {name}.", "Give numbers or text.")
+    column = column_of(field, [part], faults)
+    if faults:
+        raise InputError(f"in {origin}, {faults[min(faults)]}.", "Mend it.")
+    if shape is not None:
+        return {name: column.values.reshape(shape)}
+    tensor = column.tensor()
+    offsets = {lod_key(name, 0): column.levels[0]} if isinstance(tensor, Lod) else {}
+    return {name: values_of(tensor), **offsets}
+
+
+def _check_padding(origin: str, held: Array, feed: Value, schema: Schema) -> None:
+    """Any number is an id to be hashed, so none can stand for the end of a sequence."""
+    hashing = schema.hashing(feed.name)
+    is_padded = (feed.shape or ())[1:2] == (-1,) and held.ndim > 1 and held.dtype.kind in "iu"
+    if hashing and is_padded and (held[:, -1:] == (padding := hashing.padding or 0)).any():
+        raise InputError(
+            f"in {origin}, a row of {feed.name} ends in {padding}, which could be padding or an id "
+            "to be hashed.",
+            "Give it as text that is padded with '', or from a generator as lists of any length.",
+        )
 
 
 def _kept(origin: str, arrays: Mapping[str, Any], name: str) -> Array:
@@ -174,7 +225,10 @@ def _array(origin: str, held: Any, feed: Value, is_label: bool) -> Array:
     except ValueError as error:
         raise InputError(f"{origin} holds no array under {feed.name}.", "Pad its rows.") from error
     if array.dtype.kind in "SU":
-        raise InputError(f"{origin} holds text under {feed.name}.", "Save it as numbers.")
+        raise InputError(
+            f"{origin} holds text under {feed.name}.",
+            f"Save numbers or, {hashing_advice(feed.name)}.",
+        )
     if feed.shape and feed.shape[array.ndim :] == (1,):
         array = array[..., None]
     if array.dtype.kind in ("biu" if feed.is_float else "b"):

@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 from ...formats.tensors import Array
 from ..samples import FeedColumn, Samples, offsets_of
 from ..schema import Field
-from . import Faults
+from . import Faults, hashing_advice
+from .hashing import hashed_part
 from .lines import as_numpy, buffers_of, quoted
 
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
@@ -43,10 +44,12 @@ class Slots:
         Text is converted in the order of the file: slot by slot, it would miss the cache.
         """
         parts: list[list[Part]] = [[] for _ in self._fields]
-        for is_float in (False, True):
-            is_chosen = [self._fields[owner].is_float == is_float for owner in self._owners]
+        kinds = [parsed_type(self._fields[owner]) for owner in self._owners]
+        for kind in dict.fromkeys(kinds):
+            is_chosen = [own == kind for own in kinds]
             chosen = np.flatnonzero(np.array([*is_chosen, False]).take(slots))
-            values = _converted(texts.take(words.take(chosen)), is_float)
+            values = texts.take(words.take(chosen))
+            values = values if kind == "large_string" else _converted(values, kind == "float64")
             values, start = values.take(np.argsort(slots.take(chosen), kind="stable")), 0
             for slot in np.flatnonzero(is_chosen).tolist():
                 stop = start + counts[slot].sum()
@@ -57,6 +60,13 @@ class Slots:
             for field, own in zip(self._fields, parts, strict=True)
         }
         return Samples(columns, {})
+
+
+def parsed_type(field: Field) -> str:
+    """The Arrow type that a text file's words for this field are tried as."""
+    if field.hashing:
+        return "large_string"
+    return "float64" if field.is_float else "uint64"
 
 
 def no_values(rows: int) -> Part:
@@ -92,7 +102,11 @@ def column_of(field: Field, parts: Sequence[Part], faults: Faults) -> FeedColumn
         is_given = np.array([counts > 0 for _, counts in parts])
         lacking = np.flatnonzero(~(is_given.any(0) if field.is_ragged else is_given.all(0)))
         faults.add(lacking, lambda _: f"it has no value for {field.name}")
-    found = [(_checked(field, given, counts, faults), counts) for given, counts in parts]
+    if field.hashing:
+        each = None if field.is_ragged or field.width % len(parts) else field.width // len(parts)
+        found = [hashed_part(field, given, counts, each, faults) for given, counts in parts]
+    else:
+        found = [(_checked(field, given, counts, faults), counts) for given, counts in parts]
     values, counts = found[0] if len(found) == 1 else _side_by_side(field, found)
     width = field.width
     fits = (counts % width == 0) & (counts > 0) if field.is_ragged else counts == width
@@ -148,8 +162,10 @@ def _checked(field: Field, given: pa.Array, counts: Array, faults: Faults) -> Ar
         values, valid = whole_numbers(given)
         if field.is_key and not valid.all() and pa.types.is_large_string(given.type):
             values[~valid] = [_word_key(w) for w in given.filter(pa.array(~valid)).to_pylist()]
-        else:
+        elif field.label or not pa.types.is_large_string(given.type):
             refuse(valid, "which is no whole number of 64 bits")
+        else:
+            refuse(valid, f"which is no whole number of 64 bits; {hashing_advice(field.name)}")
     if field.label:
         refuse(field.label.takes(values), field.label.problem())
     if field.limit is not None:

@@ -76,7 +76,8 @@ class _WithoutServers:
 
 
 def compare_with_fleet(trial: TrainingTrial, progress: Progress) -> TrainingComparison:
-    split, original = read_fleet_split(trial.converted), load_model(trial.original)
+    split = read_fleet_split(trial.converted)
+    original = load_model(trial.original, features=split.transforms)
     inputs = Inputs(feeds=needed_feeds(original.main), id_limits=id_limits(original.main))
     job = Job(main=original.main, inputs=inputs, tensors=stored_tensors(split))
     start = partial(_WithoutServers, split, _rates(original, split))

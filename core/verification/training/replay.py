@@ -4,7 +4,7 @@ So rounding cannot compound: a step's gradients are compared, and then the updat
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, cycle, islice, tee
 from pathlib import Path
 from statistics import fmean
@@ -15,9 +15,10 @@ import numpy as np
 from ...checkpoint.hash_tables import load_rows
 from ...checkpoint.init_files import Init, read_inits
 from ...checkpoint.saved_rows import SavedRows
-from ...data.batches import Batch, BatchSource, open_data
+from ...data.batches import Batch, BatchSource, open_source
 from ...data.position import Cursor, Reading
 from ...data.readers.detection import binary_format
+from ...data.schema import Schema
 from ...data.seeding import Shapes, index_limits, seeded_batches
 from ...formats.tensors import Array
 from ...ir.dataflow import written
@@ -253,7 +254,9 @@ def _batches(trial: TrainingTrial, subject: Subject) -> Iterator[Batch]:
 
     def opened(*files: Path) -> BatchSource:
         names = list(map(str, files))
-        return open_data(names, feeds, size, limits, trial.reading, subject.original.main)
+        schema = Schema.of(feeds, limits, subject.original.main)
+        schema = replace(schema, transforms=subject.original.transforms)
+        return open_source(names, schema, size, trial.reading)
 
     if len(trial.files) == 1 or binary_format(trial.files[0]) != "npz":
         return opened(*trial.files).batches(steps=trial.steps * len(subject.job.trainers))

@@ -38,7 +38,8 @@ _Start = Callable[[Workload, StartingState], Stepped]
 
 
 def compare_split(trial: TrainingTrial, progress: Progress) -> TrainingComparison:
-    split, original = read_split(trial.converted), load_model(trial.original, trial.options)
+    split = read_split(trial.converted)
+    original = load_model(trial.original, trial.options, split.transforms)
     for program in (original.main, *split.programs.values()):
         switch_off_dropout(program)
     job = _describe(split, trial.device)

@@ -14,7 +14,8 @@ from .replay import Subject, TrainingTrial, compare
 
 
 def compare_unsplit(trial: TrainingTrial, progress: Progress) -> TrainingComparison:
-    original, converted = load_model(trial.original, trial.options), load_model(trial.converted)
+    converted = load_model(trial.converted)
+    original = load_model(trial.original, trial.options, converted.transforms)
     hashed = converted.hash_tables()
     avoid_sparse_adam(converted.main)
     trainer = StandaloneTrainer(converted, trial.device, keeps_gradients=True, hashed=hashed)
