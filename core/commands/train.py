@@ -25,6 +25,7 @@ from ..paddlerec.defaults import with_job_defaults
 from ..progress import Progress
 from ..training.launch import launch
 from ..training.result import TrainResult
+from ..training.tuning import role_environment
 
 __all__ = ["Stopped", "TrainResult", "train"]
 
@@ -65,7 +66,14 @@ def train(
     with sole_writer(kept, "--checkpoint") if kept else nullcontext():
         signals, shown = StopSignals(), progress or Progress()
         try:
-            result = run_in_child(launch, Path(folder), settings, progress=shown, signals=signals)
+            result = run_in_child(
+                launch,
+                Path(folder),
+                settings,
+                progress=shown,
+                signals=signals,
+                environment=role_environment(),
+            )
         except KeyboardInterrupt:
             result = None
         if result is None or result.stopped:

@@ -26,7 +26,7 @@ def _adds_bias(op: Op, steady: set[Value]) -> bool:
         return False
     is_last = op.attrs.get("axis", -1) in (-1, len(x.shape) - 1) and x.shape[-1:] == bias.shape
     is_plain = len(x.shape) > 1 and not any(v.lod_level for v in op.operands())
-    return is_last and is_plain and steady.issuperset((*op.operands(), *op.results()))
+    return is_last and is_plain and steady.issuperset((x, *op.results()))
 
 
 def _sum_gradients(program: Program, steady: set[Value]) -> None:
@@ -53,11 +53,12 @@ def _add_within_matmuls(program: Program, steady: set[Value]) -> None:
         for op in program.body.ops:
             maker = op.inputs["x"][0].producer if op.kind == "add" and op.input("x") else None
             is_layer = maker in top and _adds_bias(op, steady)
-            if not (maker and is_layer and _is_plain_product(maker, steady)):
+            if not (maker and is_layer and _is_plain_product(maker)):
                 ops.append(op)
                 continue
             (x,), (weight,), (product,) = maker.inputs["x"], maker.inputs["y"], maker.results()
-            if read_by[product] != [op]:
+            can_move = steady.issuperset((x, weight)) or ops[-1] is maker
+            if read_by[product] != [op] or not can_move:
                 ops.append(op)
                 continue
             rank, bias = len(x.shape or ()), op.inputs["y"][0]
@@ -68,9 +69,9 @@ def _add_within_matmuls(program: Program, steady: set[Value]) -> None:
     remove_ops(program, fused)
 
 
-def _is_plain_product(op: Op, steady: set[Value]) -> bool:
+def _is_plain_product(op: Op) -> bool:
     x, weight = op.input("x"), op.input("y")
-    if op.kind != "matmul" or not (x and weight and steady.issuperset((x, weight))):
+    if op.kind != "matmul" or not (x and weight):
         return False
     is_matrix = weight.size and len(weight.shape or ()) == 2 <= len(x.shape or ())
     return bool(is_matrix) and not (op.attrs.get("transpose_x") or op.attrs.get("transpose_y"))

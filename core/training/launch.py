@@ -35,7 +35,7 @@ from .strategies.pipeline.pipeline_strategy import PipelineStrategy, describe_pi
 from .strategies.row_cache import CacheStrategy
 from .strategies.strategy import Deployment, Strategy
 from .strategies.sync import SyncStrategy
-from .tuning import choose_matmul_kernels
+from .tuning import choose_matmul_kernels, share_out_matmuls
 
 _Start = Callable[[Workload, StartingState], Strategy]
 
@@ -76,6 +76,7 @@ def _in_one_process(folder: Path, options: TrainOptions, progress: Progress) -> 
         raise InputError(cause, AFTER_MINIMIZE)
     if options.device == "cpu":
         avoid_sparse_adam(model.main)
+        share_out_matmuls(model.main, options.batch_size)
     unused = [StandaloneTrainer(model, options.device)]
     job = describe_unsplit(unused[0])
 

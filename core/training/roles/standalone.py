@@ -24,8 +24,9 @@ from ...tables.hash_shard import ShardSettings
 from ..gradients import scaled, under_keys
 from ..job import Step
 from ..model_files import Model
+from ..tuning import tuned
 from .evaluator import Evaluator, ScoreFetcher
-from .standalone_tables import StandaloneTables
+from .standalone_tables import StandaloneTables, compactable
 
 _STARTS_AT_ZERO = frozenset(
     """adadelta adagrad adam adamax adamw lamb lars_momentum merged_adam merged_momentum momentum
@@ -43,16 +44,21 @@ class StandaloneTrainer:
         keeps_gradients: bool = False,
         hashed: Sequence[Placement] | None = None,
     ) -> None:
-        """Given `hashed`, those are its hash tables, whatever the model says."""
+        """Given `hashed`, those are its hash tables, whatever the model says.
+
+        If it `keeps_gradients`, it runs the program as that was written, and not a faster form.
+        """
         self.given_model, self.session = model, Session(device)
         hashed = model.hash_tables() if hashed is None else hashed
-        self.model = model = model.copy() if hashed else model
-        self.tables = tables = StandaloneTables(model.main, model.startup, hashed)
+        self.emulated = is_emulated(device, model.main)
+        is_tuned = device == "cpu" and model.graph.trains and not keeps_gradients
+        compact = compactable(model, hashed) if is_tuned and not self.emulated else []
+        self.model = model = model.copy() if hashed or compact else model
+        self.tables = tables = StandaloneTables(model.main, model.startup, hashed, compact)
         self.stored = {
             n: v for n, v in model.main.persistables().items() if n not in tables.tensors
         }
         self.masters = master_names(model.main)
-        self.emulated = is_emulated(device, model.main)
         self.assumed: list[str] = []
         # Frozen parameters have no master weights, but must not come back rounded.
         self._frozen: dict[str, Array] = {}
@@ -66,7 +72,9 @@ class StandaloneTrainer:
         # An optimizer that has no kernel for master weights updates the master as its parameter.
         owners = {master: name for name, master in self.masters.items()}
         self._gradients = {owners.get(name, name): gradient for name, gradient in kept.items()}
-        self._runnable = for_device(model.main, device)
+        self._runnable = (tuned if is_tuned else for_device)(model.main, device)
+        if is_tuned:
+            self.session.keep_results(self._runnable.program)
         wanted = (graph.loss, *self._gradients.values(), *flags)
         self._fetch = [self._runnable.values[value] for value in wanted]
         self._device, self._loss = device, graph.loss
@@ -79,7 +87,7 @@ class StandaloneTrainer:
     def evaluate(self, batches: Iterator[Batch]) -> Iterator[Step]:
         evaluator = Evaluator(self.model.main, self._loss, self._fetcher, self._device)
         session, tables = evaluator.session, self.tables
-        for name in (name for name in evaluator.stored if name not in tables.tensors):
+        for name in (name for name in evaluator.stored if name not in tables):
             give = session.set if name in evaluator.written else session.borrow
             give(name, self.peek(name))
         return (evaluator.step(0, batch, tables.evaluating(session, batch)) for batch in batches)
@@ -91,7 +99,7 @@ class StandaloneTrainer:
         model = self.model
         known = model.saved | {self.masters[n]: a for n, a in given.items() if n in self.masters}
         known = {n: array for n, array in (known | dict(given)).items() if n in self.stored}
-        self.tables.start(shards or ShardSettings())
+        self.tables.start(self.session, shards or ShardSettings())
         if startup := model.startup:
             for value in stored_inputs(startup):
                 if value.name not in known:

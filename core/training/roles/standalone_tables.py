@@ -1,4 +1,8 @@
-"""Hash tables beside a program that runs its own optimizer, with no server between."""
+"""Tables beside a program that runs its own optimizer, with no server between.
+
+For a step, each is just the batch's rows. A hash table has no other way. A plain table gains speed
+by it: its lookups become one, and its optimizer works on rows that lie side by side.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -7,66 +11,124 @@ import numpy as np
 
 from ...data.batches import Batch
 from ...execution.session import Session
+from ...ir.dataflow import readers
 from ...ir.edit import feeds_as_inputs
 from ...ir.model import Program
 from ...ir.slicing import remove_makers
-from ...partition.embeddings import LOOKUP_GRADIENTS, Embedding
+from ...partition.embeddings import LOOKUP_GRADIENTS, Embedding, find_tables
 from ...partition.plan import TRAINER, Placement
-from ...partition.servers.trainer_program import read_slots
+from ...partition.servers.trainer_program import densify, read_slots
 from ...passes.counters import spare_counters
+from ...passes.lookups import fuse_lookups
 from ...passes.rates import last_values
 from ...tables.hash_shard import HashShard, ShardSettings, open_hash_shards
 from ...tables.lookups import Lookups, Needs
-from ...tables.shard import Loan
+from ...tables.shard import DenseShard, Loan, TableShard
 from ...tables.table import Tensors, tables_of
+from ..model_files import Model
 
 
 class StandaloneTables:
-    """Rewrites both programs in place: for a step, each hash table is just the batch's rows."""
+    """Rewrites both programs in place. The `compact` tables get dense gradients, and are fused."""
 
-    def __init__(self, main: Program, startup: Program | None, tables: Sequence[Placement]) -> None:
-        self.placements = tables
+    def __init__(
+        self,
+        main: Program,
+        startup: Program | None,
+        hash_tables: Sequence[Placement],
+        compact: Sequence[Placement] = (),
+    ) -> None:
+        self.placements = hash_tables
         # The tensors that are lent to the program, and are not its own.
-        self.tensors = {name for table in tables for name in (table.name, *table.state)}
-        self.shards: dict[str, HashShard] = {}
-        self.lookups = _look_up_slots(main, tables) if tables else None
-        if tables and startup:
+        self.tensors = {name for table in hash_tables for name in (table.name, *table.state)}
+        self._tables = tables_of([*compact, *hash_tables])
+        self._compact = {table.name for table in compact}
+        self.hash_shards: dict[str, HashShard] = {}
+        self._shards: dict[str, TableShard] = {}
+        self.lookups = self._look_up_slots(main) if self._tables else None
+        if hash_tables and startup:
             made = last_values(startup)
             others = (value for name, value in made.items() if name not in self.tensors)
             remove_makers(startup, (made[name] for name in self.tensors if name in made), others)
 
-    def start(self, settings: ShardSettings) -> None:
-        self.shards = open_hash_shards(self.placements, 0, TRAINER, settings)
+    def __contains__(self, name: str) -> bool:
+        return name in self._tables
+
+    def start(self, session: Session, settings: ShardSettings) -> None:
+        self.hash_shards = open_hash_shards(self.placements, 0, TRAINER, settings)
+        dense = {name: DenseShard(session, table.tensors) for name, table in self._tables.items()}
+        self._shards = {**dense, **self.hash_shards}
 
     def needs(self, session: Session, batch: Batch) -> Needs:
-        return self.lookups.needs(session, batch) if self.lookups else Needs({}, batch, {}, {})
+        if self.lookups is None:
+            return Needs({}, batch, {}, {})
+        needs = self.lookups.needs(session, batch)
+        for name, ids in needs.ids.items():
+            self._tables[name].checked(ids)
+        return needs
 
     @contextmanager
     def training(self, session: Session, batch: Batch) -> Iterator[tuple[Batch, Tensors]]:
-        """The feeds for one step, and the keys of the rows, which are kept once it has run."""
-        needs, keys = self.needs(session, batch), {}
+        """The feeds for one step, and the keys of the hash tables' rows in their order."""
+        needs, keys, spared = self.needs(session, batch), {}, []
         with ExitStack() as loans:
-            for name, own in needs.ids.items():
-                shard = self.shards[name]
-                loan = Loan(own, needs.tallies[name], shard.hashing.is_by_row)
-                keys[name] = own if loan.is_by_row else np.append(own, shard.others(own))
-                loans.enter_context(shard.lend(session, loan))
+            for name, ids in needs.ids.items():
+                hashed = self.hash_shards.get(name)
+                loan = Loan(
+                    ids, needs.tallies.get(name), hashed is None or hashed.hashing.is_by_row
+                )
+                if hashed is not None:
+                    keys[name] = ids if loan.is_by_row else np.append(ids, hashed.others(ids))
+                loans.enter_context(self._shards[name].lend(session, loan))
+                # A dense gradient would move the padding's row even where the batch lacks it.
+                if name in self._compact and (slots := needs.unused[name]):
+                    spared += [
+                        (n, slots, session.view(n)[slots]) for n in self._tables[name].tensors
+                    ]
             yield needs.feeds, keys
+            for name, slots, rows in spared:
+                session.view(name)[slots] = rows
 
     def evaluating(self, session: Session, batch: Batch) -> Batch:
-        """The feeds for a forward pass, which changes nothing."""
+        """The feeds for a forward pass in another session, which changes nothing."""
         needs = self.needs(session, batch)
-        for name, keys in needs.ids.items():
-            session.set(name, self.shards[name].pull(keys, trains=False))
+        for name, ids in needs.ids.items():
+            session.set(name, self._shards[name].pull(ids, trains=False))
         return needs.feeds
 
+    def _look_up_slots(self, main: Program) -> Lookups:
+        feeds_as_inputs(main)
+        for op in main.body.ops:
+            if (table := op.input("param")) and table.name in self._compact:
+                densify(table.name, op.inputs["grad"][0])
+        found = {name: _embedding(main, name) for name in self._tables}
+        spare_counters(main, {table.name: found[table.name].lookups for table in self.placements})
+        lookups = read_slots(main, found)
+        fused = {lookup.slots for lookup in lookups.entries if lookup.table in self._compact}
+        joined = fuse_lookups(main, fused) if fused else {}
+        return Lookups(self._tables, main, lookups.entries, lookups.program, joined)
 
-def _look_up_slots(main: Program, tables: Sequence[Placement]) -> Lookups:
-    feeds_as_inputs(main)
-    found = {table.name: _embedding(main, table.name) for table in tables}
-    spare_counters(main, {name: table.lookups for name, table in found.items()})
-    lookups = read_slots(main, found)
-    return Lookups(tables_of(tables), main, lookups.entries, lookups.program, joined={})
+
+def compactable(model: Model, hash_tables: Sequence[Placement]) -> list[Placement]:
+    """The tables whose sparse gradient goes straight to an optimizer that spares all other rows.
+
+    On a batch's rows alone, that optimizer's dense kernel does the same.
+    """
+    tables, read_by = find_tables(model.main, model.graph)[0], readers(model.main)
+    hashed, found = {table.name: table for table in hash_tables}, []
+    for parameter in model.graph.parameters:
+        op, table = parameter.optimizer, tables.get(parameter.name)
+        if not (op and table and table.gradient and table.gradient.form == "rows"):
+            continue
+        is_lazy = op.kind in ("sgd", "adagrad") or (op.kind == "adam" and op.attrs.get("lazy_mode"))
+        state = [value for value in parameter.state.values() if value.shape == table.value.shape]
+        others = {reader for value in (table.value, *state) for reader in read_by[value]}
+        others -= {op, *table.lookups, *table.gradient_ops}
+        if is_lazy and read_by[table.gradient] == [op] and op in model.main.body.ops and not others:
+            shape, names = table.value.shape or (), tuple(value.name for value in state)
+            plain = Placement(parameter.name, shape, str(table.value.dtype), True, names, ())
+            found.append(hashed.get(parameter.name, plain))
+    return found
 
 
 def _embedding(program: Program, name: str) -> Embedding:

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
@@ -17,19 +17,16 @@ from ...checkpoint.loading import Checkpoint
 from ...checkpoint.pieces import write_pieces
 from ...data.batches import Batch
 from ...data.position import Cursor, Reading
-from ...execution.emulation import Emulation, for_device
 from ...execution.failures import blaming_data
 from ...formats.tensors import Array, numpy_dtype
-from ...ir.edit import Copier
-from ...ir.model import Program
 from ...ir.ports import has_trait
 from ...partition.plan import LOCAL, SplitPlan
-from ...passes.biases import fuse_biases
 from ...passes.lookups import fuse_lookups
 from ...tables.lookups import Lookups, Needs
 from ...tables.table import Tensors, tables_of
 from ..hosts.host import Handle
 from ..job import Batches, Step, Workload
+from ..tuning import tuned
 from .client import ParameterClient, ServerClient, Traffic
 from .evaluator import Evaluator, ScoreFetcher, batch_samples
 from .pushes import Push
@@ -89,7 +86,7 @@ class Worker:
         self._lookups = [self._fused_lookups(task) for task in range(len(self._tasks))]
         # As they were written, and as this device runs them.
         self._mains = [self._state.program("main", task) for task in range(len(self._tasks))]
-        self._runnables = [_runnable(main, workload.device) for main in self._mains]
+        self._runnables = [tuned(main, workload.device) for main in self._mains]
         self._is_random = any(has_trait(op, "random") for main in self._mains for op in main.walk())
         with suppress(OSError):
             os.chdir(workload.folder)
@@ -261,12 +258,3 @@ class Trainer(Worker):
 def joined(tasks: Sequence[Step]) -> Step:
     """One trainer's step, from that of each main program."""
     return tasks[0]._replace(loss=sum(t.loss for t in tasks), skipped=any(t.skipped for t in tasks))
-
-
-def _runnable(main: Program, device: str) -> Emulation:
-    """A copy, since the evaluation is cut from the program as it was written."""
-    copier = Copier()
-    runnable = for_device(copier.program(main), device)
-    if device == "cpu":
-        fuse_biases(runnable.program)
-    return replace(runnable, values={v: runnable.values[c] for v, c in copier.values.items()})

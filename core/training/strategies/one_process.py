@@ -58,8 +58,8 @@ class OneProcessRoles:
         resumed = self._read(start.checkpoint) if start.checkpoint else {}
         trainer.start({**start.given, **resumed}, workload.seeds.startup(), workload.shards)
         if start.checkpoint:
-            restore_tables(trainer.tables.shards, start.checkpoint)
-        self.hash_tables = in_this_process(trainer.tables.shards)
+            restore_tables(trainer.tables.hash_shards, start.checkpoint)
+        self.hash_tables = in_this_process(trainer.tables.hash_shards)
 
     def parameters(self) -> Iterator[tuple[str, Array]]:
         return self._trainer.parameters()
@@ -70,7 +70,7 @@ class OneProcessRoles:
     def save(self, folder: Path) -> None:
         """A parameter is read from its master weight, which is therefore left out."""
         state = self._trainer.state(without=set(self._trainer.masters.values()))
-        pieces = chain[Saved](starmap(Piece, state), table_pieces(self._trainer.tables.shards))
+        pieces = chain[Saved](starmap(Piece, state), table_pieces(self._trainer.tables.hash_shards))
         write_pieces(folder / f"{TRAINER}.npz", pieces)
 
     def loss_scale(self) -> float | None:
