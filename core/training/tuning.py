@@ -35,6 +35,8 @@ def role_environment() -> dict[str, str]:
 
 def choose_matmul_kernels(processor: Path = Path("/proc/cpuinfo")) -> None:
     """Paddle's MKL of 2019 has only SSE2 kernels for AMD, unless it is told what the CPU has."""
+    # Its idle threads would spin for 200 ms, on cores that the data's reader or another job needs.
+    os.environ.setdefault("KMP_BLOCKTIME", "0")
     with suppress(OSError):
         flags = set(processor.read_text().split())
         usable = [kernels for kernels, needed in _MKL_KERNELS.items() if needed <= flags]
