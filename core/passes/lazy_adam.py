@@ -133,3 +133,19 @@ def avoid_sparse_adam(program: Program) -> None:
                     )
                     op.inputs["grad"] = [builder.call("add_n", inputs=[zeros, rows])]
                 ops.append(op)
+
+
+def selected_rows(builder: Builder, table: Value, rows: Value, values: Value) -> Value:
+    """The sparse gradient that has `values` in those rows, made by a lookup's gradient op."""
+    sparse = Value(builder.cell(f"{table.name}.sparse"), values.dtype, table.shape, "rows")
+    has_flag = conventions(builder.program).saves_sparse_gradients
+    builder.op(
+        "embedding_grad" if has_flag else "embedding_sparse_grad",
+        {"weight_grad": sparse},
+        x=rows,
+        weight=table,
+        out_grad=values,
+        padding_idx=-1,
+        **({"sparse": True} if has_flag else {}),
+    )
+    return sparse

@@ -33,7 +33,7 @@ class Run:
             )
         )
         self.start = dict(self.trainer.parameters())
-        feeds = needed_feeds(self.trainer.model.main)
+        feeds = needed_feeds(self.trainer.given_model.main)
         data = open_data(str(training_file(name, "data.npz")), feeds, batch_size)
         self.batches = data.batches(steps=10**6)
 

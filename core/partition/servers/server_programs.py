@@ -9,6 +9,7 @@ from ...ir.dataflow import touched, written
 from ...ir.edit import Copier, empty_like
 from ...ir.model import Op, Program, Value
 from ...ir.slicing import needed_ops
+from ...passes.lazy_adam import selected_rows
 from ..embeddings import ROW_PLUMBING, open_height
 from ..plan import gradient_feed, rows_feed
 from .update import Update, norm_ops
@@ -139,22 +140,10 @@ class _ShardCopier(Copier):
                 self._on_shard(op, name)
 
     def _lazy_adam(self, op: Op, name: str) -> None:
-        """Paddle's sparse Adam is a step ahead of its dense one in correcting the moments' bias,
-        so only that kernel will do. An embedding's gradient op makes the SelectedRows for it."""
+        """Only Paddle's sparse kernel will do: it corrects the moments' bias a step ahead."""
         copy = self.op(op)
         table, pushed = copy.inputs["param"][0], copy.inputs["grad"][0]
-        sparse = Value(self.builder.cell(f"{name}.sparse"), pushed.dtype, table.shape, "rows")
-        has_flag = conventions(self.builder.program).saves_sparse_gradients
-        self.builder.op(
-            "embedding_grad" if has_flag else "embedding_sparse_grad",
-            {"weight_grad": sparse},
-            x=self.rows[name],
-            weight=table,
-            out_grad=pushed,
-            padding_idx=-1,
-            **({"sparse": True} if has_flag else {}),
-        )
-        copy.inputs["grad"] = [sparse]
+        copy.inputs["grad"] = [selected_rows(self.builder, table, self.rows[name], pushed)]
         self.builder.ops.append(copy)
 
     def _on_shard(self, op: Op, name: str) -> None:

@@ -9,16 +9,19 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
+from ...analysis.graph import analyse
 from ...data.batches import Batch
 from ...execution.session import Session
+from ...ir.build import BACKWARD, Builder
 from ...ir.dataflow import readers
-from ...ir.edit import feeds_as_inputs
-from ...ir.model import Program
+from ...ir.edit import feeds_as_inputs, rewire
+from ...ir.model import Program, Value
 from ...ir.slicing import remove_makers
 from ...partition.embeddings import LOOKUP_GRADIENTS, Embedding, find_tables
-from ...partition.plan import TRAINER, Placement
+from ...partition.plan import TRAINER, Placement, rows_feed
 from ...partition.servers.trainer_program import densify, read_slots
 from ...passes.counters import spare_counters
+from ...passes.lazy_adam import selected_rows
 from ...passes.lookups import fuse_lookups
 from ...passes.rates import last_values
 from ...tables.hash_shard import HashShard, ShardSettings, open_hash_shards
@@ -29,7 +32,7 @@ from ..model_files import Model
 
 
 class StandaloneTables:
-    """Rewrites both programs in place. The `compact` tables get dense gradients, and are fused."""
+    """Rewrites both programs in place. The lookups of the `compact` tables are fused."""
 
     def __init__(
         self,
@@ -42,7 +45,7 @@ class StandaloneTables:
         # The tensors that are lent to the program, and are not its own.
         self.tensors = {name for table in hash_tables for name in (table.name, *table.state)}
         self._tables = tables_of([*compact, *hash_tables])
-        self._compact = {table.name for table in compact}
+        self._compact = [table.name for table in compact]
         self.hash_shards: dict[str, HashShard] = {}
         self._shards: dict[str, TableShard] = {}
         self.lookups = self._look_up_slots(main) if self._tables else None
@@ -70,7 +73,7 @@ class StandaloneTables:
     @contextmanager
     def training(self, session: Session, batch: Batch) -> Iterator[tuple[Batch, Tensors]]:
         """The feeds for one step, and the keys of the hash tables' rows in their order."""
-        needs, keys, spared = self.needs(session, batch), {}, []
+        needs, keys = self.needs(session, batch), {}
         with ExitStack() as loans:
             for name, ids in needs.ids.items():
                 hashed = self.hash_shards.get(name)
@@ -80,14 +83,11 @@ class StandaloneTables:
                 if hashed is not None:
                     keys[name] = ids if loan.is_by_row else np.append(ids, hashed.others(ids))
                 loans.enter_context(self._shards[name].lend(session, loan))
-                # A dense gradient would move the padding's row even where the batch lacks it.
-                if name in self._compact and (slots := needs.unused[name]):
-                    spared += [
-                        (n, slots, session.view(n)[slots]) for n in self._tables[name].tensors
-                    ]
+                if name in self._compact:
+                    needs.feeds[rows_feed(name)] = np.delete(
+                        np.arange(len(ids)), needs.unused[name]
+                    )
             yield needs.feeds, keys
-            for name, slots, rows in spared:
-                session.view(name)[slots] = rows
 
     def evaluating(self, session: Session, batch: Batch) -> Batch:
         """The feeds for a forward pass in another session, which changes nothing."""
@@ -98,22 +98,20 @@ class StandaloneTables:
 
     def _look_up_slots(self, main: Program) -> Lookups:
         feeds_as_inputs(main)
-        for op in main.body.ops:
-            if (table := op.input("param")) and table.name in self._compact:
-                densify(table.name, op.inputs["grad"][0])
+        graph = analyse(main) if self._compact else None
+        gradients = {p.name: p.gradient for p in graph.parameters if p.gradient} if graph else {}
         found = {name: _embedding(main, name) for name in self._tables}
         spare_counters(main, {table.name: found[table.name].lookups for table in self.placements})
         lookups = read_slots(main, found)
+        for name in self._compact:
+            _sum_densely(main, found[name].value, gradients[name])
         fused = {lookup.slots for lookup in lookups.entries if lookup.table in self._compact}
         joined = fuse_lookups(main, fused) if fused else {}
         return Lookups(self._tables, main, lookups.entries, lookups.program, joined)
 
 
 def compactable(model: Model, hash_tables: Sequence[Placement]) -> list[Placement]:
-    """The tables whose sparse gradient goes straight to an optimizer that spares all other rows.
-
-    On a batch's rows alone, that optimizer's dense kernel does the same.
-    """
+    """The tables that only their lookups read, and whose optimizer spares all other rows."""
     tables, read_by = find_tables(model.main, model.graph)[0], readers(model.main)
     hashed, found = {table.name: table for table in hash_tables}, []
     for parameter in model.graph.parameters:
@@ -124,11 +122,29 @@ def compactable(model: Model, hash_tables: Sequence[Placement]) -> list[Placemen
         state = [value for value in parameter.state.values() if value.shape == table.value.shape]
         others = {reader for value in (table.value, *state) for reader in read_by[value]}
         others -= {op, *table.lookups, *table.gradient_ops}
-        if is_lazy and read_by[table.gradient] == [op] and op in model.main.body.ops and not others:
+        is_sparse = op.inputs["grad"][parameter.position].form == "rows"
+        # The rows of a lookup that has no gradient must not be given one of zeros.
+        trained = sum(maker.kind in LOOKUP_GRADIENTS for maker in table.gradient_ops)
+        is_plain = trained == len(table.lookups) and op in model.main.body.ops and not others
+        if is_lazy and is_sparse and is_plain:
             shape, names = table.value.shape or (), tuple(value.name for value in state)
             plain = Placement(parameter.name, shape, str(table.value.dtype), True, names, ())
             found.append(hashed.get(parameter.name, plain))
     return found
+
+
+def _sum_densely(main: Program, table: Value, gradient: Value) -> None:
+    """Sums the lookups' gradients in a matrix of the batch's rows, several times as fast as
+    Paddle merges sparse ones. The update gets the rows that the batch holds, in sparse form."""
+    densify(table.name, gradient)
+    builder = Builder(main, BACKWARD)
+    rows = builder.input(rows_feed(table.name), "int64", (-1,))
+    with builder.into([]) as added:
+        values = builder.value("ampify.gathered", str(table.dtype), (-1, *(table.shape or ())[1:]))
+        builder.call("gather", values, x=gradient, index=rows, axis=0)
+        sparse = selected_rows(builder, table, rows, values)
+    rewire(main.body.ops, {gradient: sparse})
+    main.body.insert_after({gradient.producer: added})
 
 
 def _embedding(program: Program, name: str) -> Embedding:

@@ -127,7 +127,7 @@ def test_the_score_and_the_label_can_be_named(ads):
     named = ampify(*flags, "--score", logit, "--label", "click").json["eval"]
     assert named["aucs"] == {"click": pytest.approx(found["auc"], abs=1e-4)}
     assert named["calibration"] == pytest.approx(found["calibration"])
-    assert "--score and --label" in ampify(*flags, "--label", "site").json["notes"][0]
+    assert "--score and --label" in ampify(*flags, "--label", "dense").json["notes"][0]
     assert "Did you mean click" in ampify(*flags, "--label", "clicks").err.replace("'", "")
 
 

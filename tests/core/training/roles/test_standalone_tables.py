@@ -31,7 +31,7 @@ def test_the_fixtures_end_on_the_same_state(name, format, tmp_path):
     folder = laid_out(name, format, tmp_path, 0, 1)
     data = open_data(str(DATA), needed_feeds(load_model(folder).main), 32)
     fast = trained_both_ways(folder, islice(data.batches(), 8))
-    assert ("embedding.weight" in fast.tables) == (name == "adam_lazy")
+    assert "embedding.weight" in fast.tables
 
 
 @pytest.mark.parametrize("padding", [None, 3])
