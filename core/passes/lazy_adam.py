@@ -91,6 +91,7 @@ def _keep_rows(program: Program, ops: list[Op], norms: set[Op], masks_padding: b
             elif op in norms:
                 op.inputs["x"] = [_distinct_rows(builder, op.inputs["x"][0])]
             op.type = type_for_operands(op)
+            op.type = type_for_operands(op)
             rewritten.append(op)
 
 

@@ -138,6 +138,8 @@ def _sum_densely(main: Program, table: Value, gradient: Value) -> None:
     Paddle merges sparse ones. The update gets the rows that the batch holds, in sparse form."""
     densify(table.name, gradient)
     builder = Builder(main, BACKWARD)
+    # A clip may store its sparse result under the gradient's name.
+    gradient.cell, gradient.source = builder.cell("ampify.dense_gradient"), None
     rows = builder.input(rows_feed(table.name), "int64", (-1,))
     with builder.into([]) as added:
         values = builder.value("ampify.gathered", str(table.dtype), (-1, *(table.shape or ())[1:]))

@@ -91,3 +91,8 @@ def test_adam_that_is_not_lazy_is_the_dense_one_in_both_formats(tmp_path):
 def test_the_report_describes_the_program_as_it_is_saved(tmp_path):
     model = save_training(two_slots("ClipGradByGlobalNorm"), tmp_path / "model")
     assert core.inspect(core.convert(model, tmp_path / "out").output).report["warnings"] == []
+
+
+def test_the_report_names_the_ops_as_the_written_program_does(tmp_path):
+    core.convert(save_training(two_slots(None), tmp_path / "model"), tmp_path / "out")
+    assert core.inspect(tmp_path / "out").report["warnings"] == []

@@ -31,7 +31,8 @@ def test_the_fixtures_end_on_the_same_state(name, format, tmp_path):
     folder = laid_out(name, format, tmp_path, 0, 1)
     data = open_data(str(DATA), needed_feeds(load_model(folder).main), 32)
     fast = trained_both_ways(folder, islice(data.batches(), 8))
-    assert "embedding.weight" in fast.tables
+    # PIR saves a dense gradient for SGD.
+    assert ("embedding.weight" in fast.tables) == ((name, format) != ("sgd_sparse_clip", "pir"))
 
 
 @pytest.mark.parametrize("padding", [None, 3])
