@@ -66,13 +66,19 @@ class StoredTensors:
     private: Sequence[str] = ()
 
 
-def signature_of(main: Program, startup: Program | None, started: Collection[str]) -> Signature:
+def signature_of(
+    main: Program,
+    startup: Program | None,
+    started: Collection[str],
+    transforms: Transforms | None = None,
+) -> Signature:
     """Of a program that is not split. Its files give the tensors `started` their first values."""
     owners = {master: name for name, master in master_names(main).items()}
     updated = (v.name for op in main.walk() if is_optimizer(op) for v in op.inputs["param"])
     trained = {owners.get(name, name) for name in updated}
     names, settings = frozenset(main.persistables()), _settings([main]).intersection(started)
-    return _signature([main], trained, names, settings, [startup] if startup else [])
+    signature = _signature([main], trained, names, settings, [startup] if startup else [])
+    return replace(signature, transforms=transforms or {})
 
 
 def signature_of_split(split: Split) -> Signature:
@@ -342,7 +348,8 @@ def placed_arrays(
     origin = Origin.from_array(arrays[ORIGIN]) if ORIGIN in arrays else None
     if origin is None:
         return dict(arrays)
-    places = Matching(origin.model, signature(), path)
+    check_transforms(origin.features, origin.model, own := signature(), path)
+    places = Matching(origin.model, own, path)
     places.check(arrays.__contains__)
     names = {name: places.name_of(name) for name in arrays if name != ORIGIN}
     return {own: arrays[name] for name, own in names.items() if own}

@@ -16,6 +16,7 @@ from .readers import BLOCK_BYTES, Block, DataFile
 from .resuming import continued
 from .samples import Samples
 from .schedule import Batching
+from .schema import keys_in
 from .sources import Files
 from .stream import too_many_bad_lines
 
@@ -46,7 +47,7 @@ class KeyedRows:
                 numbers.append(first + good.numbers)
             first += file.rows
         samples = Samples.joined(parts)
-        ids = samples.columns.get(column)
+        ids = keys_in(samples.columns, column) if column in samples.columns else None
         if not ids or ids.values.size != len(ids) or ids.values.dtype.kind not in "iu":
             cause = f"--id-column {column} does not give one whole number or text for each row."
             raise InputError(cause, "Name a column that tells the rows apart.")

@@ -16,7 +16,7 @@ from .feeds import Feeds
 from .generators import Generator
 from .migration import party_positions
 from .position import Cursor, Position, Tracked
-from .schema import Schema
+from .schema import Schema, keys_in
 from .slot_map import SlotMap
 from .sources import BatchSource, Files, without_files
 
@@ -31,7 +31,7 @@ def misaligned(how: str) -> InputError:
 
 
 def id_digest(batch: Feeds, column: str) -> bytes:
-    return hashlib.sha256(values_of(batch[column]).astype("int64").tobytes()).digest()
+    return hashlib.sha256(values_of(keys_in(batch, column)).astype("int64").tobytes()).digest()
 
 
 def data_by_party(entries: Sequence[str], parties: Sequence[str]) -> dict[str, list[str]] | None:

@@ -16,6 +16,11 @@ def offsets_of(counts: Array) -> Array:
     return offsets
 
 
+def run_sums(numbers: Array, lengths: Array) -> Array:
+    """The sum of each run of `lengths[n]` numbers."""
+    return np.diff(offsets_of(numbers)[offsets_of(lengths)])
+
+
 def spans(starts: Array, counts: Array) -> Array:
     """`counts[n]` numbers from each `starts[n]` up, one run after another."""
     offsets = offsets_of(counts)

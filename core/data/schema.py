@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from ..errors import InputError
 from ..formats.tensors import numpy_dtype
@@ -14,10 +15,21 @@ from .program_needs import Label, labels_of, normalises_batch, padding_ids
 # Paddle counts one show for each sample, and its readers add the slot that files leave out.
 SHOW = "show"
 
+_Column = TypeVar("_Column")
+
 
 def kept_key(column: str) -> str:
     """Not the column's own name, since a feed may be kept as well."""
     return f"kept:{column}"
+
+
+def unhashed_key(feed: str) -> str:
+    return f"unhashed:{feed}"
+
+
+def keys_in(columns: Mapping[str, _Column], name: str) -> _Column:
+    """The column of a batch, or of samples, that `Schema.with_key` has asked for."""
+    return columns[unhashed_key(name) if unhashed_key(name) in columns else name]
 
 
 @dataclass(eq=False, slots=True)
@@ -100,9 +112,12 @@ class Schema:
         )
 
     def with_key(self, name: str) -> "Schema":
-        """Also a column of numbers or words that no sample may lack, unless that is a feed."""
+        """Also a column of numbers or words that no sample may lack, unless that is a feed.
+
+        Hashing gives different words one id, so a hashed feed's keys come beside it.
+        """
         if name in self.names:
-            return self
+            return replace(self, keys=(*self.keys, name)) if self.hashing(name) else self
         return replace(
             self,
             feeds=[*self.feeds, Value(Cell(name), "int64", (-1, 1))],

@@ -6,8 +6,14 @@ from ..ir.dtypes import FP32
 from ..ir.edit import rewire
 from ..ir.model import FEATURE_SCOPE, Program, Value
 from ..options.transforms import LOWEST_BOUNDARY, Bucket, Log1p, Transforms
+from .pipeline import TrainingProgram
 
 _INT = "int64"
+
+
+def add_features(training: TrainingProgram) -> None:
+    add_feature_ops(training.main, training.transforms)
+    training.invalidate()
 
 
 def add_feature_ops(program: Program, transforms: Transforms) -> None:

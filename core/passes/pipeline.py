@@ -36,7 +36,7 @@ class TrainingProgram:
     sent: dict[str, Value] | None = None
     # The stored tensors that stay fp32 at any level.
     pinned: list[Value] = field(default_factory=list)
-    # Those of --feature, whose ops it has.
+    # Those of --feature, fitted to its tables.
     transforms: Transforms = field(default_factory=dict)
 
     scales: bool = False

@@ -68,14 +68,17 @@ class Job:
     emulated: bool = False
     seeding: type[Seeds] = Seeds
 
+    def schema(self) -> Schema:
+        inputs = self.inputs
+        schema = Schema.of(inputs.feeds, inputs.id_limits, self.main, inputs.paddings)
+        return replace(schema, transforms=self.tensors.signature.transforms)
+
     def open_data(
         self, names: Sequence[str], size: int, options: ReadingOptions, group: str | None = None
     ) -> BatchSource:
         """What `--data` or `--eval-data` names, in batches of that size, with a `group` column."""
         inputs = self.inputs
-        schema = Schema.of(inputs.feeds, inputs.id_limits, self.main, inputs.paddings)
-        schema = replace(schema, transforms=self.tensors.signature.transforms)
-        schema = schema.with_key(group) if group else schema
+        schema = self.schema().with_key(group) if group else self.schema()
         if inputs.party_feeds and (places := data_by_party(names, list(inputs.party_feeds))):
             feeds = {party: list(own) for party, own in inputs.party_feeds.items()}
             if group:

@@ -42,8 +42,7 @@ class Model:
         return [table.placement() for table in found.values()]
 
     def signature(self) -> Signature:
-        signature = signature_of(self.main, self.startup, self.started())
-        return replace(signature, transforms=self.transforms)
+        return signature_of(self.main, self.startup, self.started(), self.transforms)
 
     def copy(self) -> "Model":
         main, startup = copy_program(self.main), self.startup and copy_program(self.startup)
@@ -79,7 +78,7 @@ def load_model(
     saved: dict[str, Array] = {}
     stored = main.persistables()
     for file in checkpoint_files(path):
-        signature = partial(signature_of, main, startup, ())
+        signature = partial(signature_of, main, startup, (), transforms)
         arrays = placed_arrays(read_checkpoint(file, stored), signature, file)
         saved |= matching(arrays, stored, file)
     globs = options.update.hash_tables if options else ()

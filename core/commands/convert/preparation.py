@@ -15,11 +15,11 @@ from ...formats.weights.pdparams import Contents, checkpoint_files, fitted, read
 from ...formats.weights.streaming import finite_peak
 from ...ir.edit import copy_program, empty_like
 from ...ir.model import Program, Value
-from ...options.transforms import TRANSFORMS_NAME, Transforms, transforms_text
+from ...options.transforms import TRANSFORMS_NAME, Transforms, read_transforms, transforms_text
 from ...partition.hashed.finding import find_hash_tables
-from ...passes.feature_ops import add_feature_ops
+from ...passes.feature_ops import add_features
 from ...passes.pipeline import TrainingProgram
-from ...passes.plain import fit_metric_state, plain_form
+from ...passes.plain import fit_metric_state, make_runnable, plain_form
 from ...passes.rates import assigned_peaks, filled_numbers, last_values
 from ...passes.table_optimizer import adopt_table_optimizer
 from .job import ConvertJob
@@ -36,7 +36,8 @@ def saved_checkpoint(job: ConvertJob) -> Checkpoint:
     checkpoint = {}
     for path in checkpoint_files(job.path, job.params):
         arrays, notes = read_contents(path, stored)
-        arrays = placed_arrays(arrays, partial(signature_of, job.main, None, ()), path)
+        signature = partial(signature_of, job.main, None, (), _transforms(job))
+        arrays = placed_arrays(arrays, signature, path)
         checkpoint[path] = Contents(arrays, notes)
         if arrays and stored.keys().isdisjoint(arrays):
             remedy = "Name the right one with --params, or leave it out with --no-params."
@@ -63,35 +64,33 @@ def training_programs(job: ConvertJob, checkpoint: Checkpoint) -> list[TrainingP
         replace(TrainingProgram.of(path, main, startup, job.options), numbers=numbers, peaks=peaks)
         for path, main in job.mains.items()
     ]
-    if job.options.update.feature:
-        _add_features(job, trainings, job.options.update.feature)
+    transforms = _transforms(job)
+    for training in trainings:
+        training.transforms = transforms
+        if job.options.update.feature:
+            training.run(plain_form, add_features)
     return trainings
 
 
-def _add_features(
-    job: ConvertJob, trainings: Sequence[TrainingProgram], entries: Sequence[str]
-) -> None:
-    if (job.path.parent / TRANSFORMS_NAME).exists():
+def _transforms(job: ConvertJob) -> Transforms:
+    """Those of --feature. A program that has been converted with some keeps its own."""
+    options, inherited = job.options, read_transforms(job.path.parent)
+    if not options.update.feature:
+        return inherited
+    if inherited:
         cause = f"{job.path} has been converted with --feature already."
         raise InputError(cause, "Convert the original, or leave --feature out to keep those.")
-    hash_tables, globs = set[str](), job.options.update.hash_tables
-    for training in trainings:
-        training.run(plain_form)
-        if job.options.split.runtime != "fleet":
-            hash_tables.update(_hash_tables(training, job, globs))
-    transforms = fitted_transforms(entries, [t.main for t in trainings], hash_tables)
-    for training in trainings:
-        add_feature_ops(training.main, transforms)
-        training.transforms = transforms
-        training.invalidate()
-
-
-def _hash_tables(training: TrainingProgram, job: ConvertJob, globs: Sequence[str]) -> list[str]:
-    """Found in a copy, since --table-optimizer may be what lets a table be one."""
-    main, startup = copy_program(training.main), copy_program(training.startup)
-    adopt_table_optimizer(training.path, main, startup, job.options)
-    graph = analyse(main)
-    return list(find_hash_tables(main, graph, startup, globs, warnings=[])) if graph else []
+    # Hash tables are found in copies, since --table-optimizer may be what lets a table be one.
+    mains, hash_tables = [], set[str]()
+    for path, original in job.mains.items():
+        main, startup = copy_program(original), job.startup and copy_program(job.startup[1])
+        make_runnable(main, startup)
+        adopt_table_optimizer(path, main, startup, options)
+        if options.split.runtime != "fleet" and (graph := analyse(main)):
+            globs = options.update.hash_tables
+            hash_tables.update(find_hash_tables(main, graph, startup, globs, warnings=[]))
+        mains.append(main)
+    return fitted_transforms(options.update.feature, mains, hash_tables)
 
 
 def rewrite_of(

@@ -6,8 +6,11 @@ import msgspec
 
 from ...formats.folders import CLUSTER_NAME
 from ...formats.weights.pdparams import checkpoint_files
+from ...options.transforms import TRANSFORMS_NAME, Transforms, transforms_text
+from ...partition.cut.cut_split import CutSplit
 from ...partition.modes import split_programs
-from ...partition.parties.party_split import party_plans
+from ...partition.parties.party_split import PartyPlan, party_plans
+from ...partition.split import Split
 from ...report.document import json_text
 from ...report.split import split_section
 from ...report.training import objectives_section
@@ -29,9 +32,18 @@ def convert_split(job: ConvertJob) -> Rewrite:
     texts = {CLUSTER_NAME: json_text(msgspec.to_builtins(plan))} | split.configs()
     for own in party_plans(split):
         texts[f"{own.party.name}/{CLUSTER_NAME}"] = json_text(msgspec.to_builtins(own))
+        if transforms := _transforms_of(own, split, trainings[0].transforms):
+            texts[f"{own.party.name}/{TRANSFORMS_NAME}"] = transforms_text(transforms)
     rewrite.files |= {name: text.encode() for name, text in texts.items()}
     rewrite.sections["objectives"] = objectives
     rewrite.sections["split"] = split_section(split, estimate, whole)
     for file in checkpoint_files(job.path, job.params)[:1]:
         rewrite.notes.append(f"{file.name} was not split; give it to `ampify train --init`")
     return rewrite
+
+
+def _transforms_of(party: PartyPlan, split: Split, transforms: Transforms) -> Transforms:
+    """A party's folder says nothing of the others' feeds."""
+    assert isinstance(split, CutSplit)
+    feeds = split.feeds_of(split.plan.cut.parts[party.number])
+    return {name: transform for name, transform in transforms.items() if name in feeds}

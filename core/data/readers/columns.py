@@ -11,12 +11,12 @@ import pyarrow.compute as pc
 from ...errors import InputError
 from ...formats.tensors import Array
 from ..data_files import partition_values
-from ..samples import Samples, offsets_of
+from ..samples import FeedColumn, Samples, run_sums
 from ..schema import Field, kept_key
 from ..slot_map import SlotMap
 from . import Faults
 from .lines import as_numpy, buffers_of, quoted, strings
-from .values import Part, column_of, kept_column, no_values
+from .values import Part, columns_of, kept_column, no_values
 
 _SPACE, _COMMA = ord(" "), ord(",")
 # Lists are written as 1 2, 1|2, 1^2 or [1, 2].
@@ -87,10 +87,10 @@ class Header:
                 own = self._with_decimal_points(own, field, faults)
             return self._values(field, own, place)
 
-        columns = {}
+        columns: dict[str, FeedColumn] = {}
         for field in self._fields:
             parts = [part(field, place) for place in self._places.get(field.name, [None])]
-            columns[field.name] = column_of(field, parts, faults)
+            columns |= columns_of(field, parts, faults)
         for name, place in self.kept.items():
             is_folder = place >= self._width
             own = (
@@ -145,7 +145,7 @@ def values_in(field: Field, cells: pa.Array) -> Part | None:
     if hasattr(kind, "value_field"):  # a list of any layout
         inner = values_in(field, cells.flatten())
         lengths = as_numpy(pc.list_value_length(cells).fill_null(0))
-        return inner and (inner[0], _sums(inner[1], lengths))
+        return inner and (inner[0], run_sums(inner[1], lengths))
     is_number = types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
     if field.hashing and (is_number or types.is_large_string(kind) or types.is_date(kind)):
         return cells, np.ones(len(cells), np.int64)
@@ -224,9 +224,4 @@ def _words(cells: pa.Array) -> Part:
     filled = np.diff(buffers_of(words)[1]) > 0
     if filled.all():
         return words, counts.astype(np.int64, copy=False)
-    return words.filter(pa.array(filled)), _sums(filled, counts)
-
-
-def _sums(numbers: Array, lengths: Array) -> Array:
-    """The sum of each run of `lengths[n]` numbers."""
-    return np.diff(offsets_of(numbers)[offsets_of(lengths)])
+    return words.filter(pa.array(filled)), run_sums(filled, counts)

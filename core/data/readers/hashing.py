@@ -13,7 +13,7 @@ from xxhash import xxh64_intdigest
 
 from ...formats.tensors import Array
 from ...options.transforms import Hash
-from ..samples import offsets_of, spans
+from ..samples import offsets_of, run_sums, spans
 from ..schema import Field
 from . import Faults
 from .lines import as_numpy, buffers_of, quoted
@@ -72,7 +72,7 @@ def hashed_part(
     starts = np.where(is_whole, places, len(ids) + offsets_of(lengths).take(places))
     sizes = np.where(is_whole, 1, lengths.take(places))
     values = np.concatenate([ids, _ids(field, words)]).take(spans(starts, sizes))
-    counts = np.diff(offsets_of(sizes)[offsets_of(counts)])
+    counts = run_sums(sizes, counts)
     if width:
         lacking = np.maximum(width - counts, 0)
         values = np.insert(values, np.repeat(offsets_of(counts)[1:], lacking), int(field.default))
@@ -126,4 +126,4 @@ def _split(texts: pa.Array) -> tuple[pa.Array, Array]:
         lists = pc.split_pattern_regex(texts, r"[ \t\r\n,;|^\[\]]+")
         words, lengths = pc.ascii_trim(lists.flatten(), "'\""), np.diff(as_numpy(lists.offsets))
     is_filled = np.diff(buffers_of(words)[1]) > 0
-    return words.filter(pa.array(is_filled)), np.diff(offsets_of(is_filled)[offsets_of(lengths)])
+    return words.filter(pa.array(is_filled)), run_sums(is_filled, lengths)

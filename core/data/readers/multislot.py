@@ -9,13 +9,13 @@ import pyarrow as pa
 
 from ...errors import InputError, did_you_mean, listed
 from ...formats.tensors import Array
-from ..samples import Samples, offsets_of, spans
+from ..samples import FeedColumn, Samples, offsets_of, spans
 from ..schema import Schema, kept_key
 from ..slot_map import SlotMap
 from . import Faults
 from .lines import Lines, Words, as_numpy, read_cells
 from .text import LineParser
-from .values import Slots, column_of, kept_words, parsed_type, whole_numbers
+from .values import Slots, columns_of, kept_words, parsed_type, whole_numbers
 
 _ZERO, _NO_DIGIT = ord("0"), np.uint8(0)
 _LINES_PROBED = 20
@@ -76,16 +76,14 @@ class MultiSlotParser(LineParser):
         found = (as_numpy(cells[first]) for first in firsts[:-1])
         if any((a != b).any() for a, b in zip(found, counts, strict=True)) or [] in places.values():
             return None
-        columns = {}
+        columns: dict[str, FeedColumn] = {}
         for field in self._fields:
             own = [cells[place] for place in places[field.name]]
             values = own[0]
             if len(own) > 1:
                 by_row = np.arange(len(own) * len(lines)).reshape(len(own), -1).T.ravel()
                 values = pa.concat_arrays(own).take(by_row)
-            columns[field.name] = column_of(
-                field, [(values, np.full(len(lines), len(own)))], faults
-            )
+            columns |= columns_of(field, [(values, np.full(len(lines), len(own)))], faults)
         return Samples(columns, {})
 
     def _parse_any(self, lines: pa.Array, faults: Faults) -> Samples:

@@ -13,12 +13,12 @@ from ...errors import InputError, did_you_mean, listed
 from ...formats.arrays import Lod, read_arrays, values_of
 from ...formats.tensors import Array, numpy_dtype
 from ...ir.dtypes import FP32, LOW
-from ...ir.model import Value
+from ...ir.model import Cell, Value
 from ...recording.feed_arrays import LOD_SUFFIX, lod_key
 from ..feeds import Feeds, checked_feeds
 from ..ranges import Ranges
 from ..samples import FeedColumn, Samples
-from ..schema import Schema, kept_key
+from ..schema import Schema, kept_key, unhashed_key
 from ..slot_map import SlotMap
 from . import BLOCK_BYTES, PROBED_ROWS, Block, DataFile, Faults, hashing_advice
 
@@ -137,10 +137,16 @@ def _checked_rows(origin: str, given: Mapping[str, Any], schema: Schema) -> Feed
     wanted = {feed.name: _column_of(feed) for feed in schema.feeds if feed.name not in lacking}
     kept = {kept_key(name): _kept(origin, arrays, name) for name in schema.kept}
     for name in arrays.keys() & schema.keys:
-        if (ids := np.asarray(arrays[name])).dtype.kind in "SU":
+        ids = np.asarray(arrays[name])
+        ids = ids.astype(str) if ids.dtype.hasobject else ids
+        if ids.dtype.kind in "SU":
             from .values import keys_of  # needs pyarrow
 
-            arrays[name] = keys_of(ids)
+            ids = keys_of(ids)
+        if schema.hashing(name):
+            kept[unhashed_key(name)] = _array(origin, ids, Value(Cell(name), "int64"), False)
+        else:
+            arrays[name] = ids
     for feed in schema.feeds:
         if schema.hashing(feed.name) and feed.name in arrays:
             arrays |= _hashed(origin, arrays, feed, schema)

@@ -1,6 +1,7 @@
 """Turns what a file holds for one feed into that feed's column, and finds the bad rows."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from hashlib import sha256
 
 import numpy as np
@@ -8,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...formats.tensors import Array
-from ..samples import FeedColumn, Samples, offsets_of
-from ..schema import Field
+from ..samples import FeedColumn, Samples, offsets_of, run_sums
+from ..schema import Field, unhashed_key
 from . import Faults, hashing_advice
 from .hashing import hashed_part
 from .lines import as_numpy, buffers_of, quoted
@@ -55,10 +56,9 @@ class Slots:
                 stop = start + counts[slot].sum()
                 parts[self._owners[slot]].append((values[start:stop], counts[slot]))
                 start = stop
-        columns = {
-            field.name: column_of(field, own or [no_values(counts.shape[1])], faults)
-            for field, own in zip(self._fields, parts, strict=True)
-        }
+        columns: dict[str, FeedColumn] = {}
+        for field, own in zip(self._fields, parts, strict=True):
+            columns |= columns_of(field, own or [no_values(counts.shape[1])], faults)
         return Samples(columns, {})
 
 
@@ -94,6 +94,26 @@ def _converted(texts: pa.Array, is_float: bool) -> pa.Array:
         return texts.cast("int64" if (buffers_of(texts)[0] == _MINUS).any() else "uint64")
     except pa.ArrowInvalid:
         return texts
+
+
+def columns_of(field: Field, parts: Sequence[Part], faults: Faults) -> dict[str, FeedColumn]:
+    """The feed's, and beside a hashed one that tells samples apart, its keys."""
+    columns = {field.name: column_of(field, parts, faults)}
+    if field.hashing and field.is_key:
+        as_key = replace(field, dtype="int64", limit=None, hashing=None)
+        columns[unhashed_key(field.name)] = column_of(as_key, list(map(_present, parts)), faults)
+    return columns
+
+
+def _present(part: Part) -> Part:
+    """Without the values that are missing."""
+    given, counts = part
+    if pa.types.is_date(given.type) or pa.types.is_large_string(given.type):
+        given = pc.utf8_trim_whitespace(given.cast(pa.large_string()).fill_null(""))
+        is_present = as_numpy(pc.not_equal(given, ""))
+    else:
+        is_present = ~as_numpy(given.is_null(nan_is_null=True))
+    return given.filter(pa.array(is_present)), run_sums(is_present, counts)
 
 
 def column_of(field: Field, parts: Sequence[Part], faults: Faults) -> FeedColumn:

@@ -8,7 +8,6 @@ from ...data.batches import BatchSource, generator_of
 from ...data.data_files import find_data_files
 from ...data.matched_rows import KeyedRows
 from ...data.parties import epochs_ahead
-from ...data.schema import Schema
 from ...data.sources import Files
 from ...errors import InputError, RunError
 from ...options.train import ReadingOptions, TrainOptions
@@ -58,8 +57,7 @@ def read_own_rows(
     if generator_of(names):
         cause = f"{names[0]} is a function, and a party's rows are matched before the first step."
         raise InputError(cause, "Write its samples to files, and give those.")
-    inputs = job.inputs
-    schema = Schema.of(inputs.feeds, inputs.id_limits, job.main, inputs.paddings)
+    schema = job.schema()
     # What looks like a label to a party without the loss is none.
     schema = (schema if job.has_loss else replace(schema, labels={})).with_key(id_column)
     schema = schema.with_key(group) if group else schema

@@ -7,6 +7,7 @@ import numpy as np
 
 from ...analysis.scoring import ScoreNames, binary_tasks, chosen_scorings
 from ...data.batches import Batch
+from ...data.schema import keys_in
 from ...errors import InputError
 from ...execution.emulation import Emulation
 from ...execution.failures import blaming_data
@@ -36,7 +37,7 @@ def groups_of(batch: Batch, names: ScoreNames | None) -> Array | None:
     """Each sample's value in the column `--group`."""
     if not (names and names.group):
         return None
-    groups = values_of(batch[names.group])
+    groups = values_of(keys_in(batch, names.group))
     if groups.size != batch_samples(batch):
         cause = f"{names.group} does not have one value for each sample, so it makes no groups."
         raise InputError(cause, "Give --group a column such as the user's id.")
