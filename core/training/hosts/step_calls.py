@@ -57,7 +57,7 @@ def listen(host: str, answer: Callable[[Method, Any], object]) -> Endpoint:
                 kind, found = type(found).__name__.encode(), (found.cause, found.remedy)
             else:
                 kind = b""
-            socket.send_multipart([kind, encoded(found)], copy=False)
+            socket.send_multipart([kind, encoded(found)])
 
     address = socket.getsockopt_string(zmq.LAST_ENDPOINT)
     Thread(target=serve, args=[authenticator], daemon=True).start()
@@ -72,7 +72,7 @@ class Caller:
 
     def call(self, method: Method, argument: object) -> "Caller":
         self._answer_type = _types(method)[1]
-        self._socket.send_multipart([method.__name__.encode(), encoded(argument)], copy=False)
+        self._socket.send_multipart([method.__name__.encode(), encoded(argument)])
         return self
 
     def result(self) -> Any:
