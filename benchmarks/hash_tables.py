@@ -39,17 +39,17 @@ def measure(count: int, file: Path | None) -> list[str]:
     """The rows have Adam's two moments beside them."""
     hashing = Hashing(initialiser=Initialiser("uniform", (-1.0, 1.0)), fills=(0.0, 0.0))
     table = Placement("table", (1, WIDTH), "float32", True, ("m", "v"), (Shard(0, 0, 1),), hashing)
-    store, tally = HashShard(table, 0, file), np.ones((BATCH, 1), np.float32)
+    shard, tally = HashShard(table, 0, file), np.ones((BATCH, 1), np.float32)
     before, start = peak_bytes(), time.perf_counter()
     for first in range(0, count, BATCH):
-        store.write_rows(keys_of(np.arange(first, first + BATCH)), None, tally)
+        shard.write_rows(keys_of(np.arange(first, first + BATCH)), {}, tally)
     inserts = count / (time.perf_counter() - start)
     beyond = (peak_bytes() - before) / count - (0 if file else 3 * 4 * WIDTH)
-    assert len(store) == count
+    assert len(shard) == count
     random = np.random.default_rng(0)
     numbers = [np.unique(random.integers(count, size=BATCH)) for _ in range(LOOKUPS // BATCH)]
-    lookups = rate(store.read, list(map(keys_of, numbers)))
-    del store
+    lookups = rate(shard.pull, list(map(keys_of, numbers)))
+    del shard
     array = np.ones((count, WIDTH), np.float32)
     plain = rate(lambda rows: array.take(rows, axis=0), numbers)
     figures = f"{lookups:,.0f}", f"{lookups / plain:.2f}", f"{inserts:,.0f}", f"{beyond:.1f}"

@@ -81,6 +81,7 @@ class JobState:
         self._last, self._has_written = self._resumed_record(), False
         # With --patience: the state whose held-out metric is the best so far.
         self.best: StepRecord | None = None
+        self._best_run: RunFolder | None = None
         inherited = self._last.keep if self._last else None
         self._keep = options.keep_checkpoints or inherited
         self.init = read_inits(options.init, tensors, growth_seed=growth_seed)
@@ -130,13 +131,17 @@ class JobState:
         yield
 
     def keep_as_best(self, roles: SavingRoles, reached: Reached) -> None:
+        assert self._best_run
         record, earlier = self._record(reached, finishes=False), self.best
         self.best = self._best_run.write(record, roles.save, self._tensors.constants)
         if earlier:
             self._best_run.remove(earlier)
 
     def best_start(self) -> Start:
-        assert self.best
+        assert self.best and self._best_run
+        if self.has_ended_before(self.best.step):
+            # A role was lost after the best state had become the run's last checkpoint.
+            return self.start()
         return resumed(self._best_run, self.best, self._tensors, self._fresh, self._trainers)
 
     def load_tables(self, roles: SavingRoles, start: Start) -> None:
@@ -144,7 +149,7 @@ class JobState:
         tables, options = roles.hash_tables, self._options
         load_rows(tables, start.rows)
         self._chain = DeltaChain(tables, start.links)
-        if options.checkpoint or options.save_delta:
+        if options.checkpoint or options.save_delta or self._best_run:
             self._chain.begin()
         if start.checkpoint:
             start.checkpoint.close()

@@ -44,10 +44,10 @@ class StopSignals:
 
 
 class StopRequest:
-    """The child's side. Once it `is_made`, work is interrupted after `patience` seconds."""
+    """The child's side. Once it `is_made`, work is interrupted after `grace_seconds`."""
 
     def __init__(self) -> None:
-        self.is_made, self.patience = False, 0.0
+        self.is_made, self.grace_seconds = False, 0.0
 
     def make(self, *_: object) -> None:
         if not self.is_made:
@@ -65,7 +65,7 @@ class StopRequest:
 
     def _insist(self) -> None:
         began = time.monotonic()
-        while time.monotonic() - began < self.patience:
+        while time.monotonic() - began < self.grace_seconds:
             time.sleep(_POLL_SECONDS)
         os.kill(os.getpid(), signal.SIGINT)
 

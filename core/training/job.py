@@ -1,6 +1,6 @@
 """A job's description: what its programs need and hold, and what its trainers are to do."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -65,6 +65,8 @@ class Job:
     has_loss: bool = True
     # Where other commands keep the other parts of each checkpoint.
     peers: CheckpointPeers | None = None
+    # Where it joins a job that may be running already: asks at which step that stands.
+    joins_at: Callable[[], int] | None = None
     emulated: bool = False
     seeding: type[Seeds] = Seeds
 

@@ -12,7 +12,7 @@ from ...data.data_files import CLIENT, find_data_files
 from ...data.position import Cursor
 from ...data.readers.detection import binary_format
 from ...errors import InputError
-from ...options.train import TrainOptions
+from ...options.train import ReadingOptions
 from ...progress import Advance
 from ...report.units import counted
 from ..job import Job
@@ -30,19 +30,26 @@ def _is_binary(names: Sequence[str]) -> bool:
 class EvalData:
     """The start of the data is checked on construction."""
 
-    def __init__(self, job: Job, options: TrainOptions, score_names: ScoreNames) -> None:
-        names = options.evaluation.eval_data
-        reading = replace(options.reading, epochs=1, shuffle=False)
+    def __init__(
+        self,
+        job: Job,
+        names: Sequence[str],
+        batch_size: int,
+        reading: ReadingOptions,
+        score_names: ScoreNames,
+        has_min_auc: bool,
+    ) -> None:
+        reading = replace(reading, epochs=1, shuffle=False)
         if generator_of(names):
             reading = replace(reading, data_format=None, slots=(), max_bad_lines=0)
         elif reading.data_format in ("npz", "parquet") or _is_binary(names):
             reading = replace(reading, data_format=None)  # it is the training data's
-        self.data = job.open_data(names, options.batch_size, reading, score_names.group).held_out()
+        self.data = job.open_data(names, batch_size, reading, score_names.group).held_out()
         self._has_loss = job.has_loss
         scorings = ScoreFetcher(job.main, score_names if job.has_loss else None).scorings
         self._scorings = dict(zip(task_names(job.main, scorings), scorings, strict=True))
         self._is_binary = bool(scorings)
-        if not scorings and (options.state.min_auc is not None or score_names.group):
+        if not scorings and (has_min_auc or score_names.group):
             flag = "--group" if score_names.group else "--min-auc"
             cause = f"{flag} needs an AUC, and the program has no score with a label of 0 or 1."
             raise InputError(cause, "Name them with --score and --label.")

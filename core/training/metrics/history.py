@@ -39,6 +39,10 @@ class History:
             self.skipped.append(number)
         return number
 
+    def sit_out(self) -> None:
+        """The job has made a step in which none of these trainers had a part."""
+        self.reached += 1
+
     def go_back(self, step: int) -> None:
         self.reached = step
         self._losses = [{n: loss for n, loss in own.items() if n <= step} for own in self._losses]
@@ -55,7 +59,7 @@ class History:
     def mean_losses(self) -> list[float]:
         steps = range(self.first + 1, self.reached + 1)
         each = ([own[number] for own in self._losses if number in own] for number in steps)
-        return [sum(losses) / len(losses) for losses in each]
+        return [sum(losses) / len(losses) for losses in each if losses]
 
     def mean_loss(self) -> float | None:
         """Of all the steps that have one."""

@@ -134,6 +134,11 @@ class Monitor:
         shown = "" if math.isnan(mean) else f"loss {mean:.4g}{shown}  "
         return f"{shown}{rate:,.0f} samples/s{self._held_out}"
 
+    def sit_out(self, step: int) -> None:
+        """That step has no line."""
+        self.pause()
+        self._written = step
+
     def pause(self) -> None:
         self._write_steps(float("inf"))
 

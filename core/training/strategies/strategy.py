@@ -36,7 +36,10 @@ class Strategy(Protocol):
     def roles(self) -> Roles: ...
 
     def run(self, until: int | None, is_stopping: IsStopping) -> Iterator[list[Step]]:
-        """The steps of each update, until every trainer has reached `until` or its data's end."""
+        """The steps of each update, until every trainer has reached `until` or its data's end.
+
+        An update without steps is one that the job has made without this command's trainers.
+        """
 
     def settle(self) -> None:
         """Merges what trainers keep to themselves between runs, before it is written anywhere."""

@@ -14,15 +14,15 @@ import numpy as np
 from ampify.core.tables.hash_shard import HashShard
 from support.hash_tables import placement
 
-store = HashShard(placement(width=256), 0, Path(sys.argv[1]) if sys.argv[1:] else None)
+shard = HashShard(placement(width=256), 0, Path(sys.argv[1]) if sys.argv[1:] else None)
 used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 160 * 2**20,) * 2)
 batches = np.random.default_rng(0).permutation(2**19).reshape(128, -1)
 for ids in batches:
     rows = np.repeat(np.float32(ids)[:, None], 256, axis=1)
-    store.write_rows(ids << 40, {"table": rows}, np.ones((len(ids), 1), np.float32))
+    shard.write_rows(ids << 40, {"table": rows}, np.ones((len(ids), 1), np.float32))
 ids = batches[:, :32].ravel()
-print(len(store), (store.pull(ids << 40) == ids[:, None]).all())
+print(len(shard), (shard.pull(ids << 40) == ids[:, None]).all())
 """
 
 

@@ -13,7 +13,9 @@ from ..tables.sharded import ShardedTable
 from .result import TableCounts
 
 
-class Upkeep:
+class TableMaintenance:
+    """Each run that finishes is one day, at whose end counts decay and keys are evicted."""
+
     def __init__(self, tables: Sequence[Placement], options: HashTableOptions) -> None:
         self._placements, self._options = tables, options
         self._tables: Sequence[ShardedTable] = ()
@@ -44,8 +46,9 @@ class Upkeep:
     def begin(self, tables: Sequence[ShardedTable]) -> None:
         """After the roles have started."""
         self._tables = tables
-        for table in self._tables if self.ages else ():
-            table.each(HashShard.save_counts)
+        if self.ages:
+            for table in tables:
+                table.each(HashShard.save_counts)
 
     def end_day(self) -> None:
         options = self._options
@@ -66,6 +69,6 @@ class Upkeep:
         return found
 
 
-def _waiting(store: HashShard) -> int:
-    store.waiting.sweep()
-    return len(store.waiting.usage)
+def _waiting(shard: HashShard) -> int:
+    shard.waiting.sweep()
+    return len(shard.waiting.usage)
