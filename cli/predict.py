@@ -32,9 +32,10 @@ def command(served: Path, **flags: Any) -> None:
         [
             ("runtime", report["runtime"]),
             ("rows", f"{report['rows']:,}"),
-            ("columns", listed(report["columns"])),
+            ("columns", listed(report["columns"]) or "none"),
         ]
     )
     for note in report["notes"]:
         console.line(f"Note: {note}")
-    console.line(f"Wrote {report['output']}", bold=True)
+    if report["output"]:
+        console.line(f"Wrote {report['output']}", bold=True)

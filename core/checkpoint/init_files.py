@@ -33,6 +33,8 @@ class Init:
     rows: list[SavedRows] = field(default_factory=list)
     # Whose private parameters are among them, where that is known.
     client: int | None = None
+    # After how many steps the last entry was saved, where that is known.
+    step: int | None = None
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -104,13 +106,14 @@ class _Reader:
             link = origin.delta.get(names.get(table.name, "")) if origin and origin.delta else None
             self._add_rows(rows_in_file(path, file, names, as_saved), as_saved, str(path), link)
             self._widen(table, as_saved, growth)
+        self._init.step = origin.step if origin else None
         self._init.client = origin.client if origin else migrations.saved_client(path)
 
     def add_checkpoint(self, path: Path) -> None:
         """With its optimizers' state, but not its step, its data or its learning rates."""
         tensors = self._tensors
         record, checkpoint = open_checkpoint(path, tensors.weights)
-        owners = checkpoint.all_owners()
+        self._init.step, owners = record.step, checkpoint.all_owners()
         self._init.client = self._client if self._client in owners else min(owners, default=None)
         if self._init.client is not None:
             checkpoint = checkpoint.with_private_of(self._init.client)

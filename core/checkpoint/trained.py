@@ -26,6 +26,7 @@ class Trained:
     tables: Mapping[str, HashShard]
     # Whose private parameters are among them, where that is known.
     client: int | None
+    step: int | None
     notes: list[str]
     warnings: list[str]
 
@@ -50,7 +51,7 @@ def read_trained(paths: Sequence[Path], tensors: StoredTensors, client: int | No
             raise InputError(f"{paths[-1]} holds NaN in {name}.", "Export from an earlier state.")
     shards = open_hash_shards(tables, 0, "", ShardSettings())
     load_rows(in_this_process(shards), init.rows)
-    return Trained(init.given, shards, init.client, init.notes, init.warnings)
+    return Trained(init.given, shards, init.client, init.step, init.notes, init.warnings)
 
 
 def served_rows(shard: HashShard) -> tuple[Array, Streamed]:

@@ -51,6 +51,7 @@ from ..report.units import counted
 from ..serving.manifest import (
     MANIFEST_NAME,
     Manifest,
+    PartyPart,
     Result,
     manifest_of,
     mark_hashed,
@@ -144,6 +145,9 @@ def export(
         manifest = manifest_of(main, model, described, paddings, tensors.signature.transforms)
         mark_hashed(model, manifest)
         trained = read_trained(paths, tensors, client)
+        if isinstance(plan, PartyPlan) and not (sent and names):
+            forward = tuple(c for c in plan.cut.crossings if not c.is_gradient)
+            manifest = structs.replace(manifest, part=PartyPart(plan.party, forward, trained.step))
         weights = {name: Streamed.of(array) for name, array in trained.arrays.items()}
         for name, store in trained.tables.items():
             keys, weights[name] = served_rows(store)

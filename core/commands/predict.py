@@ -1,6 +1,7 @@
 """`predict`: an exported model's scores for each sample of some files."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,12 +23,16 @@ from ..files.overwriting import Output, check_outputs
 from ..formats.folders import program_inputs
 from ..formats.tensors import Array
 from ..options import StrPath
+from ..options.connection import ConnectionOptions
+from ..options.declaration import flag_name
 from ..options.predict import PredictOptions
 from ..options.train import TrainOptions
 from ..progress import Progress
 from ..report.units import counted
+from ..serving.manifest import PartyPart
 from ..serving.score_files import ScoreFile, writing_scores
 from ..serving.served_model import ServedModel
+from ..training.hosts.host import needing_parties_extra
 from ..training.roles.evaluator import batch_samples
 
 _BATCH_SIZE = 1024
@@ -35,9 +40,12 @@ _BATCH_SIZE = 1024
 
 class PredictReport(TypedDict):
     passed: bool
-    output: str
+    # None for a party without the label, which gets no scores.
+    output: str | None
     rows: int
     columns: list[str]
+    # Between parties, the rows that all have.
+    matched_rows: int | None
     bad_lines: int
     runtime: str
     emulated: bool
@@ -50,13 +58,13 @@ class PredictResult:
     """`report` is what `--json` prints."""
 
     report: PredictReport
-    output: Path
+    output: Path | None
 
 
 def predict(
     served: StrPath,
     data: StrPath | Sequence[StrPath],
-    output: StrPath,
+    output: StrPath | None = None,
     *,
     progress: Progress | None = None,
     **options: Any,
@@ -68,7 +76,7 @@ def predict(
     settings = PredictOptions.of(data=data, output=output, **options)
     _check_output(Path(served), settings)
     report = run_in_child(score, Path(served), settings, progress=progress or Progress())
-    return PredictResult(report, settings.output)
+    return PredictResult(report, settings.output if report["output"] else None)
 
 
 def _check_output(served: Path, options: PredictOptions) -> None:
@@ -78,7 +86,9 @@ def _check_output(served: Path, options: PredictOptions) -> None:
             raise InputError(f"{options.output} exists.", remedy)
         return True
 
-    inputs = [*program_inputs(served), *named_paths(options.data)]
+    if options.output is None:
+        return
+    inputs = [*program_inputs(served), *named_paths(options.data), *options.connection.files]
     check_outputs([Output("-o", options.output, is_forced)], inputs)
     if options.output.suffix.lower() == ".parquet" and not find_spec("pyarrow"):
         raise RunError("writing Parquet needs pyarrow.", "Run `pip install pyarrow`.")
@@ -87,7 +97,13 @@ def _check_output(served: Path, options: PredictOptions) -> None:
 def score(served: Path, options: PredictOptions, progress: Progress) -> PredictReport:
     """The whole command, in the process that may load the runtime."""
     model = ServedModel.read(served)
-    schema = model.schema(options.keep)
+    if model.manifest.part:
+        return _score_with_peers(model, model.manifest.part, options, progress)
+    of_parties = ("id_column", "timeout", *ConnectionOptions.declarations())
+    if given := [name for name in options.changed() if name in of_parties]:
+        cause = f"{flag_name(given[0])} is for one party's part of a model, and {served} is none."
+        raise InputError(cause, "Leave it out, or give the export of a party-NAME folder.")
+    output, schema = _needed_output(options), model.schema(options.keep)
     fixed_size = _fixed_batch_size(schema, options.batch_size)
     data = _open_data(schema, fixed_size, options)
     rows, kept_types = (data.rows, data.kept_types) if isinstance(data, Files) else (None, None)
@@ -95,7 +111,7 @@ def score(served: Path, options: PredictOptions, progress: Progress) -> PredictR
     batches, results = data.batches(), model.manifest.results
     with (
         progress.task("Scoring", rows) as advance,
-        writing_scores(options.output, results, options.keep, kept_types) as scores,
+        writing_scores(output, results, options.keep, kept_types) as scores,
     ):
         for batch in batches:
             samples = batch_samples(batch)
@@ -108,15 +124,71 @@ def score(served: Path, options: PredictOptions, progress: Progress) -> PredictR
             raise InputError("--data gave no sample.", "Check that the data is complete.")
     return PredictReport(
         passed=True,
-        output=str(options.output),
+        output=str(output),
         rows=scores.rows,
         columns=scores.columns,
+        matched_rows=None,
         bad_lines=bad_lines,
         runtime=runtime.describe(),
         emulated=model.is_emulated,
         notes=[f"the scores of {r.name} are logits" for r in results if r.is_logit],
         warnings=[*data.warnings, *_warnings(model, scores, bad_lines)],
     )
+
+
+def _score_with_peers(
+    model: ServedModel, part: PartyPart, options: PredictOptions, progress: Progress
+) -> PredictReport:
+    """The ids are always kept, since rows that another party lacks get no score."""
+    with needing_parties_extra():
+        from ..training.parties.joint_scoring import JointScoring
+        from ..training.parties.matching import read_own_rows
+        from ..training.parties.peers import Peers
+
+    with closing(Peers(part.party, options.connection, options.timeout)) as peers:
+        output = _needed_output(options) if peers.leads else None
+        kept = [*dict.fromkeys(filter(None, (options.id_column, *options.keep)))] if output else []
+        schema = model.schema(kept)
+        fixed_size = _fixed_batch_size(schema, options.batch_size)
+        size = fixed_size or options.batch_size or TrainOptions.batch_size
+        rows = read_own_rows(options.data, schema, size, options.reading, options.id_column)
+        runtime, runner = model.load(options.threads)
+
+        def run(batch: Feeds, samples: int) -> list[Array]:
+            feeds = {feed.name: batch[feed.name] for feed in model.program.feeds()}
+            return _outputs(runner, feeds, samples, max(fixed_size or 0, samples))
+
+        scoring = JointScoring(part, peers, rows, size, progress)
+        if output:
+            samples, outputs = scoring.scored(run)
+        else:
+            scoring.contribute(run)
+    results, scores, warnings = model.manifest.results, None, rows.files.warnings
+    if output:
+        with writing_scores(output, results, kept, rows.files.kept_types) as scores:
+            scores.add(samples.batch(), outputs, scoring.matched)
+        if left := len(rows.keys) - scoring.matched:
+            warnings.append(f"{counted(left, 'row')} that not all parties have got no score")
+    elif options.output or options.keep:
+        warnings.append(f"no file was written: only {peers.leader}, which has the label, gets scores")
+    return PredictReport(
+        passed=True,
+        output=str(output) if output else None,
+        rows=scoring.matched,
+        columns=scores.columns if scores else [],
+        matched_rows=scoring.matched,
+        bad_lines=rows.bad_lines,
+        runtime=runtime.describe(),
+        emulated=model.is_emulated,
+        notes=[f"the scores of {r.name} are logits" for r in results if r.is_logit],
+        warnings=[*warnings, *_warnings(model, scores, rows.bad_lines)],
+    )
+
+
+def _needed_output(options: PredictOptions) -> Path:
+    if options.output is None:
+        raise InputError("the scores need a file.", "Name a .csv or .parquet file with -o.")
+    return options.output
 
 
 def _fixed_batch_size(schema: Schema, given: int | None) -> int | None:
@@ -162,10 +234,10 @@ def _outputs(runner: Runner, feeds: Feeds, samples: int, size: int) -> list[Arra
     return [output[:samples] if output.shape[:1] == (size,) else output for output in outputs]
 
 
-def _warnings(model: ServedModel, scores: ScoreFile, bad_lines: int) -> Iterator[str]:
+def _warnings(model: ServedModel, scores: ScoreFile | None, bad_lines: int) -> Iterator[str]:
     if model.is_emulated:
         yield "the model was converted for a GPU, whose low precision was emulated on the CPU"
     if bad_lines:
         yield f"skipped {counted(bad_lines, 'bad line')}, for which the file has no row"
-    if scores.rows_not_finite:
+    if scores and scores.rows_not_finite:
         yield f"the scores of {counted(scores.rows_not_finite, 'sample')} are not finite"

@@ -59,11 +59,13 @@ class KeyedRows:
     def bad_lines(self) -> int:
         return self.files.rows - len(self.keys)
 
+    def places_of(self, keys: Array) -> Array:
+        order = np.argsort(self.keys)
+        return order[np.searchsorted(self.keys, keys, sorter=order)]
+
     def matched(self, keys: Array, batching: Batching) -> Files:
         """The rows of those keys, in that order, as if they were the one file of `--data`."""
-        order = np.argsort(self.keys)
-        rows = order[np.searchsorted(self.keys, keys, sorter=order)]
-        file = _HeldRows(self.files.paths[0], self.samples.take(rows), len(rows))
+        file = _HeldRows(self.files.paths[0], self.samples.take(self.places_of(keys)), len(keys))
         source = copy(self.files)
         source.files, source.rows, source.batching = {file.digest(): file}, file.rows, batching
         source.sample_bytes = _SAMPLE_BYTES

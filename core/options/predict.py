@@ -4,9 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import InputError
+from .connection import ConnectionOptions
 from .declaration import Options, nested, option
-from .parsers import count, flag, names_in_order, path_as_given, paths
+from .parsers import count, flag, names_in_order, path_as_given, paths, text
 from .train import ReadingOptions, SampleFormatOptions
+
+_PARTIES = ConnectionOptions.heading
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,9 +22,8 @@ class PredictOptions(Options):
         repeats=True,
         required=True,
     )
-    output: Path = option(
-        Path(), path_as_given, "A .csv or .parquet file.", "FILE", short="-o", required=True
-    )
+    # Of parties, only the label's owner needs one.
+    output: Path | None = option(None, path_as_given, "A .csv or .parquet file.", "FILE", short="-o")
     keep: tuple[str, ...] = option(
         (), names_in_order, "Copy these from the data, such as row ids.", "COLUMNS", repeats=True
     )
@@ -31,12 +33,17 @@ class PredictOptions(Options):
     )
     threads: int = option(1, count(1, 1024), "The runtime's threads.", "N")
     samples: SampleFormatOptions = nested(SampleFormatOptions)
+    id_column: str | None = option(
+        None, text, "The ids by which parties match their rows.", "NAME", heading=_PARTIES
+    )
+    timeout: int = option(60, count(1), "How long to wait for a peer.", "SECONDS", heading=_PARTIES)
+    connection: ConnectionOptions = nested(ConnectionOptions)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.data:
             raise InputError("there is no --data to score.", "Give files, folders or globs.")
-        if self.output.suffix.lower() not in (".csv", ".parquet"):
+        if self.output and self.output.suffix.lower() not in (".csv", ".parquet"):
             raise InputError(f"-o cannot write {self.output}.", "Name a .csv or .parquet file.")
         object.__setattr__(self, "keep", tuple(dict.fromkeys(self.keep)))
 

@@ -14,6 +14,8 @@ from ..ir.dataflow import upstream
 from ..ir.model import FEATURE_SCOPE, Program, Value
 from ..options.config_file import read_struct, struct_text
 from ..options.transforms import Hash, Transform, Transforms
+from ..partition.cut.cut_plan import Crossing
+from ..partition.parties.party_split import Membership
 
 MANIFEST_NAME = "serving.toml"
 
@@ -29,6 +31,16 @@ class Result(Struct, frozen=True, omit_defaults=True):
     is_logit: bool = False
 
 
+class PartyPart(Struct, frozen=True, omit_defaults=True):
+    """Says that the model is one party's part of a larger one."""
+
+    party: Membership
+    # What it is fed by the others or, if it lacks the label, its results.
+    crossings: tuple[Crossing, ...]
+    # After how many steps of training it was saved.
+    step: int | None = None
+
+
 class Manifest(Struct, frozen=True, omit_defaults=True):
     schema_version: Literal[1]
     # In the order of the program's fetches.
@@ -41,6 +53,7 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
     paddings: dict[str, int] = {}
     # Those of --feature. Only a hash is left to do: the others are ops of the model.
     features: dict[str, Transform] = {}
+    part: PartyPart | None = None
 
     def text(self) -> str:
         return _HEADER + struct_text(self)

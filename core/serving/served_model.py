@@ -51,10 +51,12 @@ class ServedModel:
     def schema(self, kept: Sequence[str] = ()) -> Schema:
         """No label is needed. An exported model takes any id, and others only their tables'."""
         manifest, program = self.manifest, self.program
-        schema = Schema.of(program.feeds(), id_limits(program), None)
+        received = {c.name for c in manifest.part.crossings} if manifest.part else set()
+        feeds = [feed for feed in program.feeds() if feed.name not in received]
+        schema = Schema.of(feeds, id_limits(program), None)
         return replace(
             schema,
-            order=manifest.order,
+            order=[name for name in manifest.order if name not in received],
             paddings=manifest.paddings,
             unread=manifest.unread,
             kept=tuple(kept),

@@ -29,12 +29,24 @@ _NO_TASK = Task({}, {}, (), False, (), ())
 class Membership(Struct, frozen=True):
     # As its folder is called.
     name: str
+    # All the parties. The first has the label, and is at one end of every crossing.
+    parties: tuple[str, ...]
     # A digest of the whole conversion, which all of its parties have.
     conversion: str
     # The crossings that need not have one row for each sample, such as sequences.
     ragged: tuple[str, ...]
     # The norms of gradients to which several parties add.
     shared_norms: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        names = self.parties
+        is_named = all(re.fullmatch(PREFIX + PARTY_NAME.pattern, name) for name in names)
+        if not (is_named and self.name in names and 2 <= len(set(names)) == len(names)):
+            raise ValueError("it must list two or more parties, each once, and be one of them")
+
+    @property
+    def number(self) -> int:
+        return self.parties.index(self.name)
 
 
 class PartyPlan(CutPlan, frozen=True, kw_only=True):
@@ -45,8 +57,7 @@ class PartyPlan(CutPlan, frozen=True, kw_only=True):
 
     @property
     def number(self) -> int:
-        """Party 0 has the label. Every crossing has it at one end."""
-        return [part.name for part in self.cut.parts].index(self.party.name)
+        return self.party.number
 
     @property
     def part(self) -> Part:
@@ -64,10 +75,9 @@ class PartyPlan(CutPlan, frozen=True, kw_only=True):
 
     def checked(self) -> "PartyPlan":
         cut, own = self.cut, self.party.name
-        names = [part.name for part in cut.parts]
-        is_named = all(re.fullmatch(PREFIX + PARTY_NAME.pattern, name) for name in names)
-        if not (is_named and own in names and 2 <= len(set(names)) == len(names)):
-            raise ValueError("it must list two or more parties, each once, and be one of them")
+        names = tuple(part.name for part in cut.parts)
+        if names != self.party.parties:
+            raise ValueError("its parts are not its parties")
         is_alone = (self.servers, self.trainers, self.mode, self.cache) == (1, 1, "sync", None)
         if not (is_alone and self.has_parties and self.tasks == (self.part.task,)):
             raise ValueError("a party is one process, with one task")
@@ -140,10 +150,11 @@ def party_plans(split: Split) -> list[PartyPlan]:
     norms = [_norms_of(split, number) for number in range(split.plan.servers)]
     users = Counter(name for own in norms for name in own)
     shared = tuple(sorted(name for name, count in users.items() if count > 1))
+    parties = tuple(part.name for part in split.plan.cut.parts)
     ragged, plans = _ragged(split), []
     for number, part in enumerate(split.plan.cut.parts):
         names = (c.name for c in _crossings_of(split.plan, part) if c.name in ragged)
-        party = Membership(part.name, digest.hexdigest(), tuple(names), shared)
+        party = Membership(part.name, parties, digest.hexdigest(), tuple(names), shared)
         plans.append(_own_plan(split, number, party, norms[number]))
     return plans
 

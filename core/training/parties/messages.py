@@ -17,8 +17,6 @@ from ...partition.cut.cut_plan import Crossing
 VERSION = 1
 # The limit for a message that holds neither tensors nor ids.
 SMALL_BYTES = 2**16
-# The limit for a tensor whose size the plan leaves open, such as a batch of sequences.
-MOST_RAGGED_BYTES = 2**28
 
 _Count = Annotated[int, Meta(ge=0)]
 _Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{0,64}\Z")]
@@ -59,6 +57,8 @@ class Hello(Message, frozen=True):
     settings: Settings
     # None where a party without the label leaves it to the label's owner.
     label_privacy: float | None
+    # In `predict`: after how many steps its part was saved, where that is known.
+    trained_steps: int | None
     # Random. The label's owner's marks the checkpoints of this run.
     session: _Digest
 
@@ -109,13 +109,6 @@ class Crossed(Struct, frozen=True, forbid_unknown_fields=True):
     values: Array
     offsets: list[Array]
 
-    @classmethod
-    def of(cls, tensor: Tensor) -> "Crossed":
-        if isinstance(tensor, Lod):
-            return cls(tensor.values, [np.array(level, np.int64) for level in tensor.offsets])
-        assert isinstance(tensor, np.ndarray)
-        return cls(tensor, [])
-
 
 class Tensors(Message, frozen=True):
     """Activations or their gradients, by the names of the plan's crossings."""
@@ -136,57 +129,3 @@ class Outcome(Message, frozen=True):
 
 class Saved(Message, frozen=True):
     step: int
-
-
-class Expected:
-    """The tensors that one peer still owes of a micro-batch, and the checks that they must pass."""
-
-    def __init__(
-        self, crossings: Sequence[Crossing], ragged: Collection[str], samples: int, trains: bool
-    ) -> None:
-        self.owed = {crossing.name: crossing for crossing in crossings}
-        self._ragged, self._samples, self._trains = ragged, samples, trains
-
-    @property
-    def most_bytes(self) -> int:
-        return SMALL_BYTES + sum(map(self._most_bytes, self.owed.values()))
-
-    def take(self, message: Tensors) -> dict[str, Array | Lod]:
-        """Raises ValueError, which names what the plan has and never what the message does."""
-        if not message.tensors or not message.tensors.keys() <= self.owed.keys():
-            raise ValueError("a tensor that the plan does not have at this point")
-        return {n: self._checked(self.owed.pop(n), given) for n, given in message.tensors.items()}
-
-    def _dtype(self, crossing: Crossing) -> str:
-        """An evaluation runs in fp32."""
-        return FP32 if crossing.dtype in LOW and not self._trains else crossing.dtype
-
-    def _shape(self, crossing: Crossing) -> tuple[int, ...]:
-        by_sample = crossing.shape[:1] == (-1,) and crossing.name not in self._ragged
-        return (self._samples, *crossing.shape[1:]) if by_sample else crossing.shape
-
-    def _most_bytes(self, crossing: Crossing) -> int:
-        shape = self._shape(crossing)
-        if -1 in shape:
-            return MOST_RAGGED_BYTES
-        return math.prod(shape) * numpy_dtype(self._dtype(crossing)).itemsize
-
-    def _checked(self, crossing: Crossing, given: Crossed) -> Array | Lod:
-        dtype, shape, values = self._dtype(crossing), self._shape(crossing), given.values
-        # Paddle gives a scalar with or without a dimension.
-        sizes, found = shape or (1,), values.shape or (1,)
-        fits = len(sizes) == len(found) and all(
-            size in (-1, own) for size, own in zip(sizes, found, strict=True)
-        )
-        if values.dtype.name != dtype or not fits:
-            raise ValueError(f"a {crossing.name} that is not {dtype}{list(shape)}")
-        if not given.offsets:
-            return values.copy()
-        levels, rows = [], found[0]
-        for level in reversed(given.offsets):
-            offsets = lod_offsets(level, rows) if crossing.name in self._ragged else None
-            if offsets is None:
-                raise ValueError(f"a {crossing.name} whose offsets do not fit its rows")
-            levels.append(offsets)
-            rows = len(offsets) - 1
-        return Lod(values.copy(), tuple(reversed(levels)))

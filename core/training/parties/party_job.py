@@ -65,7 +65,7 @@ def read_own_rows(
 
 
 def train_party(split: PartySplit, options: TrainOptions, progress: Progress) -> TrainResult:
-    with closing(Peers(split.plan, options.connection, options.timeout)) as peers:
+    with closing(Peers(split.plan.party, options.connection, options.timeout)) as peers:
         return _Run(split, peers, options, progress).result()
 
 
@@ -113,7 +113,7 @@ class _Run:
         flag = "--eval-data" if self._matched or not self._options.data else "--data"
         rows = read_own_rows(self._job, names, size, reading, self._options.id_column, group)
         if not self._matched:
-            self._peers.meet("train", _settings(self._options), self._privacy, self._progress)
+            self._peers.meet("train", _settings(self._options), self._progress, label_privacy=self._privacy)
             self._bad_lines = rows.bad_lines
         keys, batching = match_rows(self._peers, rows, not self._privacy, flag, self._progress)
         self._matched.append(len(keys))

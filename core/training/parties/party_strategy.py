@@ -15,15 +15,17 @@ from ...analysis.scoring import label_feeds
 from ...data.position import Cursor
 from ...execution.session import Tensor
 from ...execution.stopping import stop_request
+from ...formats.arrays import values_of
 from ...formats.tensors import numpy_dtype
 from ...ir.model import Cell
 from ...partition.parties.party_split import PREFIX, PartySplit
 from ...partition.plan import server_role
-from ...tables.table import Tensors as Arrays
+from ...tables.table import Tensors
 from ..hosts.host import Answered, Call, Direct, OneProcess
 from ..hosts.tls_connections import violation
 from ..job import Batches, Job, StartingState, Step, Workload
 from ..result import Details
+from ..roles.client import bytes_of
 from ..roles.evaluator import ScoreFetcher
 from ..roles.role_state import RolePrograms, RoleState
 from ..roles.running import Servers, SplitRoles
@@ -35,7 +37,8 @@ from ..strategies.pipeline.part_outputs import own_watched
 from ..strategies.pipeline.part_worker import Assignment, LabelProtection, PartWorker
 from ..strategies.pipeline.pipeline_strategy import joined_step, label_summary
 from ..strategies.strategy import IsStopping, Summary
-from .messages import Begin, Crossed, Expected, Outcome, Tensors
+from .crossing_tensors import ExpectedTensors, send_tensors
+from .messages import Begin, Outcome
 from .peers import Peers
 
 
@@ -53,8 +56,7 @@ class _RemoteParty:
 
     def _send(self, header: BatchHeader, number: int, tensors: Mapping[str, Tensor]) -> None:
         if tensors:
-            crossed = {name: Crossed.of(tensor) for name, tensor in tensors.items()}
-            self.peers.send(self.name, Tensors(number, crossed))
+            send_tensors(self.peers, self.name, number, tensors)
         else:
             self.peers.send(self.name, Begin(header.step, sum(header.sizes), header.scale))
 
@@ -155,7 +157,7 @@ class PartyStrategy:
 
     def _batch(self, trains: bool) -> ShareReport | None:
         """Takes the next batch through all parties, and back. None where the data has ended."""
-        peers, worker = self._peers, self._worker
+        peers, worker, plan = self._peers, self._worker, self._plan
         if peers.leads:
             reports = worker.lead(trains).reports
             header = worker.header(0)
@@ -163,9 +165,11 @@ class PartyStrategy:
             header = self._next_header(trains)
             reports = worker.receive(header, 0, {}).reports
         for number, samples in enumerate(header.sizes):
-            for peer in peers.partners:
-                for tensors in self._tensors(peer, number, samples, trains):
-                    reports += worker.receive(header, number, tensors).reports
+            expected = ExpectedTensors(plan.cut.crossings, plan.party.ragged, number, samples, trains)
+            for tensors in expected.received(peers):
+                if trains:
+                    self._received_bytes += bytes_of(map(values_of, tensors.values()))
+                reports += worker.receive(header, number, tensors).reports
         return reports[0] if header.sizes else None
 
     def _next_header(self, trains: bool) -> BatchHeader:
@@ -180,26 +184,6 @@ class PartyStrategy:
         self.roles.scale = begin.loss_scale or self.roles.scale
         sizes = micro_sizes(begin.samples, self._plan.cut.micro_batches if trains else 1)
         return BatchHeader(0, self._serial, step, sizes, begin.loss_scale)
-
-    def _tensors(
-        self, peer: str, number: int, samples: int, trains: bool
-    ) -> Iterator[Mapping[str, Tensor]]:
-        """All that the peer owes of a micro-batch. In an evaluation no gradient crosses."""
-        plan = self._plan
-        incoming = (c for c in plan.cut.crossings if c.source == PREFIX + peer)
-        crossings = [c for c in incoming if trains or not c.is_gradient]
-        expected = Expected(crossings, plan.party.ragged, samples, trains)
-        while expected.owed:
-            message = self._peers.receive(peer, Tensors, expected.most_bytes)
-            if message.micro_batch != number:
-                raise violation(peer, "a micro-batch out of turn")
-            try:
-                tensors = expected.take(message)
-            except ValueError as what:
-                raise violation(peer, str(what)) from None
-            if trains:
-                self._received_bytes += sum(t.values.nbytes for t in message.tensors.values())
-            yield tensors
 
     def _update(self, report: ShareReport, stops: bool) -> Step:
         server = self._server
@@ -239,7 +223,7 @@ class PartyStrategy:
         peers.tell(total)
         return total
 
-    def _norm_feeds(self, totals: Sequence[float]) -> Arrays:
+    def _norm_feeds(self, totals: Sequence[float]) -> Tensors:
         by_name = dict(zip(self._plan.party.shared_norms, totals, strict=True))
         feeds = self._split.server_program(0, "main").feeds() if by_name else []
         with np.errstate(over="ignore"):

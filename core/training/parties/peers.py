@@ -17,7 +17,7 @@ from ...errors import InputError, did_you_mean
 from ...execution.stopping import stop_request
 from ...options.connection import ConnectionOptions
 from ...options.declaration import flag_name
-from ...partition.parties.party_split import PREFIX, PartyPlan
+from ...partition.parties.party_split import PREFIX, Membership
 from ...progress import Progress
 from ..hosts.certificates import Credentials
 from ..hosts.tls_connections import Connection, Listener, PeerLostError, dial, violation
@@ -46,11 +46,11 @@ class Peers:
     After the greeting, the label's owner talks to every party, and the others only to it.
     """
 
-    def __init__(self, plan: PartyPlan, options: ConnectionOptions, timeout: float) -> None:
-        self._plan, self._options, self._timeout = plan, options, timeout
-        self._names = [part.name.removeprefix(PREFIX) for part in plan.cut.parts]
-        self.own, self.leader = self._names[plan.number], self._names[0]
-        self.leads = plan.number == 0
+    def __init__(self, party: Membership, options: ConnectionOptions, timeout: float) -> None:
+        self._party, self._options, self._timeout = party, options, timeout
+        self._names = [name.removeprefix(PREFIX) for name in party.parties]
+        self.own, self.leader = self._names[party.number], self._names[0]
+        self.leads = party.number == 0
         self.partners = self._names[1:] if self.leads else [self.leader]
         options.require("listen", "cert", "key", "peer", "peer_cert", who="a party")
         assert options.cert and options.key
@@ -82,13 +82,15 @@ class Peers:
         self,
         command: Literal["train", "predict"],
         settings: Settings,
-        label_privacy: float | None,
         progress: Progress,
+        *,
+        label_privacy: float | None = None,
+        trained_steps: int | None = None,
     ) -> None:
         """Waits for the others, and checks that all are about to do the same."""
         self._connect(progress)
-        conversion, number = self._plan.party.conversion, self._plan.number
-        own = Hello(command, conversion, number, settings, label_privacy, self.session)
+        conversion, number = self._party.conversion, self._party.number
+        own = Hello(command, conversion, number, settings, label_privacy, trained_steps, self.session)
         for connection in self._dialled.values():
             connection.send(Version(VERSION))
             connection.send(own)
@@ -200,6 +202,12 @@ class Peers:
         if theirs.command != own.command:
             cause = f"{self.own} runs {own.command}, and {name} runs {theirs.command}."
             raise InputError(cause, "Run the same command on all sides.")
+        steps = own.trained_steps, theirs.trained_steps
+        if None not in steps and steps[0] != steps[1]:
+            raise InputError(
+                f"{self.own} has the weights of step {steps[0]:,}, and {name} of step {steps[1]:,}.",
+                "Export every party's part from the same step of one job.",
+            )
         ours, others = structs.asdict(own.settings), structs.asdict(theirs.settings)
         if None not in (own.label_privacy, theirs.label_privacy):
             ours["label_privacy"], others["label_privacy"] = own.label_privacy, theirs.label_privacy
