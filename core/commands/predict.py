@@ -170,7 +170,9 @@ def _score_with_peers(
         if left := len(rows.keys) - scoring.matched:
             warnings.append(f"{counted(left, 'row')} that not all parties have got no score")
     elif options.output or options.keep:
-        warnings.append(f"no file was written: only {peers.leader}, which has the label, gets scores")
+        warnings.append(
+            f"no file was written: only {peers.leader}, which has the label, gets scores"
+        )
     return PredictReport(
         passed=True,
         output=str(output) if output else None,

@@ -23,7 +23,9 @@ class PredictOptions(Options):
         required=True,
     )
     # Of parties, only the label's owner needs one.
-    output: Path | None = option(None, path_as_given, "A .csv or .parquet file.", "FILE", short="-o")
+    output: Path | None = option(
+        None, path_as_given, "A .csv or .parquet file.", "FILE", short="-o"
+    )
     keep: tuple[str, ...] = option(
         (), names_in_order, "Copy these from the data, such as row ids.", "COLUMNS", repeats=True
     )

@@ -1,4 +1,4 @@
-"""A Ray cluster whose machines are namespaces, on one bridge that leads nowhere else."""
+"""Machines that are namespaces, on one bridge that leads nowhere else, and Ray on them."""
 
 import os
 import subprocess
@@ -79,6 +79,21 @@ class Machine:
 
 
 @contextmanager
+def machines(folders, environment=()):
+    """One for each folder, with the addresses 10.99.0.1 and up."""
+    with ExitStack() as stack:
+        found = [head := Machine(folders[0], environment)]
+        stack.callback(head.switch_off)
+        head.ip("link add hub up type bridge", "address add 10.99.0.1/24 dev hub")
+        for number, folder in enumerate(folders[1:], 2):
+            found.append(node := Machine(folder, environment, head))
+            stack.callback(node.switch_off)
+            head.ip(f"link add to{number} up master hub type veth peer name eth0 netns {node.pid}")
+            node.ip("link set eth0 up", f"address add 10.99.0.{number}/24 dev eth0")
+        yield found
+
+
+@contextmanager
 def cluster(folder, cpus, settings=()):
     """The head and the other nodes, which offer so many CPUs each, and share a token.
 
@@ -91,15 +106,9 @@ def cluster(folder, cpus, settings=()):
         environment = [f"HOME={home}", f"RAY_TMPDIR={home}", "RAY_USAGE_STATS_ENABLED=0"]
         environment += ["RAY_AUTH_MODE=token", f"RAY_AUTH_TOKEN={os.urandom(16).hex()}"]
         environment += settings
-        machines = [head := Machine(folder, environment)]
-        stack.callback(head.switch_off)
-        head.ip("link add hub up type bridge", "address add 10.99.0.1/24 dev hub")
+        head, *others = nodes = stack.enter_context(machines([folder] * len(cpus), environment))
         head.start_ray(1, "--head", "--include-dashboard=false", f"--num-cpus={cpus[0]}")
-        for number, offered in enumerate(cpus[1:], 2):
-            machines.append(node := Machine(folder, environment, head))
-            stack.callback(node.switch_off)
-            head.ip(f"link add to{number} up master hub type veth peer name eth0 netns {node.pid}")
-            node.ip("link set eth0 up", f"address add 10.99.0.{number}/24 dev eth0")
+        for number, (node, offered) in enumerate(zip(others, cpus[1:], strict=True), 2):
             if offered is not None:
                 node.start_ray(number, f"--address={ADDRESS}", f"--num-cpus={offered}")
-        yield machines
+        yield nodes

@@ -5,14 +5,21 @@ import multiprocessing
 import shutil
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
+from unittest.mock import patch
 
 import numpy as np
+from msgspec import structs
 
 from ampify import core
+from ampify.core.commands.predict import score
 from ampify.core.errors import AmpifyError
+from ampify.core.options.predict import PredictOptions
 from ampify.core.options.train import TrainOptions
 from ampify.core.progress import Progress
+from ampify.core.training.hosts.array_messages import encoded
+from ampify.core.training.hosts.tls_connections import Connection
 from ampify.core.training.launch import launch
+from ampify.core.training.parties.messages import Crossed, Points, Tensors
 
 from .certificates import free_address, write_certificate
 from .paths import training_programs
@@ -89,11 +96,16 @@ def processes():
     return ProcessPoolExecutor(3, multiprocessing.get_context("spawn"))
 
 
-def train_in_this_process(folder, options):
-    try:
-        return launch(folder, TrainOptions.of(**options), Progress())
-    except AmpifyError as error:
-        return error
+def run_here(command, folder, options):
+    """The option `altering` is a function that changes each message which this party sends."""
+    alter, send = options.pop("altering", lambda message: message), Connection.send
+    with patch.object(Connection, "send", lambda self, message: send(self, alter(message))):
+        try:
+            if command == "predict":
+                return score(folder, PredictOptions.of(**options), Progress())
+            return launch(folder, TrainOptions.of(**options), Progress())
+        except AmpifyError as error:
+            return error
 
 
 def own_options(folder, names=tuple(ADS), **options):
@@ -102,16 +114,66 @@ def own_options(folder, names=tuple(ADS), **options):
     for name in names:
         common = {key: value for key, value in options.items() if key not in names}
         own = {"data": "train.csv", "id_column": "id"} | common | options.get(name, {})
-        for key in {"data", "eval_data", "save", "checkpoint", "log", "init"} & own.keys():
+        for key in {
+            "data",
+            "eval_data",
+            "save",
+            "checkpoint",
+            "log",
+            "init",
+            "output",
+        } & own.keys():
             own[key] = own[key] and str(folder / name / own[key])
         found[name] |= {key: value for key, value in own.items() if value is not None}
     return found
 
 
 def train_apart(folder, names=tuple(ADS), **options):
-    """Each party's result, or its error. An option under a party's name is that party's alone."""
+    """Each party's result, or its error."""
     own = own_options(folder, names, **options)
     running = [
-        processes().submit(train_in_this_process, folder / n / f"party-{n}", own[n]) for n in names
+        processes().submit(run_here, "train", folder / n / f"party-{n}", own[n]) for n in names
     ]
     return [run.result(300) for run in running]
+
+
+def predict_apart(folder, names=tuple(ADS), **options):
+    """With the model that each has exported to `served`."""
+    own = own_options(folder, names, **options)
+    running = [
+        processes().submit(run_here, "predict", folder / n / "served", own[n]) for n in names
+    ]
+    return [run.result(300) for run in running]
+
+
+def recorded(path, message):
+    """Appends the message to a file, as it is before TLS."""
+    with path.open("ab") as file:
+        file.write(encoded(message))
+    return message
+
+
+# What a faulty peer might send in place of a message. They are here so that they can be pickled.
+
+
+def with_tensor(change, message):
+    if not isinstance(message, Tensors):
+        return message
+    (name, first), *others = message.tensors.items()
+    values = first.values
+    changed = {
+        "name": {"fc1.weight": first},
+        "shape": {name: Crossed(values.T.copy(), [])},
+        "dtype": {name: Crossed(values.view(np.int32), [])},
+        "offsets": {name: Crossed(values, [np.array([0, 10**9])])},
+        "size": {name: Crossed(np.zeros((10**6, 4), np.float32), [])},
+    }
+    return Tensors(message.micro_batch, changed[change] | dict(others))
+
+
+def with_fields(kind, fields, message):
+    return structs.replace(message, **fields) if type(message).__name__ == kind else message
+
+
+def with_bad_points(message):
+    return Points(b"x" * len(message.data)) if isinstance(message, Points) else message

@@ -5,17 +5,21 @@ ids that one has. It then names the ids that all have, each of which the others 
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
+from ...data.batches import generator_of
 from ...data.matched_rows import KeyedRows
 from ...data.schedule import Batching
+from ...data.schema import Schema
+from ...data.sources import Files
 from ...errors import InputError, RunError
 from ...formats.tensors import Array
+from ...options.train import ReadingOptions
 from ...progress import Progress
 from ..hosts.tls_connections import violation
 from .messages import SMALL_BYTES, Matched, Points, RowCount
@@ -28,12 +32,27 @@ _IDS_A_MESSAGE = 5000
 _INTERSECTIONS = 10
 
 
-def load_psi() -> Any:
+def _load_psi() -> Any:
     try:
         return import_module("private_set_intersection.python")
     except ImportError as error:
         cause = f"matching rows needs openmined-psi, which does not load: {error}."
         raise RunError(cause, "Install ampify with its `parties` extra.") from error
+
+
+def read_own_rows(
+    names: Sequence[str], schema: Schema, size: int, options: ReadingOptions, id_column: str | None
+) -> KeyedRows:
+    if id_column is None:
+        raise InputError(
+            "a party needs --id-column, to find the rows that the others have too.",
+            "Name its column of ids, which may be whole numbers or text.",
+        )
+    if generator_of(names):
+        cause = f"{names[0]} is a function, and a party's rows are matched before the first step."
+        raise InputError(cause, "Write its samples to files, and give those.")
+    _load_psi()
+    return KeyedRows.read(Files(names, schema.with_key(id_column), size, options), id_column)
 
 
 def match_rows(
@@ -78,7 +97,7 @@ def match_rows(
 def _as_client(
     peers: Peers, keys: Array, counts: dict[str, RowCount], title: str, progress: Progress
 ) -> Array:
-    psi = load_psi()
+    psi = _load_psi()
     client, holders = psi.client.CreateWithNewKey(True), np.zeros(len(keys), np.int64)
     with progress.task(title, len(keys) * (1 + len(counts))) as advance:
         for ids in _in_messages(keys):
@@ -103,7 +122,7 @@ def _as_client(
 
 
 def _as_server(peers: Peers, keys: Array, asked: int, title: str, progress: Progress) -> None:
-    psi = load_psi()
+    psi = _load_psi()
     server = psi.server.CreateWithNewKey(True)
     # Otherwise the place of a match among the messages would tell where it stands in the files.
     order = np.argsort(np.frombuffer(os.urandom(8 * len(keys)), np.uint64))

@@ -1,17 +1,10 @@
 """Everything that crosses between parties. No message asks for anything, or holds free text."""
 
-import math
-from collections.abc import Collection, Sequence
 from typing import Annotated, Literal
 
-import numpy as np
 from msgspec import Meta, Struct
 
-from ...execution.session import Tensor
-from ...formats.arrays import Lod, lod_offsets
-from ...formats.tensors import Array, numpy_dtype
-from ...ir.dtypes import FP32, LOW
-from ...partition.cut.cut_plan import Crossing
+from ...formats.tensors import Array
 
 # Raised with every change to these messages, or to their order.
 VERSION = 1

@@ -4,12 +4,11 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, fields, replace
 
-from ...data.batches import BatchSource, generator_of
+from ...data.batches import BatchSource
 from ...data.data_files import find_data_files
-from ...data.matched_rows import KeyedRows
 from ...data.parties import epochs_ahead
 from ...data.sources import Files
-from ...errors import InputError, RunError
+from ...errors import RunError
 from ...options.train import ReadingOptions, TrainOptions
 from ...partition.parties.party_split import PartySplit
 from ...progress import Progress
@@ -18,7 +17,7 @@ from ..driver import Driver
 from ..job import Job, StartingState, Workload, describe_split
 from ..result import Details, TrainResult
 from ..strategies.strategy import Strategy
-from .matching import load_psi, match_rows
+from .matching import match_rows, read_own_rows
 from .messages import Settings
 from .party_strategy import PartyStrategy
 from .peers import Peers
@@ -41,29 +40,6 @@ def describe_party(split: PartySplit, device: str) -> Job:
     return replace(job, main=split.joined[0], has_loss=split.plan.part.has_loss)
 
 
-def read_own_rows(
-    job: Job,
-    names: Sequence[str],
-    size: int,
-    options: ReadingOptions,
-    id_column: str | None,
-    group: str | None = None,
-) -> KeyedRows:
-    if id_column is None:
-        raise InputError(
-            "a party needs --id-column, to find the rows that the others have too.",
-            "Name its column of ids, which may be whole numbers or text.",
-        )
-    if generator_of(names):
-        cause = f"{names[0]} is a function, and a party's rows are matched before the first step."
-        raise InputError(cause, "Write its samples to files, and give those.")
-    schema = job.schema()
-    # What looks like a label to a party without the loss is none.
-    schema = (schema if job.has_loss else replace(schema, labels={})).with_key(id_column)
-    schema = schema.with_key(group) if group else schema
-    return KeyedRows.read(Files(names, schema, size, options), id_column)
-
-
 def train_party(split: PartySplit, options: TrainOptions, progress: Progress) -> TrainResult:
     with closing(Peers(split.plan.party, options.connection, options.timeout)) as peers:
         return _Run(split, peers, options, progress).result()
@@ -84,7 +60,6 @@ class _Run:
         self._matched: list[int] = []
         self._notes, self._warnings, self._bad_lines = list[str](), list[str](), 0
         # What is wrong on this side should not wait for the others, or for a long matching.
-        load_psi()
         if options.evaluation.eval_data:
             find_data_files(options.evaluation.eval_data)
 
@@ -111,9 +86,15 @@ class _Run:
     ) -> BatchSource:
         """The driver opens --data, and then --eval-data."""
         flag = "--eval-data" if self._matched or not self._options.data else "--data"
-        rows = read_own_rows(self._job, names, size, reading, self._options.id_column, group)
+        schema = self._job.schema()
+        # What looks like a label to a party without the loss is none.
+        schema = schema if self._job.has_loss else replace(schema, labels={})
+        schema = schema.with_key(group) if group else schema
+        rows = read_own_rows(names, schema, size, reading, self._options.id_column)
         if not self._matched:
-            self._peers.meet("train", _settings(self._options), self._progress, label_privacy=self._privacy)
+            self._peers.meet(
+                "train", _settings(self._options), self._progress, label_privacy=self._privacy
+            )
             self._bad_lines = rows.bad_lines
         keys, batching = match_rows(self._peers, rows, not self._privacy, flag, self._progress)
         self._matched.append(len(keys))

@@ -165,7 +165,9 @@ class PartyStrategy:
             header = self._next_header(trains)
             reports = worker.receive(header, 0, {}).reports
         for number, samples in enumerate(header.sizes):
-            expected = ExpectedTensors(plan.cut.crossings, plan.party.ragged, number, samples, trains)
+            expected = ExpectedTensors(
+                plan.cut.crossings, plan.party.ragged, number, samples, trains
+            )
             for tensors in expected.received(peers):
                 if trains:
                     self._received_bytes += bytes_of(map(values_of, tensors.values()))

@@ -90,7 +90,9 @@ class Peers:
         """Waits for the others, and checks that all are about to do the same."""
         self._connect(progress)
         conversion, number = self._party.conversion, self._party.number
-        own = Hello(command, conversion, number, settings, label_privacy, trained_steps, self.session)
+        own = Hello(
+            command, conversion, number, settings, label_privacy, trained_steps, self.session
+        )
         for connection in self._dialled.values():
             connection.send(Version(VERSION))
             connection.send(own)
@@ -205,7 +207,7 @@ class Peers:
         steps = own.trained_steps, theirs.trained_steps
         if None not in steps and steps[0] != steps[1]:
             raise InputError(
-                f"{self.own} has the weights of step {steps[0]:,}, and {name} of step {steps[1]:,}.",
+                f"{self.own} has weights of step {steps[0]:,}, and {name} of step {steps[1]:,}.",
                 "Export every party's part from the same step of one job.",
             )
         ours, others = structs.asdict(own.settings), structs.asdict(theirs.settings)

@@ -9,14 +9,12 @@ from ampify.core.checkpoint.run_folder import RunFolder
 from ampify.core.errors import InputError
 
 from support.built_programs import save_training
-from support.command import ampify
-from support.in_process import in_process  # noqa: F401
 from support.parties import (
     ADS,
     ads_columns,
-    as_flags,
     convert_apart,
     own_options,
+    run_here,
     share_out,
     train_apart,
     write_csv,
@@ -215,15 +213,14 @@ def test_a_part_of_another_conversion_is_refused_on_both_sides(folder):
     ],
 )
 def test_a_slip_is_refused_before_any_wait(folder, change, message):
-    options = {k: v for k, v in (own_options(folder)["shop"] | change).items() if v is not None}
-    done = ampify("train", folder / "shop" / "party-shop", *as_flags(options))
-    assert (done.code, message in " ".join(done.err.split())) == (2, True), done.err
+    error = run_here("train", folder / "shop" / "party-shop", own_options(folder)["shop"] | change)
+    assert isinstance(error, InputError) and message in str(error)
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"),
-    [(["--address", "127.0.0.1:1"], "own party-NAME"), (["--listen", "127.0.0.1:1"], "own folder")],
+    ("option", "message"),
+    [("address", "own party-NAME"), ("listen", "own folder")],
 )
-def test_the_trial_stays_on_this_machine(folder, flags, message):
-    done = ampify("train", folder / "joint", "--data", folder / "train.csv", *flags)
-    assert (done.code, message in " ".join(done.err.split())) == (2, True), done.err
+def test_the_trial_stays_on_this_machine(folder, option, message):
+    error = run_here("train", folder / "joint", {"data": "train.csv", option: "127.0.0.1:1"})
+    assert isinstance(error, InputError) and message in str(error)

@@ -1,0 +1,70 @@
+import csv
+
+import numpy as np
+import pytest
+
+from ampify import core
+from ampify.core.errors import InputError
+
+from support.parties import (
+    ADS,
+    ads_columns,
+    convert_apart,
+    predict_apart,
+    run_here,
+    share_out,
+    train_apart,
+    write_csv,
+)
+from support.splitting import load
+
+COLUMNS = ads_columns(300) | {"id": np.array([f"customer {n}" for n in range(300)])}
+
+
+def export_own(folder, name, params):
+    home = folder / name
+    core.export(home / f"party-{name}", home / params, home / "served", force=True)
+
+
+def rows_of(path):
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.fixture
+def folder(tmp_path, request):
+    convert_apart(tmp_path, format=getattr(request, "param", "pir"), level="O2")
+    share_out(tmp_path, COLUMNS)
+    train_apart(tmp_path, save="own.npz")
+    for name in ADS:
+        export_own(tmp_path, name, "own.npz")
+    return tmp_path
+
+
+@pytest.mark.parametrize("folder", ["desc", "pir"], indirect=True)
+def test_only_the_labels_owner_gets_the_scores_of_the_whole_model(folder):
+    rng = np.random.default_rng(0)
+    write_csv(folder / "bank/new.csv", COLUMNS, "id,site,dense", own := rng.permutation(250))
+    write_csv(folder / "shop/new.csv", COLUMNS, "id,user,ad", 50 + rng.permutation(250))
+    bank, shop = predict_apart(folder, data="new.csv", output="scores.csv", bank={"keep": "site"})
+    assert (bank["matched_rows"], shop["matched_rows"], shop["output"]) == (200, 200, None)
+    assert not (folder / "shop" / "scores.csv").exists()
+    assert bank["warnings"] == ["50 rows that not all parties have got no score"]
+
+    np.savez(folder / "all.npz", **load(folder / "bank/own.npz"), **load(folder / "shop/own.npz"))
+    core.export(folder / "joint", folder / "all.npz", folder / "served")
+    shared = write_csv(folder / "shared.csv", COLUMNS, rows=own[own >= 50])
+    options = {"data": shared, "output": folder / "scores.csv", "keep": "id,site"}
+    run_here("predict", folder / "served", options)
+    got, expected = rows_of(folder / "bank/scores.csv"), rows_of(folder / "scores.csv")
+    assert [(r["id"], r["site"]) for r in got] == [(r["id"], r["site"]) for r in expected]
+    assert np.allclose(*([float(r["score"]) for r in rows] for rows in (got, expected)), atol=1e-6)
+
+
+def test_parts_of_different_steps_are_refused_and_a_part_alone_is(folder):
+    train_apart(folder, steps=1, save="early.npz")
+    export_own(folder, "shop", "early.npz")
+    for error in predict_apart(folder, bank={"output": "scores.csv"}):
+        assert isinstance(error, InputError) and "weights of step" in error.cause
+    alone = run_here("predict", folder / "bank" / "served", {"data": folder / "train.csv"})
+    assert isinstance(alone, InputError) and "needs --listen" in alone.cause
