@@ -84,7 +84,9 @@ class JobState:
         self._best_run: RunFolder | None = None
         inherited = self._last.keep if self._last else None
         self._keep = options.keep_checkpoints or inherited
-        self.init = read_inits(options.init, tensors, growth_seed=growth_seed)
+        self.init = read_inits(
+            options.init, tensors, client=tensors.client, growth_seed=growth_seed
+        )
         self._fresh = Start(0, data, self.init.given, self.init.rows)
 
     def _resumed_record(self) -> StepRecord | None:

@@ -96,6 +96,7 @@ def _new_state(checkpoint: Checkpoint, tensors: StoredTensors) -> Iterator[str]:
 
 def _new_private(checkpoint: Checkpoint, tensors: StoredTensors, trainers: int) -> Iterator[str]:
     """A client's private parameter goes only to the client of its rank, and only as one."""
+    ranks = range(trainers) if tensors.client is None else [tensors.client]
     for name in (weight.name for weight in tensors.weights):
         owners, is_private = checkpoint.owners(name), name in tensors.private
         if owners and not is_private:
@@ -104,7 +105,7 @@ def _new_private(checkpoint: Checkpoint, tensors: StoredTensors, trainers: int) 
                 "Resume with the same --private parameters. Or start a new job from the first "
                 "client's with --init.",
             )
-        if owners and not set(owners).issuperset(range(trainers)):
+        if owners and not set(owners).issuperset(ranks):
             yield (
                 f"the checkpoint's {name} is private to its clients, so for the others it began "
                 "as in a new job"

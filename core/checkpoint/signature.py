@@ -64,6 +64,8 @@ class StoredTensors:
     saved_rows: Sequence[SavedRows] = ()
     # The parameters that never leave their trainers.
     private: Sequence[str] = ()
+    # In a federated client's own command: its number.
+    client: int | None = None
 
 
 def signature_of(

@@ -59,7 +59,8 @@ def train(
     """Trains the programs in `folder`. `options` are the flags of `ampify train`."""
     settings = TrainOptions.of(**with_job_defaults(Path(folder), {"data": data, **options}))
     check_combinations(TRAIN, settings)
-    if not settings.data:
+    # A federation's server trains without data of its own.
+    if not (settings.data or settings.connection.only_listens):
         settings = _only_evaluating(settings)
     check_outputs(_outputs(settings), _inputs(Path(folder), settings))
     kept = settings.state.checkpoint

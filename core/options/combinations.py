@@ -31,6 +31,10 @@ InputKind = Literal[
     "no tls",
     "no label",
     "no federation",
+    # A federated split: as a trial in one command, or as one of its sides.
+    "all clients",
+    "federated server",
+    "federated client",
     "no hash tables",
 ]
 
@@ -418,7 +422,7 @@ TRAIN: list[Conflict[TrainOptions]] = [
         ["client"],
         "{flag} chooses whose private parameters to save, and nothing is saved.",
         "Give --save, or give --client to `ampify export`.",
-        when=lambda o: not (o.state.save or o.state.save_delta),
+        when=lambda o: not (o.state.save or o.state.save_delta or o.connection.changed()),
     ),
     # What the folder holds
     Conflict(
@@ -441,7 +445,7 @@ TRAIN: list[Conflict[TrainOptions]] = [
     ),
     Conflict(
         [*ConnectionOptions.declarations()],
-        "{flag} is for one party's own folder, and {input} is none.",
+        "{flag} is for one party's own folder or a federated split, and {input} is neither.",
         "Give a party-NAME folder of what `convert --party` wrote, or leave the option out.",
         on="no tls",
     ),
@@ -460,6 +464,30 @@ TRAIN: list[Conflict[TrainOptions]] = [
         ["score", "label", "group", "min_auc"],
         "{flag} is for the party with the label, since no other sees a score.",
         on="no label",
+    ),
+    Conflict(
+        ["address"],
+        "one Ray cluster would show the server each client's update, and let every side run code "
+        "on the others' machines.",
+        "Leave --address out for a trial on this machine. Between organisations, the server runs "
+        "`ampify train` with --listen, and each client with --client and --peer.",
+        on="all clients",
+    ),
+    Conflict(
+        ["min_clients", "timeout"],
+        "{flag} is for a federation's own commands, which have --listen or --peer.",
+        on="all clients",
+    ),
+    Conflict(
+        ["data", "shuffle", "skip_unfinished", "client", "peer"],
+        "{flag} is for a client, and --listen makes this the federation's server.",
+        "Leave it out for the server. A client does not listen.",
+        on="federated server",
+    ),
+    Conflict(
+        ["clients_per_round"],
+        "{flag} is for the server, which draws the clients.",
+        on="federated client",
     ),
     Conflict(
         [*ClientOptions.declarations()],

@@ -68,6 +68,10 @@ class ConnectionOptions(Options):
         """Those that are read."""
         return [*filter(None, (self.cert, self.key)), *(file for _, file in self.peer_cert)]
 
+    @property
+    def only_listens(self) -> bool:
+        return bool(self.listen and not self.peer)
+
     def require(self, *names: str, who: str) -> None:
         """Refuses to go on without those options."""
         if lacking := [flag_name(name) for name in names if not getattr(self, name)]:

@@ -156,8 +156,9 @@ class ClientOptions(Options):
     )
     # None is the first client that is there.
     client: int | None = option(
-        None, count(0), "Whose private parameters to --save.", "N", shown="0"
+        None, count(0), "This client's number. In a trial, whose to --save.", "N"
     )
+    min_clients: int = option(2, count(2), "The fewest whose sum the server may learn.", "N")
 
 
 @dataclass(frozen=True, kw_only=True)

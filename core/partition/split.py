@@ -1,10 +1,14 @@
 """A split: its plan and its programs. Each mode adds what only it knows of them."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import msgspec
+
+from ..formats.programs import serialise_program
 from ..ir.model import Cell, Program, Value
 from ..options.transforms import Transforms
 from .auto_mode import Estimate
@@ -61,6 +65,13 @@ class Split(ABC):
     def on_trainers(self) -> dict[str, Value]:
         """The stored tensors of which each trainer has its own."""
         return self.startup(TRAINER).persistables()
+
+    def digest(self) -> str:
+        """By which commands on other machines know that they hold the same conversion."""
+        digest = hashlib.sha256(msgspec.json.encode((self.plan, self.transforms), order="sorted"))
+        for _, program in sorted(self.programs.items()):
+            digest.update(serialise_program(program))
+        return digest.hexdigest()
 
     def configs(self) -> dict[str, str]:
         """The runtime's further files, which follow from the plan."""

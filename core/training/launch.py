@@ -9,6 +9,7 @@ from ..analysis.graph import AFTER_MINIMIZE
 from ..errors import InputError
 from ..formats.folders import is_split
 from ..options.combinations import TRAIN, InputKind, check_combinations
+from ..options.connection import ConnectionOptions
 from ..options.train import TrainOptions
 from ..partition.cut.cut_split import CutSplit
 from ..partition.federated.federated_split import FederatedSplit
@@ -48,7 +49,7 @@ def launch(
     """A split's roles run on `host`: by default, on Ray."""
     choose_matmul_kernels()
     split = read_split(folder) if is_split(folder) else None
-    check_combinations(TRAIN, options, folder, _kinds_of(split))
+    check_combinations(TRAIN, options, folder, _kinds_of(split, options.connection))
     if split is None:
         return _in_one_process(folder, options, progress).run()
     if isinstance(split, FleetSplit):
@@ -61,6 +62,11 @@ def launch(
             from .parties.party_job import train_party
 
         return train_party(split, options, progress)
+    if isinstance(split, FederatedSplit) and options.connection.changed():
+        with needing_parties_extra():
+            from .strategies.federated.sides import train_side
+
+        return train_side(split, options, progress)
     if host:
         return _on_host(split, host, options, progress).run()
     demands = demands_of(split.plan, options.device, options.ray.resources)
@@ -119,8 +125,14 @@ def _strategy_for(split: Split, host: Host, options: TrainOptions) -> tuple[Job,
     return job, partial(kind, Deployment(job, split, host))
 
 
-def _kinds_of(split: Split | None) -> list[InputKind]:
+def _kinds_of(split: Split | None, connection: ConnectionOptions) -> list[InputKind]:
     """What the table of option conflicts needs to know of a folder."""
+    if isinstance(split, FederatedSplit) and connection.changed():
+        return [
+            "tls",
+            "no parties",
+            "federated server" if connection.listen else "federated client",
+        ]
     kinds: list[InputKind] = [split.plan.runtime if split else "no split"]
     if not (isinstance(split, CutSplit) and split.plan.has_parties):
         kinds.append("no parties")
@@ -130,6 +142,5 @@ def _kinds_of(split: Split | None) -> list[InputKind]:
         kinds.append("no label")
     if "tls" not in kinds:
         kinds.append("no tls")
-    if not isinstance(split, FederatedSplit):
-        kinds.append("no federation")
+    kinds.append("all clients" if isinstance(split, FederatedSplit) else "no federation")
     return kinds

@@ -1,11 +1,20 @@
 """Clients with files of their own, and federated averaging written out plainly."""
 
-import numpy as np
+import shutil
+from functools import partial
+from unittest import mock
 
+import numpy as np
+from msgspec import structs
+
+from ampify.core.errors import RunError
 from ampify.core.passes.lazy_adam import avoid_sparse_adam
+from ampify.core.training.hosts.tls_connections import Connection
 from ampify.core.training.model_files import load_model
 from ampify.core.training.roles.standalone import StandaloneTrainer
 
+from .certificates import free_address, write_certificate
+from .parties import processes, train_in_this_process
 from .splitting import DATA, INIT, distance, load, programs, split, train_here
 
 BATCH = 32
@@ -68,3 +77,70 @@ def plain_averaging(name, format, rounds, private=(), remote=(), k=4):
 def apart(found, expected):
     """As a share of the weights' movement."""
     return distance(found, expected) / distance(expected, load(INIT))
+
+
+SIDES = ("server", "client-0", "client-1", "client-2")
+
+
+def move_apart(folder):
+    """Beside `folder`, gives each side a home with a copy of it, and with a certificate."""
+    for name in SIDES:
+        home = folder.parent / name
+        shutil.copytree(folder, home / "federation")
+        write_certificate(home, name)
+    return folder.parent
+
+
+def side_options(root, address=None, **options):
+    """Each side's. Those under "clients" or a side's name are theirs alone."""
+    address, found = address or free_address(), {}
+    common = {key: value for key, value in options.items() if key not in (*SIDES, "clients")}
+    for rank, name in enumerate(SIDES, -1):
+        home, peers = root / name, SIDES[1:] if name == "server" else SIDES[:1]
+        own = {"cert": f"{home / name}.pem", "key": f"{home / name}.key"} | common
+        own["peer_cert"] = [f"{peer}={root / peer / peer}.pem" for peer in peers]
+        if name == "server":
+            own["listen"] = address
+        else:
+            own |= {"client": rank, "peer": f"server={address}"} | options.get("clients", {})
+        own = {"batch_size": BATCH, "save": "saved.npz"} | own | options.get(name, {})
+        for key in {"data", "eval_data", "save", "checkpoint", "log"} & own.keys():
+            own[key] = own[key] and str(home / own[key])
+        found[name] = {key: value for key, value in own.items() if value is not None}
+    return found
+
+
+def train_sides(root, runs=None, **options):
+    """Each side's result, or its error. `runs` has another function for a side, or None."""
+    runs = dict.fromkeys(SIDES, train_in_this_process) | (runs or {})
+    running = {
+        name: processes().submit(runs[name], root / name / "federation", own)
+        for name, own in reversed(side_options(root, **options).items())
+        if runs[name]
+    }
+    return [running[name].result(300) for name in SIDES if name in running]
+
+
+def tampering(kind, number, change, folder, options):
+    """Trains, but passes its `number`-th message of that kind through `change`."""
+    send, seen = Connection.send, []
+
+    def sending(connection, message):
+        seen.append(type(message))
+        is_due = isinstance(message, kind) and seen.count(kind) == number
+        send(connection, change(message) if is_due else message)
+
+    with mock.patch.object(Connection, "send", sending):
+        return train_in_this_process(folder, options)
+
+
+def leave(message):
+    raise RunError("it has left")
+
+
+def leaving(kind, number=2):
+    return partial(tampering, kind, number, leave)
+
+
+def replacing(kind, number=2, **fields):
+    return partial(tampering, kind, number, partial(structs.replace, **fields))

@@ -93,7 +93,7 @@ def as_flags(options):
 @cache
 def processes():
     """Kept for all tests, since each takes seconds to import Paddle."""
-    return ProcessPoolExecutor(3, multiprocessing.get_context("spawn"))
+    return ProcessPoolExecutor(4, multiprocessing.get_context("spawn"))
 
 
 def run_here(command, folder, options):

@@ -126,4 +126,8 @@ def _counters(remote: Program, local: Program) -> Iterator[str]:
 def _notes(plan: FederatedPlan) -> Iterator[str]:
     if private := plan.federation.private:
         yield f"each client keeps its own {listed(private)}"
-    yield "nothing is encrypted, and what a client sends can leak its data"
+    if showing := [p.name for p in (*plan.remote, *(p for p in plan.averaged if p.hashing))]:
+        yield (
+            f"this split runs only as a trial in one command: {listed(showing)} would show the "
+            "server each client's ids"
+        )

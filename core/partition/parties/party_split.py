@@ -1,16 +1,13 @@
 """One party's own folder: its programs, and a plan that says nothing of another's model."""
 
-import hashlib
 import math
 import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 
-import msgspec
 from msgspec import Struct, structs
 
-from ...formats.programs import serialise_program
 from ...ir.dataflow import upstream
 from ...ir.dtypes import ITEM_SIZE
 from ...ir.edit import Copier
@@ -144,9 +141,7 @@ def party_plans(split: Split) -> list[PartyPlan]:
     """The plan for each party's own folder. A split without parties has none."""
     if not (isinstance(split, CutSplit) and split.plan.has_parties):
         return []
-    digest = hashlib.sha256(msgspec.json.encode(split.plan))
-    for _, program in sorted(split.programs.items()):
-        digest.update(serialise_program(program))
+    digest = split.digest()
     norms = [_norms_of(split, number) for number in range(split.plan.servers)]
     users = Counter(name for own in norms for name in own)
     shared = tuple(sorted(name for name, count in users.items() if count > 1))
@@ -154,7 +149,7 @@ def party_plans(split: Split) -> list[PartyPlan]:
     ragged, plans = _ragged(split), []
     for number, part in enumerate(split.plan.cut.parts):
         names = (c.name for c in _crossings_of(split.plan, part) if c.name in ragged)
-        party = Membership(part.name, parties, digest.hexdigest(), tuple(names), shared)
+        party = Membership(part.name, parties, digest, tuple(names), shared)
         plans.append(_own_plan(split, number, party, norms[number]))
     return plans
 

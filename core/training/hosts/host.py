@@ -68,7 +68,7 @@ def needing_parties_extra() -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        cause = f"talking to peers needs grpcio and cryptography, and one does not load: {error}."
+        cause = f"talking to peers needs a package that does not load: {error}."
         raise RunError(cause, "Install ampify with its `parties` extra.") from error
 
 

@@ -12,8 +12,9 @@ from ...formats.tensors import Array, numpy_dtype
 from ...ir.dtypes import FP32, LOW
 from ...partition.cut.cut_plan import Crossing
 from ...partition.parties.party_split import PREFIX
+from ..hosts.greeting import SMALL_BYTES
 from ..hosts.tls_connections import violation
-from .messages import SMALL_BYTES, Crossed, Tensors
+from .messages import Crossed, Tensors
 from .peers import Peers
 
 # The limit for a tensor whose size the plan leaves open, such as a batch of sequences.

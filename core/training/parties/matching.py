@@ -21,8 +21,9 @@ from ...errors import InputError, RunError
 from ...formats.tensors import Array
 from ...options.train import ReadingOptions
 from ...progress import Progress
+from ..hosts.greeting import SMALL_BYTES
 from ..hosts.tls_connections import violation
-from .messages import SMALL_BYTES, Matched, Points, RowCount
+from .messages import Matched, Points, RowCount
 from .peers import Peers
 
 MOST_ROWS = 20_000_000

@@ -5,18 +5,12 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from ...formats.tensors import Array
+from ..hosts.greeting import Digest, Message
 
 # Raised with every change to these messages, or to their order.
 VERSION = 1
-# The limit for a message that holds neither tensors nor ids.
-SMALL_BYTES = 2**16
 
 _Count = Annotated[int, Meta(ge=0)]
-_Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{0,64}\Z")]
-
-
-class Message(Struct, frozen=True, tag=True, forbid_unknown_fields=True):
-    pass
 
 
 class Settings(Struct, frozen=True, forbid_unknown_fields=True):
@@ -38,13 +32,9 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     resume_from: int | None = None
 
 
-class Version(Message, frozen=True):
-    number: int
-
-
 class Hello(Message, frozen=True):
     command: Literal["train", "predict"]
-    conversion: _Digest
+    conversion: Digest
     # The sender's place among the parties.
     party: int
     settings: Settings
@@ -53,7 +43,7 @@ class Hello(Message, frozen=True):
     # In `predict`: after how many steps its part was saved, where that is known.
     trained_steps: int | None
     # Random. The label's owner's marks the checkpoints of this run.
-    session: _Digest
+    session: Digest
 
 
 class RowCount(Message, frozen=True):
@@ -81,13 +71,13 @@ class Matched(Message, frozen=True):
 class Checkpoints(Message, frozen=True):
     """Each one's step and session. The label's owner answers with the one to go on from."""
 
-    held: list[tuple[_Count, _Digest]]
+    held: list[tuple[_Count, Digest]]
 
 
 class Place(Message, frozen=True):
     """A digest of the step at which a party starts, and of how many rows each epoch has left."""
 
-    digest: _Digest
+    digest: Digest
 
 
 class Begin(Message, frozen=True):

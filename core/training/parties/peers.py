@@ -7,7 +7,7 @@ and receives on the one that it has accepted.
 import hashlib
 import secrets
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Literal, TypeVar
 
 from msgspec import structs
@@ -16,21 +16,18 @@ from ...checkpoint.records import StepRecord
 from ...errors import InputError, did_you_mean
 from ...execution.stopping import stop_request
 from ...options.connection import ConnectionOptions
-from ...options.declaration import flag_name
 from ...partition.parties.party_split import PREFIX, Membership
 from ...progress import Progress
 from ..hosts.certificates import Credentials
+from ..hosts.greeting import SMALL_BYTES, Message, check_settings, receive_hello, send_hello
 from ..hosts.tls_connections import Connection, Listener, PeerLostError, dial, violation
 from .messages import (
-    SMALL_BYTES,
     VERSION,
     Checkpoints,
     Hello,
-    Message,
     Place,
     Saved,
     Settings,
-    Version,
 )
 
 _Message = TypeVar("_Message", bound=Message)
@@ -94,13 +91,9 @@ class Peers:
             command, conversion, number, settings, label_privacy, trained_steps, self.session
         )
         for connection in self._dialled.values():
-            connection.send(Version(VERSION))
-            connection.send(own)
+            send_hello(connection, VERSION, own)
         for name, connection in self._accepted.items():
-            if connection.receive(Version, SMALL_BYTES, self._timeout).number != VERSION:
-                remedy = "Install the same release on all sides."
-                raise InputError(f"{name} runs a release of ampify that talks otherwise.", remedy)
-            hello = connection.receive(Hello, SMALL_BYTES, self._timeout)
+            hello = receive_hello(connection, VERSION, Hello, self._timeout)
             self._check(name, own, hello)
             if name == self.leader:
                 self.session = hello.session
@@ -213,17 +206,4 @@ class Peers:
         ours, others = structs.asdict(own.settings), structs.asdict(theirs.settings)
         if None not in (own.label_privacy, theirs.label_privacy):
             ours["label_privacy"], others["label_privacy"] = own.label_privacy, theirs.label_privacy
-        if differing := [setting for setting in ours if ours[setting] != others[setting]]:
-            sides = (
-                f"{party} has {', '.join(_spelled(setting, values) for setting in differing)}"
-                for party, values in ((self.own, ours), (name, others))
-            )
-            cause = f"the parties' settings differ: {'; '.join(sides)}."
-            raise InputError(cause, "Give all parties the same.")
-
-
-def _spelled(setting: str, values: Mapping[str, object]) -> str:
-    value, flag = values[setting], flag_name(setting)
-    if value is None or value is False:
-        return f"no {flag}"
-    return flag if value is True else f"{flag} {value}"
+        check_settings({self.own: ours, name: others})

@@ -54,6 +54,12 @@ def drawn(seed: int, step: int, clients: int) -> list[int]:
     return [int(rank) for rank in np.random.default_rng((seed, step)).permutation(clients)]
 
 
+def round_end(step: int, length: int, last: int | None) -> int:
+    """Of the round that `step` begins or lies in, for a job that stops at `last`."""
+    end = step - step % length + length
+    return end if last is None else min(end, last)
+
+
 class Round:
     """A client that leaves before its first step is replaced by the next that was drawn."""
 
@@ -104,8 +110,8 @@ class FederatedAveraging:
     def run(self, until: int | None, is_stopping: IsStopping) -> Iterator[list[Step]]:
         length = self._job.round_steps or 1
         while self._reached != until and (current := self._round or self._new_round()):
-            self._round, end = current, self._reached - self._reached % length + length
-            yield from self._train(current, end if until is None else min(end, until), is_stopping)
+            self._round, end = current, round_end(self._reached, length, None)
+            yield from self._train(current, round_end(self._reached, length, until), is_stopping)
             self._reached = max(current.reached.values())
             if self._reached == end or current.left >= current.reached.keys():
                 self.settle()
@@ -130,15 +136,7 @@ class FederatedAveraging:
             self._rounds += 1
 
     def evaluate(self, data: Batches) -> Iterator[Step | Cursor]:
-        """On the last average. A client that has dropped out takes its share with it."""
-        self.roles.ask(FederatedClient.begin_evaluation, data, self.roles.statistics())
-        pending, seconds = self.roles.clients(), self._host.turn_seconds
-        while pending:
-            turns = self.roles.answers(
-                {r: c.call(FederatedClient.evaluate, seconds) for r, c in pending.items()}
-            )
-            pending = {rank: pending[rank] for rank, turn in turns.items() if turn.has_more}
-            yield from (report for turn in turns.values() for report in turn.reports)
+        return self.roles.evaluate(data)
 
     def cursors(self) -> list[Cursor]:
         """As of each client's last round that was averaged."""

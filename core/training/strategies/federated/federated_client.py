@@ -78,6 +78,11 @@ class FederatedClient(Trainer):
             self._model.push_movement()
         return RoundEnd(samples, self.cursor())
 
+    def take_movement(self) -> Tensors:
+        """Ends the round without a push. Returns how far each averaged array has moved."""
+        self._samples = None
+        return self._model.take_movement()
+
     def read(self, names: Collection[str]) -> Tensors:
         return {
             n: state.session.get(n) for state in self._states for n in state.stored if n in names
@@ -202,15 +207,19 @@ class LocalModel:
             keys = replica.ids()
             replica.write_rows(keys, {name: self._local.hash_shards[name].pull(keys)}, None)
             push.add_changes(name, replica.take_changes(), name in self._trained)
-        for name, base in self._bases.items():
-            moved = np.asarray(self._local.session.view(name) - base)
+        for name, moved in self.take_movement().items():
             if name in self._tables:
                 push.ids[name] = np.flatnonzero(moved.any(axis=1))
                 moved = moved[push.ids[name]]
             push.gradients[name] = moved
         self.flush()
         self._round_client.push(push)
-        self._bases, self._replicas = {}, {}
+        self._replicas = {}
+
+    def take_movement(self) -> Tensors:
+        """Of the averaged parameters but the hash tables, since the round began."""
+        bases, self._bases, session = self._bases, {}, self._local.session
+        return {name: np.asarray(session.view(name) - base) for name, base in bases.items()}
 
     def _renew(self, name: str, keys: Array) -> None:
         """Takes those rows of a hash table from the servers."""

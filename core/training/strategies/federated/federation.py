@@ -5,11 +5,12 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Concatenate, cast
+from typing import Concatenate, NamedTuple, cast
 
 from ....checkpoint.loading import Checkpoint
 from ....checkpoint.parameter_files import mean_of_copies, with_fused
 from ....checkpoint.pieces import KeyedEntry, PieceEntry
+from ....data.position import Cursor, Reading
 from ....errors import RunError
 from ....files.output import sync
 from ....formats.tensors import Array
@@ -19,12 +20,21 @@ from ....tables.hash_shard import HashShard
 from ....tables.sharded import ShardedTable
 from ....tables.table import Tensors
 from ...hosts.host import Answer, Arguments, Call, Handle, Host, Hosted, LostError, results
-from ...job import StartingState, Workload
+from ...job import Batches, StartingState, Step, Workload
 from ...roles.role_state import RolePrograms
 from ...roles.running import Servers, server_makers
 from ...roles.trainer import WorkerSetup
 from ..strategy import Deployment
 from .federated_client import AveragingServer, FederatedClient
+
+
+class Unshared(NamedTuple):
+    """Data that one side's command has to itself, and reads whole whatever its rank."""
+
+    data: Batches
+
+    def batches(self, rank: int, trainers: int, start: int, steps: int | None) -> Reading:
+        return self.data.batches(0, 1, start, steps)
 
 
 class ForgivingHost:
@@ -68,7 +78,10 @@ class ForgivingHost:
 
 
 class Federation:
-    """The model that it gives has the private parameters of `chosen`, or of the first client."""
+    """The model that it gives has the private parameters of `chosen`, or of the first client.
+
+    `ranks` are those of the job's trainers, where it does not run all of the plan's.
+    """
 
     def __init__(
         self,
@@ -76,18 +89,20 @@ class Federation:
         workload: Workload,
         start: StartingState,
         chosen: int | None,
+        ranks: Sequence[int] = (),
     ) -> None:
-        self._split, self._names, self._chosen = deployment.split, deployment.job.trainers, chosen
-        split = self._split
+        split, names = deployment.split, deployment.job.trainers
+        self._split, self._chosen = split, chosen
+        self._names = dict(zip(ranks or range(len(names)), names, strict=True))
         self.plan = plan = split.plan
-        self.host = host = ForgivingHost(deployment.host, self._names)
+        self.host = host = ForgivingHost(deployment.host, names)
         servers = host.start(server_makers(split, workload, AveragingServer))
         self.servers = Servers(split, host, servers)
         setup = partial(
             WorkerSetup, RolePrograms.of(split.plan, split.programs_of(TRAINER)), workload, servers
         )
-        makers = {n: partial(FederatedClient, plan, setup(r)) for r, n in enumerate(self._names)}
-        self.handles = host.start(makers)
+        makers = {n: partial(FederatedClient, plan, setup(r)) for r, n in self._names.items()}
+        self.handles = dict(zip(self._names, host.start(makers), strict=True))
         on_servers = {table.name: table for table in self.servers.hash_tables}
         self.hash_tables = [
             on_servers.get(table.name)
@@ -106,9 +121,7 @@ class Federation:
 
     def clients(self) -> dict[int, Handle[FederatedClient]]:
         """Those that are still there, by rank."""
-        return {
-            r: self.handles[r] for r, name in enumerate(self._names) if name not in self.host.lost
-        }
+        return {r: self.handles[r] for r, name in self._names.items() if name not in self.host.lost}
 
     def ask(
         self,
@@ -130,6 +143,17 @@ class Federation:
             except LostError as lost:
                 self.host.forgive(lost)
         return dict(sorted(answers.items()))
+
+    def evaluate(self, data: Batches) -> Iterator[Step | Cursor]:
+        """On the last average. A client that has dropped out takes its share with it."""
+        self.ask(FederatedClient.begin_evaluation, data, self.statistics())
+        pending, seconds = self.clients(), self.host.turn_seconds
+        while pending:
+            turns = self.answers(
+                {r: c.call(FederatedClient.evaluate, seconds) for r, c in pending.items()}
+            )
+            pending = {rank: pending[rank] for rank, turn in turns.items() if turn.has_more}
+            yield from (report for turn in turns.values() for report in turn.reports)
 
     def parameters(self) -> Iterator[tuple[str, Array]]:
         def found() -> Iterator[tuple[str, Array]]:
@@ -155,7 +179,7 @@ class Federation:
     def save(self, folder: Path) -> None:
         """A client that is not there keeps its part of the last checkpoint."""
         calls = self.servers.begin_saving(folder)
-        paths = {rank: folder / f"{name}.npz" for rank, name in enumerate(self._names)}
+        paths = {rank: folder / f"{name}.npz" for rank, name in self._names.items()}
         saves = {r: c.call(FederatedClient.save, paths[r]) for r, c in self.clients().items()}
         saved = {paths[rank] for rank in self.answers(saves)}
         results(self.host, calls)
