@@ -1,5 +1,6 @@
 """Everything that the commands print. Text from a model passes through `printable` here."""
 
+import errno
 import os
 import sys
 import time
@@ -54,6 +55,11 @@ def _write(stream: TextIO, text: str, style: dict[str, Any]) -> None:
     text = printable(text)
     if style and stream.isatty() and not os.environ.get("NO_COLOR"):
         text = click.style(text, **style)
+        if sys.platform == "win32":
+            import colorama
+
+            # It has the console follow escape codes, or turns them into calls for an old one.
+            stream = colorama.AnsiToWin32(stream).stream
     encoding = stream.encoding or "utf-8"
     _put(stream, f"{text}\n".encode(encoding, "backslashreplace").decode(encoding))
 
@@ -62,7 +68,10 @@ def _put(stream: TextIO, text: str) -> None:
     try:
         stream.write(text)
         stream.flush()
-    except BrokenPipeError:
+    except OSError as failure:
+        # Windows reports a closed pipe as an invalid argument.
+        if failure.errno not in (errno.EPIPE, errno.EINVAL):
+            raise
         # The reader has seen enough, as `head` does. The exit code must still be the command's.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 

@@ -1,5 +1,7 @@
 """Flags made from core's declarations of options, and help in titled groups."""
 
+import glob
+import os
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -121,5 +123,10 @@ def _repeating_flags(command: click.Command, args: list[str], flags: Sequence[st
             has_argument, last = True, ""
         elif last in flags:
             words.append(last)
+        if os.name == "nt" and words and words[-1] in flags:
+            # There the shell leaves a glob to the program.
+            *earlier, word = sorted(glob.glob(word)) or [word]  # noqa: PTH207
+            for match in earlier:
+                words += [match, words[-1]]
         words.append(word)
     return words

@@ -122,7 +122,7 @@ class Growth:
         draws = Draws(value.name, Hashing(initialiser=initialiser, fills=()), width, self._seed)
         initial = np.empty((shape[0], width), saved.dtype)
         for part in slices(shape[0], max(_VALUES_AT_ONCE // width, 1)):
-            initial[part] = draws.first_rows(np.arange(part.start, part.stop))
+            initial[part] = draws.first_rows(np.arange(part.start, part.stop, dtype=np.int64))
         return initial.reshape(shape)
 
 

@@ -94,7 +94,7 @@ def _rows_of(checkpoint: Checkpoint, table: Placement) -> Iterator[KeyedRows]:
     yield from checkpoint.keyed(name)
     tensors = [tensor for tensor in (name, *table.state) if checkpoint.has(tensor)]
     for part in slices(height, max(_VALUES_AT_ONCE * 4 // width, 1)) if name in tensors else ():
-        keys = np.arange(part.start, part.stop)
+        keys = np.arange(part.start, part.stop, dtype=np.int64)
         columns = {tensor: np.empty((len(keys), width), table.dtype) for tensor in tensors}
         for tensor, rows in columns.items():
             checkpoint.fill(tensor, rows, part)

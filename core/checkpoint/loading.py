@@ -21,7 +21,10 @@ from .pieces import KeyedEntry, KeyedRows, KeyKind, Manifest, PieceEntry, TableE
 _Found = list[tuple[Path, PieceEntry]]
 _Entry = TypeVar("_Entry", PieceEntry, KeyedEntry, TableEntry)
 _Test = Callable[[PieceEntry | KeyedEntry | TableEntry], bool]
-_DTYPES = frozenset(np.dtype(code).name for code in "?bBhHiIlLfdFD")
+_DTYPES = frozenset(
+    {"bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"}
+    | {"float32", "float64", "complex64", "complex128"}
+)
 
 
 @dataclass

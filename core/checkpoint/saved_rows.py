@@ -72,7 +72,9 @@ def rows_in_file(
             cause = f"{path} holds {name}{suffix} as {dtype} {list(found)}."
             raise InputError(cause, "Give one number for each key, or leave the array out.")
         sources[COUNTS[suffix]] = partial(runs, name + suffix, found)
-    evicted = _keys(path, name + EVICTED, read(name + EVICTED)) if is_delta else np.zeros(0, int)
+    evicted = (
+        _keys(path, name + EVICTED, read(name + EVICTED)) if is_delta else np.zeros(0, np.int64)
+    )
     decays = read(name + DECAYS).real.ravel() if name + DECAYS in headers else np.ones(0)
     if len(decays) > OLDEST or not ((decays > 0) & (decays <= 1)).all():
         cause = f"{path} holds no factor from 0 to 1 for each day in {name}{DECAYS}."
@@ -104,7 +106,7 @@ def _parts(
         if tensor := next((t for t, rows in columns.items() if not is_finite(rows)), None):
             raise InputError(f"{path} holds NaN or infinity in {tensor}.", "Give an earlier file.")
         stop = start + len(columns[name])
-        own = np.arange(start, stop) if keys is None else keys[start:stop]
+        own = np.arange(start, stop, dtype=np.int64) if keys is None else keys[start:stop]
         columns |= {n: columns[n].ravel() for n in COUNTS.values() if n in columns}
         if AGE in columns:
             columns[AGE] = np.clip(columns[AGE].astype(float), 0, OLDEST)

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import pickle
+import queue
 import signal
 import subprocess
 import sys
@@ -19,15 +20,19 @@ from typing import IO, Any, TypeVar
 from ..errors import RunError
 from ..progress import Advance, Progress
 from .failures import SEE_LOG, CrashError, as_ampify_error, death, log_tail
-from .stopping import StopSignals, stop_request
+from .stopping import StopSignals, interrupt_main_thread, stop_request
 
 Result = TypeVar("Result")
+# A word that says what kind of message it is, and its content.
+_Message = tuple[str, Any]
 
 # The parent's search path replaces the child's, which would start with the working directory.
 _BOOTSTRAP = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 # How long an interrupted child may spend in its `finally` clauses.
 _GRACE_SECONDS = 10
 _PR_SET_PDEATHSIG = 1
+# On Windows a signal does not interrupt a wait, so its handler runs only between two of them.
+_WAIT_SECONDS = 0.1
 
 
 def run_in_child(
@@ -52,17 +57,20 @@ def run_in_child(
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=None if os.environ.get("AMPIFY_DEBUG") else log,
+            # Either keeps the terminal's Ctrl-C from the child: on POSIX, and on Windows.
             start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             env={**environment, **os.environ} if environment else None,
         )
         assert child.stdin and child.stdout
         try:
-            with suppress(BrokenPipeError):
+            messages = _messages(child.stdout)
+            with suppress(OSError):  # the child has died, which its messages will show
                 child.stdin.write(request)
                 child.stdin.flush()
             if signals:
                 stack.enter_context(signals.forwarded(child.stdin))
-            word, content = _listen(child.stdout, progress or Progress())
+            word, content = _listen(messages, progress or Progress())
         finally:
             _stop(child)
         if word == "lost" and signals and signals.received:
@@ -75,15 +83,35 @@ def run_in_child(
     return result
 
 
-def _listen(channel: IO[bytes], progress: Progress) -> tuple[str, Any]:
+def _messages(channel: IO[bytes]) -> "queue.SimpleQueue[_Message]":
+    """What the child sends, and then "lost". A thread reads the channel, and closes it."""
+    messages: queue.SimpleQueue[_Message] = queue.SimpleQueue()
+
+    def read() -> None:
+        with channel:
+            try:
+                while True:
+                    messages.put(pickle.load(channel))
+            except (EOFError, pickle.UnpicklingError):
+                messages.put(("lost", None))
+            except Exception as error:
+                messages.put(("raised", error))
+
+    threading.Thread(target=read, daemon=True).start()
+    return messages
+
+
+def _listen(messages: "queue.SimpleQueue[_Message]", progress: Progress) -> _Message:
     """Relays progress until the child's last word, which is "lost" with its activity if it dies."""
     doing = ""
     tasks: dict[int, tuple[ExitStack, Advance]] = {}
     try:
         while True:
             try:
-                word, content = pickle.load(channel)
-            except (EOFError, pickle.UnpicklingError):
+                word, content = messages.get(timeout=_WAIT_SECONDS)
+            except queue.Empty:
+                continue
+            if word == "lost":
                 return "lost", doing
             if word == "begin":
                 stack = ExitStack()
@@ -104,9 +132,9 @@ def _listen(channel: IO[bytes], progress: Progress) -> tuple[str, Any]:
 def _stop(child: "subprocess.Popen[bytes]") -> None:
     """Closing its input tells the child to stop, just as the parent's death would."""
     try:
-        for pipe in filter(None, (child.stdin, child.stdout)):
-            with suppress(OSError):
-                pipe.close()
+        assert child.stdin
+        with suppress(OSError):
+            child.stdin.close()
         with suppress(subprocess.TimeoutExpired):
             child.wait(_GRACE_SECONDS)
     finally:
@@ -117,6 +145,7 @@ def _stop(child: "subprocess.Popen[bytes]") -> None:
 def _kill_group(leader: int) -> None:
     with suppress(OSError):
         if sys.platform == "win32":
+            # There Ray ties its processes to the one that started them.
             os.kill(leader, signal.SIGTERM)
         else:
             os.killpg(leader, signal.SIGKILL)
@@ -169,7 +198,7 @@ class _Relay(Progress):
 
     def send(self, word: str, content: Any) -> None:
         data = pickle.dumps((word, content))
-        with self._lock, suppress(BrokenPipeError):
+        with self._lock, suppress(OSError):  # the parent has gone, which `_watch` sees
             self._channel.write(data)
             self._channel.flush()
 
@@ -211,6 +240,6 @@ def serve() -> None:
 def _watch(lifeline: int) -> None:
     while os.read(lifeline, 1):
         stop_request.make()
-    os.kill(os.getpid(), signal.SIGINT)
+    interrupt_main_thread()
     time.sleep(_GRACE_SECONDS)
     _kill_group(os.getpid())

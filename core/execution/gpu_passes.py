@@ -1,12 +1,13 @@
 """Applies the graph passes of Paddle's GPU Predictor, which need no GPU. For a child process."""
 
-import tempfile
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 
 from ..errors import RunError
+from ..files.temporary import native_folder
 from ..formats.programs import parse_program, read_program, serialise_program
 from ..formats.tensors import encode_tensor
 from ..formats.weights import Weights
@@ -110,8 +111,8 @@ class _DescGraph:
         # On a CPU, a weight that is declared low switches every pass off.
         declared = {name: str(value.dtype) for name, value in program.persistables().items()}
         _redeclare(program, {name: FP32 for name, dtype in declared.items() if dtype in LOW})
-        with tempfile.TemporaryDirectory() as folder:
-            path, params = Path(folder, "model.pdmodel"), Path(folder, "model.pdiparams")
+        with native_folder() as folder:
+            path, params = folder / "model.pdmodel", folder / "model.pdiparams"
             path.write_bytes(serialise_program(program))
             with params.open("wb") as file:
                 file.writelines(encode_tensor(self.session.get(name)) for name in sorted(declared))
@@ -154,7 +155,9 @@ class _PirGraph:
             raise RunError(cause, "Install Paddle 3.3 or later.")
         self.session, self.native = Session(), self.paddle.pir.Program()
         self.session.update(weights.arrays())
-        self.paddle.base.core.deserialize_pir_program(str(path), self.native)
+        with native_folder() as folder:
+            copy = shutil.copyfile(path, folder / "program.json")
+            self.paddle.base.core.deserialize_pir_program(str(copy), self.native)
 
     def has(self, name: str) -> bool:
         try:
@@ -169,8 +172,8 @@ class _PirGraph:
         manager.run(self.native)
 
     def saved(self) -> bytes:
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "program.json")
+        with native_folder() as folder:
+            path = folder / "program.json"
             self.paddle.base.core.serialize_pir_program(self.native, str(path))
             return path.read_bytes()
 

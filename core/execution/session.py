@@ -3,7 +3,6 @@
 import ctypes
 import math
 import os
-import tempfile
 import warnings
 import weakref
 import zlib  # noqa: F401 - loaded after Paddle 2.6, it binds to Paddle's copy and crashes
@@ -13,12 +12,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from itertools import count
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import RunError
+from ..files.temporary import native_folder
 from ..formats.arrays import Lod, values_of
 from ..formats.desc.messages import DTYPES
 from ..formats.pir.upgrade import with_current_gradients
@@ -310,8 +309,8 @@ def _native_pir(data: bytes) -> Any:
             f"Paddle {paddle.__version__} cannot run a PIR program.", "Install Paddle 3.3 or later."
         )
     native = paddle.pir.Program()
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "program.json")
+    with native_folder() as folder:
+        path = folder / "program.json"
         path.write_bytes(with_current_gradients(data))
         paddle.base.core.deserialize_pir_program(str(path), native)
     return native

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -12,6 +13,16 @@ from typing import IO
 _POLL_SECONDS = 0.05
 # `timeout` and some launchers deliver one signal twice, which is no second Ctrl-C.
 _ECHO_SECONDS = 1.0
+# Windows delivers no SIGTERM. What a scheduler sends there is Ctrl-Break.
+_TERMINATE: signal.Signals = getattr(signal, "SIGBREAK", signal.SIGTERM)
+
+
+def interrupt_main_thread() -> None:
+    """Raises KeyboardInterrupt in it, from any thread."""
+    if sys.platform == "win32":
+        signal.raise_signal(signal.SIGINT)  # `os.kill` would end the process at once
+    else:
+        os.kill(os.getpid(), signal.SIGINT)
 
 
 class StopSignals:
@@ -34,7 +45,7 @@ class StopSignals:
                 raise KeyboardInterrupt
 
         is_main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+        numbers = (signal.SIGINT, _TERMINATE) if is_main else ()
         before = {number: signal.signal(number, forward) for number in numbers}
         try:
             yield
@@ -57,17 +68,17 @@ class StopRequest:
     @contextmanager
     def on_sigterm(self) -> Iterator[None]:
         """Some schedulers signal every process of a job, and not just the command."""
-        before = signal.signal(signal.SIGTERM, self.make)
+        before = signal.signal(_TERMINATE, self.make)
         try:
             yield
         finally:
-            signal.signal(signal.SIGTERM, before)
+            signal.signal(_TERMINATE, before)
 
     def _insist(self) -> None:
         began = time.monotonic()
         while time.monotonic() - began < self.grace_seconds:
             time.sleep(_POLL_SECONDS)
-        os.kill(os.getpid(), signal.SIGINT)
+        interrupt_main_thread()
 
 
 # A signal is sent to a process, so there is one for all of it.

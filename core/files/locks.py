@@ -41,13 +41,23 @@ def _remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
+def _remove_if_unused(file: Path) -> None:
+    with suppress(OSError):
+        file.unlink()
+
+
 def hold_lock(path: Path, held: ExitStack) -> None:
     """Until `held` closes. Raises BlockingIOError if another has it."""
     # Not the filelock package: it leaves its file behind, and is slow to import.
     if sys.platform == "win32":
+        import msvcrt
+
+        # Windows removes no file that is open, so this fails if another run has come meanwhile.
+        held.callback(_remove_if_unused, path)
+        file = held.enter_context(path.open("ab"))
         try:
-            held.callback(os.close, os.open(path, os.O_CREAT | os.O_EXCL | os.O_TEMPORARY))
-        except FileExistsError:
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        except PermissionError:
             raise BlockingIOError from None
         return
     import fcntl

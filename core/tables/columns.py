@@ -2,7 +2,7 @@
 
 import errno
 import mmap
-import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
@@ -88,10 +88,11 @@ class DiskColumn:
     def append(self, values: Array) -> None:
         """Writes, since a full disk ends a process that stores into a mapping with SIGBUS."""
         data = np.ascontiguousarray(values, self._dtype).reshape(-1).view(np.uint8).data
-        offset, done = self._count * self._row_bytes, 0
+        done = 0
         try:
+            self._file.seek(self._count * self._row_bytes)
             while done < len(data):
-                done += os.pwrite(self._file.fileno(), data[done:], offset + done)
+                done += self._file.write(data[done:])
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise
@@ -120,7 +121,8 @@ class DiskColumn:
             offset, size = span.start * self._row_bytes, len(span) * self._row_bytes
             skipped = offset % mmap.ALLOCATIONGRANULARITY
             memory = mmap.mmap(self._file.fileno(), size + skipped, offset=offset - skipped)
-            memory.madvise(mmap.MADV_RANDOM)
+            if sys.platform != "win32":
+                memory.madvise(mmap.MADV_RANDOM)
             rows = np.frombuffer(memory, self._dtype, offset=skipped).reshape(-1, self._width)
             self._mapped = span, rows
         return self._mapped[1]

@@ -60,7 +60,7 @@ class KeyIndex:
             self._rebuild()
         else:
             self._enter(start, len(self))
-        return np.arange(start, len(self))
+        return np.arange(start, len(self), dtype=np.int64)
 
     def remove(self, slots: Array) -> tuple[Array, Array]:
         """Fills their places with the last keys, and returns from which slots to which they moved.

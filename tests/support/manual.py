@@ -16,7 +16,7 @@ _ELSEWHERE = re.compile(
 
 def commands(page):
     """The page's shell blocks, each as one script, and its Python blocks that stand alone."""
-    for language, block in re.findall(r"(?ms)^```(sh|python)\n(.*?)^```", page.read_text()):
+    for language, block in re.findall(r"(?ms)^```(sh|python)\n(.*?)^```", page.read_text("utf-8")):
         if language == "python":
             if "import" in block:
                 yield f"python - <<'END'\n{block}END"

@@ -1,6 +1,5 @@
 """`convert config.yaml`: builds a PaddleRec job's programs, which are then converted as any are."""
 
-import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,6 +9,7 @@ import msgspec
 
 from ...errors import InputError
 from ...execution.child import run_in_child
+from ...files.temporary import native_folder
 from ...options import StrPath
 from ...options.convert import ConvertOptions
 from ...paddlerec.building import build_job
@@ -44,9 +44,9 @@ def built_job(
         cause = f"--startup is for a saved program, and {path} builds its own."
         raise InputError(cause, "Leave the option out.")
     rate, schedule = options.update.learning_rate, options.update.lr_schedule
-    with tempfile.TemporaryDirectory() as scratch:
+    with native_folder() as scratch:
         with progress.task("Building the model"):
-            built = run_in_child(build_job, config, Path(scratch), rate, schedule)
+            built = run_in_child(build_job, config, scratch, rate, schedule)
         files = replace(options.files, startup=built.startup)
         rate, schedule = built.learning_rate, built.lr_schedule
         update = replace(options.update, learning_rate=rate, lr_schedule=schedule)

@@ -1,14 +1,13 @@
 """A model and its feeds, in the form in which a runtime takes them."""
 
-import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 
 from ...data.feeds import Feeds
 from ...errors import CheckError, listed
+from ...files.temporary import native_folder
 from ...formats.arrays import values_of
 from ...formats.programs import serialise_program
 from ...formats.tensors import Array, numpy_dtype
@@ -36,8 +35,8 @@ def saved(program: Program, weights: Weights) -> Iterator[tuple[str, str]]:
         for name, value in stored.items()
         if value.dtype in LOW and records[name].dtype == FP32
     }
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, f"model{conventions(program).suffix}")
+    with native_folder() as folder:
+        path = folder / f"model{conventions(program).suffix}"
         params = path.with_suffix(".pdiparams")
         path.write_bytes(serialise_program(program))
         write_weights(Weights(records, weights.combined), lambda _: params, lowered)

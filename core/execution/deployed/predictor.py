@@ -16,8 +16,9 @@ from .handover import saved, typed_arrays
 
 
 class Predictor:
-    """Paddle 3.3.1 cannot run some PIR ops with oneDNN, its default. The first run finds that out,
-    so it must be the original's; what is loaded after it has the same setting.
+    """With oneDNN, its default, Paddle 3.3.1 cannot run some PIR ops, nor on Windows a ProgramDesc
+    convolution. The first run finds that out, so it must be the original's; what is loaded after
+    it has the same setting.
     """
 
     def __init__(self, threads: int = 1) -> None:
@@ -70,7 +71,9 @@ class _Runner:
             self._load()
         try:
             outputs = self._outputs(feeds)
-        except NotImplementedError as refusal:
+        except RuntimeError as refusal:
+            if not isinstance(refusal, NotImplementedError) and "OneDnnContext" not in str(refusal):
+                raise
             if runtime.uses_onednn is not None:
                 raise ValueError(str(refusal)) from refusal
             runtime.uses_onednn = False

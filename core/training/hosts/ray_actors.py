@@ -14,6 +14,7 @@ from ...execution.child import die_with_parent
 from ...execution.failures import as_ampify_error
 from ..tuning import choose_matmul_kernels
 from .host import EACH_STEP, Answer, Call, Handle, Hosted, LostError, bound
+from .ray_connection import HOME_VARIABLE
 from .ray_resources import Demands, Offer, Resources, actor_options
 
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ class _Actor:
         die_with_parent()
         choose_matmul_kernels()
         if home:
-            os.environ["HOME"] = home
+            os.environ[HOME_VARIABLE] = home
         self.hosted = make()
 
     def forward(self, method: Callable[..., object], args: Any, kwargs: Any) -> object:
@@ -142,7 +143,7 @@ class RayHost:
     turn_seconds = 0.5
 
     def __init__(self, address: str | None, demands: Demands) -> None:
-        self._home, self._demands = None if address else os.environ.get("HOME"), demands
+        self._home, self._demands = None if address else os.environ.get(HOME_VARIABLE), demands
         self._roles: list[_RayHandle] = []
         self._starts: list[_RayCall] = []
         self._pings: dict[str, _RayCall] = {}

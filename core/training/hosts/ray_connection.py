@@ -6,15 +6,17 @@ import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from ...errors import InputError, RunError
 from ...execution.failures import SEE_LOG
+from ...files.temporary import native_folder
 from ..tuning import role_environment
 from .ray_resources import Demands, local_resources
 
+# The variable that `~` stands for.
+HOME_VARIABLE = "USERPROFILE" if os.name == "nt" else "HOME"
 _CONNECT_SECONDS = 5
 _LOOPBACK = "127.0.0.1"
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -64,15 +66,14 @@ def _not_connected(address: str | None, error: Exception) -> RunError:
 @contextmanager
 def _on_loopback(demands: Demands) -> Iterator[dict[str, Any]]:
     """The settings, and the environment, with which a new Ray contacts no other machine."""
-    root = tempfile.gettempdir()
-    root = root if len(root) <= _LONGEST_TEMPORARY_ROOT else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="ampify", dir=root, ignore_cleanup_errors=True) as home:
+    is_too_deep = os.name == "posix" and len(tempfile.gettempdir()) > _LONGEST_TEMPORARY_ROOT
+    with native_folder("/tmp" if is_too_deep else None) as home:
         # Without this file, Ray asks the clouds' metadata services where it runs.
-        Path(home, "ray_bootstrap_config.yaml").write_text("cluster_name: local\n")
+        (home / "ray_bootstrap_config.yaml").write_text("cluster_name: local\n")
         # Packages that were installed with --user must still be found once HOME has moved.
         os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
         os.environ.update(_LOOPBACK_ONLY | _NO_STATISTICS | _ONE_PROCESS_GROUP)
-        os.environ.update(role_environment(), HOME=home, RAY_TMPDIR=home)
+        os.environ.update(role_environment() | {HOME_VARIABLE: str(home), "RAY_TMPDIR": str(home)})
         yield {
             "address": "local",
             **local_resources(demands),

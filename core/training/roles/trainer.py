@@ -1,7 +1,6 @@
 """A trainer: pulls what its batch needs, runs the model, and pushes the gradients."""
 
 import os
-import resource
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -63,6 +62,18 @@ class Effort(NamedTuple):
     peak_bytes: int
 
 
+def _peak_memory() -> int:
+    """The most bytes that this process has had resident."""
+    if sys.platform == "win32":
+        import psutil
+
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
 @dataclass(frozen=True)
 class Turn(Generic[_Report]):
     """What a worker did in the time that it was given, and whether it has more to do."""
@@ -98,9 +109,7 @@ class Worker:
         return self._batches.cursor
 
     def effort(self) -> Effort:
-        unit = 1 if sys.platform == "darwin" else 1024
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-        return Effort(self._steps_run, self._traffic, peak)
+        return Effort(self._steps_run, self._traffic, _peak_memory())
 
     def tensors(self) -> Tensors:
         """The stored tensors that no server holds, such as batch norm's statistics."""

@@ -167,7 +167,7 @@ class LocalModel:
         wanted = arrays_of(self._averaged)
         if self._has_frozen_parameters:
             wanted = [parameter for parameter in wanted if parameter.name in self._trained]
-        ids = {p.name: np.arange(p.shape[0]) for p in wanted if p.sparse}
+        ids = {p.name: np.arange(p.shape[0], dtype=np.int64) for p in wanted if p.sparse}
         fetched = self._round_client.fetch({p.name: p.dtype for p in wanted}, ids)
         self._local.session.update(fetched)
         self._bases, self._has_frozen_parameters = _among(fetched, self._trained), True
