@@ -1,20 +1,18 @@
 """Clients with files of their own, and federated averaging written out plainly."""
 
 import shutil
-from functools import partial
-from unittest import mock
+from dataclasses import dataclass
 
 import numpy as np
 from msgspec import structs
 
 from ampify.core.errors import RunError
 from ampify.core.passes.lazy_adam import avoid_sparse_adam
-from ampify.core.training.hosts.tls_connections import Connection
 from ampify.core.training.model_files import load_model
 from ampify.core.training.roles.standalone import StandaloneTrainer
 
 from .certificates import free_address, write_certificate
-from .parties import processes, train_in_this_process
+from .parties import processes, run_here
 from .splitting import DATA, INIT, distance, load, programs, split, train_here
 
 BATCH = 32
@@ -110,37 +108,36 @@ def side_options(root, address=None, **options):
     return found
 
 
-def train_sides(root, runs=None, **options):
-    """Each side's result, or its error. `runs` has another function for a side, or None."""
-    runs = dict.fromkeys(SIDES, train_in_this_process) | (runs or {})
-    running = {
-        name: processes().submit(runs[name], root / name / "federation", own)
-        for name, own in reversed(side_options(root, **options).items())
-        if runs[name]
-    }
-    return [running[name].result(300) for name in SIDES if name in running]
+def train_sides(root, **options):
+    """Each side's result, or its error."""
+    running = [
+        processes().submit(run_here, "train", root / name / "federation", own)
+        for name, own in side_options(root, **options).items()
+    ]
+    return [run.result(300) for run in running]
 
 
-def tampering(kind, number, change, folder, options):
-    """Trains, but passes its `number`-th message of that kind through `change`."""
-    send, seen = Connection.send, []
+@dataclass
+class Altering:
+    """Gives a side's `number`-th message of a kind those fields. With none, it leaves instead."""
 
-    def sending(connection, message):
-        seen.append(type(message))
-        is_due = isinstance(message, kind) and seen.count(kind) == number
-        send(connection, change(message) if is_due else message)
+    kind: type
+    number: int
+    fields: dict
 
-    with mock.patch.object(Connection, "send", sending):
-        return train_in_this_process(folder, options)
-
-
-def leave(message):
-    raise RunError("it has left")
+    def __call__(self, message):
+        if isinstance(message, self.kind):
+            self.number -= 1
+            if self.number == 0 and not self.fields:
+                raise RunError("it has left")
+            if self.number == 0:
+                return structs.replace(message, **self.fields)
+        return message
 
 
 def leaving(kind, number=2):
-    return partial(tampering, kind, number, leave)
+    return {"altering": Altering(kind, number, {})}
 
 
 def replacing(kind, number=2, **fields):
-    return partial(tampering, kind, number, partial(structs.replace, **fields))
+    return {"altering": Altering(kind, number, fields)}

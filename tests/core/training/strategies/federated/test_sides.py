@@ -24,7 +24,7 @@ from support.federations import (
     train_sides,
 )
 from support.hash_tables import keyed_ctr
-from support.parties import train_in_this_process
+from support.parties import run_here
 from support.paths import SAMPLES
 from support.splitting import DATA, INIT, equal, latest_checkpoint, load, train_here
 
@@ -109,7 +109,7 @@ def after(*rounds):
 
 
 @pytest.mark.parametrize(
-    ("run", "cause"),
+    ("fault", "cause"),
     [
         (leaving(messages.Ready), "has stopped"),
         (leaving(messages.Keys), "has stopped"),
@@ -124,8 +124,8 @@ def after(*rounds):
         (replacing(messages.Revealed, 1, shares={}), "shares of other clients"),
     ],
 )
-def test_a_client_that_leaves_or_sends_nonsense_does_not_stop_the_round(run, cause, plain):
-    server, first, gone, _ = train_sides(plain, {"client-1": run}, steps=3, **JOB)
+def test_a_client_that_leaves_or_sends_nonsense_does_not_stop_the_round(fault, cause, plain):
+    server, first, gone, _ = train_sides(plain, steps=3, **JOB | {"client-1": fault})
     assert apart(saved(plain, "server"), after((0, 1, 2), (0, 2), (0, 2))) < 1e-4
     assert (server.details["dropped"], server.details["rounds"], first.warnings) == ([1], 3, [])
     assert cause in server.warnings[0]
@@ -134,8 +134,8 @@ def test_a_client_that_leaves_or_sends_nonsense_does_not_stop_the_round(run, cau
 
 @pytest.mark.parametrize("kind", [messages.Sealed, messages.Masked, messages.Revealed])
 def test_a_round_with_too_few_survivors_changes_nothing(kind, plain):
-    runs = {"client-1": leaving(kind), "client-2": leaving(kind)}
-    server, first, *_ = train_sides(plain, runs, steps=2, **JOB)
+    faults = {"client-1": leaving(kind), "client-2": leaving(kind)}
+    server, first, *_ = train_sides(plain, steps=2, **JOB | faults)
     assert apart(saved(plain, "server"), after((0, 1, 2))) < 1e-4
     assert (server.details["rounds"], len(server.losses)) == (1, 1)
     assert "in 1 round too few clients" in server.warnings[-1]
@@ -143,22 +143,22 @@ def test_a_round_with_too_few_survivors_changes_nothing(kind, plain):
 
 
 def test_the_server_stops_when_too_few_clients_come_back(plain):
-    runs, own = {"client-1": leaving(messages.Keys)}, {"timeout": 3}
-    server, first, *_ = train_sides(plain, runs, steps=3, min_clients=3, server=own, **JOB)
+    own = {"client-1": leaving(messages.Keys), "server": {"timeout": 3}}
+    server, first, *_ = train_sides(plain, steps=3, min_clients=3, **JOB | own)
     assert "a sum needs 3 clients, and after 3 s the server has 2. client-1 has" in server.cause
     assert isinstance(server, PeerLostError) and isinstance(first, PeerLostError)
 
 
 @pytest.mark.parametrize(
-    ("run", "cause"),
+    ("fault", "cause"),
     [
         (replacing(messages.Average, 1, tensors={}), "other tensors than the plan shares"),
         (replacing(messages.Average, 1, step=7), "an average out of turn"),
         (replacing(messages.Survivors, 1, clients=[0]), "server sent"),
     ],
 )
-def test_a_client_refuses_what_the_server_should_not_send(run, cause, plain):
-    _, *clients = train_sides(plain, {"server": run}, steps=2, **JOB)
+def test_a_client_refuses_what_the_server_should_not_send(fault, cause, plain):
+    _, *clients = train_sides(plain, server=fault, steps=2, **JOB)
     (refusal,) = (result for result in clients if isinstance(result, ProtocolError))
     assert cause in refusal.cause
 
@@ -188,7 +188,7 @@ def test_each_side_resumes_from_its_own_checkpoint(tmp_path):
     train_sides(root, steps=8, **JOB)
     expected = [saved(root, side) for side in SIDES]
     job = {"steps": 8, "checkpoint": "run", "checkpoint_every": 4, "clients": JOB["clients"]}
-    failures = train_sides(root, {"server": leaving(messages.Survivors, 7)}, init=INIT, **job)
+    failures = train_sides(root, server=leaving(messages.Survivors, 7), init=INIT, **job)
     assert [failure.exit_code for failure in failures] == [3] * 4
     results = train_sides(root, resume=True, **job)
     assert [(result.first_step, result.warnings) for result in results] == [(4, [])] * 4
@@ -238,7 +238,7 @@ def test_what_is_unsafe_or_unfit_is_refused_before_any_connection(
 ):
     folder = federated("adam_lazy", "desc", tmp_path / "out", **converted)
     own = side_options(tmp_path, **JOB, **{side: options})[side]
-    refusal = train_in_this_process(folder, own)
+    refusal = run_here("train", folder, own)
     assert isinstance(refusal, core.InputError) and cause in refusal.cause
 
 
