@@ -27,7 +27,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     eval_data: bool = False
     eval_every: int | None = None
     checkpoint: bool = False
-    checkpoint_every: int = 0
+    checkpoint_every: int = 1
     resume: bool = False
     resume_from: int | None = None
 
@@ -111,4 +111,7 @@ class Outcome(Message, frozen=True):
 
 
 class Saved(Message, frozen=True):
+    """The sender has its part of a checkpoint. The label's owner answers once all have."""
+
     step: int
+    stops: bool

@@ -14,7 +14,6 @@ import numpy as np
 from ...analysis.scoring import label_feeds
 from ...data.position import Cursor
 from ...execution.session import Tensor
-from ...execution.stopping import stop_request
 from ...formats.arrays import values_of
 from ...formats.tensors import numpy_dtype
 from ...ir.model import Cell
@@ -86,6 +85,8 @@ class PartyStrategy:
         self._fetcher = ScoreFetcher(job.main, workload.score_names if peers.leads else None)
         self._first = self._step = workload.first
         self._serial = self._received_bytes = 0
+        # It stays set if a request to stop cuts an evaluation short, with which the others go on.
+        self._is_evaluating = False
         self._worker = worker = self._make_worker(job, workload)
         assert worker.server
         self._server = worker.server
@@ -97,9 +98,7 @@ class PartyStrategy:
 
     def run(self, until: int | None, is_stopping: IsStopping) -> Iterator[list[Step]]:
         """A request to stop takes effect after the next step, in which the others hear of it."""
-        if is_stopping():
-            return
-        while self._step != until and not self._peers.all_stop:
+        while self._step != until and not (self._peers.all_stop or self._is_evaluating):
             if (report := self._batch(trains=True)) is None:
                 return
             self._step += 1
@@ -110,8 +109,10 @@ class PartyStrategy:
 
     def evaluate(self, data: Batches) -> Iterator[Step | Cursor]:
         self._worker.begin_evaluation(data, None, self.roles.worker_tensors())
+        self._is_evaluating = True
         while report := self._batch(trains=False):
             yield self._step_of(report)
+        self._is_evaluating = False
         yield self._worker.held_out_cursor()
 
     def cursors(self) -> list[Cursor]:
@@ -200,8 +201,7 @@ class PartyStrategy:
         if not outcome.had_bad_batch:
             server.apply([0], norms | self._norm_feeds(outcome.norms))
         if outcome.stops:
-            self._peers.all_stop, self._peers.another_stops = True, not stops
-            stop_request.make()
+            self._peers.stop_with_all()
         bad_feed = report.bad_feed or ("another party's columns" if outcome.had_bad_batch else None)
         return self._step_of(report._replace(overflow=outcome.overflowed, bad_feed=bad_feed))
 

@@ -61,6 +61,7 @@ class Peers:
         self.session = secrets.token_hex(16)
         # Whether all parties are stopping after the same step, and whether another asked for it.
         self.all_stop = self.another_stops = False
+        self._checkpoint_every, self._saved_step = 1, -1
 
     def _by_party(
         self, entries: Sequence[tuple[str, _Given]], flag: str, form: str, needed: Sequence[str]
@@ -85,6 +86,7 @@ class Peers:
         trained_steps: int | None = None,
     ) -> None:
         """Waits for the others, and checks that all are about to do the same."""
+        self._checkpoint_every = settings.checkpoint_every
         self._connect(progress)
         conversion, number = self._party.conversion, self._party.number
         own = Hello(
@@ -136,15 +138,27 @@ class Peers:
         return own[chosen[0]]
 
     def wait_until_all_have_saved(self, step: int) -> None:
-        if stop_request.is_made and not self.all_stop:
+        is_due = step % self._checkpoint_every == 0 and step != self._saved_step
+        stops, self._saved_step = stop_request.is_made, step
+        if stops and not (self.all_stop or is_due):
             raise PeerLostError("the other parties have not stopped at this step.")
         if not self.leads:
-            self.tell(Saved(step))
-        for peer, saved in self.hear(Saved).items():
+            self.tell(Saved(step, stops))
+        heard = self.hear(Saved)
+        for peer, saved in heard.items():
             if saved.step != step:
                 raise violation(peer, "word of another checkpoint than this step's")
+        stops |= any(saved.stops for saved in heard.values())
         if self.leads:
-            self.tell(Saved(step))
+            self.tell(Saved(step, stops))
+        if stops:
+            self.stop_with_all()
+
+    def stop_with_all(self) -> None:
+        """Once every party has heard that one of them was asked to stop."""
+        self.all_stop = True
+        self.another_stops |= not stop_request.is_made
+        stop_request.make()
 
     def check_place(self, place: object) -> None:
         """`place` says where this party starts, in plain numbers."""

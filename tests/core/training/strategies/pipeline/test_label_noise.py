@@ -105,5 +105,4 @@ def test_the_default_keeps_two_thirds_of_what_the_other_party_adds(tmp_path, bia
     alone, clear, noisy = trained(["user", "ad"]), trained(), trained(label_privacy="on")
     assert noisy.details["label_leak_auc"] <= 0.65 < 0.99 < clear.details["label_leak_auc"]
     added = clear.eval["auc"] - alone.eval["auc"]
-    print(alone.eval["auc"], clear.eval["auc"], noisy.eval["auc"], noisy.details["label_leak_auc"])
     assert added > 0.1 and noisy.eval["auc"] - alone.eval["auc"] >= added * 2 / 3
