@@ -13,7 +13,7 @@ from ampify.core.options.convert import (
 from .console import common_options, console, finish, print_json, terminal_progress, warn
 from .convert_summary import show_conversion, show_conversions
 from .flags import PATH, GroupedCommand, flags_of, given
-from .folders import finish_folder, tell
+from .folder_summary import finish_folder, tell
 
 _COMMON = ("--output", "--startup", "--target", "--dtype", "--inputs", "--servers")
 

@@ -13,7 +13,7 @@ from ampify.core.report.schema import Report
 from ampify.core.report.units import counted, size
 
 from .console import console
-from .folders import show_models
+from .folder_summary import show_models
 from .summary import coverage_rows, section_rows, target_row
 
 _TYPES_SHOWN = 4

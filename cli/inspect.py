@@ -19,7 +19,7 @@ from ampify.core.report.units import counted
 
 from .console import common_options, console, finish, labelled, print_json, warn
 from .flags import PATH, GroupedCommand, flags_of
-from .folders import finish_folder, show_models, tell
+from .folder_summary import finish_folder, show_models, tell
 from .summary import coverage_rows, section_rows, target_row
 
 _TENSORS_SHOWN = 8

@@ -4,7 +4,7 @@ from ampify.core.report.sections import (
     ChannelEntry,
     PlacedEntry,
     SplitSection,
-    Traffic,
+    TrafficEntry,
     choice_of_auto,
 )
 from ampify.core.report.units import counted, size
@@ -128,7 +128,7 @@ def _where(parameter: PlacedEntry) -> str:
     return ", ".join(f"{s['start']}:{s['stop']} on server-{s['server']}" for s in shards)
 
 
-def _traffic(traffic: Traffic) -> str:
+def _traffic(traffic: TrafficEntry) -> str:
     when = "a step" if traffic["every"] == 1 else f"in {counted(traffic['every'], 'step')}"
     pushed = f"{size(traffic['push_bytes'])} of {traffic['gradient_dtype']}"
     return (

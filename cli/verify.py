@@ -17,7 +17,7 @@ from .flags import (
     flags_of,
     given,
 )
-from .folders import finish_folder, show_models, tell
+from .folder_summary import finish_folder, show_models, tell
 from .summary import agreement_figure, error_figure, latency_rows
 
 _SHOWN = 8

@@ -8,8 +8,8 @@ from .errors import AmpifyError, CheckError, InputError, RunError
 if TYPE_CHECKING:
     from .commands.convert import ConvertResult, convert
     from .commands.export import ExportResult, export
-    from .commands.folders import FolderResult
     from .commands.inspect import InspectResult, InspectRunResult, inspect
+    from .commands.model_folders import FolderResult
     from .commands.predict import PredictResult, predict
     from .commands.record import RecordResult, record
     from .commands.train import TrainResult, train
@@ -47,6 +47,6 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name == "Features":
         return import_module(".serving.requests", __name__).Features
-    others = {"FolderResult": "folders", "InspectRunResult": "inspect"}
+    others = {"FolderResult": "model_folders", "InspectRunResult": "inspect"}
     command = others.get(name, name.removesuffix("Result").lower())
     return getattr(import_module(f".commands.{command}", __name__), name)

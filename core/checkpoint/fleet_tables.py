@@ -24,7 +24,7 @@ from ..errors import InputError
 from ..files.inputs import unreadable
 from ..formats.tensors import Array
 from ..partition.plan import Placement
-from ..tables.eviction import AGE, CLICKS, OLDEST, SHOWS
+from ..tables.usage import AGE, CLICKS, OLDEST, SHOWS
 from .pieces import KeyedRows
 from .saved_rows import SavedRows
 

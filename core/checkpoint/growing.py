@@ -15,11 +15,11 @@ from ..partition.hashed.spec import Hashing, Initialiser
 from ..partition.plan import Placement
 from ..passes.rates import last_values
 from ..tables.draws import Draws
-from ..tables.eviction import slices
-from .lineage import ParameterRecord, Segment
+from ..tables.usage import slices
+from .lineage import InputColumns, ParameterRecord
 from .pieces import KeyedRows
 from .saved_rows import SavedRows
-from .signature import Matching, Signature
+from .signature import Signature, TensorMatching
 
 _VALUES_AT_ONCE = 2**20
 
@@ -28,7 +28,7 @@ class Growth:
     """New values come from the model's initialisers, except where zeros keep its scores as they
     were: in a layer's weights on new inputs, and in a new table that is only added to others."""
 
-    def __init__(self, signature: Signature, matching: Matching, seed: int) -> None:
+    def __init__(self, signature: Signature, matching: TensorMatching, seed: int) -> None:
         self._signature, self._matching, self._seed = signature, matching, seed
         self._made = {
             n: v for startup in signature.startups for n, v in last_values(startup).items()
@@ -134,7 +134,9 @@ def _is_layer(record: ParameterRecord | None) -> bool:
     return bool(record and record.inputs and len(record.shape) == 2)
 
 
-def _input_rows(before: Sequence[Segment], after: Sequence[Segment]) -> tuple[Array, Array]:
+def _input_rows(
+    before: Sequence[InputColumns], after: Sequence[InputColumns]
+) -> tuple[Array, Array]:
     """The rows of a saved weight that have a place, and those places."""
     old, new = _spans(before), _spans(after)
     pairs = [(old.pop(key), new.pop(key)) for key in list(old) if key in new]
@@ -151,7 +153,7 @@ def _feeds_in(source: str) -> set[str]:
     return set(source.rpartition(":")[2].split("+"))
 
 
-def _spans(segments: Sequence[Segment]) -> dict[tuple[str, int], range]:
+def _spans(segments: Sequence[InputColumns]) -> dict[tuple[str, int], range]:
     """The rows of each segment, by its source and by how many of that source came before it."""
     spans, seen, start = {}, Counter[str](), 0
     for segment in segments:

@@ -11,11 +11,10 @@ from ..errors import InputError
 from ..formats.streamed import Streamed
 from ..formats.tensors import Array, numpy_dtype
 from ..partition.plan import Placement
-from ..tables.admission import OCCURRENCES
-from ..tables.eviction import slices
 from ..tables.hash_shard import STATUS, HashShard
 from ..tables.sharded import ShardedTable
 from ..tables.table import table_of
+from ..tables.usage import OCCURRENCES, slices
 from .lineage import Link, rows_checksum, table_digest
 from .loading import Checkpoint
 from .parameter_files import is_finite, not_finite

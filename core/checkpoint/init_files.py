@@ -19,7 +19,7 @@ from .lineage import NO_ROWS, Link, rows_checksum, table_digest
 from .parameter_files import holds_none, matching, open_arrays, read_origin, with_fused
 from .run_folder import names_checkpoint, open_checkpoint
 from .saved_rows import KEYS, SavedRows, rows_in_file
-from .signature import Matching, StoredTensors, check_transforms
+from .signature import StoredTensors, TensorMatching, check_transforms
 
 # A new job counts its own steps, and finds its own loss scale.
 _OWN_PREFIX = "ampify."
@@ -88,7 +88,7 @@ class _Reader:
             self._init.warnings.append(
                 f"{path} does not say what it was trained on, so --feature could not be checked"
             )
-        places = Matching(origin.model if origin else None, self._tensors.signature, path)
+        places = TensorMatching(origin.model if origin else None, self._tensors.signature, path)
         growth = self._checked(places, file.members.__contains__)
         # Each array's name in the file, by its name in the program.
         names = {own: name for name in file.members if (own := places.name_of(name))}
@@ -118,7 +118,7 @@ class _Reader:
         if self._init.client is not None:
             checkpoint = checkpoint.with_private_of(self._init.client)
         check_transforms(record.features, record.model, tensors.signature, path)
-        places = Matching(record.model, tensors.signature, path)
+        places = TensorMatching(record.model, tensors.signature, path)
         growth = self._checked(places, checkpoint.__contains__)
         names = {own: name for name in checkpoint.names() if (own := places.name_of(name))}
         checkpoint = checkpoint.renamed(places.name_of)
@@ -179,7 +179,7 @@ class _Reader:
         init.notes = list(dict.fromkeys(init.notes))
         return init
 
-    def _checked(self, places: Matching, is_held: Callable[[str], bool]) -> Growth | None:
+    def _checked(self, places: TensorMatching, is_held: Callable[[str], bool]) -> Growth | None:
         self._init.notes += places.notes()
         if self._seed is None:
             places.check(is_held)

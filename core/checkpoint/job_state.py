@@ -21,7 +21,7 @@ from .hash_tables import DeltaChain, load_rows
 from .init_files import read_inits
 from .lineage import ORIGIN, Origin
 from .parameter_files import only_finite, write_save
-from .records import HeldOut, RunSummary, Status, StepRecord
+from .records import HeldOutMetrics, RunSummary, Status, StepRecord
 from .resuming import Start, resumed
 from .run_folder import RunFolder
 from .signature import StoredTensors
@@ -221,7 +221,7 @@ class JobState:
         elif not earlier.is_current:
             run.update(structs.replace(earlier, status="finished"))
 
-    def record_verdict(self, metrics: HeldOut, passed: bool) -> None:
+    def record_verdict(self, metrics: HeldOutMetrics, passed: bool) -> None:
         """Notes the final evaluation in the last checkpoint. If that fails --min-auc, the job goes
         back to the last state that needed no gate, or passed it."""
         run, last = self._run, self._last

@@ -17,7 +17,7 @@ ORIGIN = "ampify.origin"
 NO_ROWS = "0" * 16
 
 
-class Segment(msgspec.Struct, frozen=True, array_like=True):
+class InputColumns(msgspec.Struct, frozen=True, array_like=True):
     """Neighbouring columns of a layer's input that come from one feed, table or layer."""
 
     source: str
@@ -32,7 +32,7 @@ class ParameterRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     # For a table: the feeds that its ids come from.
     feeds: tuple[str, ...] = ()
     # For a layer's parameter: what its first axis runs over.
-    inputs: tuple[Segment, ...] = ()
+    inputs: tuple[InputColumns, ...] = ()
 
 
 ModelRecord = dict[str, ParameterRecord]

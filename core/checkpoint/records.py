@@ -16,7 +16,7 @@ STEP_FOLDER = re.compile(r"step-(\d{1,18})-[0-9a-f]{8}")
 Status = Literal["unfinished", "finished", "rejected", "rolled back"]
 
 
-class HeldOut(Struct, frozen=True):
+class HeldOutMetrics(Struct, frozen=True):
     """The metrics on --eval-data."""
 
     loss: float
@@ -42,7 +42,7 @@ class RunSummary(Struct, frozen=True):
     loss: float | None
     # In UTC and ISO 8601.
     time: str
-    eval: HeldOut | None = None
+    eval: HeldOutMetrics | None = None
 
 
 class StepRecord(Struct, frozen=True, omit_defaults=True):

@@ -18,7 +18,7 @@ from .loading import Checkpoint
 from .records import StepRecord
 from .run_folder import RunFolder
 from .saved_rows import SavedRows
-from .signature import Matching, StoredTensors, check_transforms
+from .signature import StoredTensors, TensorMatching, check_transforms
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def resumed(
     """The learning rates are the program's, whatever the checkpoint was trained with."""
     saved, settings = run.open(record, tensors.weights), tensors.signature.settings
     check_transforms(record.features, record.model, tensors.signature, run.root)
-    places = Matching(record.model, tensors.signature, run.root)
+    places = TensorMatching(record.model, tensors.signature, run.root)
     places.check(saved.__contains__)
     checkpoint = saved.renamed(lambda name: None if name in settings else places.name_of(name))
     _check_fit(checkpoint, tensors)

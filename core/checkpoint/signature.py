@@ -20,7 +20,7 @@ from ..partition.unsplitting import joined_main
 from ..passes.masters import master_names
 from ..passes.rates import last_values
 from ..passes.scaling import VARIABLES
-from .lineage import ORIGIN, ModelRecord, Origin, ParameterRecord, Segment
+from .lineage import ORIGIN, InputColumns, ModelRecord, Origin, ParameterRecord
 from .saved_rows import SavedRows
 
 # Paddle numbers the layers in the order in which they are made, as in embedding_3.w_0.
@@ -134,9 +134,9 @@ class _ForwardTrace:
 
     def __init__(self) -> None:
         self.table_feeds: dict[str, set[str]] = defaultdict(set)
-        self.inputs: dict[str, tuple[Segment, ...]] = {}
+        self.inputs: dict[str, tuple[InputColumns, ...]] = {}
         self._feeds: dict[Value, frozenset[str]] = {}
-        self._columns: dict[Value, tuple[Segment, ...]] = {}
+        self._columns: dict[Value, tuple[InputColumns, ...]] = {}
         # The tables whose rows a value still is, and what each table's rows first go into.
         self._rows_of: dict[Value, set[str]] = {}
         self._readers: dict[str, list[Op]] = defaultdict(list)
@@ -144,7 +144,7 @@ class _ForwardTrace:
     def follow(self, main: Program) -> None:
         for feed in main.feeds():
             self._feeds[feed] = frozenset([feed.name])
-            self._columns[feed] = (Segment(feed.name, _width(feed)),)
+            self._columns[feed] = (InputColumns(feed.name, _width(feed)),)
         for op in main.walk():
             fed = [value for value in touched(op) if value in self._feeds]
             if is_gradient(op) or is_optimizer(op) or not fed:
@@ -177,16 +177,16 @@ class _ForwardTrace:
 
     def _columns_of(
         self, op: Op, fed: list[Value], out: Value, feeds: frozenset[str]
-    ) -> tuple[Segment, ...]:
+    ) -> tuple[InputColumns, ...]:
         width, parts = _width(out), [self._columns.get(value, ()) for value in fed]
         joined, label = tuple(s for part in parts for s in part), "+".join(sorted(feeds))
         if op.kind == "embedding" and out.shape and out.shape[-1] > 0:
-            return (Segment(label, out.shape[-1]),) * (width // out.shape[-1])
+            return (InputColumns(label, out.shape[-1]),) * (width // out.shape[-1])
         weight = _stored(op.input("y")) if op.kind in ("matmul", "mul") else None
         if weight and weight.shape:
             if not op.attrs.get("transpose_y") and _total(parts[0]) == weight.shape[0]:
                 self.inputs.setdefault(weight.name, parts[0])
-            return (Segment(weight.name, width),)
+            return (InputColumns(weight.name, width),)
         if _total(joined) == width and _keeps_order(op, fed, out):
             # A bias or a batch norm has a value for each of these columns.
             for stored in filter(None, map(_stored, op.operands())):
@@ -194,8 +194,8 @@ class _ForwardTrace:
                     self.inputs.setdefault(stored.name, joined)
             return joined
         if op.kind in _POOLING and len({segment.source for segment in joined}) == 1:
-            return (Segment(joined[0].source, width),)
-        return (Segment(f"{op.kind}:{label}", width),)
+            return (InputColumns(joined[0].source, width),)
+        return (InputColumns(f"{op.kind}:{label}", width),)
 
 
 def _keeps_order(op: Op, fed: list[Value], out: Value) -> bool:
@@ -218,11 +218,11 @@ def _width(value: Value) -> int:
     return math.prod(size for size in (value.shape or ())[1:] if size >= 0)
 
 
-def _total(segments: Iterable[Segment]) -> int:
+def _total(segments: Iterable[InputColumns]) -> int:
     return sum(segment.width for segment in segments)
 
 
-class Matching:
+class TensorMatching:
     """Where each tensor of some saved state belongs in a program.
 
     A table goes to the table that the same feeds look up, since Paddle's automatic names shift
@@ -351,7 +351,7 @@ def placed_arrays(
     if origin is None:
         return dict(arrays)
     check_transforms(origin.features, origin.model, own := signature(), path)
-    places = Matching(origin.model, own, path)
+    places = TensorMatching(origin.model, own, path)
     places.check(arrays.__contains__)
     names = {name: places.name_of(name) for name in arrays if name != ORIGIN}
     return {own: arrays[name] for name, own in names.items() if own}

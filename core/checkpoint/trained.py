@@ -12,9 +12,9 @@ from ..formats.streamed import Streamed
 from ..formats.tensors import Array, numpy_dtype
 from ..partition.placement import Shard
 from ..partition.plan import Placement
-from ..tables.eviction import slices
 from ..tables.hash_shard import HashShard, ShardSettings, open_hash_shards
 from ..tables.sharded import in_this_process
+from ..tables.usage import slices
 from .hash_tables import load_rows
 from .init_files import read_inits
 from .signature import StoredTensors

@@ -24,7 +24,7 @@ from ..report.schema import Inspection, Sections
 from ..report.survey import describe_all
 from ..targets import Target, target_named, target_of
 from ..targets.check import type_faults
-from .folders import FolderResult, find_models, opened
+from .model_folders import FolderResult, find_models, opened
 
 
 @dataclass(frozen=True)
@@ -164,11 +164,11 @@ def _type_faults(programs: dict[str, Program], target: Target) -> list[str]:
 
 def _sections(program: Program, split: Path | None, earlier: StoredReport | None) -> Sections:
     if split:
-        from ..report.split import described_again
+        from ..report.split_section import described_again
 
         return {"split": described_again(read_split(split), earlier and earlier.split)}
     if is_training(program):
-        from ..report.training import training_section
+        from ..report.training_section import training_section
 
         return {"training": training_section(program)}
     return {}

@@ -10,15 +10,15 @@ import numpy as np
 
 from ..errors import InputError
 from ..formats.tensors import Array
+from .epoch_schedule import Batching
 from .position import Position
 from .ranges import Ranges
 from .readers import BLOCK_BYTES, Block, DataFile
-from .resuming import continued
 from .samples import Samples
-from .schedule import Batching
 from .schema import keys_in
 from .sources import Files
 from .stream import too_many_bad_lines
+from .unread_files import continued
 
 # A shuffle's windows follow from a sample's size, and must be the same for all parties.
 _SAMPLE_BYTES = 64

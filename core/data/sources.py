@@ -10,14 +10,14 @@ from ..errors import InputError
 from ..options.train import ReadingOptions
 from . import migration
 from .data_files import CLIENT, file_keys, find_data_files, unfinished_copies
+from .epoch_schedule import Batching, EpochSchedule
 from .epochs import Shuffle
 from .position import Cursor, Position, Reading, Tracked
 from .readers.detection import open_files
-from .resuming import continued
-from .schedule import Batching, Schedule
 from .schema import Schema
 from .slot_map import SlotMap
 from .stream import Stream, too_many_bad_lines
+from .unread_files import continued
 
 # What a shuffle holds for each sample beside its values.
 _SHUFFLE_BYTES = 32
@@ -127,8 +127,8 @@ class Files(BatchSource):
             return Batching(size, smallest=max(size // 2, 2))
         return Batching(size, is_fixed=bool(fixed))
 
-    def schedule(self, trainers: int) -> Schedule:
-        return Schedule(self.start, self.files, self.batching, self._shuffle(), trainers)
+    def schedule(self, trainers: int) -> EpochSchedule:
+        return EpochSchedule(self.start, self.files, self.batching, self._shuffle(), trainers)
 
     def _shuffle(self) -> Shuffle | None:
         return Shuffle.of(self.options.seed, self.sample_bytes) if self.options.shuffle else None

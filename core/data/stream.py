@@ -14,12 +14,12 @@ import numpy as np
 
 from ..errors import InputError, RunError
 from ..formats.tensors import Array
+from .epoch_schedule import EpochSchedule
 from .epochs import Epoch, Shuffle
 from .position import Cursor, Tracked
 from .ranges import Ranges
 from .readers import Block, DataFile
 from .samples import Samples, offsets_of
-from .schedule import Schedule
 
 _T = TypeVar("_T")
 
@@ -79,7 +79,7 @@ class Stream:
     """Goes through the epochs of a schedule up to the number `epochs`, or with None without end."""
 
     def __init__(
-        self, schedule: Schedule, rank: int, epochs: int | None, max_bad_lines: int
+        self, schedule: EpochSchedule, rank: int, epochs: int | None, max_bad_lines: int
     ) -> None:
         self._schedule, self._rank, self._epochs = schedule, rank, epochs
         self._max_bad_lines = max_bad_lines

@@ -86,7 +86,7 @@ class ServerEntry(_Endpoint):
     shards: int
 
 
-class Traffic(TypedDict):
+class TrafficEntry(TypedDict):
     batch: int
     every: int
     gradient_dtype: str | None
@@ -136,7 +136,7 @@ class SplitSection(_Federated):
     parameters: list[PlacedEntry]
     servers: list[ServerEntry]
     on_trainers: list[str]
-    traffic: Traffic
+    traffic: TrafficEntry
     roles: list[RoleEntry]
     channels: list[ChannelEntry]
     micro_batches: int

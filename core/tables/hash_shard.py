@@ -10,12 +10,11 @@ import numpy as np
 from ..execution.session import Session
 from ..formats.tensors import Array, numpy_dtype
 from ..partition.plan import Placement
-from .admission import Waiting
 from .columns import Column, DiskColumn, MemoryColumn
 from .draws import Draws
-from .eviction import AGE, CLICKS, SHOWS, Ageing, Usage, slices
 from .shard import Loan, lend_copies
 from .table import hash_tables_of
+from .usage import AGE, CLICKS, SHOWS, Ageing, Usage, Waiting, slices
 
 # How a row stands to the last save.
 STATUS = "@status"

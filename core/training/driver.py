@@ -12,7 +12,7 @@ import msgspec
 
 from ..analysis.scoring import ScoreNames, chosen_scorings
 from ..checkpoint.job_state import JobState, Reached
-from ..checkpoint.records import HeldOut, RunSummary
+from ..checkpoint.records import HeldOutMetrics, RunSummary
 from ..checkpoint.resuming import Start
 from ..data.sources import BatchSource
 from ..execution.stopping import stop_request
@@ -245,7 +245,7 @@ class Driver:
         strategy.settle()
         if not (found := self._evaluate(strategy, step, advance)):
             return False
-        metrics = msgspec.convert(found, HeldOut)
+        metrics = msgspec.convert(found, HeldOutMetrics)
         if not rule.is_gain(metrics, best):
             return best is not None and rule.has_run_out(step, best)
         stop_request.grace_seconds = math.inf
@@ -299,7 +299,7 @@ class Driver:
             return
         auc = found["auc"]
         passed = least is None or (auc is not None and auc >= least)
-        self._state.record_verdict(msgspec.convert(found, HeldOut), passed)
+        self._state.record_verdict(msgspec.convert(found, HeldOutMetrics), passed)
         if not passed:
             shown = "--eval-data gives no AUC" if auc is None else f"the held-out AUC is {auc:.4f}"
             causes = (f"{shown}, and --min-auc is {least:g}", self._state.fallback())
@@ -309,7 +309,11 @@ class Driver:
             save()
 
     def _reached(
-        self, strategy: Strategy, data: BatchSource, step: int, metrics: HeldOut | None = None
+        self,
+        strategy: Strategy,
+        data: BatchSource,
+        step: int,
+        metrics: HeldOutMetrics | None = None,
     ) -> Reached:
         summary = RunSummary(
             data=self._options.data,

@@ -28,14 +28,13 @@ from .job import Job, StartingState, Workload, describe_split
 from .model_files import load_model
 from .result import TrainResult
 from .roles.standalone import StandaloneTrainer
-from .strategies.asynchronous import AsyncStrategy
 from .strategies.federated.averaging import FederatedAveraging, Participation, describe_federation
 from .strategies.geo import GeoStrategy
+from .strategies.on_servers import AsyncStrategy, SyncStrategy
 from .strategies.one_process import OneProcessStrategy, describe_unsplit
 from .strategies.pipeline.pipeline_strategy import PipelineStrategy, describe_pipeline
 from .strategies.row_cache import CacheStrategy
 from .strategies.strategy import Deployment, Strategy
-from .strategies.sync import SyncStrategy
 from .tuning import choose_matmul_kernels, share_out_matmuls
 
 _Start = Callable[[Workload, StartingState], Strategy]

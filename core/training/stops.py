@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..checkpoint.records import HeldOut, StepRecord
+from ..checkpoint.records import HeldOutMetrics, StepRecord
 from ..checkpoint.resuming import Start
 from ..errors import InputError
 from ..options.train import EvaluationOptions, StateOptions
@@ -73,7 +73,7 @@ class EarlyStopping:
     # How many steps may pass without a gain.
     patience_steps: int
 
-    def is_gain(self, metrics: HeldOut, best: StepRecord | None) -> bool:
+    def is_gain(self, metrics: HeldOutMetrics, best: StepRecord | None) -> bool:
         if best and best.run and best.run.eval:
             return metrics.merit > best.run.eval.merit
         if not math.isfinite(metrics.merit):

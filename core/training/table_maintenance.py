@@ -7,9 +7,9 @@ from ..checkpoint.saved_rows import SavedRows
 from ..errors import InputError
 from ..options.train import HashTableOptions
 from ..partition.plan import Placement
-from ..tables.eviction import Ageing
 from ..tables.hash_shard import HashShard
 from ..tables.sharded import ShardedTable
+from ..tables.usage import Ageing
 from .result import TableCounts
 
 

@@ -3,13 +3,13 @@
 import pytest
 
 from ampify.core.commands.convert import exports
-from ampify.core.commands.verify import fleet, inference, split, training
+from ampify.core.commands.verify import fleet, inference, training
 from ampify.core.execution import child
 
 
 @pytest.fixture(autouse=True)
 def in_process(monkeypatch):
-    for module in (child, exports, inference, training, split, fleet):
+    for module in (child, exports, inference, training, fleet):
         monkeypatch.setattr(module, "run_in_child", called_here)
 
 

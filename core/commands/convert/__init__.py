@@ -22,7 +22,7 @@ from ...report.gates import gate_failures
 from ...report.survey import count_casts
 from ...targets import Target
 from ...targets.check import type_faults
-from ..folders import FolderResult, find_models, opened
+from ..model_folders import FolderResult, find_models, opened
 from .inference import convert_inference
 from .job import ConvertJob, read_job
 from .rewrite import ConvertResult, Rewrite, diff_of, report_of

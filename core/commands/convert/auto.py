@@ -18,7 +18,7 @@ from ...formats.weights import Weights, require_weights
 from ...ir.dtypes import BF16, FP32
 from ...options.convert import ConvertOptions, PrecisionOptions
 from ...targets.auto import CANDIDATES, HALF, ORIGINAL, Candidate, options_for
-from ...verification.inference.choosing import Choice, choose, trying
+from ...verification.inference.choosing import ChosenRuntime, choose, trying
 from ...verification.inference.goal import Goal, metric_choices
 from ...verification.inference.running import SavedModel
 from .exports import check_export, written_weights
@@ -39,7 +39,7 @@ folder = Path(__file__).parent
 _EXTRAS = {"onnxruntime": "onnx", "openvino": "openvino"}
 
 
-def settle(job: ConvertJob) -> tuple[ConvertJob, Choice | None]:
+def settle(job: ConvertJob) -> tuple[ConvertJob, ChosenRuntime | None]:
     """The job that converts for the winner, or for the candidate that the options name."""
     if name := job.options.auto.candidate:
         named = Candidate.named(name)
@@ -73,7 +73,7 @@ def _outlasting_crashes(
     obstacles: dict[str, str],
     files: list[Path],
     goal: Goal,
-) -> Choice:
+) -> ChosenRuntime:
     """A candidate that takes the process down is dropped, and the rest start again."""
     threads = job.options.auto.threads
     try:
@@ -154,7 +154,7 @@ def _in_short(failure: AmpifyError) -> str:
     return failure.cause.split(". ")[0].removesuffix(".")
 
 
-def add_choice(job: ConvertJob, rewrite: Rewrite, choice: Choice | None) -> None:
+def add_choice(job: ConvertJob, rewrite: Rewrite, choice: ChosenRuntime | None) -> None:
     """Adds the loader, and records the choice so that ampify.toml repeats it."""
     candidate = job.candidate
     assert candidate

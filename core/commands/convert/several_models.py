@@ -11,7 +11,7 @@ from ...files.output import Stage, staged
 from ...files.overwriting import check_replaceable, check_target
 from ...formats.companions import find_companions
 from ...report.document import REPORT_NAME, SCHEMA_VERSION, json_text, written_files
-from ..folders import FolderResult, ModelFolder
+from ..model_folders import FolderResult, ModelFolder
 from .rewrite import ConvertResult
 from .writing import earlier_files, to_copy
 

@@ -12,8 +12,8 @@ from ...partition.modes import split_programs
 from ...partition.parties.party_split import PartyPlan, party_plans
 from ...partition.split import Split
 from ...report.document import json_text
-from ...report.split import split_section
-from ...report.training import objectives_section
+from ...report.split_section import split_section
+from ...report.training_section import objectives_section
 from .job import ConvertJob
 from .preparation import rewrite_of, saved_checkpoint, training_programs
 from .rewrite import Rewrite

@@ -15,8 +15,8 @@ from ...passes.masters import master_names
 from ...passes.plain import plain_form
 from ...passes.rates import last_values
 from ...passes.state import stored_inputs
-from ...passes.training import RATES, lower
-from ...report.training import training_section
+from ...passes.training_passes import RATES, lower
+from ...report.training_section import training_section
 from .job import ConvertJob
 from .preparation import Checkpoint, rewrite_of, saved_checkpoint, training_programs
 from .rewrite import Rewrite

@@ -16,11 +16,11 @@ from ...progress import Progress
 from ...report.verdict import Verdict
 from ...targets import target_named, target_of
 from ...verification.inference.goal import Goal, metric_choices
-from ..folders import FolderResult
 from ..inputs import as_given, opened_inputs
+from ..model_folders import FolderResult
 from .exported import file_in, named_file
-from .folder import verify_each
 from .inference import verify_inference
+from .several_models import verify_each
 from .training import verify_training
 from .trial import Trial
 
@@ -118,7 +118,7 @@ def _verify_training(trial: Trial) -> Verdict:
     if trial.split:
         # The roles' code is large, and some of it loads only on Unix.
         from .fleet import verify_fleet
-        from .split import verify_split
+        from .training import verify_split
 
         is_fleet = read_plan(trial.split).runtime == "fleet"
         return verify_fleet(trial, trial.split) if is_fleet else verify_split(trial, trial.split)

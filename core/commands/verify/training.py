@@ -1,4 +1,4 @@
-"""`verify` for training programs: the same steps from the same state, in both."""
+"""`verify` for training programs, split or not: the same steps from the same state, in both."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,20 +8,25 @@ from ...data.data_files import find_input_files
 from ...data.seeding import parse_shapes
 from ...errors import InputError
 from ...execution.child import run_in_child
+from ...execution.emulation import uses_low_precision
 from ...ir.dtypes import BF16, FP16
 from ...ir.model import Program
 from ...options.config_file import recorded_options
+from ...partition.split_folder import read_split
 from ...passes.plain import make_runnable
 from ...passes.schedule import recorded_schedule
 from ...passes.table_optimizer import adopt_table_optimizer
 from ...report.verdict import Verdict
 from ...verification.training.deviations import TrainingComparison
 from ...verification.training.replay import TrainingTrial
+from ...verification.training.splits import compare_split
 from ...verification.training.unsplit import compare_unsplit
-from .trial import Trial, type_failures
+from .trial import Trial, folder_type_failures, type_failures
 
 _STEPS = 20
 TOLERANCES = {FP16: 0.05, BF16: 0.25}
+# Without low precision, only the order of sums differs.
+_FP32_TOLERANCE = 1e-3
 
 
 def verify_training(trial: Trial) -> Verdict:
@@ -40,6 +45,19 @@ def verify_training(trial: Trial) -> Verdict:
             "failures": [f"{new_path} lacks {lost[0]}, which the original has"],
         }
     found = run_in_child(compare_unsplit, run, progress=trial.progress)
+    return judged(found, run, tolerance)
+
+
+def verify_split(trial: Trial, folder: Path) -> Verdict:
+    split = read_split(folder)
+    programs, wires = split.programs, [TOLERANCES[p.wire] for p in split.plan.parameters if p.wire]
+    is_low = any(map(uses_low_precision, programs.values()))
+    exact = dict.fromkeys(TOLERANCES, max(wires, default=_FP32_TOLERANCE))
+    tolerance = trial.tolerance_or(TOLERANCES if is_low else exact)
+    if failures := folder_type_failures(folder, programs):
+        return {"tolerance": tolerance, "failures": failures}
+    run = training_trial(trial, folder, programs.values())
+    found = run_in_child(compare_split, run, progress=trial.progress)
     return judged(found, run, tolerance)
 
 

@@ -15,7 +15,7 @@ from ...passes.pipeline import TrainingProgram
 from ...passes.rates import filled_numbers
 from ...passes.scaling import VARIABLES, create_scaler, unless, update_scale
 from ...passes.state import State
-from ...passes.training import lower
+from ...passes.training_passes import lower
 from ..auto_mode import estimate, not_sgd
 from ..embeddings import Embedding, find_tables
 from ..hashed.finding import (

@@ -13,7 +13,7 @@ from ...ir.model import Cell, Format, Op, Value
 from ...passes.lowering import has_mixed_precision
 from ...passes.pipeline import TrainingProgram
 from ...passes.plain import plain_form
-from ...passes.training import RATES
+from ...passes.training_passes import RATES
 from .update import unsound
 
 _PLAIN = {"merged_adam": "adam", "merged_momentum": "momentum"}

@@ -11,7 +11,7 @@ from ..sections import (
     ShardEntry,
     SplitSection,
     StartupEntry,
-    Traffic,
+    TrafficEntry,
     TrainingSection,
     choice_of_auto,
 )
@@ -111,7 +111,7 @@ def split_section(split: SplitSection) -> Html:
     )
 
 
-def _traffic(traffic: Traffic) -> Html:
+def _traffic(traffic: TrafficEntry) -> Html:
     when = "step" if traffic["every"] == 1 else counted(traffic["every"], "step")
     moved = f"pulls {size(traffic['pull_bytes'])} and pushes {size(traffic['push_bytes'])}"
     basis = f"At most, at batch {traffic['batch']:,}; it pushes {traffic['gradient_dtype']}."

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...errors import RunError
 from ...partition.fleet.fleet_plan import FleetPlan
-from .connection import FleetClient
+from .fleet_client import FleetClient
 
 _ABSENT, _FINISHED = 0, -1
 # A status is 2 * (count + 1) + whether the trainer has a batch. float32 holds that exactly.

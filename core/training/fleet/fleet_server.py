@@ -14,7 +14,7 @@ from ...partition.fleet.fleet_split import FleetSplit
 from ...partition.fleet.table_config import table_config
 from ...partition.placement import Shard
 from ..seeds import Seeds
-from .connection import allow_large_messages, paddle_hosts
+from .fleet_client import allow_large_messages, paddle_hosts
 from .network import check_can_listen
 from .processes import Tell
 from .starting_values import starting_rows

@@ -30,8 +30,8 @@ from ..strategies.strategy import IsStopping, Strategy, Summary
 from . import network
 from .environment import NamedRole, named_role
 from .fleet_server import serve
-from .fleet_trainer import FleetTrainer
-from .processes import Group, Saved
+from .fleet_trainer import FleetSettings, FleetTrainer
+from .processes import FinalParameter, Group
 from .starting_values import stored_tensors
 
 
@@ -41,11 +41,17 @@ def train_on_fleet(split: FleetSplit, options: TrainOptions, progress: Progress)
         _serve_alone(split, options, role)
         return TrainResult(losses=[], details=_details(split, role))
     job = _describe(split, role)
+    settings = FleetSettings(
+        options.timeout,
+        options.fleet.launch_barrier,
+        saves=options.state.save is not None,
+        evaluates=bool(options.evaluation.eval_data),
+    )
 
     @contextmanager
     def running(workload: Workload, start: StartingState) -> Iterator[Strategy]:
         with closing(Group()) as group:
-            yield FleetStrategy(job, split, options, role, group, workload, start.given)
+            yield FleetStrategy(job, split, settings, role, group, workload, start.given)
             # The trainers leave by themselves, and the first stops the servers.
             while not (group.ended.issuperset(job.trainers) or stop_request.is_made):
                 group.poll()
@@ -96,7 +102,7 @@ class FleetRoles:
         return list(self._handed_over())
 
     def _handed_over(self) -> Iterator[tuple[str, Array]]:
-        while isinstance(news := self._group.receive(self._first_trainer)[1], Saved):
+        while isinstance(news := self._group.receive(self._first_trainer)[1], FinalParameter):
             yield news
 
 
@@ -107,19 +113,17 @@ class FleetStrategy:
         self,
         job: Job,
         split: FleetSplit,
-        options: TrainOptions,
+        settings: FleetSettings,
         role: NamedRole | None,
         group: Group,
         workload: Workload,
         given: Mapping[str, Array],
     ) -> None:
-        self._job, self._split, self._options = job, split, options
+        self._job, self._split, self._settings = job, split, settings
         self._score_names = workload.score_names
         self._role, self._group = role, group
         self._cursors: list[Cursor] = []
-        self.roles = FleetRoles(
-            group, job.trainers[0], is_read_twice=bool(options.evaluation.eval_data)
-        )
+        self.roles = FleetRoles(group, job.trainers[0], is_read_twice=settings.evaluates)
         _require_servers()
         if role:
             endpoints = tuple(map(network.resolved, role.endpoints))
@@ -129,7 +133,7 @@ class FleetStrategy:
             for name in group.ended:
                 raise RunError(f"{name} stopped as it started.", "Set AMPIFY_DEBUG=1 to see why.")
         for name, rank in zip(job.trainers, _ranks(split, role), strict=True):
-            trainer = FleetTrainer(split, options, workload, endpoints, rank)
+            trainer = FleetTrainer(split, settings, workload, endpoints, rank)
             group.start(name, partial(trainer.work, given))
         for name in job.trainers:
             group.receive(name)
@@ -163,7 +167,7 @@ class FleetStrategy:
 
     def summary(self) -> Summary:
         notes = []
-        if (self._options.state.save or self._options.evaluation.eval_data) and not self._job.saves:
+        if self._settings.needs_parameters and not self._job.saves:
             notes.append("trainer 0 writes --save and reads --eval-data, and this one does not")
         return Summary(_details(self._split, self._role), notes)
 

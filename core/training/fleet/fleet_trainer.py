@@ -1,6 +1,7 @@
 """A fleet trainer's life: join, step in one of the three modes, and leave."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,7 +10,6 @@ from ...data.batches import Batch
 from ...errors import InputError
 from ...execution.failures import blaming_data
 from ...formats.tensors import Array
-from ...options.train import TrainOptions
 from ...partition.fleet.fleet_plan import SHARE
 from ...partition.fleet.fleet_split import FleetSplit
 from ...partition.fleet.remote_ops import LOOKUP
@@ -19,13 +19,26 @@ from ..job import Step, Workload
 from ..roles.evaluator import ScoreFetcher, batch_samples
 from ..roles.screening import Screen
 from .barrier import Barrier
-from .connection import FleetClient
+from .fleet_client import FleetClient
 from .fleet_geo import GeoCopy, Intercepted
 from .network import ServerWatch
-from .processes import Saved, Tell
+from .processes import FinalParameter, Tell
 from .starting_values import started_session
 
 _VALUES_AT_ONCE = 2**20
+
+
+class FleetSettings(NamedTuple):
+    """What fleet's trainers read of the options."""
+
+    timeout: int
+    launch_barrier: bool
+    saves: bool
+    evaluates: bool
+
+    @property
+    def needs_parameters(self) -> bool:
+        return self.saves or self.evaluates
 
 
 class FleetTrainer:
@@ -34,12 +47,12 @@ class FleetTrainer:
     def __init__(
         self,
         split: FleetSplit,
-        options: TrainOptions,
+        settings: FleetSettings,
         workload: Workload,
         endpoints: Sequence[str],
         rank: int,
     ) -> None:
-        self._split, self._options, self._workload = split, options, workload
+        self._split, self._settings, self._workload = split, settings, workload
         self._plan, self._main, self._endpoints = split.plan, split.main, endpoints
         self._rank, self._tables = rank, tables_of(split.plan.parameters)
         lookups = (op for op in self._main.body.ops if op.kind == LOOKUP)
@@ -52,17 +65,17 @@ class FleetTrainer:
         self._fetch = [split.loss, *(ids for _, ids in self._ids), *self._fetcher.values]
 
     def work(self, given: Mapping[str, Array], tell: Tell) -> None:
-        plan, options, rank, seeds = self._plan, self._options, self._rank, self._workload.seeds
+        plan, settings, rank, seeds = self._plan, self._settings, self._rank, self._workload.seeds
         self._session = started_session(self._split, given, seeds)
         self._session.seed(seeds.role(plan.servers + rank))
         watch = ServerWatch(
-            self._endpoints, options.timeout if options.fleet.launch_barrier else 0, tell
+            self._endpoints, settings.timeout if settings.launch_barrier else 0, tell
         )
         self._client = FleetClient(plan, self._endpoints, rank, self._session)
-        self._barrier = Barrier(self._client, plan, rank, options.timeout)
+        self._barrier = Barrier(self._client, plan, rank, settings.timeout)
         for table in plan.dense if rank == 0 else ():
             self._client.store_dense(table)
-        self._barrier.arrive(wait_for_all=options.fleet.launch_barrier)
+        self._barrier.arrive(wait_for_all=settings.launch_barrier)
         tell(None)
         modes = {"sync": self._in_step, "async": self._on_arrival, "geo": self._locally}
         batches = self._workload.batches(rank, plan.trainers)
@@ -93,9 +106,9 @@ class FleetTrainer:
         self._barrier.finish()
         if self._rank == 0:
             self._barrier.wait_until_all_finish()
-            if self._options.state.save or self._options.evaluation.eval_data:
+            if self._settings.needs_parameters:
                 for name, array in with_fused(self._parameters(), [self._split.startup(TRAINER)]):
-                    tell(Saved(name, array))
+                    tell(FinalParameter(name, array))
                 tell(None)
             watch.expect_stop()
             self._client.stop_servers()

@@ -19,13 +19,13 @@ from ...formats.tensors import Array
 from ..job import Step
 
 
-class Saved(NamedTuple):
+class FinalParameter(NamedTuple):
     name: str
     array: Array
 
 
 # What a role tells its launcher. None ends a stretch of its work: joining, stepping or saving.
-News = Step | Cursor | Saved | None
+News = Step | Cursor | FinalParameter | None
 Tell = Callable[[News | AmpifyError], None]
 Work = Callable[[Tell], None]
 

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from ...data.batches import generator_of
+from ...data.epoch_schedule import Batching
 from ...data.matched_rows import KeyedRows
-from ...data.schedule import Batching
 from ...data.schema import Schema
 from ...data.sources import Files
 from ...errors import InputError, RunError

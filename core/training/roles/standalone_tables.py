@@ -22,7 +22,7 @@ from ...partition.plan import TRAINER, Placement, rows_feed
 from ...partition.servers.trainer_program import densify, read_slots
 from ...passes.counters import spare_counters
 from ...passes.lazy_adam import selected_rows
-from ...passes.lookups import fuse_lookups
+from ...passes.lookup_fusion import fuse_lookups
 from ...passes.rates import last_values
 from ...tables.hash_shard import HashShard, ShardSettings, open_hash_shards
 from ...tables.lookups import Lookups, Needs

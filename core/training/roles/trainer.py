@@ -20,7 +20,7 @@ from ...execution.failures import blaming_data
 from ...formats.tensors import Array, numpy_dtype
 from ...ir.ports import has_trait
 from ...partition.plan import LOCAL, SplitPlan
-from ...passes.lookups import fuse_lookups
+from ...passes.lookup_fusion import fuse_lookups
 from ...tables.lookups import Lookups, Needs
 from ...tables.table import Tensors, tables_of
 from ..hosts.host import Handle
@@ -75,7 +75,7 @@ def _peak_memory() -> int:
 
 
 @dataclass(frozen=True)
-class Turn(Generic[_Report]):
+class TurnResult(Generic[_Report]):
     """What a worker did in the time that it was given, and whether it has more to do."""
 
     reports: list[_Report]
@@ -166,7 +166,7 @@ class Trainer(Worker):
         step = self._screen.skipped(self._batch, self._rank) or self._train(task, self._batch)
         return step._replace(samples=batch_samples(self._batch))
 
-    def run(self, until: int | None, seconds: float) -> Turn[Step]:
+    def run(self, until: int | None, seconds: float) -> TurnResult[Step]:
         """Steps without waiting for other trainers."""
         done, end, merge_every = [], time.monotonic() + seconds, self._plan.k_steps
         while self._step != until:
@@ -177,11 +177,11 @@ class Trainer(Worker):
             if merge_every and self._step % merge_every == 0:
                 self.flush()
             if time.monotonic() >= end:
-                return Turn(done, has_more=True)
+                return TurnResult(done, has_more=True)
         # When a trainer merges its copy bears on what it learns, so a mere pause must not make it.
         if not merge_every or self._batch is None:
             self.flush()
-        return Turn(done, has_more=False)
+        return TurnResult(done, has_more=False)
 
     def flush(self) -> None:
         self._client.flush()
@@ -191,14 +191,14 @@ class Trainer(Worker):
         batches = data.batches(self._rank, self._plan.trainers, 0, None)
         self._evaluation = self._scored(batches, own, self._held_out_reader())
 
-    def evaluate(self, seconds: float) -> Turn[Step | Cursor]:
+    def evaluate(self, seconds: float) -> TurnResult[Step | Cursor]:
         """Goes on with the evaluation, which ends with its cursor."""
         done, end = [], time.monotonic() + seconds
         for report in self._evaluation:
             done.append(report)
             if time.monotonic() >= end:
-                return Turn(done, has_more=True)
-        return Turn(done, has_more=False)
+                return TurnResult(done, has_more=True)
+        return TurnResult(done, has_more=False)
 
     def _train(self, task: int, batch: Batch) -> Step:
         main, session, scale_name = (

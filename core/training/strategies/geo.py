@@ -16,7 +16,7 @@ from ..roles.pushes import Push
 from ..roles.role_state import RoleState
 from ..roles.trainer import Trainer, WorkerSetup
 from ..roles.updater import Updater
-from .asynchronous import AsyncStrategy
+from .on_servers import AsyncStrategy
 from .strategy import Deployment
 
 

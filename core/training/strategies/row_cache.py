@@ -28,7 +28,7 @@ from ..roles.pushes import Push
 from ..roles.server import Server
 from ..roles.trainer import Trainer, WorkerSetup
 from ..roles.updater import Updater
-from .asynchronous import AsyncStrategy
+from .on_servers import AsyncStrategy
 from .strategy import Deployment, Summary
 
 _STEPS_AHEAD = 8

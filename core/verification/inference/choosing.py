@@ -33,7 +33,7 @@ _ENOUGH_ANSWERS = 100
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChosenRuntime:
     winner: Candidate
     # Every candidate that was considered, in the order of how much it changes.
     entries: list[CandidateEntry]
@@ -48,7 +48,7 @@ def choose(
     goal: Goal,
     threads: int,
     progress: Progress,
-) -> Choice:
+) -> ChosenRuntime:
     """Runs in a child process.
 
     `models` has the model in each precision, or why there is none. `obstacles` says, by name,
@@ -87,7 +87,7 @@ def choose(
             "whether it changes others"
         )
     uses_onednn = contest.predictor.uses_onednn is not False
-    return Choice(winner, list(contest.entries.values()), uses_onednn, warnings)
+    return ChosenRuntime(winner, list(contest.entries.values()), uses_onednn, warnings)
 
 
 def trying(candidate: Candidate) -> str:

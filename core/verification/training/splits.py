@@ -25,10 +25,10 @@ from ...training.strategies.federated.averaging import (
     describe_federation,
 )
 from ...training.strategies.geo import geo_trainer
+from ...training.strategies.on_servers import OnServers, SyncStrategy
 from ...training.strategies.pipeline.pipeline_strategy import PipelineStrategy, describe_pipeline
 from ...training.strategies.row_cache import CachingTrainer
-from ...training.strategies.strategy import Deployment, IsStopping, OnServers
-from ...training.strategies.sync import SyncStrategy
+from ...training.strategies.strategy import Deployment, IsStopping
 from .deviations import TrainingComparison
 from .federated_replay import FederatedReplay
 from .reference import switch_off_dropout

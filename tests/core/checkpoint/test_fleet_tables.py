@@ -9,7 +9,7 @@ from hypothesis import given
 
 from ampify.core.checkpoint.fleet_tables import fleet_rows
 from ampify.core.errors import InputError
-from ampify.core.tables.eviction import AGE, CLICKS, SHOWS
+from ampify.core.tables.usage import AGE, CLICKS, SHOWS
 
 from support.damage import damaged_bytes, fuzzing
 from support.hash_tables import LAYOUTS, clicks, converted, one_pass, placement, rows_by_key

@@ -8,7 +8,7 @@ import pytest
 from ampify import core
 from ampify.core import InputError
 from ampify.core.checkpoint.lineage import ParameterRecord
-from ampify.core.checkpoint.signature import Matching, Signature
+from ampify.core.checkpoint.signature import Signature, TensorMatching
 
 from support.built_programs import save_training
 from support.daily_jobs import served_bytes
@@ -74,7 +74,9 @@ def places(saved, own):
     def record(tables):
         return {n: ParameterRecord((9, w), feeds=tuple(feeds)) for n, (feeds, w) in tables.items()}
 
-    return Matching(record(saved), Signature(record(own), frozenset(own)), Path("w.npz")).places
+    return TensorMatching(
+        record(saved), Signature(record(own), frozenset(own)), Path("w.npz")
+    ).places
 
 
 def test_a_name_that_the_user_gave_wins_over_the_feed():

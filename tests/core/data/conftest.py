@@ -1,6 +1,6 @@
 import pytest
 
-from ampify.core.data import epochs, schedule
+from ampify.core.data import epoch_schedule, epochs
 from ampify.core.data.readers import npz, parquet, text
 
 
@@ -10,7 +10,7 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(text, "_PIECE_BYTES", 100)
     for reader in (text, parquet, npz):
         monkeypatch.setattr(reader, "BLOCK_BYTES", 200)
-    monkeypatch.setattr(schedule, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(epoch_schedule, "_SMALL_BYTES", 0)
     monkeypatch.setattr(epochs, "_WINDOW_BYTES", 2000)
     monkeypatch.setattr(epochs, "_MOST_RUNS", 16)
     monkeypatch.setattr(epochs, "_PARTS_A_SHARD", 16)

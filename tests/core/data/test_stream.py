@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from ampify.core.data import epochs, schedule
+from ampify.core.data import epoch_schedule, epochs
 from ampify.core.data.readers import text
 from ampify.core.data.schema import Schema
 from ampify.core.data.sources import Files
@@ -69,7 +69,7 @@ def test_a_fixed_batch_size_leaves_out_the_short_batch(tmp_path):
 
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_on_small_data_a_step_of_all_trainers_is_the_batch_of_one(shuffle, tmp_path, monkeypatch):
-    monkeypatch.setattr(schedule, "_SMALL_BYTES", 10**6)
+    monkeypatch.setattr(epoch_schedule, "_SMALL_BYTES", 10**6)
     uneven_files(tmp_path)
     shares = [opened(tmp_path, size=4, shuffle=shuffle).batches(rank, 3) for rank in range(3)]
     whole = opened(tmp_path, size=12, shuffle=shuffle).batches()

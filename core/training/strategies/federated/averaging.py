@@ -17,7 +17,7 @@ from ....tables.table import hash_tables_of
 from ...hosts.host import Call, Handle, LostError, ask_all
 from ...job import Batches, Job, StartingState, Step, Workload, describe_split
 from ...roles.running import effort_details
-from ...roles.trainer import Turn
+from ...roles.trainer import TurnResult
 from ..strategy import Deployment, IsStopping, Summary
 from .federated_client import AveragingServer, FederatedClient
 from .federation import Federation
@@ -164,7 +164,7 @@ class FederatedAveraging:
         return Round(self._reached, candidates, size) if candidates else None
 
     def _train(self, current: Round, stop: int, is_stopping: IsStopping) -> Iterator[list[Step]]:
-        running: dict[Call[Turn[Step]], int] = {}
+        running: dict[Call[TurnResult[Step]], int] = {}
 
         def give_turn(rank: int) -> None:
             client, seconds = self.roles.handles[rank], self._host.turn_seconds
@@ -179,7 +179,7 @@ class FederatedAveraging:
                 turn = call.result()
             except LostError as lost:
                 self._host.forgive(lost)
-                turn = Turn([], has_more=False)
+                turn = TurnResult([], has_more=False)
             current.add(rank, turn.reports)
             if not turn.has_more and current.reached[rank] < stop:
                 self._out_of_data.add(rank)

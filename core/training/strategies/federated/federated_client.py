@@ -23,7 +23,7 @@ from ...roles.client import AsyncClient, ServerClient, Traffic
 from ...roles.pushes import Push
 from ...roles.role_state import RoleState
 from ...roles.server import Server
-from ...roles.trainer import Reader, Trainer, Turn, WorkerSetup
+from ...roles.trainer import Reader, Trainer, TurnResult, WorkerSetup
 from ...roles.updater import Updater
 
 
@@ -62,7 +62,7 @@ class FederatedClient(Trainer):
         # None between rounds.
         self._samples: int | None = None
 
-    def train(self, step: int, until: int, seconds: float) -> Turn[Step]:
+    def train(self, step: int, until: int, seconds: float) -> TurnResult[Step]:
         """Goes on from the job's `step`, and begins a round if it is in none."""
         if self._samples is None:
             self._model.begin_round()
@@ -70,7 +70,7 @@ class FederatedClient(Trainer):
         turn = self.run(until, seconds)
         self.flush()
         self._samples = (self._samples or 0) + sum(s.samples for s in turn.reports if not s.skipped)
-        return Turn(turn.reports, turn.has_more and self._step != until)
+        return TurnResult(turn.reports, turn.has_more and self._step != until)
 
     def end_round(self) -> RoundEnd:
         samples, self._samples = self._samples or 0, None

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ampify import core
-from ampify.core.commands.verify import split as verify_split
+from ampify.core.commands.verify import training as verify_training
 from ampify.core.execution import segments
 from ampify.core.options.train import TrainOptions
 from ampify.core.progress import Progress
@@ -27,7 +27,7 @@ AWKWARD = ["shared_table", "lookups", "tied", "lamb_table", "scalar"]
 
 @pytest.fixture(autouse=True)
 def no_child(monkeypatch):
-    monkeypatch.setattr(verify_split, "run_in_child", lambda call, *a, **k: call(*a, **k))
+    monkeypatch.setattr(verify_training, "run_in_child", lambda call, *a, **k: call(*a, **k))
 
 
 def error_against_one_process(name, format, folder, servers, level="O0", **options):

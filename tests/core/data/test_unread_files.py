@@ -5,7 +5,7 @@ from itertools import islice
 
 import pytest
 
-from ampify.core.data import schedule
+from ampify.core.data import epoch_schedule
 from ampify.core.data.position import Position
 from ampify.core.errors import InputError
 
@@ -47,7 +47,7 @@ def test_uneven_trainers_resume_under_other_layouts_and_miss_nothing(
     seed, job, tmp_path, monkeypatch
 ):
     chance = random.Random(seed)
-    monkeypatch.setattr(schedule, "_SMALL_BYTES", chance.choice([0, 0, 10**6]))
+    monkeypatch.setattr(epoch_schedule, "_SMALL_BYTES", chance.choice([0, 0, 10**6]))
     uneven_files(tmp_path)
     write(tmp_path / "p-5", "xy")
     for run in range(5):

@@ -1,4 +1,4 @@
-"""How much and how lately each key was seen, and which keys the end of a day evicts."""
+"""How much and how lately each key of a hash table was seen, for admission and for eviction."""
 
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -7,10 +7,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..formats.tensors import Array
+from .draws import Draws
 from .key_index import KeyedColumns
 from .tallies import counts_shows_clicks
 
 SHOWS, CLICKS, AGE = "@shows", "@clicks", "@age"
+OCCURRENCES = "@occurrences"
 _DTYPES = {SHOWS: np.float64, CLICKS: np.float64, AGE: np.uint16}
 OLDEST = 2**16 - 2
 # What a show without a click adds to the score, as in fleet. A click adds 1.
@@ -53,6 +55,39 @@ class Usage(KeyedColumns):
             ages[ages < OLDEST] += 1
             going.append(part.start + np.flatnonzero(goes))
         return np.concatenate(going)
+
+
+class Waiting:
+    """The keys that the table's entry has not admitted yet. They are counted, and have no rows."""
+
+    def __init__(self, draws: Draws) -> None:
+        self._draws, self.usage = draws, Usage({OCCURRENCES: np.float64})
+        # Admitted keys stay, with no occurrences, until enough of them are worth a sweep.
+        self._stale = 0
+
+    def count(self, keys: Array, tally: Array) -> tuple[Array, dict[str, Array]]:
+        """Returns the keys that this admits, with their shows and clicks so far."""
+        usage = self.usage
+        slots = usage.slots(keys)
+        usage.count(slots, tally)
+        usage[OCCURRENCES][slots] += tally[:, 0]
+        is_due = usage[OCCURRENCES][slots] >= self._draws.occurrences_needed(keys)
+        so_far = usage.read(slots[is_due])
+        usage[OCCURRENCES][slots[is_due]] = 0
+        self._stale += int(is_due.sum())
+        if 4 * self._stale > len(usage):
+            self.sweep()
+        return keys[is_due], so_far
+
+    def end_day(self, ageing: Ageing) -> None:
+        """Only days unseen count, or a key that gathers its count over days would never get in."""
+        self.usage[OCCURRENCES][self.usage.end_day(ageing._replace(least_score=None))] = 0
+        self.sweep()
+
+    def sweep(self) -> None:
+        self._stale = 0
+        if len(stale := np.flatnonzero(self.usage[OCCURRENCES] == 0)):
+            self.usage.remove(stale)
 
 
 def slices(count: int, at_once: int) -> Iterator[slice]:

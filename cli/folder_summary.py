@@ -6,7 +6,7 @@ from typing import NoReturn
 import click
 
 from ampify.core import AmpifyError
-from ampify.core.commands.folders import FolderResult, R
+from ampify.core.commands.model_folders import FolderResult, R
 
 from .console import console, error, print_json, warn
 

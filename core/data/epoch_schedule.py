@@ -27,7 +27,7 @@ class Batching:
 
 
 @dataclass(frozen=True)
-class Schedule:
+class EpochSchedule:
     """Epochs come by their numbers. So a new file catches up, and is then read with the others."""
 
     start: Position

@@ -15,7 +15,7 @@ from ..partition.plan import Placement
 from ..partition.split import Split
 from ..passes.schedule import COUNTER
 from .channels import channel_entries, rows_moved
-from .sections import PlacedEntry, RoleEntry, ServerEntry, ShardEntry, SplitSection, Traffic
+from .sections import PlacedEntry, RoleEntry, ServerEntry, ShardEntry, SplitSection, TrafficEntry
 
 
 class _Whole(msgspec.Struct):
@@ -97,7 +97,7 @@ def _entry(split: Split, p: Placement, whole: str | None) -> PlacedEntry:
     return entry
 
 
-def _traffic(split: Split, every: int) -> Traffic:
+def _traffic(split: Split, every: int) -> TrafficEntry:
     """For one trainer, and at most: an id that occurs twice in a batch travels once."""
     placed = {parameter.name: parameter for parameter in split.plan.parameters}
     pulled = pushed = 0

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from ...errors import InputError
-from ..folders import FolderResult, R, find_models, opened
+from ..model_folders import FolderResult, R, find_models, opened
 
 # Takes the original, the conversion, and the model's name if it is one of several.
 VerifyOne = Callable[[Path, Path, str | None], R]
