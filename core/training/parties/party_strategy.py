@@ -27,9 +27,9 @@ from ..result import Details
 from ..roles.client import bytes_of
 from ..roles.evaluator import ScoreFetcher
 from ..roles.role_state import RolePrograms, RoleState
-from ..roles.running import Servers, SplitRoles
 from ..roles.screening import Screen
 from ..roles.server import Server
+from ..roles.split_roles import Servers, SplitRoles
 from ..roles.trainer import WorkerSetup
 from ..strategies.pipeline.micro_batches import BatchHeader, Reply, ShareReport, micro_sizes
 from ..strategies.pipeline.part_outputs import own_watched

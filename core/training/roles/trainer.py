@@ -56,7 +56,7 @@ class WorkerSetup:
         return RoleState(self.programs, self.workload.seeds.startup(), f"{LOCAL}startup")
 
 
-class Effort(NamedTuple):
+class WorkerStats(NamedTuple):
     steps: int
     traffic: Traffic
     peak_bytes: int
@@ -108,8 +108,8 @@ class Worker:
     def cursor(self) -> Cursor:
         return self._batches.cursor
 
-    def effort(self) -> Effort:
-        return Effort(self._steps_run, self._traffic, _peak_memory())
+    def stats(self) -> WorkerStats:
+        return WorkerStats(self._steps_run, self._traffic, _peak_memory())
 
     def tensors(self) -> Tensors:
         """The stored tensors that no server holds, such as batch norm's statistics."""

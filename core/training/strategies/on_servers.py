@@ -10,7 +10,7 @@ from ..hosts.host import Answer, Call, Handle, ask_all
 from ..job import Batches, StartingState, Step, Workload
 from ..roles.client import AsyncClient, ServerClient, Traffic
 from ..roles.role_state import RolePrograms
-from ..roles.running import Servers, SplitRoles, server_makers
+from ..roles.split_roles import Servers, SplitRoles, server_makers
 from ..roles.trainer import Trainer, TurnResult, WorkerSetup, joined
 from .strategy import Deployment, IsStopping, Summary
 

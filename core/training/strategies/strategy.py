@@ -9,7 +9,7 @@ from ...partition.split import Split
 from ..hosts.host import Host
 from ..job import Batches, Job, Step
 from ..result import Details
-from ..roles.running import Roles
+from ..roles.split_roles import Roles
 
 _Split = TypeVar("_Split", bound=Split, covariant=True)
 # Whether the job has been asked to end as soon as a checkpoint can be written.

@@ -16,7 +16,7 @@ from ....partition.federated.federated_split import FederatedSplit
 from ....tables.table import hash_tables_of
 from ...hosts.host import Call, Handle, LostError, ask_all
 from ...job import Batches, Job, StartingState, Step, Workload, describe_split
-from ...roles.running import effort_details
+from ...roles.split_roles import stats_details
 from ...roles.trainer import TurnResult
 from ..strategy import Deployment, IsStopping, Summary
 from .federated_client import AveragingServer, FederatedClient
@@ -143,7 +143,7 @@ class FederatedAveraging:
         return self._cursors
 
     def summary(self) -> Summary:
-        details = effort_details("federated", list(self.roles.ask(FederatedClient.effort).values()))
+        details = stats_details("federated", list(self.roles.ask(FederatedClient.stats).values()))
         lost, client = self._host.lost, self.roles.client()
         dropped = sorted(map(self._job.trainers.index, lost))
         details.update({"rounds": self._rounds, "dropped": dropped, "client": client})

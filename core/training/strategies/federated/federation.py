@@ -22,7 +22,7 @@ from ....tables.table import Tensors
 from ...hosts.host import Answer, Arguments, Call, Handle, Host, Hosted, LostError, results
 from ...job import Batches, StartingState, Step, Workload
 from ...roles.role_state import RolePrograms
-from ...roles.running import Servers, server_makers
+from ...roles.split_roles import Servers, server_makers
 from ...roles.trainer import WorkerSetup
 from ..strategy import Deployment
 from .federated_client import AveragingServer, FederatedClient

@@ -29,7 +29,7 @@ from ...result import Details
 from ...roles.client import ServerClient, Traffic
 from ...roles.pushes import Push
 from ...roles.role_state import RolePrograms
-from ...roles.running import Servers, SplitRoles, server_makers
+from ...roles.split_roles import Servers, SplitRoles, server_makers
 from ...roles.trainer import Trainer, WorkerSetup
 from ..strategy import IsStopping, Summary
 from .averaging import Participation, drawn, round_end

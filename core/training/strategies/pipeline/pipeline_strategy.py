@@ -24,9 +24,9 @@ from ...result import Details
 from ...roles.evaluator import ScoreFetcher
 from ...roles.pushes import added
 from ...roles.role_state import RolePrograms
-from ...roles.running import Servers, SplitRoles, server_makers
 from ...roles.screening import Screen
 from ...roles.server import Server
+from ...roles.split_roles import Servers, SplitRoles, server_makers
 from ...roles.trainer import WorkerSetup
 from ..strategy import Deployment, IsStopping, Summary
 from .micro_batches import Reply, ShareReport
@@ -100,9 +100,7 @@ class PipelineStrategy:
         return ask_all(self._host, self._parts[0], PartWorker.cursor)
 
     def summary(self) -> Summary:
-        steps = sum(
-            effort.steps for effort in ask_all(self._host, self._parts[0], PartWorker.effort)
-        )
+        steps = sum(stats.steps for stats in ask_all(self._host, self._parts[0], PartWorker.stats))
         sent = sum(ask_all(self._host, self._workers, PartWorker.sent_bytes))
         details = self.roles.details()
         del details["cache_hit_rate"]

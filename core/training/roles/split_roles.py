@@ -24,7 +24,7 @@ from ..result import Details
 from .pushes import summed_norms
 from .role_state import RolePrograms, server_state
 from .server import Server
-from .trainer import Effort, Worker
+from .trainer import Worker, WorkerStats
 
 # Whole tensors move in blocks, so that no role holds more than its shard and one of these.
 _BLOCK_ELEMENTS = 2**22
@@ -177,8 +177,8 @@ class SplitRoles:
         return None
 
     def details(self) -> Details:
-        return effort_details(
-            self._split.plan.mode, ask_all(self._host, self._workers, Worker.effort)
+        return stats_details(
+            self._split.plan.mode, ask_all(self._host, self._workers, Worker.stats)
         )
 
     def _copies(self) -> dict[str, list[Array]]:
@@ -189,15 +189,15 @@ class SplitRoles:
         return copies
 
 
-def effort_details(mode: str, efforts: Sequence[Effort]) -> Details:
+def stats_details(mode: str, workers: Sequence[WorkerStats]) -> Details:
     """The traffic is the mean for one trainer and step."""
-    steps = max(sum(effort.steps for effort in efforts), 1)
+    steps = max(sum(stats.steps for stats in workers), 1)
     return {
         "mode": mode,
-        "trainer_peak_bytes": max(effort.peak_bytes for effort in efforts),
+        "trainer_peak_bytes": max(stats.peak_bytes for stats in workers),
         "traffic": {
-            "pull_bytes": round(sum(effort.traffic.pulled for effort in efforts) / steps),
-            "push_bytes": round(sum(effort.traffic.pushed for effort in efforts) / steps),
+            "pull_bytes": round(sum(stats.traffic.pulled for stats in workers) / steps),
+            "push_bytes": round(sum(stats.traffic.pushed for stats in workers) / steps),
         },
         "cache_hit_rate": None,
     }
