@@ -225,10 +225,12 @@ class RayHost:
         return self._wait(calls, _START_SECONDS, "it did not start")
 
     def _actor(self, name: str) -> Any:
-        # Ray puts an actor that reserves nothing on a random node, whatever its strategy.
+        # Ray puts an actor that reserves nothing on a random node, so it reserves at least a byte.
+        # But no more than it must: an autoscaler may not know how much memory its nodes have.
+        cpus = self._offer.cpus_for_each(self._demands)
         declare = self._ray.remote(
-            num_cpus=self._offer.cpus_for_each(self._demands),
-            memory=1,
+            num_cpus=cpus,
+            memory=None if cpus else 1,
             scheduling_strategy="SPREAD",
             concurrency_groups={"ping": 1},
         )
