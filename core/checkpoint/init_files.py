@@ -182,7 +182,7 @@ class _Reader:
     def _checked(self, places: TensorMatching, is_held: Callable[[str], bool]) -> Growth | None:
         self._init.notes += places.notes()
         if self._seed is None:
-            places.check(is_held)
+            places.check(is_held, self._tensors.is_one_partys)
             return None
         if left := places.left_over(is_held):
             self._init.notes.append(

@@ -64,6 +64,8 @@ class StoredTensors:
     saved_rows: Sequence[SavedRows] = ()
     # The parameters that never leave their trainers.
     private: Sequence[str] = ()
+    # Whether they are one party's, which may take its own out of the whole model's state.
+    is_one_partys: bool = False
     # In a federated client's own command: its number.
     client: int | None = None
 
@@ -286,10 +288,10 @@ class TensorMatching:
             if record.trained and name not in self.places and is_held(name)
         ]
 
-    def check(self, is_held: Callable[[str], bool]) -> None:
+    def check(self, is_held: Callable[[str], bool], takes_a_part: bool = False) -> None:
         """Refuses state that the program could take only in part, or in the wrong order."""
         remedy = "Give the program that it was trained with, or start from it with --init --grow."
-        if left := self.left_over(is_held):
+        if not takes_a_part and (left := self.left_over(is_held)):
             more = f" (and {len(left) - 1} more)" if len(left) > 1 else ""
             cause = f"{self.path} is another model's: this program lacks its {left[0]}{more}."
             raise InputError(cause, remedy)

@@ -226,6 +226,7 @@ def _served_tensors(
         stored={name: value for name, value in stored.items() if name not in tables},
         weights=weights,
         hash_tables=list(tables.values()),
+        is_one_partys=isinstance(split, PartySplit),
     )
 
 

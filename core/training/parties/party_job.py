@@ -37,7 +37,8 @@ class _PartyJob(Job):
 
 def describe_party(split: PartySplit, device: str) -> Job:
     job = describe_split(split, device)
-    return replace(job, main=split.joined[0], has_loss=split.plan.part.has_loss)
+    tensors = replace(job.tensors, is_one_partys=True)
+    return replace(job, main=split.joined[0], tensors=tensors, has_loss=split.plan.part.has_loss)
 
 
 def train_party(split: PartySplit, options: TrainOptions, progress: Progress) -> TrainResult:

@@ -127,6 +127,13 @@ def test_only_the_labels_owner_learns_losses_and_scores(folder):
     assert (run.loss, run.eval) == (None, None)
 
 
+def test_each_party_takes_its_own_of_the_whole_models_weights(folder):
+    _, whole = trial(folder, steps=2)
+    results = train_apart(folder, init="../joint.npz", steps=0, save="own.npz")
+    assert [result.warnings for result in results] == [[], []]
+    assert equal(saved(folder), whole)
+
+
 def test_the_noise_follows_no_seed(folder):
     for file in ("first.npz", "second.npz"):
         train_apart(folder, steps=2, save=file)
