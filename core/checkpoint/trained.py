@@ -33,6 +33,8 @@ class Trained:
 
 def read_trained(paths: Sequence[Path], tensors: StoredTensors, client: int | None) -> Trained:
     """Every one of these tensors and hash tables, from what the `paths` hold together."""
+    if tensors.is_one_partys and not (tensors.stored or tensors.hash_tables):
+        return Trained({}, {}, None, None, [], [])  # it has only the label
     tables = list(map(_rows_alone, tensors.hash_tables))
     init = read_inits(paths, replace(tensors, hash_tables=tables), client=client)
     if client not in (None, init.client):

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
@@ -135,7 +135,8 @@ def export(
         restore_fp32(main)
         sent = split.activations(main) if isinstance(split, PartySplit) else {}
         results = {value: Result(name) for name, value in sent.items()}
-        results = _named(main, names) if names else results or _predicted(main, source)
+        with split.as_learned(main) if isinstance(split, PartySplit) else nullcontext():
+            results = _named(main, names) if names else results or _predicted(main, source)
         model = forward_pass(main, list(results))
         make_servable(model)
         described = _name_outputs(model, list(results.values()))

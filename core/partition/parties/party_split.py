@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 
 from msgspec import Struct, structs
@@ -118,11 +119,24 @@ class PartySplit(CutSplit):
     @cached_property
     def joined(self) -> tuple[Program, list[Copier]]:
         """For finding scores and labels: a copy in which what is received counts as learned."""
-        copier, received = Copier(), self.plan.cut.received_by(self.plan.party.name)
-        main = copier.program(self.mains()[0])
-        for feed in (feed for feed in main.feeds() if feed.name in received):
+        main = (copier := Copier()).program(self.mains()[0])
+        for feed in self._received(main):
             feed.cell.persistable = True
         return main, [copier]
+
+    @contextmanager
+    def as_learned(self, main: Program) -> Iterator[None]:
+        """Meanwhile it counts so in that copy. The label's owner may have no weights of its own."""
+        received = self._received(main)
+        for feed in received:
+            feed.cell.persistable = True
+        yield
+        for feed in received:
+            feed.cell.persistable = False
+
+    def _received(self, main: Program) -> list[Value]:
+        names = self.plan.cut.received_by(self.plan.party.name)
+        return [feed for feed in main.feeds() if feed.name in names]
 
     def activations(self, main: Program) -> dict[str, Value]:
         """What the party sends forward, by the crossings' names, in a copy of its program."""

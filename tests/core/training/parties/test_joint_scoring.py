@@ -16,7 +16,7 @@ from support.parties import (
     train_apart,
     write_csv,
 )
-from support.splitting import load
+from support.splitting import load, programs
 
 COLUMNS = ads_columns(300) | {"id": np.array([f"customer {n}" for n in range(300)])}
 
@@ -68,3 +68,16 @@ def test_parts_of_different_steps_are_refused_and_a_part_alone_is(folder):
         assert isinstance(error, InputError) and "weights of step" in error.cause
     alone = run_here("predict", folder / "bank" / "served", {"data": folder / "train.csv"})
     assert isinstance(alone, InputError) and "needs --listen" in alone.cause
+
+
+def test_a_party_with_nothing_but_the_label_scores_anothers_sequences(tmp_path):
+    party = {"bank": "label", "shop": "ids"}
+    convert_apart(tmp_path, programs("sequences", "desc"), party)
+    ids = np.array([" ".join("123"[: 1 + row % 3]) for row in range(100)])
+    share_out(tmp_path, {"id": np.arange(100), "ids": ids, "label": np.arange(100) % 2}, party=party)
+    assert train_apart(tmp_path, checkpoint="run")[0].details["label_leak_auc"]
+    for name in party:
+        export_own(tmp_path, name, "run")
+    predict_apart(tmp_path, bank={"output": "scores.csv"})
+    scores = np.array([float(row["score"]) for row in rows_of(tmp_path / "bank" / "scores.csv")])
+    assert np.allclose(scores[3:], scores[:-3]) and len(set(scores[:3])) == 3
