@@ -73,14 +73,14 @@ def make_servable(program: Program) -> None:
 
 
 def name_fetches(program: Program, names: Sequence[str]) -> None:
-    """A name that another tensor has already gets a number."""
+    """A name that another tensor has already gets a number. A feed is never renamed."""
     builder = Builder(program, scope="")
     fetches = [op for op in program.body.ops if op.kind == "fetch"]
     for op, name in zip(fetches, names, strict=True):
         cell = op.inputs["x"][0].cell
         if not conventions(program).declares_variables:
             op.attrs["name"] = builder.cell(name).name
-        elif cell.name != name:
+        elif cell.name != name and cell not in {feed.cell for feed in program.feeds()}:
             renamed = builder.cell(name)
             for value in program.values():
                 if value.cell is cell:

@@ -74,7 +74,9 @@ def test_a_party_with_nothing_but_the_label_scores_anothers_sequences(tmp_path):
     party = {"bank": "label", "shop": "ids"}
     convert_apart(tmp_path, programs("sequences", "desc"), party)
     ids = np.array([" ".join("123"[: 1 + row % 3]) for row in range(100)])
-    share_out(tmp_path, {"id": np.arange(100), "ids": ids, "label": np.arange(100) % 2}, party=party)
+    share_out(
+        tmp_path, {"id": np.arange(100), "ids": ids, "label": np.arange(100) % 2}, party=party
+    )
     assert train_apart(tmp_path, checkpoint="run")[0].details["label_leak_auc"]
     for name in party:
         export_own(tmp_path, name, "run")
