@@ -125,7 +125,7 @@ def _sharded_checkpoint(
     """Places the parameters as the writer did, which its digest `layout` confirms."""
     servers = _headers(folder / f"{server_role(n)}.npz" for n in count())
     trainers = _headers(folder / f"{TRAINER}-{n}.npz" for n in count())
-    placed = _placed_again(parameters, [held for _, held in servers]) if servers[1:] else []
+    placed = _placed_again(parameters, [held for _, held in servers]) if len(servers) > 1 else []
     is_known = layout in (
         _layout(len(servers), len(trainers), geo, placed) for geo in (True, False)
     )

@@ -1,1 +1,1 @@
-"""One driver and one table interface, over the back ends local/, ray/ and fleet/."""
+"""Runs a job: one driver steps a strategy, whose roles live on a host."""

@@ -113,7 +113,8 @@ class Workload:
     folder: Path = field(default_factory=Path.cwd)
 
     def batches(self, rank: int = 0, trainers: int = 1) -> Reading:
-        return self.data.batches(rank, trainers, 0, self.last and max(self.last - self.first, 0))
+        steps = None if self.last is None else max(self.last - self.first, 0)
+        return self.data.batches(rank, trainers, 0, steps)
 
 
 class StartingState(NamedTuple):

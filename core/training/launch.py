@@ -85,29 +85,29 @@ def _in_one_process(folder: Path, options: TrainOptions, progress: Progress) -> 
     unused = [StandaloneTrainer(model, options.device)]
     job = describe_unsplit(unused[0])
 
-    def running(workload: Workload, state: StartingState) -> nullcontext[Strategy]:
+    def start_roles(workload: Workload, state: StartingState) -> nullcontext[Strategy]:
         # A session runs its startup program once, so a later start needs another trainer.
         trainer = unused.pop() if unused else StandaloneTrainer(model, options.device)
         return nullcontext(OneProcessStrategy(trainer, workload, state))
 
-    return Driver(job, running, options, progress)
+    return Driver(job, start_roles, options, progress)
 
 
 def _on_host(split: Split, host: Host, options: TrainOptions, progress: Progress) -> Driver:
     job, start = _strategy_for(split, host, options)
 
     @contextmanager
-    def running(workload: Workload, state: StartingState) -> Iterator[Strategy]:
+    def start_roles(workload: Workload, state: StartingState) -> Iterator[Strategy]:
         try:
             yield start(workload, state)
         finally:
             host.stop()
 
-    return Driver(job, running, options, progress)
+    return Driver(job, start_roles, options, progress)
 
 
 def _strategy_for(split: Split, host: Host, options: TrainOptions) -> tuple[Job, _Start]:
-    """The one place that knows every mode."""
+    """For a split whose roles one host starts: its job, and what makes its strategy."""
     if isinstance(split, CutSplit):
         job = describe_pipeline(split, options.device, options.id_column)
         noise = options.label_privacy or 0.0
@@ -115,9 +115,8 @@ def _strategy_for(split: Split, host: Host, options: TrainOptions) -> tuple[Job,
     if isinstance(split, FederatedSplit):
         job = describe_federation(split, options.device)
         size = options.clients.clients_per_round or split.plan.federation.clients_per_round
-        drawn = Participation(options.seed, size, options.clients.client).checked(
-            split.plan.trainers
-        )
+        asked = Participation(options.seed, size, options.clients.client)
+        drawn = asked.checked(split.plan.trainers)
         return job, partial(FederatedAveraging, Deployment(job, split, host), participation=drawn)
     job = describe_split(split, options.device)
     kind = CacheStrategy if split.plan.cache else _BY_MODE[split.plan.mode]

@@ -53,7 +53,7 @@ class TableCounts(TypedDict):
 
 
 class Details(TypedDict, total=False):
-    """The keys that only some back ends report."""
+    """The keys that only some strategies report."""
 
     runtime: str
     mode: str

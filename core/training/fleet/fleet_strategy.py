@@ -49,14 +49,14 @@ def train_on_fleet(split: FleetSplit, options: TrainOptions, progress: Progress)
     )
 
     @contextmanager
-    def running(workload: Workload, start: StartingState) -> Iterator[Strategy]:
+    def start_roles(workload: Workload, start: StartingState) -> Iterator[Strategy]:
         with closing(Group()) as group:
             yield FleetStrategy(job, split, settings, role, group, workload, start.given)
             # The trainers leave by themselves, and the first stops the servers.
             while not (group.ended.issuperset(job.trainers) or stop_request.is_made):
                 group.poll()
 
-    return Driver(job, running, options, progress).run()
+    return Driver(job, start_roles, options, progress).run()
 
 
 def _describe(split: FleetSplit, role: NamedRole | None) -> Job:

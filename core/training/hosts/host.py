@@ -40,7 +40,10 @@ class Handle(Protocol[_Hosted]):
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
     ) -> Call[Answer]:
-        """Does not wait. A role takes one caller's calls in order, and one call at a time."""
+        """Does not wait. A role takes one call at a time, and one caller's in order.
+
+        Only a method marked `each_step` may overtake calls whose answers were not taken.
+        """
 
 
 class Host(Protocol):

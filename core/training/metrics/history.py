@@ -73,8 +73,8 @@ class History:
         bad = sorted(set(self._bad_feeds))
         for number, feed in bad[:_STEPS_SHOWN]:
             yield f"step {number:,} was skipped: its batch holds NaN or infinity in {feed}"
-        if more := len(bad[_STEPS_SHOWN:]):
-            yield f"{more:,} more batches were skipped for that reason"
+        if len(bad) > _STEPS_SHOWN:
+            yield f"{len(bad) - _STEPS_SHOWN:,} more batches were skipped for that reason"
         updates = self.reached - self.first if self._lockstep else sum(self.counts())
         if updates and len(self.skipped) == updates > len(self._bad_feeds):
             yield "every step overflowed and was skipped; try a lower --init-loss-scaling"

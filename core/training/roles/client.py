@@ -57,8 +57,10 @@ class ServerClient:
         self._last_routes: dict[str, tuple[Array, list[Route]]] = {}
 
     def pull(self, ids: Mapping[str, Array], task: int = 0) -> Tensors:
-        scale = self._plan.loss_scale
-        return self.fetch({**self._plan.tasks[task].pulls, **({scale: FP32} if scale else {})}, ids)
+        dtypes = dict(self._plan.tasks[task].pulls)
+        if scale := self._plan.loss_scale:
+            dtypes[scale] = FP32
+        return self.fetch(dtypes, ids)
 
     def push(self, push: Push) -> None:
         self._enqueue(push)
@@ -79,10 +81,9 @@ class ServerClient:
         for request in self._outbox:
             request.trains = trains
         for name, dtype in dtypes.items():
+            wire = self._wires.get(name, dtype) if trains else dtype
             for server in homes[name]:
-                self._outbox[server].dtypes[name] = (
-                    self._wires.get(name, dtype) if trains else dtype
-                )
+                self._outbox[server].dtypes[name] = wire
             for route in routes.get(name, ()):
                 self._outbox[route.server].rows[name] = route.rows
         answers, pulled = self._exchange(), {}
@@ -111,9 +112,10 @@ class ServerClient:
                 if name in push.tallies:
                     parts[server].tallies[name] = push.tallies[name].take(places, axis=0)
         for name, gradient in push.gradients.items():
-            shards = () if name in push.ids else self._shards[name]
-            for shard in shards:
-                is_whole = len(shards) == 1
+            if name in push.ids:
+                continue
+            is_whole = len(self._shards[name]) == 1
+            for shard in self._shards[name]:
                 parts[shard.server].gradients[name] = gradient if is_whole else gradient[shard.rows]
         for request, part in zip(self._outbox, parts, strict=True):
             request.push = part

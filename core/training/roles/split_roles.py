@@ -80,9 +80,8 @@ class Servers:
                 shard = self._sharded[name].shard_on(number) if name in self._sharded else None
                 rows = np.atleast_1d(start.given[name])[shard.rows if shard else slice(None)]
                 for first, stop in _blocks(rows.shape):
-                    ask_all(
-                        self._host, [server], Server.write, name, first, np.array(rows[first:stop])
-                    )
+                    block = np.array(rows[first:stop])
+                    ask_all(self._host, [server], Server.write, name, first, block)
         if start.checkpoint:
             ask_all(self._host, self.handles, Server.restore, start.checkpoint)
         return {name: array for name, array in start.given.items() if name not in self._sharded}
@@ -169,17 +168,15 @@ class SplitRoles:
         if name is None:
             return None
         is_on_workers = self._split.plan.merges
-        return float(
-            (self._copies()[name][0] if is_on_workers else self.servers.read(0, name)).item()
-        )
+        scale = self._copies()[name][0] if is_on_workers else self.servers.read(0, name)
+        return float(scale.item())
 
     def client(self) -> None:
         return None
 
     def details(self) -> Details:
-        return stats_details(
-            self._split.plan.mode, ask_all(self._host, self._workers, Worker.stats)
-        )
+        workers = ask_all(self._host, self._workers, Worker.stats)
+        return stats_details(self._split.plan.mode, workers)
 
     def _copies(self) -> dict[str, list[Array]]:
         copies = defaultdict(list)

@@ -135,7 +135,7 @@ class Worker:
 
 
 class Trainer(Worker):
-    """It knows no mode: that lies in its `client`, and in who tells it when to step."""
+    """Its mode lies in its `client`, and in whether it is told to `compute` a step or to `run`."""
 
     def __init__(
         self,
@@ -168,7 +168,8 @@ class Trainer(Worker):
 
     def run(self, until: int | None, seconds: float) -> TurnResult[Step]:
         """Steps without waiting for other trainers."""
-        done, end, merge_every = [], time.monotonic() + seconds, self._plan.k_steps
+        done, end = [], time.monotonic() + seconds
+        merge_every = self._plan.k_steps
         while self._step != until:
             tasks = [self.compute(task, takes_batch=task == 0) for task in range(len(self._mains))]
             if self._batch is None:
@@ -201,11 +202,7 @@ class Trainer(Worker):
         return TurnResult(done, has_more=False)
 
     def _train(self, task: int, batch: Batch) -> Step:
-        main, session, scale_name = (
-            self._runnables[task],
-            self._state.session,
-            self._plan.loss_scale,
-        )
+        main, session = self._runnables[task], self._state.session
         needs = self._needs(task, batch)
         pulled = self._client.pull(needs.ids, task)
         session.update(main.tensors(pulled.items()))
@@ -222,6 +219,7 @@ class Trainer(Worker):
         }
         ids = {n: own for n, own in needs.ids.items() if n in gradients or n in needs.tallies}
         push = Push(needs.used(gradients), needs.used(ids), task, tallies=needs.used(needs.tallies))
+        scale_name = self._plan.loss_scale
         scale = pulled[scale_name].item() if scale_name else None
         if scale is not None:
             push = push._replace(scale=scale, overflow=found[len(outputs) - 1].item())

@@ -92,11 +92,8 @@ class OneProcessStrategy:
         self.roles = OneProcessRoles(trainer, workload, start)
         trainer.watch(workload.score_names)
         self._trainer, self._screen = trainer, Screen(trainer.given_model.main)
-        self._seeds, self._reached, self._batches = (
-            workload.seeds,
-            workload.first,
-            workload.batches(),
-        )
+        self._seeds, self._reached = workload.seeds, workload.first
+        self._batches = workload.batches()
 
     def run(self, until: int | None, is_stopping: IsStopping) -> Iterator[list[Step]]:
         for batch in islice(self._batches, None if until is None else until - self._reached):

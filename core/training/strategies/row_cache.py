@@ -141,13 +141,10 @@ class RowCache:
         self._batch_number, self._window = batch_number, window
 
     def pull(self, ids: Mapping[str, Array], task: int = 0) -> Tensors:
-        pulls, cached, scale = (
-            self._plan.tasks[task].pulls,
-            self._limits.tables,
-            self._plan.loss_scale,
-        )
+        pulls, cached = self._plan.tasks[task].pulls, self._limits.tables
         dtypes = {name: dtype for name, dtype in pulls.items() if name not in cached}
-        dtypes |= {scale: FP32} if scale else {}
+        if scale := self._plan.loss_scale:
+            dtypes[scale] = FP32
         uncached_ids = {name: own for name, own in ids.items() if name not in cached}
         fetched = self._client.fetch(self._numbers | dtypes, uncached_ids)
         self._local.load(fetched)
@@ -271,7 +268,8 @@ class RowCache:
                 )
                 self._leaving.append(call)
                 self._traffic.pushed += bytes_of([rows, *tensors.values()])
-                self._traffic.pushed += 0 if tally is None else tally.nbytes
+                if tally is not None:
+                    self._traffic.pushed += tally.nbytes
 
     def _empty(self, first_batch: int) -> None:
         """`first_batch` is the number of the first that the new rows will serve."""

@@ -43,7 +43,8 @@ class _Seen:
         finite = np.real(array[np.isfinite(array)])
         self.elements, self.finite = self.elements + array.size, self.finite + finite.size
         if not finite.size:
-            self.empty_files += [file] * bool(array.size)
+            if array.size:
+                self.empty_files.append(file)
             return
         self.least = min(self.least, float(finite.min()))
         self.most = max(self.most, float(finite.max()))
@@ -101,7 +102,7 @@ class Evidence:
         for seen in compared:
             subject = f"the original's output {seen.output.name}"
             if files := seen.empty_files:
-                more = f" and {len(files) - 1} more" if files[1:] else ""
+                more = f" and {len(files) - 1} more" if len(files) > 1 else ""
                 yield f"{subject} is all NaN or infinite on {files[0]}{more}"
             if weakness := seen.weakness(self._files):
                 yield f"on these inputs {subject} {weakness}, so a pass says little"

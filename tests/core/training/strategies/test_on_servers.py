@@ -10,6 +10,7 @@ from ampify.core.options.train import TrainOptions
 from ampify.core.progress import Progress
 from ampify.core.training.launch import launch
 
+from support.built_programs import save_training
 from support.command import ampify
 from support.paths import SAMPLES, training_file
 from support.splitting import DATA, INIT, distance, equal, load, programs, split, train_here
@@ -145,10 +146,22 @@ def test_a_table_declared_for_paddles_own_servers_trains(tmp_path):
     assert core.verify(programs("distributed", "desc")[0], tmp_path / "split").error < 1e-4
 
 
-def test_a_batch_that_an_op_refuses_is_bad_input(tmp_path):
+def test_a_label_out_of_range_is_named_with_its_row(tmp_path):
     split("cnn_train", "desc", tmp_path / "split")
     data = load(SAMPLES / "cnn_train" / "data.npz")
     np.savez(tmp_path / "data.npz", **data | {"label": data["label"] + 100})
+    with pytest.raises(core.InputError, match="row 1: label has 103"):
+        train_here(tmp_path / "split", data=str(tmp_path / "data.npz"))
+
+
+def test_a_batch_that_an_op_refuses_is_bad_input(tmp_path):
+    def in_threes(paddle):
+        x = paddle.static.data("x", [-1, 1]) * paddle.static.create_parameter([1], "float32", "w")
+        paddle.optimizer.SGD(0.1).minimize(x.reshape([-1, 3]).mean())
+
+    save_training(in_threes, tmp_path / "saved")
+    core.convert(tmp_path / "saved", tmp_path / "split", servers=1, trainers=1, level="O0")
+    np.savez(tmp_path / "data.npz", x=np.ones((32, 1), np.float32))
     with pytest.raises(core.InputError, match="trainer 0 cannot run on this data"):
         train_here(tmp_path / "split", data=str(tmp_path / "data.npz"))
 
