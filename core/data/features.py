@@ -1,5 +1,6 @@
 """Finds the feeds that `--feature` names, and fits each one's transform to its tables."""
 
+import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -100,13 +101,21 @@ def _fitted(transform: Transform, usage: _Usage) -> Transform:
         raise InputError(cause, "Give them the same padding_idx.")
     padding = min(usage.paddings, default=None)
     if isinstance(transform, Hash):
-        return Hash(transform.salt or name, _hashed_rows(transform, usage), padding)
+        if transform.keep and not _is_short_list(usage.feed):
+            cause = f"keep={transform.keep} is for a feed of several ids, and of a fixed number."
+            raise InputError(cause, f"Leave it out for {name}, which is not one.")
+        return Hash(transform.salt or name, _hashed_rows(transform, usage), padding, transform.keep)
     count = len(transform.boundaries) + 1
     needed = count + (padding is not None and padding < count)
     if rows and rows < needed:
         cause = f"the buckets of {name} need {needed:,} rows, and its table has {rows:,}."
         raise InputError(cause, "Give fewer boundaries, or build a taller table.")
     return structs.replace(transform, padding=padding)
+
+
+def _is_short_list(feed: Value) -> bool:
+    sizes = (feed.shape or ())[1:]
+    return not feed.lod_level and -1 not in sizes and math.prod(sizes) > 1
 
 
 def _hashed_rows(transform: Hash, usage: _Usage) -> int | None:

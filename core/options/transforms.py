@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from itertools import pairwise
 from os.path import lexists
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, cast
 
 import numpy as np
 from msgspec import Meta, Struct
@@ -21,8 +21,8 @@ LOWEST_BOUNDARY = -3e38
 
 _Id = Annotated[int, Meta(ge=0)]
 _HEADER = "# The transforms of --feature, as `ampify convert` fitted them to the tables.\n"
-_FORMS = "hash, hash:salt=NAME,rows=N, log1p or bucket:boundaries=1/10/100"
-_SETTINGS = {"hash": ("salt", "rows"), "log1p": (), "bucket": ("boundaries",)}
+_FORMS = "hash, hash:salt=NAME,rows=N,keep=first, log1p or bucket:boundaries=1/10/100"
+_SETTINGS = {"hash": ("salt", "rows", "keep"), "log1p": (), "bucket": ("boundaries",)}
 
 
 class Hash(Struct, frozen=True, omit_defaults=True, tag="hash", tag_field="transform"):
@@ -33,10 +33,13 @@ class Hash(Struct, frozen=True, omit_defaults=True, tag="hash", tag_field="trans
     rows: Annotated[int, Meta(ge=2)] | None = None
     # The id that no text gets.
     padding: _Id | None = None
+    # Which words stay, of a list that is too long for its feed. With None, that is a bad line.
+    keep: Literal["first", "last"] | None = None
 
     def __str__(self) -> str:
+        kept = f", keeping a list's {self.keep} words" if self.keep else ""
         into = f"{self.rows:,} rows" if self.rows else "64-bit keys"
-        return f"hash with the salt {self.salt} into {into}{_avoiding(self.padding)}"
+        return f"hash with the salt {self.salt} into {into}{_avoiding(self.padding)}{kept}"
 
 
 class Log1p(Struct, frozen=True, tag="log1p", tag_field="transform"):
@@ -88,7 +91,10 @@ def parse_feature(entry: str) -> tuple[tuple[str, ...], Transform]:
         rows = settings.get("rows")
         if rows and not (rows.isdecimal() and len(rows) < 19 and int(rows) > 1):
             raise bad("needs a whole number above 1 for its rows")
-        return feeds, Hash(settings.get("salt", ""), int(rows) if rows else None)
+        if settings.get("keep") not in (None, "first", "last"):
+            raise bad("can keep only the first or the last")
+        keep = cast(Literal["first", "last"] | None, settings.get("keep"))
+        return feeds, Hash(settings.get("salt", ""), int(rows) if rows else None, keep=keep)
     try:
         boundaries = tuple(map(float, settings.get("boundaries", "").split("/")))
     except ValueError:

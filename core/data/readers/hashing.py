@@ -54,7 +54,7 @@ def hashed_part(
     """The ids of one slot or column, and how many each row has. Row `n` has `counts[n]` values.
 
     A row with just the `width` values that are wanted has a word in each. The values of any other
-    are lists. With a `width`, a list that is too short is filled up.
+    are lists. With a `width`, every row gets that many ids.
     """
     assert field.hashing
     encoded = given.dictionary_encode(null_encoding="encode")
@@ -73,11 +73,24 @@ def hashed_part(
     sizes = np.where(is_whole, 1, lengths.take(places))
     values = np.concatenate([ids, _ids(field, words)]).take(spans(starts, sizes))
     counts = run_sums(sizes, counts)
-    if width:
-        lacking = np.maximum(width - counts, 0)
-        values = np.insert(values, np.repeat(offsets_of(counts)[1:], lacking), int(field.default))
-        counts = counts + lacking
-    return values, counts
+    return _fitted(field, values, counts, width, faults) if width else (values, counts)
+
+
+def _fitted(
+    field: Field, values: Array, counts: Array, width: int, faults: Faults
+) -> tuple[Array, Array]:
+    """Each row's list, cut or padded to `width` ids."""
+    assert field.hashing
+    if not field.hashing.keep:
+        long = np.flatnonzero(counts > width)
+        advice = f"; to cut lists short, convert with --feature {field.name}=hash:keep=first"
+        wanted = f"and takes {width}{advice if field.width > 1 else ''}"
+        faults.add(long, lambda n: f"{field.name} has {counts[long[n]]} values, {wanted}")
+    sizes, offsets = np.minimum(counts, width), offsets_of(counts)
+    starts = offsets[1:] - sizes if field.hashing.keep == "last" else offsets[:-1]
+    rows = np.full((len(counts), width), int(field.default), values.dtype)
+    rows[np.arange(width) < sizes[:, None]] = values.take(spans(starts, sizes))
+    return rows.ravel(), np.full(len(counts), width)
 
 
 def _ids(field: Field, texts: pa.Array) -> Array:

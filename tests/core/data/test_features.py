@@ -102,6 +102,13 @@ def test_lists_are_split_and_what_is_missing_is_padding(format, tmp_path):
     assert read(path, PADDED) == read(path, THREE) == padded
 
 
+@pytest.mark.parametrize(("keep", "words"), [("first", "abc"), ("last", "bcd")])
+def test_a_long_list_keeps_the_words_that_are_asked_for(keep, words, tmp_path):
+    schema = schema_of(THREE, transform=Hash("tags", 1000, 0, keep))
+    batch = first_batch(saved(tmp_path, "csv", ["a|b|c|d", "e"]), schema)
+    assert batch["tags"].tolist() == ids_of(words, ["e", "", ""])
+
+
 def test_parquet_has_lists_nulls_flags_and_keys_of_64_bits(tmp_path):
     def column(cells, *shape):
         return read(saved(tmp_path, "parquet", cells), *shape)
