@@ -46,7 +46,7 @@ from ..partition.split_folder import read_split
 from ..partition.unsplitting import joined_main
 from ..passes.pruning import forward_pass
 from ..passes.served_tables import guard_lookups, look_up_keys
-from ..passes.serving import make_servable, name_fetches, restore_fp32
+from ..passes.serving import make_servable, name_fetches, restore_fp32, state_defaults
 from ..report.units import counted
 from ..serving.manifest import (
     MANIFEST_NAME,
@@ -144,6 +144,7 @@ def export(
         stored, plan = model.persistables(), split.plan if split else None
         tensors = _served_tensors(source, split, stored)
         manifest = manifest_of(main, model, described, paddings, tensors.signature.transforms)
+        manifest = structs.replace(manifest, paddlerec=read_record(source))
         mark_hashed(model, manifest)
         trained = read_trained(paths, tensors, client)
         if isinstance(plan, PartyPlan) and not (sent and names):
@@ -155,6 +156,7 @@ def export(
             label, sorted_keys = look_up_keys(model, name, keys)
             weights[label] = Streamed.of(sorted_keys)
         guard_lookups(model, trained.tables)
+        state_defaults(model)
         if faults := type_faults(model):
             cause = (
                 f"the exported model would be ill-typed: {faults[0].describe(model.numbered())}."

@@ -26,7 +26,8 @@ from ..options import StrPath
 from ..options.connection import ConnectionOptions
 from ..options.declaration import flag_name
 from ..options.predict import PredictOptions
-from ..options.train import TrainOptions
+from ..options.train import ReadingOptions, TrainOptions
+from ..paddlerec.defaults import scoring_defaults
 from ..progress import Progress
 from ..report.units import counted
 from ..serving.manifest import PartyPart
@@ -104,8 +105,10 @@ def score(served: Path, options: PredictOptions, progress: Progress) -> PredictR
         cause = f"{flag_name(given[0])} is for one party's part of a model, and {served} is none."
         raise InputError(cause, "Leave it out, or give the export of a party-NAME folder.")
     output, schema = _needed_output(options), model.schema(options.keep)
-    fixed_size = _fixed_batch_size(schema, options.batch_size)
-    data = _open_data(schema, fixed_size, options)
+    job = model.manifest.paddlerec
+    reading, job_size = scoring_defaults(job, options.reading, schema.transforms)
+    fixed_size = _fixed_batch_size(schema, options.batch_size, job_size)
+    data = _open_data(schema, fixed_size, options, reading)
     rows, kept_types = (data.rows, data.kept_types) if isinstance(data, Files) else (None, None)
     runtime, runner = model.load(options.threads)
     batches, results = data.batches(), model.manifest.results
@@ -131,7 +134,7 @@ def score(served: Path, options: PredictOptions, progress: Progress) -> PredictR
         bad_lines=bad_lines,
         runtime=runtime.describe(),
         emulated=model.is_emulated,
-        notes=[f"the scores of {r.name} are logits" for r in results if r.is_logit],
+        notes=[*data.notes, *(f"the scores of {r.name} are logits" for r in results if r.is_logit)],
         warnings=[*data.warnings, *_warnings(model, scores, bad_lines)],
     )
 
@@ -193,19 +196,20 @@ def _needed_output(options: PredictOptions) -> Path:
     return options.output
 
 
-def _fixed_batch_size(schema: Schema, given: int | None) -> int | None:
-    """The only one that the model takes, if it has such a one."""
+def _fixed_batch_size(schema: Schema, given: int | None, of_job: int | None = None) -> int | None:
+    """The only one that the model takes, if it has such a one. A job's code may fix one."""
     shapes = [feed.shape for feed in schema.feeds if feed.shape and not feed.lod_level]
-    if any(shape[0] < 0 for shape in shapes):
-        return None
-    fixed = max((shape[0] for shape in shapes), default=None)
+    sizes = [shape[0] for shape in shapes]
+    fixed = of_job or (max(sizes) if sizes and min(sizes) > 0 else None)
     if fixed and given not in (None, fixed):
         cause = f"the model takes batches of {fixed}, not {given}."
         raise InputError(cause, "Leave --batch-size out.")
     return fixed
 
 
-def _open_data(schema: Schema, fixed_size: int | None, options: PredictOptions) -> BatchSource:
+def _open_data(
+    schema: Schema, fixed_size: int | None, options: PredictOptions, reading: ReadingOptions
+) -> BatchSource:
     if any(CLIENT in name for name in options.data):
         raise InputError(f"{CLIENT} is for training.", "Name the files, or give a glob.")
     # A model may see how far a batch is padded, so those batches are as in `train --eval-data`.
@@ -222,7 +226,7 @@ def _open_data(schema: Schema, fixed_size: int | None, options: PredictOptions) 
             for feed in schema.feeds
         ]
         schema = replace(schema, feeds=feeds)
-    return open_source(options.data, schema, size, options.reading)
+    return open_source(options.data, schema, size, reading)
 
 
 def _outputs(runner: Runner, feeds: Feeds, samples: int, size: int) -> list[Array]:

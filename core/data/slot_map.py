@@ -133,7 +133,6 @@ class SlotMap:
         found = {}
         for name in self.schema.kept:
             aliases = [slot for slot, feed in self.pairs if feed == name]
-            aliases += [feed for slot, feed in self.pairs if feed and slot == name]
             aliases += [slot for slot in seen if slot.lower() == name.lower()]
             fitting = [name] if name in seen else list(set(seen).intersection(aliases))
             if len(fitting) != 1:
@@ -141,6 +140,11 @@ class SlotMap:
                 raise InputError(f"{origin} has no single {name} for --keep.", remedy)
             found[name] = fitting[0]
         return found
+
+    def kept_places(self, origin: object) -> dict[str, int]:
+        """For the formats that do not name their slots: where in `order` each kept column is."""
+        slots = [slot for slot, _ in self.pairs]
+        return {name: slots.index(slot) for name, slot in self.kept_among(origin, slots).items()}
 
     def nothing_for(self, origin: object, feeds: Sequence[str], seen: Sequence[str]) -> InputError:
         """For data that has the slots `seen`, of which none fills those feeds."""

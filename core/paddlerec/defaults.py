@@ -1,15 +1,20 @@
-"""The options of `train` that a job's config gives, where no flag does."""
+"""The options of `train` and `predict` that a job's config gives, where no flag does."""
 
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from msgspec import structs
+
 from ..data.data_files import CLIENT
 from ..errors import InputError
+from ..options.train import ReadingOptions
+from ..options.transforms import Hash, Transforms, read_transforms
 from .config import JobConfig, JobRecord, read_job_config, read_record
-from .reading import JobReader
+from .reading import JobReader, in_whole_batches
 
 
 def with_job_defaults(folder: Path, flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -18,7 +23,7 @@ def with_job_defaults(folder: Path, flags: Mapping[str, Any]) -> dict[str, Any]:
     record = read_record(folder)
     if record is None:
         return dict(flags)
-    names_reader = bool(given & {"data_format", "slots"})
+    names_reader = bool(given & {"data_format", "slots"}) or _hashes(read_transforms(folder))
     if not os.path.lexists(record.config):
         if "data" in given and names_reader:
             return dict(flags)
@@ -37,10 +42,38 @@ def with_job_defaults(folder: Path, flags: Mapping[str, Any]) -> dict[str, Any]:
         defaults |= _reading(config, record, steps, is_own_data="data" not in given)
     if "file_reader" in defaults:
         _refuse_separate_data(flags)
+    elif record.reads_batch_size:
+        defaults["file_reader"] = in_whole_batches
     start = config.place("runner.model_init_path")
     if start and given.isdisjoint({"resume", "resume_from"}):
         defaults["init"] = start / "rec_static.pdparams"
     return {**flags, **{name: value for name, value in defaults.items() if name not in given}}
+
+
+def scoring_defaults(
+    record: JobRecord | None, options: ReadingOptions, transforms: Transforms
+) -> tuple[ReadingOptions, int | None]:
+    """For an export of a job: the reader that `train` takes, and the model's only batch size."""
+    names_reader = options.data_format or options.slots or _hashes(transforms)
+    if record is None or (names_reader and not os.path.lexists(record.config)):
+        return options, None
+    if not os.path.lexists(record.config):
+        raise InputError(
+            f"the model was trained with the reader of {record.config}, which is not there.",
+            "Give --data-format or --slots, and data with the feeds as that reader made them.",
+        )
+    config = read_job_config(Path(record.config))
+    size = config.count("runner.train_batch_size") if record.reads_batch_size else None
+    if not names_reader:
+        # The last, short batch must not be left out.
+        record = structs.replace(record, reads_batch_size=False)
+        options = replace(options, **_reading(config, record, steps=None, is_own_data=False))
+    return options, size
+
+
+def _hashes(transforms: Transforms) -> bool:
+    """Text that ampify is to hash is raw, and a job's reader expects it prepared."""
+    return any(isinstance(transform, Hash) for transform in transforms.values())
 
 
 def _is_given(value: object) -> bool:

@@ -22,7 +22,7 @@ from ..formats.arrays import values_of
 from ..formats.tensors import Array, numpy_dtype
 from ..formats.user_functions import UserFunction
 from ..ir.dtypes import FP32, LOW
-from ..ir.model import Value
+from ..ir.model import Cell, Value
 from ..options.train import ReadingOptions
 from .config import JobConfig, JobRecord
 
@@ -63,6 +63,14 @@ class JobReader:
             note = f"the data was read by the RecDataset of {self.file}"
         source.notes = [*source.notes, note]
         return source
+
+
+def in_whole_batches(
+    names: Sequence[str], schema: Schema, batch_size: int, options: ReadingOptions
+) -> BatchSource:
+    """ampify's own readers, for a model whose code has the batch size though its feeds do not."""
+    feeds = [replace(f, shape=(batch_size, *f.shape[1:])) if f.shape else f for f in schema.feeds]
+    return Files(names, replace(schema, feeds=feeds), batch_size, options)
 
 
 @dataclass(frozen=True)
@@ -136,7 +144,11 @@ class _Dataset:
 
     def _batch(self, samples: list[Any]) -> Batch:
         order, batch = self.reader.record.feeds, {}
-        for feed in (feed for feed in self.schema.feeds if feed.name in order):
+        # `predict` may keep a feed that its model lacks, such as the label.
+        kept = (
+            Value(Cell(name), None) for name in self.schema.kept if name not in self.schema.names
+        )
+        for feed in (feed for feed in (*self.schema.feeds, *kept) if feed.name in order):
             place = order.index(feed.name)
             if any(len(sample) <= place for sample in samples):
                 cause = f"a sample of {self} has no item for {feed.name}, feed {place + 1}."
@@ -158,7 +170,7 @@ def _iterated(dataset: Any) -> Iterator[Any]:
 def _shaped(rows: Array, feed: Value) -> Array:
     """Readers often give a dimension of 1 more or fewer than their model declares."""
     shape = (feed.shape or ())[1:]
-    fits = -1 not in shape and rows.size == len(rows) * np.prod(shape)
+    fits = feed.shape and -1 not in shape and rows.size == len(rows) * np.prod(shape)
     return rows.reshape(len(rows), *shape) if fits else rows
 
 
@@ -250,4 +262,5 @@ def _reads_the_same(path: Path, wanted: Batch, schema: Schema, slots: tuple[str,
     return all(
         name in got and np.array_equal(values_of(got[name]), rows.astype(dtypes[name]))
         for name, rows in wanted.items()
+        if name in dtypes
     )

@@ -33,9 +33,12 @@ def add_feature_ops(program: Program, transforms: Transforms) -> None:
 
 
 def _signed_log1p(builder: Builder, feed: Value) -> Value:
-    size = builder.call("log1p", x=builder.call("abs", x=feed))
-    out = feed.like(builder.cell(f"{feed.name}.log1p"))
-    return builder.call("multiply", out, x=size, y=builder.call("sign", x=feed))
+    """In ops that every runtime has. OpenVINO reads no log1p or sign from a ProgramDesc."""
+    above, below = (
+        builder.call("log", x=builder.scale(builder.call("relu", x=side), bias=1.0))
+        for side in (feed, builder.scale(feed, -1.0))
+    )
+    return builder.call("subtract", feed.like(builder.cell(f"{feed.name}.log1p")), x=above, y=below)
 
 
 def _bucketed(builder: Builder, feed: Value, bucket: Bucket) -> Value:

@@ -18,6 +18,22 @@ _OVERWRITING = frozenset(
     remainder rsqrt scatter silu sin sinh square tan thresholded_relu trunc where""".split()  # noqa: SIM905
 )
 
+# Of the ops that ampify adds to a model.
+_BINARY = (
+    "add",
+    "subtract",
+    "multiply",
+    "maximum",
+    "minimum",
+    "equal",
+    "greater_equal",
+    "less_than",
+)
+_DEFAULTS: dict[str, dict[str, object]] = {
+    **{kind: {"axis": -1} for kind in _BINARY},
+    "sum": {"reduce_all": False},
+}
+
 
 def restore_fp32(program: Program) -> None:
     """Makes every low tensor fp32, and removes the casts that then do nothing."""
@@ -70,6 +86,14 @@ def make_servable(program: Program) -> None:
     else:
         _copy_for_overwriters(program)
         _spell_out_conv1d(program)
+
+
+def state_defaults(program: Program) -> None:
+    """Paddle fills in the attributes that a ProgramDesc leaves out, and OpenVINO does not."""
+    if conventions(program).declares_variables:
+        for op in program.walk():
+            for name, default in _DEFAULTS.get(op.kind, {}).items():
+                op.attrs.setdefault(name, default)
 
 
 def name_fetches(program: Program, names: Sequence[str]) -> None:

@@ -14,6 +14,7 @@ from ..ir.dataflow import upstream
 from ..ir.model import FEATURE_SCOPE, Program, Value
 from ..options.config_file import read_struct, struct_text
 from ..options.transforms import Hash, Transform, Transforms
+from ..paddlerec.config import JobRecord
 from ..partition.cut.cut_plan import Crossing
 from ..partition.parties.party_split import Membership
 
@@ -54,6 +55,8 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
     # Those of --feature. Only a hash is left to do: the others are ops of the model.
     features: dict[str, Transform] = {}
     part: PartyPart | None = None
+    # The job whose reader made the samples, if the model was converted from one.
+    paddlerec: JobRecord | None = None
 
     def text(self) -> str:
         return _HEADER + struct_text(self)

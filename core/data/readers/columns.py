@@ -36,7 +36,10 @@ _MIXED_SEPARATORS = (
 class Header:
     """Which of a file's columns fill each feed. A Hive folder such as site=3/ is one more."""
 
-    def __init__(self, path: Path, names: Sequence[str], slots: SlotMap) -> None:
+    def __init__(
+        self, path: Path, names: Sequence[str], slots: SlotMap, kept: dict[str, int] | None = None
+    ) -> None:
+        """`kept` has the places of the kept columns, where the `names` do not tell them."""
         self._path, self._fields, self._width = path, slots.schema.fields(), len(names)
         written = {name.lower() for name in names}
         folders = {n: v for n, v in partition_values(path).items() if n.lower() not in written}
@@ -53,7 +56,9 @@ class Header:
             if lacking := [slot for slot in slots.merged[feed] if slot not in by_slot]:
                 raise slots.no_part(path, lacking[0])
         self._names = {place: names[place] for places in by_slot.values() for place in places}
-        self.kept = {name: names.index(own) for name, own in slots.kept_among(path, names).items()}
+        self.kept = kept or {
+            name: names.index(own) for name, own in slots.kept_among(path, names).items()
+        }
         self.used = sorted(p for p in {*self._names, *self.kept.values()} if p < self._width)
         self._has_decimal_commas = False
 

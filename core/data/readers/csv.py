@@ -86,16 +86,18 @@ class CsvParser(LineParser):
             cause = f"{path}, line {head.numbers[0]}: it is no header."
             raise InputError(cause, "Begin the file with the names of its columns.")
         row = _header_row(rows, slots)
+        kept: dict[str, int] | None
         if row is None and len(slots.pairs) == len(rows[0].cells):
             # Without a header, --slots lists the columns.
             row, names, above = rows[0], slots.order, rows[0].place
+            kept = slots.kept_places(path)
             slots = SlotMap([f"={feed}" for feed in slots.may_lack], slots.schema)
         else:
             row = row or max(rows, key=lambda row: sum(map(bool, row.cells)))
-            names, above = row.cells, row.place + 1
+            names, above, kept = row.cells, row.place + 1, None
         self._delimiter, self._width = row.delimiter, len(names)
         self._titles = pa.array(lines[:above], pa.large_string())
-        self._header = Header(path, names, slots)
+        self._header = Header(path, names, slots, kept)
         probed = self.sample_lines(head).texts[:_LINES_PROBED]
         if len(probed):
             self._header.learn_decimal_mark(self._cells(probed, Faults()).__getitem__)

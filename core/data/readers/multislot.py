@@ -43,8 +43,7 @@ class MultiSlotParser(LineParser):
         known = {name: place for place, name in enumerate(schema.names)}
         self._slots = Slots(self._fields, range(len(known)))
         self._places = self._slots.numbered([known.get(name) for name in self._order])
-        kept = slots.kept_among(path, self._order)
-        self._kept = {name: self._order.index(slot) for name, slot in kept.items()}
+        self._kept = (slots if slots.order else SlotMap(self._order, schema)).kept_places(path)
         if lacking := [name for name in slots.needed if name not in self._order]:
             hint = did_you_mean(lacking[0], set(self._order) - set(schema.names))
             raise InputError(

@@ -1,4 +1,5 @@
 import csv
+import shutil
 
 import numpy as np
 import pyarrow as pa
@@ -69,11 +70,13 @@ def test_every_format_gives_the_same_scores_and_ids_without_labels(ads, tmp_path
     lines = (f"row:{i} user:{u} ad:4 site:5 dense:{x} dense:0 dense:1\n" for i, u, x in rows)
     written(tmp_path / "d.slots", "".join(lines))
     written(tmp_path / "d.multi", "".join(f"1 {i} 1 {u} 1 4 1 5 3 {x} 0 1\n" for i, u, x in rows))
+    written(tmp_path / "d.tsv", "".join(f"{i}\t{u}\t4\t5\t{x}\t0\t1\n" for i, u, x in rows))
     found = [
         scored(ads[0], tmp_path / f"d.{suffix}", tmp_path, keep="row,user", slots=slots)
         for suffix, slots in [
             *((suffix, ()) for suffix in ("npz", "parquet", "slots")),
             ("csv", "y=click"),
+            ("tsv", "row,C1=user,ad,site,I1..I3=dense"),
             ("multi", "row,user,ad,site,dense"),
         ]
     ]
@@ -148,6 +151,29 @@ def test_an_export_of_the_last_release_is_scored(tmp_path):
     [expected] = served(model, {"ids": load(data)["ids"].view(np.int64)})
     found = np.float32(scored(model, data, tmp_path)["score"])
     np.testing.assert_allclose(found, expected[:, -1], atol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_paddlerec_job_is_scored_through_its_own_reader(tmp_path):
+    job = shutil.copytree(SAMPLES / "paddlerec", tmp_path / "job")
+    reader = job / "click_reader.py"
+    text = reader.read_text()
+    # It now makes other samples than the file holds.
+    changed = "for sample in Plain.__iter__(self):\n            yield [*sample[:-1], -sample[-1]]"
+    reader.write_text(
+        f"{text}\n\nPlain = RecDataset\n\n\nclass RecDataset(Plain):\n"
+        f"    def __iter__(self):\n        {changed}\n"
+    )
+    model = core.convert(job / "config.yaml", tmp_path / "model", level="O0").output
+    saved = tmp_path / "trained.npz"
+    result = core.train(model, ADS / "day1", eval_data=HELD_OUT, steps=10, save=saved)
+    core.export(model, saved, tmp_path / "out")
+    columns = scored(tmp_path / "out", HELD_OUT, tmp_path, keep="label")
+    labels = np.float32(columns["label"])
+    assert exact_auc(np.float32(columns["score"]), labels) == result.eval["auc"]
+    shutil.rmtree(job)
+    with pytest.raises(core.InputError, match="--data-format"):
+        scored(tmp_path / "out", HELD_OUT, tmp_path)
 
 
 @pytest.mark.slow

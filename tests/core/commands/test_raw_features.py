@@ -206,6 +206,17 @@ def test_a_glob_passes_over_labels_and_feeds_that_are_named(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("target", ["onnx", "openvino"])
+def test_the_ops_of_the_transforms_run_in_other_runtimes(target, format, raw, tmp_path):
+    train_here(converted(tmp_path / "model", format, feature=FEATURES), data=raw[0], steps=2)
+    out = core.export(tmp_path / "model", tmp_path / "model.npz", tmp_path / "out").output
+    other = core.convert(out, tmp_path / target, target=target, level="O0").output
+    core.predict(other, raw[0], tmp_path / "other.parquet")
+    found = pq.read_table(tmp_path / "other.parquet")["score"].to_numpy()
+    np.testing.assert_allclose(found, predicted(out, raw[0], tmp_path / "s.parquet"), atol=1e-5)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["one process", "servers"])
 def test_verify_holds_the_original_to_the_same_transforms(layout, format, raw, tmp_path):
     model = converted(tmp_path / "model", format, feature=FEATURES, **LAYOUTS[layout])
