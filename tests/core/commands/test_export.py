@@ -22,7 +22,7 @@ FLEET = {"servers": 2, "trainers": 2, "runtime": "fleet", "mode": "async", "leve
 def exported(name, format, folder, **options):
     """The untrained original, a batch for it, and the report of its conversion's export."""
     main, startup = programs(name, format)
-    trainer = StandaloneTrainer(load_model(main), hashed=())
+    trainer = StandaloneTrainer(load_model(main), keeps_gradients=True, hashed=())
     trainer.start({})
     np.savez(folder / "params.npz", **dict(trainer.parameters()))
     core.convert(main, folder / "converted", startup=startup, **options)
