@@ -84,6 +84,12 @@ def _merges(o: ConvertOptions) -> bool:
 CONVERT: list[Conflict[ConvertOptions]] = [
     # What an option needs beside it
     Conflict(
+        ["learning_rate"],
+        "{flag} would have no effect, since a piecewise --lr-schedule names every rate.",
+        when=lambda o: "piecewise" in (o.update.lr_schedule or ""),
+        is_harmless=True,
+    ),
+    Conflict(
         ["tolerance", "min_agreement", "metric"],
         "{flag} needs --inputs.",
         "Give the data to measure it on.",

@@ -48,7 +48,9 @@ def built_job(
         with progress.task("Building the model"):
             built = run_in_child(build_job, config, scratch, rate, schedule)
         files = replace(options.files, startup=built.startup)
-        rate, schedule = built.learning_rate, built.lr_schedule
+        schedule = built.lr_schedule
+        # A piecewise schedule names every rate itself.
+        rate = None if "piecewise" in (schedule or "") else built.learning_rate
         update = replace(options.update, learning_rate=rate, lr_schedule=schedule)
         job = read_job(
             [built.main], replace(options, files=files, update=update), configured, progress

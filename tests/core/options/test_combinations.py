@@ -21,6 +21,7 @@ CACHED = SPLIT | {"cache_rows": 10}
 
 # In the order of the table.
 CONVERT_CASES = [
+    ("training", {"learning_rate": 1, "lr_schedule": "piecewise:values=1"}, "names every rate"),
     ("inference", {"metric": "ctc"}, "--metric needs --inputs"),
     ("training", {"k_steps": 3}, "--k-steps needs --servers"),
     ("inference", {"threads": 2}, "--threads has no effect without --target auto"),

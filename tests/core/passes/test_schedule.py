@@ -75,7 +75,8 @@ def test_a_schedule_equals_paddles_scheduler_split_or_not(schedule, format, tmp_
     for rate in rates:
         by_hand.set(by_hand.trainer.model.graph.rates[0].name, rate)
         by_hand.steps(1)
-    options = {"level": "O0", "learning_rate": 0.3, "lr_schedule": schedule}
+    base = 0.3 if parse_schedule(schedule).needs_base else None
+    options = {"level": "O0", "learning_rate": base, "lr_schedule": schedule}
     run = converted_run(name, format, tmp_path / "whole", **options)
     run.steps(11)
     assert share_apart(run.moved(), by_hand.moved()) < 1e-5
