@@ -452,7 +452,8 @@ TRAIN: list[Conflict[TrainOptions]] = [
     Conflict(
         [*ConnectionOptions.declarations()],
         "{flag} is for one party's own folder or a federated split, and {input} is neither.",
-        "Give a party-NAME folder of what `convert --party` wrote, or leave the option out.",
+        "Give a party-NAME folder of what `convert --party` wrote, or leave the option out. If it "
+        "has no cluster.json, an earlier release wrote it: convert again.",
         on="no tls",
     ),
     Conflict(

@@ -87,9 +87,11 @@ class LabelNoise:
         if not directions.any():
             directions = np.eye(clean.shape[1])
         shape = np.asarray(np.linalg.qr(directions, mode="r")) / np.linalg.norm(directions)
-        needed = [task.power(shape) for task, _ in tasks] or [(2 * lengths.mean()) ** 2]
+        # Where the labels are not known, the longest row may be a rare class.
+        apart = max(2 * lengths.mean(), lengths.max())
+        needed = [task.power(shape) for task, _ in tasks] or [apart**2]
         power = max(needed) * (self._deviations * self._boost()) ** 2
-        longest = max((task.longest() for task, _ in tasks), default=lengths.mean())
+        longest = max((task.longest() for task, _ in tasks), default=lengths.max())
         deviations = np.sqrt(power + np.maximum(longest**2 - lengths**2, 0))
         noise: Array = deviations[:, None] * (_secret_normal(len(clean), len(shape)) @ shape)
         return noise

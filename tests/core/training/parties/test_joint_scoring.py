@@ -41,7 +41,9 @@ def folder(tmp_path, request):
     return tmp_path
 
 
-@pytest.mark.parametrize("folder", ["desc", "pir"], indirect=True)
+@pytest.mark.parametrize(
+    "folder", [pytest.param("desc", marks=pytest.mark.slow), "pir"], indirect=True
+)
 def test_only_the_labels_owner_gets_the_scores_of_the_whole_model(folder):
     rng = np.random.default_rng(0)
     write_csv(folder / "bank/new.csv", COLUMNS, "id,site,dense", own := rng.permutation(250))
@@ -61,6 +63,7 @@ def test_only_the_labels_owner_gets_the_scores_of_the_whole_model(folder):
     assert np.allclose(*([float(r["score"]) for r in rows] for rows in (got, expected)), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_parts_of_different_steps_are_refused_and_a_part_alone_is(folder):
     train_apart(folder, steps=1, save="early.npz")
     export_own(folder, "shop", "early.npz")

@@ -53,7 +53,7 @@ def trial(folder, **options):
     [
         ("pir", {}),
         ("desc", {"level": "O2", "micro_batches": 3, "init_loss_scaling": 2.0**22}),
-        ("pir", {"level": "O1", "hash_tables": "user*,site*"}),
+        pytest.param("pir", {"level": "O1", "hash_tables": "user*,site*"}, marks=pytest.mark.slow),
     ],
 )
 def test_without_noise_the_parties_end_as_one_command_does(tmp_path, format, options):
@@ -83,6 +83,7 @@ def clipped_towers(paddle):
     paddle.optimizer.Adam(0.01, grad_clip=nn.ClipGradByGlobalNorm(0.05)).minimize(loss)
 
 
+@pytest.mark.slow
 def test_three_parties_with_other_rows_end_as_the_unsplit_program_does(tmp_path):
     party = {"a": "a_columns,outcome", "b": "b_columns", "c": "c_columns"}
     model = save_training(clipped_towers, tmp_path / "model")
@@ -140,6 +141,7 @@ def test_the_noise_follows_no_seed(folder):
     assert not equal(*(load(folder / "shop" / file) for file in ("first.npz", "second.npz")))
 
 
+@pytest.mark.slow
 def test_the_exported_parts_together_score_as_the_whole_model_does(folder):
     train_apart(folder, save="own.npz", checkpoint="run")
     np.savez(folder / "all.npz", **saved(folder))
@@ -178,6 +180,7 @@ def test_checkpoints_of_different_runs_do_not_belong_together(folder):
         assert "no checkpoint in common" in error.cause
 
 
+@pytest.mark.slow
 def test_new_data_on_one_side_alone_is_refused_on_resuming(folder):
     train_apart(folder, checkpoint="run")
     write_csv(folder / "bank" / "new.csv", COLUMNS | {"click": 1 - COLUMNS["click"]})

@@ -83,6 +83,13 @@ def test_an_overflow_does_not_show_its_rows():
     assert np.isnan(LabelNoise(1).protected({"g": clean}, {"y": label}, SAMPLES, 1.0)["g"]).all()
 
 
+def test_rows_whose_labels_are_not_known_hide_a_rare_class_too():
+    rng, noise = np.random.default_rng(0), LabelNoise(1)
+    batches = [KINDS["rare"](rng) for _ in range(200)]
+    sent = np.concatenate([noise.protected({"g": g}, {}, SAMPLES, 1.0)["g"] for g, _ in batches])
+    assert exact_auc(-sent.sum(axis=1), np.concatenate([label for _, label in batches])) < 0.65
+
+
 def test_a_sequences_gradient_gets_noise_and_keeps_its_offsets():
     clean, noise = Lod(np.ones((5, 2), np.float32), ((0, 2, 5),)), LabelNoise(1)
     sent = noise.protected({"g": clean}, {"label": np.array([0, 1])}, 2, 1.0)["g"]
