@@ -21,7 +21,7 @@ from ..analysis.scoring import (
 from ..checkpoint.saved_rows import KEYS
 from ..checkpoint.signature import StoredTensors, signature_of_split
 from ..checkpoint.trained import read_trained, served_rows
-from ..data.program_needs import padding_ids, split_padding_ids
+from ..data.program_needs import id_limits, padding_ids, split_padding_ids
 from ..errors import CheckError, InputError, listed
 from ..files.inputs import file_digest, read_bounded
 from ..files.locks import sole_writer
@@ -143,8 +143,10 @@ def export(
         paddings = padding_ids(main) | (split_padding_ids(split) if split else {})
         stored, plan = model.persistables(), split.plan if split else None
         tensors = _served_tensors(source, split, stored)
+        heights = id_limits(model, [table.name for table in tensors.hash_tables])
+        heights = {feed.name: heights[feed.name] for feed in model.feeds() if feed.name in heights}
         manifest = manifest_of(main, model, described, paddings, tensors.signature.transforms)
-        manifest = structs.replace(manifest, paddlerec=read_record(source))
+        manifest = structs.replace(manifest, paddlerec=read_record(source), heights=heights)
         mark_hashed(model, manifest)
         trained = read_trained(paths, tensors, client)
         if isinstance(plan, PartyPlan) and not (sent and names):

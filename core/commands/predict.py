@@ -1,6 +1,7 @@
 """`predict`: an exported model's scores for each sample of some files."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -20,6 +21,7 @@ from ..execution.child import run_in_child
 from ..execution.failures import blaming_data
 from ..execution.runtime import Runner
 from ..files.overwriting import Output, check_outputs
+from ..formats.arrays import values_of
 from ..formats.folders import program_inputs
 from ..formats.tensors import Array
 from ..options import StrPath
@@ -111,7 +113,7 @@ def score(served: Path, options: PredictOptions, progress: Progress) -> PredictR
     data = _open_data(schema, fixed_size, options, reading)
     rows, kept_types = (data.rows, data.kept_types) if isinstance(data, Files) else (None, None)
     runtime, runner = model.load(options.threads)
-    batches, results = data.batches(), model.manifest.results
+    batches, results, unknown = data.batches(), model.manifest.results, Counter[str]()
     with (
         progress.task("Scoring", rows) as advance,
         writing_scores(output, results, options.keep, kept_types) as scores,
@@ -121,6 +123,7 @@ def score(served: Path, options: PredictOptions, progress: Progress) -> PredictR
             size = max(fixed_size or 0, samples)
             feeds = {name: batch[name] for name in schema.names}
             scores.add(batch, _outputs(runner, feeds, samples, size), samples)
+            unknown.update(_ids_without_rows(feeds, model.manifest.heights))
             advance(samples, status=counted(scores.rows, "sample"))
         bad_lines = data.bad_lines([batches.cursor])
         if not scores.rows:
@@ -135,7 +138,15 @@ def score(served: Path, options: PredictOptions, progress: Progress) -> PredictR
         runtime=runtime.describe(),
         emulated=model.is_emulated,
         notes=[*data.notes, *(f"the scores of {r.name} are logits" for r in results if r.is_logit)],
-        warnings=[*data.warnings, *_warnings(model, scores, bad_lines)],
+        warnings=[
+            *data.warnings,
+            *_warnings(model, scores, bad_lines),
+            *(
+                f"{counted(n, 'id')} of {feed} lay outside its table, and read zeros"
+                for feed, n in unknown.items()
+                if n
+            ),
+        ],
     )
 
 
@@ -238,6 +249,11 @@ def _outputs(runner: Runner, feeds: Feeds, samples: int, size: int) -> list[Arra
     with blaming_data("the model"):
         outputs = runner.run(feeds)
     return [output[:samples] if output.shape[:1] == (size,) else output for output in outputs]
+
+
+def _ids_without_rows(feeds: Feeds, heights: Mapping[str, int]) -> dict[str, int]:
+    ids = {name: values_of(feeds[name]) for name in heights if name in feeds}
+    return {name: int(((own < 0) | (own >= heights[name])).sum()) for name, own in ids.items()}
 
 
 def _warnings(model: ServedModel, scores: ScoreFile | None, bad_lines: int) -> Iterator[str]:

@@ -52,6 +52,8 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
     order: tuple[str, ...] = ()
     # For each feed that has one, the id that a missing value reads as.
     paddings: dict[str, int] = {}
+    # The height of the plain table that each feed looks up. Other ids read zeros.
+    heights: dict[str, int] = {}
     # Those of --feature. Only a hash is left to do: the others are ops of the model.
     features: dict[str, Transform] = {}
     part: PartyPart | None = None

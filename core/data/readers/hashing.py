@@ -5,6 +5,7 @@ so they must never change. Each distinct text of a block is looked at once.
 """
 
 from itertools import repeat
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
@@ -119,6 +120,7 @@ def _texts(values: pa.Array) -> tuple[pa.Array, list[tuple[Array, str]]]:
     is_damaged = as_numpy(pc.match_substring(texts, "\ufffd"))
     # As the reader of text files does.
     texts = pc.replace_substring(pc.replace_substring(texts, "\xa0", " "), "\ufeff", "")
+    texts = pa.array([normalize("NFC", text) for text in texts.to_pylist()], pa.large_string())
     return texts, [(is_damaged, "which is not UTF-8; save the file as that")]
 
 

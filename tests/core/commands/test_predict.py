@@ -117,6 +117,12 @@ def test_bad_input_leaves_no_file_and_replaces_none(ads, tmp_path):
     assert "--force" in ampify(*command).err
 
 
+def test_ids_outside_their_table_are_scored_and_counted(ads, tmp_path):
+    data = written(tmp_path / "d.csv", "user,ad,site,dense\n200,2,3,0 0 0\n-1,2,3,0 0 0\n")
+    report = core.predict(ads[0], data, tmp_path / "s.csv").report
+    assert report["warnings"] == ["2 ids of user lay outside its table, and read zeros"]
+
+
 def test_tasks_and_embeddings_have_columns_and_a_fixed_batch_loses_no_row(tmp_path):
     def build(paddle):
         nn, data = paddle.nn, paddle.static.data

@@ -116,6 +116,7 @@ def test_parquet_has_lists_nulls_flags_and_keys_of_64_bits(tmp_path):
     assert column([["a", "b c"], None, []], ONE, 1) == ids_of("abc", [""], [""])
     assert column([["New York", None, "b"]], THREE) == ids_of(["New York", "", "b"])
     assert column([True, None, False], ONE) == ids_of("1", [""], "0")
+    assert column(["Zu\u0308rich", "a\xa0b"], ONE) == ids_of(["Zürich"], ["a b"])
     assert column([1.5, float("nan")], ONE) == ids_of(["1.5"], [""])
     assert column(pa.array([2**64 - 1], pa.uint64()), ONE) == ids_of([str(2**64 - 1)])
     assert read(saved(tmp_path, "csv", [" New York ", "True"]), ONE) == ids_of(["New York"], "1")
