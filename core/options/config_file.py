@@ -98,6 +98,8 @@ def options_table(options: ConvertOptions, trains: bool) -> dict[str, Any]:
         structs.append(options.split)
     values = (item for struct in structs for item in struct.flat().items())
     table = {name: value for name, value in values if value is not None}
+    if options.files.fingerprint and any(region.ops for region in options.precision.region):
+        table["fingerprint"] = options.files.fingerprint
     table["region"] = [
         {name: value for name, value in region.flat().items() if value not in (None, ())}
         for region in table.pop("region")

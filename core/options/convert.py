@@ -143,6 +143,8 @@ class ConvertFiles(Options):
     config: Path | None = option(
         None, path_as_given, "A TOML file of these options. Flags win over it."
     )
+    # Of the program whose ops the regions number, as ampify.toml records it.
+    fingerprint: str | None = option(None, text)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """What a conversion is given: its programs and its options, read and checked."""
 
-from collections.abc import Collection
+import hashlib
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from ...analysis.program_files import find_startup, load_main
 from ...errors import InputError
 from ...formats.folders import model_name
 from ...formats.programs import read_program
-from ...ir.model import Program
+from ...ir.model import Program, Value
 from ...options.combinations import CONVERT, InputKind, check_combinations
 from ...options.convert import ConvertOptions
 from ...progress import Progress
@@ -79,6 +80,7 @@ def read_job(
     if found := find_startup(path, main) if looks else None:
         options = replace(options, files=replace(options.files, startup=found[0]))
     warnings = check_combinations(CONVERT, options, path, kinds, configured)
+    options = _with_fingerprint(options, mains, configured)
 
     def located(name: str, file: Path | None) -> Path | None:
         # A config file is kept with its model, and names that model's other files.
@@ -94,6 +96,43 @@ def read_job(
         progress,
         warnings,
     )
+
+
+def _with_fingerprint(
+    options: ConvertOptions, mains: dict[Path, Program], configured: Collection[str]
+) -> ConvertOptions:
+    """Refuses regions that number the ops of another program."""
+    has_numbers = any(region.ops for region in options.precision.region)
+    if not (has_numbers or options.calibration.inputs):  # a search adds such regions
+        return options
+    recorded, own = options.files.fingerprint, _fingerprint(mains.values())
+    is_about_other_regions = "fingerprint" in configured and "region" not in configured
+    if has_numbers and recorded not in (None, own) and not is_about_other_regions:
+        raise InputError(
+            f"the regions of {options.files.config or 'these options'} give ops by number, and "
+            f"were written for another program than {next(iter(mains))}.",
+            "Take those regions out, and give --inputs to find them again. If `ampify inspect "
+            "--ops` shows that the numbers still hold, delete the file's `fingerprint` line.",
+        )
+    return replace(options, files=replace(options.files, fingerprint=own))
+
+
+def _fingerprint(programs: Iterable[Program]) -> str:
+    """Of the ops, what each reads, and the weights' shapes. Names and values play no part."""
+    digest = hashlib.sha256()
+    for program in programs:
+        numbers = program.numbered()
+        for op in numbers:
+            operands = [_before_casts(v) for port in sorted(op.inputs) for v in op.inputs[port]]
+            sources = [numbers.get(v.producer) if v.producer else v.shape for v in operands]
+            digest.update(f"{op.type} {sources}\n".encode(errors="backslashreplace"))
+    return digest.hexdigest()[:16]
+
+
+def _before_casts(value: Value) -> Value:
+    while (op := value.producer) and op.added and (operands := op.operands()):
+        value = operands[0]
+    return value
 
 
 def _check_count(named: int, found: int, is_split: bool) -> None:

@@ -31,7 +31,12 @@ def test_a_bad_name_or_value_is_refused(given, message):
 
 def test_every_option_is_a_flag_but_those_that_convert_records():
     flags = {param.name for param in command.params}
-    assert ConvertOptions.declarations().keys() - flags == {"region", "candidate", "onednn"}
+    assert ConvertOptions.declarations().keys() - flags == {
+        "region",
+        "candidate",
+        "fingerprint",
+        "onednn",
+    }
 
 
 def test_a_written_config_reads_back_as_the_same_options(tmp_path):
