@@ -14,6 +14,7 @@ from ...ir.model import Block, Cell, Op, Program, Value
 from ..tensors import numpy_dtype
 from ..weights import Weights
 from ..weights.streaming import as_written
+from .detection_ops import DETECTION_OPS
 from .graph import INT64, Call, Graph, Tensor, UntranslatableError, declaration, result_port
 from .layer_ops import LAYER_OPS
 from .math_ops import MATH_OPS
@@ -25,7 +26,7 @@ DATA_SUFFIX = ".data"
 # A protobuf message holds 2 GiB, the graph included.
 _MOST_INLINE_BYTES = 2**31 - 2**27
 
-_TRANSLATIONS = MATH_OPS | SHAPE_OPS | LAYER_OPS
+_TRANSLATIONS = MATH_OPS | SHAPE_OPS | LAYER_OPS | DETECTION_OPS
 _STRUCTURAL = ("feed", "fetch", "yield", "if", "while", "select_input")
 
 
