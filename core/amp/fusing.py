@@ -10,6 +10,8 @@ from ..targets import Fusion
 from .plan import Plan, Reason
 from .policy import Setting
 
+_BY_LEVEL = ("level", "black-list")
+
 
 def has_say(fusion: Fusion) -> bool:
     """Whether the pattern's ops are to be lowered together."""
@@ -78,7 +80,8 @@ def _why_unfused(fusion: Fusion, plan: Plan, ruled: Mapping[Op, Reason]) -> str 
     high = [op for op in fusion.ops if op not in plan.low_ops and op in plan.reasons]
     if not high or plan.low_ops.isdisjoint(fusion.ops):
         return None
-    cause = next((op for op in high if op in ruled), high[0])
+    # The level would have let the whole pattern be lowered, so it is the cause of last resort.
+    cause = min(high, key=lambda op: (plan.reasons[op].code in _BY_LEVEL, op not in ruled))
     reason = plan.reasons[cause]
     why = f"{cause.type} stays float32, since {reason.text}"
     if reason.code == "large-value" and any(op.kind == "softmax" for op in fusion.ops):

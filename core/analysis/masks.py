@@ -51,11 +51,25 @@ def find_masks(
     program: Program, records: Mapping[str, Record], peaks: Mapping[str, float], clamp: Clamp
 ) -> list[Site]:
     """In program order. A stored tensor that is not among `records` counts as arbitrary data."""
+    masks = _proved(program, records, peaks, clamp).masks
+    return [site for site in (*program.inputs, *program.walk()) if site in masks]
+
+
+def masked_ops(
+    program: Program, records: Mapping[str, Record], peaks: Mapping[str, float], clamp: Clamp
+) -> set[Op]:
+    """The softmaxes and fused attentions that those masks reach."""
+    return _proved(program, records, peaks, clamp).masked
+
+
+def _proved(
+    program: Program, records: Mapping[str, Record], peaks: Mapping[str, float], clamp: Clamp
+) -> "_Proof":
     refused: set[Site] = set()
     while True:
         proof = _Proof(program, records, peaks, clamp, frozenset(refused))
         if not proof.refuted:
-            return [site for site in (*program.inputs, *program.walk()) if site in proof.masks]
+            return proof
         # With these left as they are, what they meet must be proved again.
         refused |= proof.refuted
 
@@ -75,6 +89,7 @@ class _Proof:
         self.feeds = set(program.feeds())
         self.contents: dict[Value, Content] = {}
         self.masks: set[Site] = set()
+        self.masked: set[Op] = set()
         self.refuted: set[Site] = set()
         for op in program.walk():
             if not op.blocks and op.kind != "feed":
@@ -90,6 +105,8 @@ class _Proof:
         for port, content in read if op.kind in _MASK_PORTS else ():
             is_mask = port == _MASK_PORTS[op.kind] and _masks(content, op)
             (self.masks if is_mask else self.refuted).update(content.sites)
+            if content.sites:
+                self.masked.add(op)
         found = None if op.kind in _MASK_PORTS else self._result(op)
         if found is not None and not self._is_held(found):
             self.refuted |= found.sites

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..amp.hazards.forward_pass import largest_safe
-from ..analysis.masks import Clamp, find_masks
+from ..analysis.masks import Clamp, find_masks, masked_ops
+from ..analysis.padding import softmaxes_of_padding
 from ..formats.tensors import Record
 from ..ir.dtypes import BF16, FP16
 from ..ir.model import Op, Program
@@ -26,11 +27,25 @@ class Clamped(NamedTuple):
     after: float
 
 
+def _clamp_for(dtype: str) -> Clamp:
+    return Clamp(dtype, largest_safe(dtype), _SIZES[dtype])
+
+
+def harmlessly_clamped(
+    program: Program, records: Mapping[str, Record], peaks: Mapping[str, float], dtype: str
+) -> set[Op]:
+    """The softmaxes whose masks `clamp_masks` would replace. None if an output could show it."""
+    if not (harmless := softmaxes_of_padding(program)):
+        return set()
+    masked = masked_ops(program, records, peaks, _clamp_for(dtype))
+    return masked if masked <= harmless else set()
+
+
 def clamp_masks(
     program: Program, records: dict[str, Record], peaks: Mapping[str, float], dtype: str
 ) -> list[Clamped]:
     """Rewrites `program` in place, and replaces the `records` of stored masks."""
-    clamp = Clamp(dtype, largest_safe(dtype), _SIZES[dtype])
+    clamp = _clamp_for(dtype)
     numbers, clamped = program.numbered(), list[Clamped]()
     for site in find_masks(program, records, peaks, clamp):
         if isinstance(site, Op):

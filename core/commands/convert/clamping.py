@@ -1,15 +1,30 @@
-"""--clamp-masks as a step of a conversion, and what the report says of it."""
+"""Clamping masks as a step of a conversion, and what the report says of it."""
 
 from collections import defaultdict
 from dataclasses import replace
 
+from ...amp.fusing import has_say
 from ...amp.planner import is_converted
 from ...formats.weights import Weights
 from ...formats.weights.streaming import finite_peak
-from ...passes.masks import Clamped, clamp_masks
-from ...targets import target_named
+from ...passes.masks import Clamped, clamp_masks, harmlessly_clamped
 from .job import ConvertJob
 from .rewrite import Rewrite
+
+
+def wants_clamping(job: ConvertJob, weights: Weights | None, peaks: dict[str, float]) -> bool:
+    """Unasked, only where it keeps an attention fused and no output can show it."""
+    options = job.options.precision
+    if not (options.lowers and job.target.computes_low):
+        return False
+    if options.clamp_masks:
+        return not is_converted(job.main)
+    records = weights.records if weights and not options.no_params else {}
+    softmaxes = harmlessly_clamped(job.main, records, peaks, options.dtype)
+    if not softmaxes or is_converted(job.main):
+        return False
+    fusions = job.target.fusions(job.main, options.dtype, not options.no_params)
+    return any(has_say(fusion) and not softmaxes.isdisjoint(fusion.ops) for fusion in fusions)
 
 
 def clamped(
@@ -17,9 +32,6 @@ def clamped(
 ) -> tuple[Weights | None, dict[str, float], list[Clamped]]:
     """Rewrites the job's program. Returns its weights and their peaks, and what changed."""
     options = job.options.precision
-    computes_low = options.lowers and target_named(options.target).computes_low
-    if not (options.clamp_masks and computes_low) or is_converted(job.main):
-        return weights, peaks, []
     # Weights that are not written cannot be changed, nor relied on to stay as they are.
     if weights is None or options.no_params:
         return weights, peaks, clamp_masks(job.main, {}, peaks, options.dtype)

@@ -19,9 +19,10 @@ from ...ir.model import Program
 from ...options.convert import PrecisionOptions
 from ...passes.casts import apply_plan
 from ...passes.folding import apply_folds, overflowing_peaks, wanted_folds
+from ...passes.masks import Clamped
 from ...report.fusions import fusions_section
 from ...report.units import counted
-from .clamping import clamped, report_masks
+from .clamping import clamped, report_masks, wants_clamping
 from .job import ConvertJob
 from .rewrite import Rewrite
 
@@ -35,10 +36,11 @@ def convert_inference(job: ConvertJob) -> Rewrite:
     originals, found, notes = weights, dict[str, float](), list[str]()
     if weights is not None:
         weights, found, notes = _folded(job, weights)
-    unclamped = None
-    if options.clamp_masks and job.inputs and weights:
-        unclamped = serialise_program(program), weights
-    weights, found, masks = clamped(job, weights, found)
+    unclamped, masks = None, list[Clamped]()
+    if wants_clamping(job, weights, found):
+        if job.inputs and weights:
+            unclamped = serialise_program(program), weights
+        weights, found, masks = clamped(job, weights, found)
     if weights and not options.no_params:
         weights = _with_balanced_filters(program, weights)
     sums = WeightSums(weights.records) if weights else None
@@ -56,7 +58,7 @@ def convert_inference(job: ConvertJob) -> Rewrite:
     )
     rewrite.notes += notes + plan.notes
     rewrite.warnings += plan.warnings
-    if options.clamp_masks:
+    if masks or options.clamp_masks:
         report_masks(rewrite, masks)
     if plan.fusions:
         rewrite.sections["fusions"] = fusions_section(plan, program)

@@ -116,3 +116,52 @@ def test_inputs_are_judged_against_the_model_before_it_was_clamped(convert, tmp_
 def test_a_training_program_is_refused():
     with pytest.raises(core.InputError, match="--clamp-masks is for inference"):
         core.convert(SAMPLES / "ctr/pir/main.json", dry_run=True, clamp_masks=True)
+
+
+def encoder(mask, ending):
+    heads = "\n".join(
+        f"""w{n} = weight([8, 8])
+        b{n} = weight([8])
+        m{n} = matmul(x, w{n})
+        a{n} = add(m{n}, b{n})
+        r{n} = reshape(a{n}, shape=[2, 4, 2, 4])
+        {n} = transpose(r{n}, perm=[0, 2, 1, 3], as_shape=[2, 2, 4, 4])"""
+        for n in "qkv"
+    )
+    text = f"""x = feed([2, 4, 8])
+        mask = feed([2, 4])
+        {heads}
+        keys = reshape(mask, shape=[2, 1, 1, 4])
+        {mask}
+        scaled = scale(q, scale=0.5)
+        s = matmul(scaled, k, transpose_y=True)
+        masked = add(s, bias)
+        p = softmax(masked)
+        mixed = matmul(p, v)
+        t = transpose(mixed, perm=[0, 2, 1, 3], as_shape=[2, 4, 2, 4])
+        h = reshape(t, shape=[2, 4, 8])
+        tokens = reshape(mask, shape=[2, 4, 1])
+        kept = multiply(h, tokens)
+        {ending}"""
+    return "\n".join(map(str.strip, text.split("\n")))
+
+
+@pytest.mark.parametrize(
+    ("mask", "ending", "is_clamped"),
+    [
+        ("bias = scale(keys, scale=1e9, bias=-1e9)", "fetch(kept)", True),
+        ("bias = scale(keys, scale=1e9, bias=-1e9)", "fetch(kept)\nfetch(h)", False),
+        ("bias = scale(keys, scale=-1e9)", "fetch(kept)", False),
+    ],
+)
+def test_unasked_a_mask_is_clamped_only_if_no_output_shows_it(
+    mask, ending, is_clamped, format, tmp_path
+):
+    result = convert_text(encoder(mask, ending), format, tmp_path)
+    assert bool(result.report.get("masks")) == is_clamped
+    (fusion,) = result.report["fusions"]
+    assert fusion["fuses"] == is_clamped
+    assert is_clamped or "--clamp-masks" in fusion["why"]
+    x = np.random.default_rng(0).normal(size=(2, 4, 8)).astype("float32")
+    masks = np.float32([[1, 1, 0, 0], [0, 0, 0, 0]])
+    assert emulation_error(result, {"x": x, "mask": masks}) < 5e-3
