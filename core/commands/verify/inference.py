@@ -1,5 +1,6 @@
 """`verify` for inference programs: the same feeds through both."""
 
+import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -22,7 +23,7 @@ from ...report.verdict import OutputEntry, Verdict
 from ...targets import GPU
 from ...verification.inference.agreement import Score
 from ...verification.inference.comparison import Comparison, FileRun, compare
-from ...verification.inference.goal import HANDFUL, Goal, Limits
+from ...verification.inference.goal import Goal, Limits
 from ...verification.inference.graph_passes import (
     Outcome,
     compare_and_judge,
@@ -61,18 +62,20 @@ def verify_inference(trial: Trial, goal: Goal) -> Verdict:
     shapes = parse_shapes(trial.shape, old.feeds())
     files = checked_files(trial.inputs, old.feeds())
     warnings = [] if is_alone else _interface_warnings(old, new)
-    weights = require_weights(old, old_path, trial.params)
-    own = weights if is_alone else find_weights(new, new_path)
-    models = (
-        SavedModel(old_path, weights),
-        SavedModel(new_path, own or _lent(weights, new, new_path)),
-    )
+    meets_passes = trial.target is GPU and uses_low_precision(new)
+    emulated = runtime is None and is_emulated(trial.device, new)
+    names = [name for name, _ in old.fetches()]
+    # The weights' records lie scattered among the programs' objects, and would keep Python from
+    # returning that memory to the system. So they are packed while the programs are released.
+    packed = pickle.dumps(_saved_models(trial, is_alone))
+    trial.release_programs()
+    models: tuple[SavedModel, SavedModel] = pickle.loads(packed)
     comparing = partial(compare, *models, files, shapes, limits, goal.metric, trial.device)
     if exported:
         file = FileRun(exported.path, is_alone, times_float32=not exported.was_chosen)
         comparing = partial(comparing, exported=file)
     with _attributing_crashes(runtime):
-        if trial.target is GPU and uses_low_precision(new):
+        if meets_passes:
             found = _with_gpu_passes(comparing, models, trial)
         else:
             environment = None if runtime else executor_environment()
@@ -83,14 +86,14 @@ def verify_inference(trial: Trial, goal: Goal) -> Verdict:
         warnings.append(
             "the feeds were seeded noise; give --inputs to judge the model on real data"
         )
-    outputs = _outputs(old, found)
+    outputs = _outputs(names, found)
     warnings += _few_answers(outputs, found, limits)
     verdict = gates | {
         "error": found.scores.error,
         "agreement": found.scores.agreement,
         "failures": _failures(outputs, found, limits, len(files), is_foreign=is_alone),
         "warnings": warnings + found.warnings,
-        "emulated": runtime is None and is_emulated(trial.device, new),
+        "emulated": emulated,
         "runtime": found.runtime,
         "latency": found.latency,
         "inputs": {"files": len(files), "seeded": found.seeded_shapes if not files else None},
@@ -102,6 +105,13 @@ def verify_inference(trial: Trial, goal: Goal) -> Verdict:
     if found.gpu_passes:
         verdict["gpu_passes"] = found.gpu_passes
     return verdict
+
+
+def _saved_models(trial: Trial, is_alone: bool) -> tuple[SavedModel, SavedModel]:
+    (old_path, old), (new_path, new) = trial.original, trial.converted
+    weights = require_weights(old, old_path, trial.params)
+    own = weights if is_alone else find_weights(new, new_path)
+    return SavedModel(old_path, weights), SavedModel(new_path, own or _lent(weights, new, new_path))
 
 
 @contextmanager
@@ -151,7 +161,7 @@ def _runtime(trial: Trial) -> Runtime | None:
     return Predictor() if trial.exported else runtime
 
 
-def _outputs(program: Program, found: Comparison) -> list[OutputEntry]:
+def _outputs(names: list[str], found: Comparison) -> list[OutputEntry]:
     return [
         {
             "name": name,
@@ -161,9 +171,7 @@ def _outputs(program: Program, found: Comparison) -> list[OutputEntry]:
             "answers": score.answers,
             "near_ties": score.near_ties,
         }
-        for (name, _), score, metric in zip(
-            program.fetches(), found.scores.outputs, found.metrics, strict=True
-        )
+        for name, score, metric in zip(names, found.scores.outputs, found.metrics, strict=True)
     ]
 
 
@@ -235,8 +243,8 @@ def _failures(
 def _few_answers(outputs: list[OutputEntry], found: Comparison, limits: Limits) -> list[str]:
     """Warnings for the outputs that pass only because a handful of changes is let through."""
     return [
-        f"in the output {output['name']}, {_changes(score, limits)}; that is within {HANDFUL} "
-        "of what is allowed, so give more inputs to tell whether it is chance"
+        f"in the output {output['name']}, {_changes(score, limits)}; that is above "
+        f"{share(1 - limits.min_agreement)} but may be chance, so give more inputs"
         for output, score in zip(outputs, found.scores.outputs, strict=True)
         if limits.without_handful().changes_too_many(score) and not limits.changes_too_many(score)
     ]

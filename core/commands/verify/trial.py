@@ -1,5 +1,6 @@
 """What every kind of verification is given, and the checks that come before any run."""
 
+import gc
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 from ...data.seeding import Shapes
 from ...formats.programs import source_line
 from ...ir.dtypes import BF16, FP16
-from ...ir.model import Program
+from ...ir.model import Block, Program
 from ...options.train import ReadingOptions
 from ...progress import Progress
 from ...targets import Target
@@ -37,6 +38,12 @@ class Trial:
     reading: ReadingOptions = field(default_factory=ReadingOptions)
     # What is run in place of `converted`. If the file is alone, that is the original again.
     exported: ExportedFile | None = None
+
+    def release_programs(self) -> None:
+        """Empties both, so that they take no memory beside the copies that a child reads."""
+        for _, program in (self.original, self.converted):
+            program.body, program.inputs, program.source = Block(), [], None
+        gc.collect()
 
     def tolerance_or(self, defaults: Mapping[str, float]) -> float:
         """`--tolerance`, or else the default for the conversion's dtype."""

@@ -1,7 +1,7 @@
 """Scores a run's outputs against the original's: their error, and their agreement."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add
@@ -12,6 +12,7 @@ from ...formats.tensors import Array
 from ...ir.model import Program
 from .answers import MetricChoice, Tally
 from .boxes import Matching, Pair, same_order
+from .inner_scores import Ranking, without_near_ties
 from .measures import deviation, error, flaw, sample
 from .output_kinds import chosen_metrics, outputs_of
 
@@ -115,7 +116,13 @@ class OutputScorer:
             if (output.follows_nms or output.follows_topk) and place not in self._overlaps
         ]
 
-    def score(self, got: Sequence[Array], expected: Sequence[Array]) -> Scores:
+    def score(
+        self,
+        got: Sequence[Array],
+        expected: Sequence[Array],
+        rankings: Mapping[int, Ranking] | None = None,
+    ) -> Scores:
+        """`rankings` has the original's, by place, for the outputs that are indices."""
         given = _paired(got, expected)
         pairs, matchings = self._aligned(given)
         scores = []
@@ -124,6 +131,9 @@ class OutputScorer:
                 tally: Tally = matchings[place].count()
             else:
                 tally = metric.count(*(given[place] if metric.function else pair))
+            if rankings and place in rankings and not metric.function:
+                pair = without_near_ties(*pair, rankings[place]), pair[1]
+                tally = tally._replace(near_ties=round(metric.count(*pair).same - tally.same))
             found = error(*pair, self._floors[place])
             fault = flaw(*pair) if math.isinf(found) else None
             scores.append(Score(found, fault, *tally, self._has_decisions[place]))

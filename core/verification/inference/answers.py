@@ -34,6 +34,8 @@ _RUNNERS_UP = 3
 # The original barely decides between two probabilities that are within this share of each other,
 # or between two other scores that are closer than this share of the usual lead.
 NEAR_TIE = 0.1
+# Fewer rows than this show no usual lead. A near tie is then within this share of the row's scores.
+_FEW_ROWS, _NEAR_IN_ROW = 8, 0.01
 # In a ranking, a near tie is within this share of the usual distance between two scores.
 _NEAR_IN_ORDER = 0.02
 # So are probabilities whose odds are within this share, however alike all the others are.
@@ -146,19 +148,34 @@ def are_probabilities(array: Array) -> bool:
     return bool(array.size) and not ((array < 0) | (array > 1)).any()
 
 
-def _barely_lost(scores: Array, top: Array, chosen: Array) -> Array:
-    """For each row of `scores`, whether the `chosen` class was a near tie with the `top` one."""
-    differs = (chosen != top) & (chosen >= 0) & (top >= 0)
+def barely_lost(scores: Array, wanted: Array, chosen: Array) -> Array:
+    """Whether each `chosen` class was a near tie with the `wanted` one.
+
+    Both have one class for each row of `scores`, or several, as a top-k gives.
+    """
+    differs = (chosen != wanted) & (np.minimum(chosen, wanted) >= 0) & (chosen < scores.shape[1])
     if not differs.any():
         return np.asarray(differs)
-    rows = np.arange(len(scores))
-    best = scores[rows, top]
-    lead = best - scores[rows, chosen]
-    if are_probabilities(scores) and np.allclose(scores.sum(1), 1, atol=1e-2):
-        return np.asarray(differs & (lead <= NEAR_TIE * best))
-    others = scores.copy()
-    others[rows, top] = -np.inf
-    return np.asarray(differs & (lead <= NEAR_TIE * np.nanmedian(best - others.max(1))))
+    best, other = (
+        np.take_along_axis(scores, np.where(differs, classes, 0).reshape(len(scores), -1), 1)
+        for classes in (wanted, chosen)
+    )
+    is_shared_out = are_probabilities(scores) and np.allclose(scores.sum(1), 1, atol=1e-2)
+    near = NEAR_TIE * best if is_shared_out else _near_leads(scores)
+    return np.asarray(differs & (np.abs(best - other) <= near).reshape(differs.shape))
+
+
+def _near_leads(scores: Array) -> Array:
+    """For each row, as a column, the largest lead that is still a near tie."""
+    second, best = np.partition(scores, -2)[:, -2:].T
+    near = np.full(len(scores), NEAR_TIE * np.nanmedian(best - second))
+    if len(scores) < _FEW_ROWS:
+        size = np.abs(best)
+        if scores.shape[1] > 2:
+            # Logits may share a large offset, and the lowest of them may be masks.
+            size = np.minimum(size, best - np.quantile(scores, 0.25, axis=1, method="lower"))
+        near = np.maximum(near, _NEAR_IN_ROW * size)
+    return near[:, None]
 
 
 def _count_classes(got: Array, expected: Array, axis: float) -> Tally:
@@ -166,7 +183,7 @@ def _count_classes(got: Array, expected: Array, axis: float) -> Tally:
         return _tally(got == expected)
     scores = _rows(expected, int(axis))
     have, want = _top(_rows(got, int(axis))), _top(scores)
-    return _tally((have == want)[want >= 0], _barely_lost(scores, want, have)[want >= 0])
+    return _tally((have == want)[want >= 0], barely_lost(scores, want, have)[want >= 0])
 
 
 def _count_lines(got: Array, expected: Array, blank: float) -> Tally:
@@ -182,7 +199,7 @@ def _count_lines(got: Array, expected: Array, blank: float) -> Tally:
 
     if is_integer(expected):
         return _tally(reads_the_same(have))
-    is_close = _barely_lost(_rows(expected), want.ravel(), have.ravel()).reshape(want.shape)
+    is_close = barely_lost(_rows(expected), want.ravel(), have.ravel()).reshape(want.shape)
     return _tally(reads_the_same(have), reads_the_same(np.where(is_close, want, have)))
 
 

@@ -26,6 +26,7 @@ from .blame import Contrast
 from .candidates import Conversion, Trials
 from .evidence import Evidence
 from .goal import Goal
+from .inner_scores import Rankings
 from .latency import latency
 from .measures import TOLERANCES
 from .probes import Observer, Range
@@ -97,6 +98,7 @@ class _Calibrator:
         """Records its outputs and its tensors' ranges: in one run, if the executor gives both."""
         program, weights = self.plain.program, self.plain.weights
         observer = Observer(self.executor.load(program, weights))
+        rankings = Rankings(program, lambda: self.executor.load(program, weights))
         original: Runner = observer
         if saved:
             original = load_original(self.plain.runtime, read_program(saved.path), saved.weights)
@@ -108,7 +110,7 @@ class _Calibrator:
                 sights = observer.sights if original is observer else observer.observe(feeds)
                 if file is self.files[0]:
                     self.scorer = OutputScorer(program, expected, self.goal.metric)
-                    self.trials = Trials(program, self.scorer, folder)
+                    self.trials = Trials(program, self.scorer, folder, rankings)
                     self.first_sights, evidence = sights, Evidence(self.scorer)
                 self.trials.add(file, expected)
                 evidence.add(file, expected)

@@ -22,6 +22,7 @@ from ...options.convert import PrecisionOptions, Region
 from ...passes.casts import apply_plan
 from .agreement import OutputScorer, Scores, total, widened
 from .boxes import Pair
+from .inner_scores import Rankings
 
 
 @dataclass(frozen=True)
@@ -95,8 +96,11 @@ def fp32_region(numbers: Sequence[int], reason: str) -> Region:
 class Trials:
     """Runs on the input files, with the original's outputs for each kept on disk in `folder`."""
 
-    def __init__(self, program: Program, scorer: OutputScorer, folder: Path) -> None:
+    def __init__(
+        self, program: Program, scorer: OutputScorer, folder: Path, rankings: Rankings
+    ) -> None:
         self._feeds, self._scorer, self._folder = program.feeds(), scorer, folder
+        self._rankings = rankings
         self._expected: dict[Path, Path] = {}
         # For the conversions tried so far, by what each lowers.
         self._scores: dict[frozenset[Op | Value], dict[Path, Scores]] = {}
@@ -118,10 +122,13 @@ class Trials:
             yield file, known[file]
 
     def score(self, runner: Runner, file: Path) -> Scores:
-        return self._scorer.score(*self._outputs(runner, file))
+        feeds = read_feeds(file, self._feeds)
+        got, expected = runner.run(feeds), self._expected_on(file)
+        return self._scorer.score(got, expected, self._rankings.of_changed(feeds, got, expected))
 
     def deviations(self, runner: Runner, file: Path) -> Pair | None:
-        return self._scorer.deviations(*self._outputs(runner, file))
+        got = runner.run(read_feeds(file, self._feeds))
+        return self._scorer.deviations(got, self._expected_on(file))
 
     def bound(
         self, conversion: Conversion, earlier: dict[Path, Scores], passes: Callable[[Scores], bool]
@@ -137,6 +144,5 @@ class Trials:
                 return best, file
         return best, None
 
-    def _outputs(self, runner: Runner, file: Path) -> tuple[list[Array], list[Array]]:
-        got = runner.run(read_feeds(file, self._feeds))
-        return got, list(read_arrays(self._expected[file]).values())
+    def _expected_on(self, file: Path) -> list[Array]:
+        return list(read_arrays(self._expected[file]).values())

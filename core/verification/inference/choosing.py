@@ -9,6 +9,7 @@ from ...data.feeds import Feeds, read_feeds
 from ...errors import AmpifyError, CheckError
 from ...execution.child import activity
 from ...execution.deployed import FILE_RUNTIMES, Predictor
+from ...execution.executor import Executor
 from ...execution.failures import REFUSALS, as_ampify_error, paddle_cause
 from ...execution.runtime import Runner
 from ...formats.programs import read_program
@@ -21,6 +22,7 @@ from .agreement import OutputScorer, Scores, total
 from .candidates import Trials
 from .evidence import Evidence
 from .goal import Goal, Limits
+from .inner_scores import Rankings
 from .latency import Timing, time_in_turns
 from .measures import TOLERANCES
 from .running import SavedModel, load_original, run_on_file
@@ -120,6 +122,9 @@ class _Contest:
         original = models[FP32]
         assert isinstance(original, SavedModel)
         self._program = read_program(original.path)
+        self._rankings = Rankings(
+            self._program, lambda: Executor().load(self._program, original.weights)
+        )
         self.predictor = Predictor(threads)
         # Of any output that decides something.
         self.fewest_answers: int | None = None
@@ -131,7 +136,7 @@ class _Contest:
         _, expected = run_on_file(self.runners[ORIGINAL], self._program, file)
         if file is self._files[0]:
             scorer = OutputScorer(self._program, expected, self._goal.metric)
-            self._trials = Trials(self._program, scorer, self._folder)
+            self._trials = Trials(self._program, scorer, self._folder, self._rankings)
             self.evidence = Evidence(scorer)
         self._trials.add(file, expected)
         self.evidence.add(file, expected)

@@ -22,6 +22,7 @@ from .answers import MetricChoice
 from .diagnosis import Diagnosis
 from .evidence import Evidence
 from .goal import Limits
+from .inner_scores import Rankings
 from .latency import latency
 from .running import (
     NOT_THE_CONVERSION,
@@ -102,13 +103,15 @@ def compare(
                 scorer = OutputScorer(program, expected, metrics)
                 evidence, found = Evidence(scorer), Scores((Score(),) * len(expected))
             evidence.add(file, expected)
-            by_file[file] = scorer.score(pair.converted_outputs(feeds), expected)
+            by_file[file] = pair.score(scorer, feeds, expected)
             found += by_file[file]
             if looks_inside and found.error <= limits.tolerance:
                 diagnosis.check(file, feeds)
             advance(status=f"error {found.error:.2g}, agreement {found.agreement:.1%}")
     if not files and found.error <= limits.tolerance:
         found = pair.with_more_answers(found, scorer, feeds)
+    if limits.passes(found) and not is_opaque and (weak := evidence.weak_places()):
+        diagnosis.look_behind(weak, feeds, limits.tolerance)
     if not (limits.passes(found) or is_opaque):
         worst = max(by_file, key=lambda file: _badness(by_file[file], limits))
         worst_feeds = read_feeds(worst, program.feeds()) if worst else feeds
@@ -142,6 +145,7 @@ class _Pair:
         self.original, self.converted, self._runtime = original, converted, runtime
         self.diagnosis = Diagnosis(original, converted)
         self._exported = exported
+        self._rankings = Rankings(original.program, lambda: original.in_executor)
         self.file_runtime = FILE_RUNTIMES[exported.path.suffix.lower()]() if exported else None
 
     @cached_property
@@ -162,9 +166,10 @@ class _Pair:
                 raise InputError(f"{self._exported.path}: {refusal.cause}", remedy) from refusal
         return runtime.load(model.program, model.weights) if runtime else model.in_executor
 
-    def converted_outputs(self, feeds: Feeds) -> list[Array]:
+    def score(self, scorer: OutputScorer, feeds: Feeds, expected: list[Array]) -> Scores:
         with blaming_conversion():
-            return self._new_runner.run(self.diagnosis.renamed(feeds))
+            got = self._new_runner.run(self.diagnosis.renamed(feeds))
+        return scorer.score(got, expected, self._rankings.of_changed(feeds, got, expected))
 
     def with_more_answers(self, found: Scores, scorer: OutputScorer, first: Feeds) -> Scores:
         """Adds the answers on more seeded feeds. The error stays that of the first."""
@@ -182,7 +187,7 @@ class _Pair:
                 expected = run_original(self.old_runner, feeds)
             except (OriginalError, *REFUSALS):
                 break
-            found += scorer.score(self.converted_outputs(feeds), expected).only_answers()
+            found += self.score(scorer, feeds, expected).only_answers()
         return found
 
     def check_runtime(self, feeds: Feeds, scorer: OutputScorer, limits: Limits) -> None:

@@ -14,10 +14,14 @@ from ...report.units import counted
 from ...report.verdict import CulpritEntry
 from .agreement import OutputScorer, Scores
 from .blame import Contrast, pair_ops
+from .inner_scores import hidden_errors
 from .probes import Observer
 from .rounded_weights import RoundedWeights
 from .running import Model
 from .tripwires import SoftmaxRows, Tripwire, softmaxes
+
+# The scores behind an output may have this many times its tolerance, since it hides some error.
+_HIDDEN_TOLERANCES = 5
 
 
 class Diagnosis:
@@ -59,6 +63,19 @@ class Diagnosis:
             else:
                 sights = contrast.got.items()
                 self._excused.update(v for v, s in sights if (s.has_nan | s.has_infinity).any())
+
+    def look_behind(self, places: list[int], feeds: Feeds, tolerance: float) -> None:
+        """For an error that the outputs at `places` hide, being constant, saturated or empty."""
+        limit, names = _HIDDEN_TOLERANCES * tolerance, self._original.program.fetches()
+        with self._looking():
+            runs = (self._original, feeds), (self._converted, self.renamed(feeds))
+            self.failures += [
+                f"the output {names[place][0]} says little on these inputs, and the scores that "
+                f"it is made from have an error of {found:.3g}, above {limit:g}. Give --inputs "
+                "on which it varies, to `convert` too"
+                for place, found in hidden_errors(places, *runs).items()
+                if found > limit
+            ]
 
     def _trips(self, feeds: Feeds) -> bool:
         self._tripwire = self._tripwire or Tripwire(self._converted.in_executor, self._excused)

@@ -87,6 +87,10 @@ class Evidence:
         for seen, array in zip(self._seen, expected, strict=True):
             seen.add(file, widened(array))
 
+    def weak_places(self) -> list[int]:
+        """The outputs that would be much the same after a wrong conversion."""
+        return [place for place, seen in enumerate(self._seen) if seen.weakness(self._files)]
+
     def failures(self) -> list[str]:
         return [
             f"on these inputs the original's output {seen.output.name} is all NaN or infinite, "

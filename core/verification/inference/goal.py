@@ -11,6 +11,8 @@ from .answers import MetricChoice, parse_metric
 # docs/verifying.md says how these were chosen.
 DEFAULT_AGREEMENT = 0.99
 HANDFUL = 3
+# How often chance may fail a conversion that changes just the share of answers that is allowed.
+_FALSE_ALARMS = 0.01
 # A search stops at the first choice that passes, so other inputs need room: this share of the
 # tolerance, and this many standard errors of the agreement.
 _ERROR_MARGIN = 0.2
@@ -27,6 +29,17 @@ def metric_choices(given: str | Sequence[str]) -> tuple[MetricChoice, ...]:
         except ValueError as remedy:
             raise InputError(f"{item!r} is not a valid metric.", str(remedy)) from None
     return tuple(choices)
+
+
+def _binomial_bound(answers: int, rate: float, most: int) -> int:
+    """The count of changes at this rate that chance seldom exceeds, or `most` if that is less."""
+    chance = within = (1 - rate) ** answers
+    for count in range(most):
+        if within >= 1 - _FALSE_ALARMS or math.isclose(within, 1 - _FALSE_ALARMS):
+            return count
+        chance *= (answers - count) / (count + 1) * rate / (1 - rate)
+        within += chance
+    return most
 
 
 @dataclass(frozen=True)
@@ -52,7 +65,7 @@ class Limits:
     min_agreement: float
     # An agreement that the user asks for counts every answer, and the default only clear changes.
     is_default: bool = False
-    # How many answers may change beyond the share that `min_agreement` allows.
+    # The most answers that chance may change beyond the share that `min_agreement` allows.
     handful: int = 0
 
     def passes(self, scores: Scores) -> bool:
@@ -62,8 +75,17 @@ class Limits:
         return not any(map(self.changes_too_many, scores.outputs))
 
     def changes_too_many(self, score: Score) -> bool:
-        changed = self.counted_changes(score) - self.handful
-        return changed > 0 and (score.answers - changed) / score.answers < self.min_agreement
+        changed = self.counted_changes(score)
+        if changed <= self._by_chance(score.answers):
+            return False
+        return (score.answers - changed) / score.answers < self.min_agreement
+
+    def _by_chance(self, answers: int) -> int:
+        """How many of so many answers may change, whatever share that is."""
+        if not self.handful:
+            return 0
+        rate = 1 - self.min_agreement
+        return _binomial_bound(answers, rate, most=math.floor(rate * answers) + self.handful)
 
     def counted_changes(self, score: Score) -> float:
         if not self.is_default:
@@ -76,7 +98,7 @@ class Limits:
 
     def answer_excess(self, scores: Scores) -> float:
         def excess(score: Score) -> float:
-            allowed = (1 - self.min_agreement) * score.answers + self.handful
+            allowed = max((1 - self.min_agreement) * score.answers, self._by_chance(score.answers))
             return self.counted_changes(score) / max(allowed, 0.5)
 
         return max(map(excess, scores.outputs)) if self.min_agreement else 0

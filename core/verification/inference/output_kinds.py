@@ -72,12 +72,13 @@ def outputs_of(program: Program, first: Sequence[Array]) -> list[Output]:
         if kinds & _NMS and array.size <= 1 and value.shape and value.shape[-1] > 1:
             shape = value.shape  # the run found no box
         outputs.append(
-            Output(name, shape, not is_integer(array), _source(value), kinds, reads_image)
+            Output(name, shape, not is_integer(array), source_of(value), kinds, reads_image)
         )
     return outputs
 
 
-def _source(value: Value) -> Op | None:
+def source_of(value: Value) -> Op | None:
+    """The last op that gives an output its meaning."""
     while (op := value.producer) and op.kind in _KEEPS_KIND and compute_inputs(op):
         value = compute_inputs(op)[0]
     return op
@@ -146,7 +147,7 @@ def _ctc(output: Output, array: Array) -> Metric | None:
     if head and output.kind in ("softmax", "log_softmax"):
         if head.attrs.get("axis", -1) not in (-1, 2):
             return None
-        head = _source(compute_inputs(head)[0])
+        head = source_of(compute_inputs(head)[0])
     is_linear = head and has_trait(head, "contraction") and not has_trait(head, "convolution")
     if not (is_linear and array.ndim == 3 and array.size and array.shape[1] > 1):
         return None

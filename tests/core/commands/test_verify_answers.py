@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 from ampify.core import CheckError, InputError, convert, verify
+from ampify.core.verification.inference.agreement import Score
+from ampify.core.verification.inference.goal import Goal
 
 from support.in_process import in_process  # noqa: F401
 from support.paths import FORMATS, training_programs
@@ -118,6 +120,60 @@ def test_by_default_only_clear_changes_beyond_a_handful_fail(
     assert any("give more inputs" in warning for warning in report["warnings"]) == warns
     assert verify(model, out, inputs=inputs, min_agreement=0).passed
     assert not verify(model, out, inputs=inputs, min_agreement=0.99).passed
+
+
+@pytest.mark.parametrize(
+    ("answers", "allowed"), [(1, 0), (2, 1), (6, 1), (15, 1), (16, 2), (45, 3), (1000, 13)]
+)
+def test_the_allowance_for_chance_follows_from_the_count(answers, allowed):
+    limits = Goal().limits(1e-2)
+    assert not limits.changes_too_many(Score(same=answers - allowed, answers=answers))
+    assert limits.changes_too_many(Score(same=answers - allowed - 1, answers=answers))
+
+
+IDENTITY = "x = feed([-1, 2])\nw = weight([2, 2], [1., 0., 0., 1.])\nh = matmul(x, w)\n"
+
+
+def test_a_near_tie_in_a_lone_row_passes(tmp_path):
+    model, out, inputs = converted(tmp_path, IDENTITY + "fetch(h)", "pir", {"x": [[5, 5.001]]})
+    result = verify(model, out, inputs=inputs)
+    assert (result.passed, result.agreement) == (True, 0)
+
+
+@both_formats
+@pytest.mark.parametrize(("row", "passes"), [([1, 1.0001], True), ([2048, 2048.9], False)])
+def test_a_near_tie_at_an_argmax_inside_the_model_passes(tmp_path, format, row, passes):
+    text = IDENTITY + "y = argmax(h, axis=-1, dtype='int64', as_shape=[-1])\nfetch(y)"
+    model, out, inputs = converted(tmp_path, text, format, {"x": [row] * 5 + [[1, 2]] * 15})
+    result = verify(model, out, inputs=inputs)
+    assert (result.passed, result.agreement) == (passes, 0.75)
+    assert not verify(model, out, inputs=inputs, min_agreement=0.99).passed
+    if passes:
+        assert convert(model, dry_run=True, inputs=inputs).report["coverage"] == 1
+
+
+@both_formats
+def test_an_error_behind_a_saturated_output_fails(tmp_path, format):
+    text = "x = feed([-1, 4])\nh = scale(x, scale={})\ny = sigmoid(h)\nfetch(y)"
+    models = [save_model(text.format(n), format, tmp_path / str(n)) for n in (100.0, 200.0)]
+    np.savez(tmp_path / "x.npz", x=np.sign(noise(3, 4)))
+    result = verify(*models, inputs=tmp_path / "x.npz")
+    assert result.error < 1e-6
+    assert "the scores that it is made from have an error of 1," in result.failures[0]
+
+
+@both_formats
+def test_regions_by_number_are_refused_on_another_program(tmp_path, format):
+    text = ending_in("tanh(h)")
+    _, out, _ = converted(tmp_path, text, format, region=[{"ops": "1", "level": "O0"}])
+    config = out / "ampify.toml"
+    retrained = save_model(text.replace("[4, 4])", "[4, 4], 0.5)"), format, tmp_path / "retrained")
+    assert convert(retrained, config=config, dry_run=True).passed
+    other = save_model(text.replace("h = ", "x = relu(x)\nh = "), format, tmp_path / "other")
+    with pytest.raises(InputError, match="written for another program"):
+        convert(other, config=config, dry_run=True)
+    config.write_text(config.read_text().replace("fingerprint", "# fingerprint"))
+    assert convert(other, config=config, dry_run=True).passed
 
 
 @both_formats
