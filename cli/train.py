@@ -97,6 +97,8 @@ def _rows(result: core.TrainResult) -> list[tuple[str, str]]:
         rows.append(("loss", f"{result.losses[0]:.4g} -> {result.losses[-1]:.4g}"))
     if result.samples and result.seconds:
         rows.append(("speed", f"{result.samples / result.seconds:,.0f} samples/s"))
+    if (rounds := result.details.get("rounds")) is not None:
+        rows.append(("rounds", f"{rounds:,}"))
     if (hits := result.details.get("cache_hit_rate")) is not None:
         rows.append(("cache hit rate", f"{hits:.1%}"))
     if found := result.eval:

@@ -262,7 +262,8 @@ class Driver:
             self._report.bad_lines = data.bad_lines(strategy.cursors())
         if self._options.state.checkpoint:
             reached = self._reached(strategy, data, step)
-            if finishes and step < self._history.reached:
+            others_ended = self._job.ends_with_others and step != self._options.steps
+            if finishes and (step < self._history.reached or others_ended):
                 reached = reached._replace(position=reached.position.released())
             self._state.write_checkpoint(strategy.roles, reached, finishes)
         if not stop_request.is_made:

@@ -67,6 +67,8 @@ class Job:
     peers: CheckpointPeers | None = None
     # Where it joins a job that may be running already: asks at which step that stands.
     joins_at: Callable[[], int] | None = None
+    # Whether the job ends when too few others have data, however much is left here.
+    ends_with_others: bool = False
     emulated: bool = False
     seeding: type[Seeds] = Seeds
 

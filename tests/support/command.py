@@ -40,3 +40,13 @@ def installed_ampify(*arguments, timeout=300, **settings):
     command = [INSTALLED, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **settings)
     return Outcome(done.returncode, done.stdout, done.stderr)
+
+
+def ended(process):
+    out, err = process.communicate(timeout=400)
+    return Outcome(process.returncode, out, " ".join(err.split()))
+
+
+def child_of(pid):
+    """nsenter's child is the command, and the command's is the process that trains."""
+    return int(subprocess.check_output(["ps", "-o", "pid=", "--ppid", str(pid)]))

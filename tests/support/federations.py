@@ -89,6 +89,13 @@ def move_apart(folder):
     return folder.parent
 
 
+def federation(root, name="adam_lazy", format="desc", **options):
+    move_apart(federated(name, format, root / "out", **options))
+    for side, rows in zip(SIDES[1:], client_rows(), strict=True):
+        np.savez(root / side / "own.npz", **rows)
+    return root
+
+
 def side_options(root, address=None, **options):
     """Each side's. Those under "clients" or a side's name are theirs alone."""
     address, found = address or free_address(), {}

@@ -171,7 +171,7 @@ class MaskedRounds:
                 f"{counted(self._lost_samples, 'sample')} did not reach the shared model: too few "
                 "other clients were left to hide their update"
             )
-        details = Details(mode="federated", role=name, rounds=self._rounds, client=self._rank)
+        details = Details(mode="federated", rounds=self._rounds, client=self._rank)
         return Summary(details, warnings=warnings)
 
     def _round(self, end: int) -> tuple[list[Step], Average]:

@@ -309,14 +309,14 @@ class SecureAveraging:
         if self._abandoned:
             warnings.append(
                 f"in {counted(self._abandoned, 'round')} too few clients had an update and stayed "
-                "to the end, so nothing was learnt from it"
+                "to the end, so the shared model did not change"
             )
         if left := self._has_ended and sorted(clients.present.keys() - self._out_of_data):
             warnings.append(
                 f"{', '.join(map(client_name, left))} had data left, but a sum needs "
                 f"{self._fewest} clients; with --steps the others read theirs again"
             )
-        details = Details(mode="federated", role=SERVER, rounds=self._rounds, dropped=dropped)
+        details = Details(mode="federated", rounds=self._rounds, dropped=dropped)
         return Summary(details, warnings=warnings)
 
     def _round(self, end: int) -> Iterator[list[Step]]:
@@ -363,7 +363,9 @@ class SecureAveraging:
     def _apply(self, movement: Tensors) -> None:
         moved = {name: movement[name] for name in self._shared.parameters}
         tables = (p for p in self._plan.averaged if p.sparse and p.name in moved)
-        push = Push(moved, {table.name: np.arange(table.shape[0]) for table in tables})
+        push = Push(
+            moved, {table.name: np.arange(table.shape[0], dtype=np.int64) for table in tables}
+        )
         ServerClient(self._plan, self._servers.handles, 0, Traffic()).push(push)
         servers = cast(Sequence[Handle[AveragingServer]], self._servers.handles)
         ask_all(self._host, servers, AveragingServer.average, {0: 1})

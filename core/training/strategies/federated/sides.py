@@ -157,6 +157,7 @@ def _train_client(
         tensors=replace(job.tensors, client=rank),
         peers=server,
         joins_at=server.first_step,
+        ends_with_others=True,
     )
     started: list[MaskedRounds] = []
 

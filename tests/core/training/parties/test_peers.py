@@ -14,7 +14,7 @@ from ampify.core.checkpoint.run_folder import RunFolder
 
 from support.certificates import write_certificate
 from support.cluster import has_namespaces, machines
-from support.command import INSTALLED, Outcome
+from support.command import INSTALLED, child_of, ended
 from support.parties import ADS, ads_columns, as_flags, convert_apart, share_out
 from support.splitting import equal, load, train_here
 
@@ -54,16 +54,6 @@ class Site:
         command = [INSTALLED, "train", f"party-{name}", *as_flags(own | options)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         return subprocess.Popen([*self.machine.prefix, *command], **pipes)
-
-
-def ended(process):
-    out, err = process.communicate(timeout=400)
-    return Outcome(process.returncode, out, " ".join(err.split()))
-
-
-def child_of(pid):
-    """nsenter's child is the command, and the command's is the process that trains."""
-    return int(subprocess.check_output(["ps", "-o", "pid=", "--ppid", str(pid)]))
 
 
 def wait_for_step(site, step, *processes):

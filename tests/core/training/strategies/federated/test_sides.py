@@ -15,6 +15,7 @@ from support.federations import (
     apart,
     client_rows,
     federated,
+    federation,
     leaving,
     move_apart,
     plain_averaging,
@@ -31,13 +32,6 @@ from support.splitting import DATA, INIT, equal, latest_checkpoint, load, train_
 HEAD, TABLE = ("fc3.bias", "fc3.weight"), "embedding.weight"
 # The third client's data ends within the first round, so with --steps all read theirs again.
 JOB = {"init": INIT, "clients": {"data": "own.npz"}}
-
-
-def federation(root, name="adam_lazy", format="desc", **options):
-    move_apart(federated(name, format, root / "out", **options))
-    for side, rows in zip(SIDES[1:], client_rows(), strict=True):
-        np.savez(root / side / "own.npz", **rows)
-    return root
 
 
 def saved(root, side):
@@ -88,12 +82,16 @@ def test_batch_norms_statistics_are_summed_and_the_server_scores_its_own_data(tm
 
 def test_the_last_client_with_data_is_not_summed_alone(tmp_path):
     root = federation(tmp_path)
-    server, first, *_ = train_sides(root, **JOB)
+    server, first, *_ = train_sides(root, checkpoint="run", **JOB)
     expected = plain_averaging("adam_lazy", "desc", [(0, 1, 2), (0, 1)])[0]
     assert apart(saved(root, "server"), expected) < 1e-4
     assert server.samples == sum(ROWS) - 44
     assert "client-0 had data left" in server.warnings[0]
     assert "44 samples did not reach the shared model" in first.warnings[0]
+    np.savez(root / "next.npz", **{name: rows[-200:] for name, rows in load(DATA).items()})
+    next_day = train_sides(root, checkpoint="run", resume=True, clients={"data": "../next.npz"})
+    assert {(result.first_step, *result.warnings) for result in next_day} == {(8,)}
+    assert next_day[0].samples == 3 * 200
 
 
 @pytest.fixture(scope="module")
@@ -142,6 +140,16 @@ def test_a_round_with_too_few_survivors_changes_nothing(kind, plain):
     assert "32 samples did not reach" in first.warnings[0]
 
 
+def test_a_client_whose_update_is_too_large_for_the_sum_sends_none(plain, tmp_path):
+    rows = client_rows()[1]
+    np.savez(tmp_path / "extreme.npz", **rows | {"dense": rows["dense"] * 1e20})
+    own = {"client-1": {"data": str(tmp_path / "extreme.npz")}}
+    _, _, gone, _ = train_sides(plain, steps=1, **JOB | own)
+    assert isinstance(gone, core.CheckError) and "too far for the secure sum" in gone.cause
+    assert apart(saved(plain, "server"), after((0, 2))) < 1e-4
+
+
+@pytest.mark.slow
 def test_the_server_stops_when_too_few_clients_come_back(plain):
     own = {"client-1": leaving(messages.Keys), "server": {"timeout": 3}}
     server, first, *_ = train_sides(plain, steps=3, min_clients=3, **JOB | own)
@@ -207,6 +215,7 @@ def test_each_side_resumes_from_its_own_checkpoint(tmp_path):
     assert "--checkpoint is not of client-2" in wrong.cause
 
 
+@pytest.mark.slow
 def test_a_private_hash_table_stays_with_its_client(tmp_path):
     root = move_apart(
         federated("adam_lazy", "desc", tmp_path / "out", hash_tables="*", private=TABLE)
@@ -224,6 +233,7 @@ def test_a_private_hash_table_stays_with_its_client(tmp_path):
         ({"hash_tables": "*"}, "server", {}, "its keys of embedding.weight"),
         ({"private": HEAD}, "server", {"eval_data": str(DATA)}, "without the private fc3"),
         ({}, "server", {"data": str(DATA)}, "--data is for a client"),
+        ({}, "server", {"address": "127.0.0.1:1"}, "--address does not apply"),
         ({}, "server", {"clients_per_round": 1}, "a round draws 1"),
         ({}, "server", {"min_clients": 4}, "this split has 3"),
         ({}, "server", {"peer_cert": "client-0=x"}, "talks to client-0, client-1, client-2"),
