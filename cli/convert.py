@@ -15,14 +15,14 @@ from .convert_summary import show_conversion, show_conversions
 from .flags import PATH, GroupedCommand, flags_of, given
 from .folder_summary import finish_folder, tell
 
-_COMMON = ("--output", "--startup", "--target", "--dtype", "--inputs", "--servers")
+_COMMON = ("--output", "--target", "--level", "--inputs", "--feature")
 
 
 @click.command("convert", cls=GroupedCommand, params=flags_of(ConvertOptions), common=_COMMON)
 @click.argument("models", metavar="MODEL...", nargs=-1, required=True, type=PATH)
 @common_options
 def command(models: tuple[Path, ...], **flags: Any) -> None:
-    """Rewrite a program, and write it with its weights and reports.
+    """Convert a model for a runtime, or a program for training.
 
     MODEL is a program file, a folder or .tar that holds one, a folder of such models, or a
     PaddleRec config.yaml, whose Python code is run.
@@ -30,10 +30,9 @@ def command(models: tuple[Path, ...], **flags: Any) -> None:
     \b
     Examples:
       ampify convert det --target auto --inputs feeds
-      ampify convert det/inference.pdmodel --target cpu
-      ampify convert det --target openvino --dtype bfloat16 --inputs feeds
-      ampify convert main.pdmodel --startup startup.pdmodel
-      ampify convert main.pdmodel --startup startup.pdmodel --servers 2 --trainers 2
+      ampify convert models --target cpu -o models_cpu
+      ampify convert program --level O0 --feature C1..C26=hash -o model
+      ampify convert config.yaml --level O0 --servers 2 --trainers 2 -o model
     """
     result = core.convert(models, progress=terminal_progress(logs=True), **given(flags))
     output = result.output and str(result.output)

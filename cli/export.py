@@ -21,10 +21,12 @@ _SHOWN = 6
 def command(folder: Path, output: Path, **flags: Any) -> None:
     """Write a trained program as an inference model.
 
+    DIR is the folder that convert wrote.
+
     \b
     Examples:
-      ampify export main_amp --params trained.npz -o served
-      ampify export main_amp --params run --fetch sigmoid_0.tmp_0 -o served
+      ampify export model --params run -o served
+      ampify export model --params trained.npz --fetch click -o served
     """
     report = core.export(folder, output=output, **given(flags)).report
     warn(report["warnings"])

@@ -47,8 +47,8 @@ class _Table:
 def command(model: Path, with_ops: bool, layout: str, **flags: Any) -> None:
     """List a program's casts and precisions, and check its types.
 
-    MODEL is a program file, a folder or .tar that holds one, or a folder of such models. Of a
-    folder of train --checkpoint, the checkpoints are listed. Nothing is written.
+    MODEL is a program file, a folder or .tar that holds one, or a folder of such models. Given
+    train's --checkpoint folder, it lists the checkpoints. Nothing is written.
 
     \b
     Examples:

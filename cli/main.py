@@ -36,14 +36,18 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="ampify", message="%(package)s %(version)s")
 def ampify() -> None:
-    """Rewrite a saved PaddlePaddle program for mixed precision or parameter servers.
+    """Deploy or train a saved PaddlePaddle program, without the model's code.
 
     \b
     Examples:
-      ampify convert det/inference.pdmodel --target cpu -o det_cpu
-      ampify verify det det_cpu --inputs pages.npz
-      ampify convert main.pdmodel --startup startup.pdmodel --servers 2 -o job
-      ampify train job --data day1/ --save trained.npz
+      ampify convert det --target auto --inputs feeds -o det_fast
+      ampify verify det det_fast --inputs feeds
+
+    \b
+      ampify convert program --level O0 -o model
+      ampify train model --data day1 --eval-data held_out --checkpoint run
+      ampify export model --params run -o served
+      ampify predict served --data day2 -o scores.csv
 
     \b
     Exit codes: 0 done, 1 a check failed, 2 bad usage or input, 3 the environment failed.

@@ -12,12 +12,22 @@ from ampify.core.options.predict import PredictOptions
 from .console import common_options, console, print_json, terminal_progress, warn
 from .flags import PATH, GroupedCommand, flags_of, given
 
+_COMMON = ("--data", "--output", "--keep")
 
-@click.command("predict", cls=GroupedCommand, params=flags_of(PredictOptions), globbed=("--data",))
+
+@click.command(
+    "predict",
+    cls=GroupedCommand,
+    params=flags_of(PredictOptions),
+    common=_COMMON,
+    globbed=("--data",),
+)
 @click.argument("served", type=PATH)
 @common_options
 def command(served: Path, **flags: Any) -> None:
     """Score files with an exported model, in its runtime.
+
+    SERVED is the folder that export wrote, or a conversion of it.
 
     \b
     Examples:

@@ -25,9 +25,9 @@ from .flags import PATH, GroupedCommand, flags_of, given
 _COMMON = (
     "--data",
     "--epochs",
+    "--shuffle",
     "--batch-size",
     "--eval-data",
-    "--save",
     "--checkpoint",
     "--resume",
 )
@@ -53,13 +53,13 @@ _METRICS: dict[str, Literal["loss", "auc", "gauc", "calibration", "rmse", "mae"]
 @click.argument("more_data", metavar="", nargs=-1)
 @common_options
 def command(folder: Path, more_data: tuple[str, ...], **flags: Any) -> None:
-    """Train what convert wrote, split or not.
+    """Train the folder that convert wrote.
 
     \b
     Examples:
-      ampify train main_amp --data data.npz --steps 200 --save trained.pdparams
-      ampify train main_amp --data day1/ --shuffle --eval-data test/ --save trained.npz
-      ampify train main_amp --data clicks:batches --checkpoint run --resume
+      ampify train model --data day1 --shuffle --eval-data test --checkpoint run
+      ampify train model --data day2 --shuffle --checkpoint run --resume
+      ampify train model --data data.npz --steps 200 --save trained.pdparams
     """
     # The shell turns `--data part-*` into several arguments.
     data = flags.pop("data") + more_data

@@ -32,7 +32,7 @@ _COMMON = ("--inputs", "--tolerance", "--min-agreement")
 @click.argument("converted", type=PATH)
 @common_options
 def command(original: Path, converted: Path, **flags: Any) -> None:
-    """Type-check a conversion, run it beside the original, and compare.
+    """Check that a conversion gives the original's answers.
 
     ORIGINAL and CONVERTED are each a model as for convert, or a folder of several. Needs Paddle.
     CONVERTED may also be an .onnx file or OpenVINO's .xml, whoever made it.

@@ -96,7 +96,7 @@ class ExportOptions(Options):
     params: tuple[str, ...] = option(
         (),
         parsers.paths,
-        "A file of --save, a run or one of its checkpoints. Then each delta.",
+        "The weights: train's --checkpoint folder or --save file. Repeat it for each delta.",
         "PATH",
         repeats=True,
         required=True,
@@ -104,16 +104,20 @@ class ExportOptions(Options):
     fetch: tuple[str, ...] = option(
         (),
         parsers.names_in_order,
-        "The results.",
+        "What the model returns.",
         "[NAME=]RESULT,..",
         shown="each task's prediction",
         repeats=True,
     )
     output: Path = option(
-        Path(), parsers.path_as_given, "The model's folder.", "OUT", short="-o", required=True
+        Path(), parsers.path_as_given, "The folder to write.", "OUT", short="-o", required=True
     )
     client: int | None = option(
-        None, parsers.count(0), "Whose private parameters.", "N", shown="the first"
+        None,
+        parsers.count(0),
+        "The federated client whose private parameters to use.",
+        "N",
+        shown="the first",
     )
     force: bool = option(False, parsers.flag, "Replace an earlier export.")
 

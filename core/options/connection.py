@@ -51,7 +51,7 @@ class ConnectionOptions(Options):
 
     listen: str | None = option(None, address, "Where the others reach this side.", "HOST:PORT")
     cert: Path | None = option(None, path, "This side's TLS certificate.", "FILE")
-    key: Path | None = option(None, path, "Its private key.", "FILE")
+    key: Path | None = option(None, path, "This side's private key.", "FILE")
     peer: tuple[tuple[str, str], ...] = option(
         (),
         _by_name(address, "NAME=HOST:PORT"),
@@ -60,7 +60,7 @@ class ConnectionOptions(Options):
         repeats=True,
     )
     peer_cert: tuple[tuple[str, Path], ...] = option(
-        (), _by_name(path, "NAME=FILE"), "Its certificate.", "NAME=FILE", repeats=True
+        (), _by_name(path, "NAME=FILE"), "Another side's certificate.", "NAME=FILE", repeats=True
     )
 
     @property

@@ -47,12 +47,11 @@ PARTY_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 METRIC_HELP = (
     "What an answer is: argmax, ctc, order, mask, boxes, cosine, value, or file.py:function."
 )
-AGREEMENT_SHOWN = "0.99, near ties and a handful aside"
+AGREEMENT_SHOWN = "0.99, allowing for near ties and chance"
 _SCHEDULE_HELP = (
-    "exponential:gamma=G,decay_steps=D; natural-exp or inverse-time likewise; "
-    "noam:d_model=M,warmup_steps=W; piecewise:boundaries=B1/B2,values=V0/V1/V2; "
-    "cosine:T_max=T; or polynomial:decay_steps=D. To warm up first, put "
-    "warmup:warmup_steps=W+ before it."
+    "The learning rate's schedule: exponential, natural-exp, inverse-time, noam, piecewise, "
+    "cosine or polynomial, with Paddle's settings. A warm-up may come first, as in "
+    "warmup:warmup_steps=100+cosine:T_max=5000."
 )
 
 _above_zero = number(float, "a number above 0, such as 1e-2", lambda n: n > 0)
@@ -130,15 +129,18 @@ class ConvertFiles(Options):
     heading = "Files"
 
     output: Path | None = option(
-        None, path_as_given, "Where to write.", "DIR", shown="./NAME_amp", short="-o"
+        None, path_as_given, "The folder to write.", "DIR", shown="./NAME_amp", short="-o"
     )
     force: bool = option(False, flag, "Replace what an earlier convert wrote there.")
-    dry_run: bool = option(False, flag, "Decide and report, but write nothing.")
+    dry_run: bool = option(False, flag, "Show what would be done, but write nothing.")
     params: Path | None = option(
         None, path_as_given, "The weight file or folder, if not beside the program."
     )
     startup: Path | None = option(
-        None, path_as_given, "A training program's startup program.", shown="in MODEL's folder"
+        None,
+        path_as_given,
+        "A training program's startup program.",
+        shown="found in the folder MODEL",
     )
     config: Path | None = option(
         None, path_as_given, "A TOML file of these options. Flags win over it."
@@ -174,31 +176,62 @@ class PrecisionOptions(Options):
 
     heading = "Precision"
 
-    target: str = option("gpu", Choice(TARGETS), "Where it will run; auto finds the fastest here.")
-    level: str | None = option(None, Choice(LEVELS), "How much to lower.", shown="O1")
+    target: str = option(
+        "gpu",
+        Choice(TARGETS),
+        "Where the model will run. With --inputs, auto finds the fastest runtime on this CPU.",
+    )
+    level: str | None = option(
+        None,
+        Choice(LEVELS),
+        "How many ops run in low precision: none at O0, most at O2. Train on a CPU at O0.",
+        shown="O1",
+    )
     dtype: str = option("float16", _Dtype(DTYPES), "The low precision.")
     promote: bool | None = option(
-        None, flag, "Run ops with mixed inputs in fp32.", shown="on; off at O2", negatable=True
+        None,
+        flag,
+        "Run an op in fp32 if it reads both precisions.",
+        shown="on; off at O2",
+        negatable=True,
     )
-    keep_io_types: bool = option(True, flag, "Keep feeds and fetches fp32.", negatable=True)
+    keep_io_types: bool = option(
+        True, flag, "Keep the model's inputs and outputs in fp32.", negatable=True
+    )
     no_params: bool = option(
-        False, flag, "Rewrite the program alone, for its fp32 weights.", heading="Files"
+        False,
+        flag,
+        "Write only the program, which then loads the original weights.",
+        heading="Files",
     )
 
     white_list: tuple[str, ...] = option(
-        (), words, "Ops to lower, with commas.", "OPS", heading="Overrides", repeats=True
+        (),
+        words,
+        "Op types to run in low precision, with commas between them.",
+        "OPS",
+        heading="Overrides",
+        repeats=True,
     )
     black_list: tuple[str, ...] = option(
-        (), words, "Ops to keep in fp32.", "OPS", heading="Overrides", repeats=True
+        (), words, "Op types to keep in fp32.", "OPS", heading="Overrides", repeats=True
     )
     black_vars: tuple[str, ...] = option(
-        (), words, "Keep their ops in fp32.", "GLOBS", heading="Overrides", repeats=True
+        (),
+        words,
+        "Keep in fp32 the ops that read or write these variables.",
+        "GLOBS",
+        heading="Overrides",
+        repeats=True,
     )
     fp16_guard: bool = option(
         False, flag, "Lower only ops built inside an fp16_guard.", heading="Overrides"
     )
     clamp_masks: bool = option(
-        False, flag, "Shrink huge softmax masks to fit the dtype.", heading="Overrides"
+        False,
+        flag,
+        "Shrink attention masks such as -1e9, so that they fit --dtype.",
+        heading="Overrides",
     )
     region: tuple[Region, ...] = option((), _regions)
 
@@ -218,7 +251,7 @@ class PrecisionOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class GateOptions(Options):
-    heading = "Gates"
+    heading = "Gates for CI"
 
     max_casts: int | None = option(None, count(0), "Exit 1 if there are more casts.", "N")
     min_coverage: float | None = option(
@@ -231,15 +264,17 @@ class GateOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class CalibrationOptions(Options):
-    heading = "Data (needs Paddle)"
+    heading = "With --inputs"
 
     inputs: Path | None = option(
-        None, path_as_given, "Feeds: an .npz, a folder of them, or file.py:function."
+        None,
+        path_as_given,
+        "Sample inputs to check on: a recording, .npz files or file.py:function. Needs Paddle.",
     )
     tolerance: float | None = option(
         None,
         _above_zero,
-        "Keep ops in fp32 until error <= T.",
+        "Keep ops in fp32 until the relative error is at most T.",
         "T",
         shown="1e-2; 1e-1 for bfloat16",
     )
@@ -259,7 +294,9 @@ class CalibrationOptions(Options):
 class AutoOptions(Options):
     heading = "With --target auto"
 
-    threads: int = option(1, count(1, 1024), "Time it on as many as it will run on.", "N")
+    threads: int = option(
+        1, count(1, 1024), "The number of threads that you will deploy with.", "N"
+    )
     # What was chosen, as ampify.toml records it.
     candidate: str | None = option(None, Choice(CANDIDATE_NAMES))
     onednn: bool = option(True, flag)
@@ -267,16 +304,23 @@ class AutoOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class LossScaleOptions(Options):
-    heading = "Training"
+    heading = "Loss scaling"
 
     loss_scaling: str | None = option(
-        None, Choice(LOSS_SCALINGS), "", shown="dynamic for float16, else none"
+        None,
+        Choice(LOSS_SCALINGS),
+        "How to scale the loss.",
+        shown="dynamic for float16, else none",
     )
-    init_loss_scaling: float = option(65536.0, positive, "The first loss scale.", "F")
-    incr_every_n_steps: int = option(2000, count(1), "Good steps before it rises.", "N")
-    decr_every_n_nan_or_inf: int = option(1, count(1), "Overflows before it falls.", "N")
-    incr_ratio: float = option(2.0, _above_one, "The factor by which it rises.", "F")
-    decr_ratio: float = option(0.5, _below_one, "The factor by which it falls.", "F")
+    init_loss_scaling: float = option(65536.0, positive, "The loss scale to start from.", "F")
+    incr_every_n_steps: int = option(
+        2000, count(1), "Raise the scale after N steps without overflow.", "N"
+    )
+    decr_every_n_nan_or_inf: int = option(
+        1, count(1), "Lower the scale after N overflows in a row.", "N"
+    )
+    incr_ratio: float = option(2.0, _above_one, "The factor by which the scale rises.", "F")
+    decr_ratio: float = option(0.5, _below_one, "The factor by which the scale falls.", "F")
 
     @property
     def scales(self) -> bool:
@@ -290,38 +334,45 @@ class UpdateOptions(Options):
     heading = "Training"
 
     master_grad: bool = option(
-        False, flag, "At O2, apply gradients in fp32, as scaled float16 always does."
+        False,
+        flag,
+        "At O2, cast gradients to fp32 for the update. Loss scaling in float16 implies it.",
     )
     learning_rate: float | None = option(None, positive, "Replace the saved learning rate.", "F")
     lr_schedule: str | None = option(None, text, _SCHEDULE_HELP, "SPEC")
     feature: tuple[str, ...] | None = option(
         None,
         texts,
-        "Take raw data: hash, log1p or bucket:boundaries=1/10/100, as in C1..C26=hash.",
+        "Train on raw data with hash, log1p or bucket:boundaries=1/10/100, as in C1..C26=hash.",
         "FEEDS=TRANSFORM",
         repeats=True,
     )
     hash_tables: tuple[str, ...] = option(
-        (), words, "Let them take any 64-bit key.", "GLOBS", heading="Tables", repeats=True
+        (),
+        words,
+        "Let these embedding tables take any 64-bit key.",
+        "GLOBS",
+        heading="Embedding tables",
+        repeats=True,
     )
     table_optimizer: str | None = option(
         None,
         text,
-        "For the sparse tables: sgd, adagrad or adam, as in adagrad:learning_rate=0.05.",
+        "The sparse tables' optimizer: sgd, adagrad or adam, as in adagrad:learning_rate=0.05.",
         "SPEC",
-        heading="Tables",
+        heading="Embedding tables",
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class CacheOptions(Options):
-    heading = "Split"
+    heading = "Parameter servers"
 
     cache_rows: int | None = option(
-        None, count(1, MOST_CACHED_ROWS), "Keep and update N table rows on each trainer.", "N"
+        None, count(1, MOST_CACHED_ROWS), "Cache N table rows on each trainer.", "N"
     )
     cache_staleness: int | None = option(
-        None, count(1), "Steps between trainers' write-backs.", "N", shown="100"
+        None, count(1), "Steps after which a trainer writes its cache back.", "N", shown="100"
     )
 
 
@@ -330,13 +381,17 @@ class FederationOptions(Options):
     heading = "With --mode federated"
 
     private: tuple[str, ...] | None = option(
-        None, words, "Parameters that clients keep.", "GLOBS", repeats=True
+        None, words, "Parameters that never leave a client.", "GLOBS", repeats=True
     )
     remote_tables: tuple[str, ...] | None = option(
-        None, words, "Tables that servers keep.", "GLOBS", repeats=True
+        None,
+        words,
+        "Tables that stay on the servers. Only for a trial on one machine.",
+        "GLOBS",
+        repeats=True,
     )
     clients_per_round: int | None = option(
-        None, count(1, MOST_ROLES), "How many train in a round.", "N", shown="all"
+        None, count(1, MOST_ROLES), "How many clients train in each round.", "N", shown="all"
     )
 
 
@@ -346,34 +401,51 @@ class CutOptions(Options):
 
     heter: bool | None = option(None, flag, "With --servers, cut the trainer into stages.")
     stage_workers: tuple[int, ...] | None = option(
-        None, _worker_counts, "Each stage's workers.", "N,N,...", shown="--trainers"
+        None, _worker_counts, "The number of workers in each stage.", "N,N,...", shown="--trainers"
     )
     party: tuple[str, ...] | None = option(
-        None, _parties, "A party, and its columns.", "NAME=FEEDS", repeats=True
+        None,
+        _parties,
+        "A party, and the feeds that it holds. Repeat it for each.",
+        "NAME=FEEDS",
+        repeats=True,
     )
     micro_batches: int | None = option(
-        None, count(1, MOST_MICRO_BATCHES), "Pipeline a step in N parts.", "N", shown="1"
+        None,
+        count(1, MOST_MICRO_BATCHES),
+        "Divide each batch into N parts, so that stages overlap.",
+        "N",
+        shown="1",
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class SplitOptions(Options):
-    heading = "Split"
+    heading = "Parameter servers"
 
     servers: int | None = option(
-        None, count(1, MOST_ROLES), "Split between trainers and N parameter servers.", "N"
+        None,
+        count(1, MOST_ROLES),
+        "Split the program between trainers and N parameter servers.",
+        "N",
     )
     trainers: int = option(1, count(1, MOST_ROLES), "The number of trainers.", "N")
-    mode: str = option("sync", Choice(MODES), "How updates are applied.")
+    mode: str = option("sync", Choice(MODES), "How the trainers' updates are combined.")
     k_steps: int = option(800, count(1), "Steps between geo or federated merges.", "N")
     trainer_memory: int = option(
-        8 * 2**30, byte_size, "What auto mode may count on.", "SIZE", shown="8GiB"
+        8 * 2**30, byte_size, "A trainer's memory, for --mode auto.", "SIZE", shown="8GiB"
     )
-    min_block_size: int = option(81920, count(1), "The fewest elements in a slice.", "N")
+    min_block_size: int = option(
+        81920, count(1), "The fewest elements in a block of a dense parameter.", "N"
+    )
     cache: CacheOptions = nested(CacheOptions)
-    runtime: str = option("ray", Choice(RUNTIMES), "Ray, or Paddle's own servers.")
+    runtime: str = option("ray", Choice(RUNTIMES), "Run on Ray, or on Paddle's own servers.")
     endpoints: str | None = option(
-        None, _endpoints, "Fleet's servers.", "HOST:PORT,...", shown="loopback"
+        None,
+        _endpoints,
+        "The servers' addresses, with --runtime fleet.",
+        "HOST:PORT,...",
+        shown="loopback",
     )
     federation: FederationOptions = nested(FederationOptions)
     cut: CutOptions = nested(CutOptions)

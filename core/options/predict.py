@@ -17,26 +17,30 @@ class PredictOptions(Options):
     data: tuple[str, ...] = option(
         (),
         paths,
-        "Files, folders, globs, or module:function.",
+        "The data to score: files, folders, globs, or module:function.",
         "DATA",
         repeats=True,
         required=True,
     )
     # Of parties, only the label's owner needs one.
     output: Path | None = option(
-        None, path_as_given, "A .csv or .parquet file.", "FILE", short="-o"
+        None, path_as_given, "The .csv or .parquet file to write.", "FILE", short="-o"
     )
     keep: tuple[str, ...] = option(
-        (), names_in_order, "Copy these from the data, such as row ids.", "COLUMNS", repeats=True
+        (),
+        names_in_order,
+        "Columns to copy beside the scores, such as row ids.",
+        "COLUMNS",
+        repeats=True,
     )
-    force: bool = option(False, flag, "Replace the file of -o.")
+    force: bool = option(False, flag, "Replace the output file if it exists.")
     batch_size: int | None = option(
-        None, count(1), "Rows for each run.", "N", shown="1024; 64 for padded sequences"
+        None, count(1), "Samples in a batch.", "N", shown="1024; 64 for padded sequences"
     )
     threads: int = option(1, count(1, 1024), "The runtime's threads.", "N")
     samples: SampleFormatOptions = nested(SampleFormatOptions)
     id_column: str | None = option(
-        None, text, "The ids by which parties match their rows.", "NAME", heading=_PARTIES
+        None, text, "The column by which parties match their rows.", "NAME", heading=_PARTIES
     )
     timeout: int = option(60, count(1), "How long to wait for a peer.", "SECONDS", heading=_PARTIES)
     connection: ConnectionOptions = nested(ConnectionOptions)

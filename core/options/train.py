@@ -30,13 +30,18 @@ def _places(given: Any) -> tuple[str, ...]:
 class SampleFormatOptions(Options):
     """How files of samples are parsed, by `verify` as by `train`."""
 
-    heading = "Files of samples"
+    heading = "Reading the files"
 
-    data_format: str | None = option(None, Choice(DATA_FORMATS), "", shown="told from the files")
-    slots: tuple[str, ...] = option(
-        (), names_in_order, "MultiSlot's order, or each slot's feed.", "A,B=FEED,.."
+    data_format: str | None = option(
+        None, Choice(DATA_FORMATS), "The files' format.", shown="detected"
     )
-    max_bad_lines: int = option(0, count(0), "Skip that many, and count them.", "N")
+    slots: tuple[str, ...] = option(
+        (),
+        names_in_order,
+        "Which slot or column fills which feed, as in click=label. For MultiSlot, their order.",
+        "A,B=FEED,..",
+    )
+    max_bad_lines: int = option(0, count(0), "Skip up to N bad lines.", "N")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,16 +49,17 @@ class ReadingOptions(SampleFormatOptions):
     """How samples are parsed, and in which order they come."""
 
     epochs: int | None = option(
-        None, count(1), "Passes over the data.", "N", heading="Data", shown="1, or up to --steps"
+        None, count(1), "Passes over the data.", "N", heading="Data", shown="1, or as --steps needs"
     )
-    shuffle: bool = option(
-        False, flag, "Mix the files and the samples, as --seed says.", heading="Data"
-    )
+    shuffle: bool = option(False, flag, "Shuffle the samples in each epoch.", heading="Data")
     skip_unfinished: bool = option(
-        False, flag, "Resume without files that were begun.", heading="Data"
+        False,
+        flag,
+        "With --resume, give up unfinished files that --data no longer has.",
+        heading="Data",
     )
     seed: int = option(
-        0, count(0), "For initialisers, dropout and --shuffle.", "N", heading="Parameters"
+        0, count(0), "For initialisers, dropout and --shuffle.", "N", heading="Weights"
     )
     # No flag: a PaddleRec job's own reader, which is a `batches.FileReader`.
     file_reader: Any = option(None, lambda reader: reader)
@@ -61,21 +67,29 @@ class ReadingOptions(SampleFormatOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationOptions(Options):
-    heading = "Watching it learn"
+    heading = "Evaluating"
 
     eval_data: tuple[str, ...] = option(
-        (), _places, "Held-out data, as for --data.", "DATA", repeats=True
+        (), _places, "Held-out data on which to report the loss and the AUC.", "DATA", repeats=True
     )
     eval_every: int | None = option(
-        None, count(1), "Steps between evaluations.", "N", shown="the end"
+        None, count(1), "Steps between evaluations.", "N", shown="only at the end"
     )
     score: str | None = option(
-        None, text, "The AUC's score.", "NAME", shown="what auc or the loss reads"
+        None,
+        text,
+        "The tensor that the AUC takes as the score.",
+        "NAME",
+        shown="what auc or the loss reads",
     )
-    label: str | None = option(None, text, "The AUC's label.", "NAME", shown="likewise")
-    group: str | None = option(None, text, "Also give the AUC within its groups.", "COLUMN")
+    label: str | None = option(
+        None, text, "The tensor that it takes as the label.", "NAME", shown="likewise"
+    )
+    group: str | None = option(
+        None, text, "Also report the AUC within this column's groups, such as users.", "COLUMN"
+    )
     patience: int | None = option(
-        None, count(1), "Stop after N evaluations without gain, on the best weights.", "N"
+        None, count(1), "Stop after N evaluations without a gain, and keep the best weights.", "N"
     )
     log: Path | None = option(None, path, "Write a JSON line for each step and evaluation.")
     tensorboard: Path | None = option(None, path, "Write the curves for TensorBoard.", "DIR")
@@ -90,29 +104,42 @@ class StateOptions(Options):
     init: tuple[str, ...] = option(
         (),
         paths,
-        "A saved file or checkpoint to start from, then deltas; or TABLE=DIR of fleet's.",
+        "Start from a saved file or checkpoint, then any deltas; TABLE=DIR for a fleet table.",
         "PATH",
-        heading="Parameters",
+        heading="Weights",
         repeats=True,
     )
-    grow: bool = option(False, flag, "Let --init be a smaller model's.", heading="Parameters")
+    grow: bool = option(
+        False, flag, "Let --init come from a smaller model, and keep what fits.", heading="Weights"
+    )
     save: Path | None = option(
-        None, path, "An .npz or .pdparams to write fp32 parameters to.", heading="Parameters"
+        None, path, "Write the trained parameters to an .npz or .pdparams file.", heading="Weights"
     )
     save_delta: Path | None = option(
-        None, path, "As --save, with the rows changed since the last.", heading="Hash tables"
+        None,
+        path,
+        "Like --save, but with only the rows that changed since the last save.",
+        heading="Hash tables",
     )
 
-    checkpoint: Path | None = option(None, path, "Keep the whole state there.", "DIR")
-    checkpoint_every: int = option(100, count(1), "Steps between them.", "N")
+    checkpoint: Path | None = option(
+        None, path, "Keep the job's whole state in this folder, for --resume and export.", "DIR"
+    )
+    checkpoint_every: int = option(100, count(1), "Steps between checkpoints.", "N")
     # None is what the folder's last run kept, or DEFAULT_KEPT.
     keep_checkpoints: int | None = option(
-        None, count(1), "Keep the last N runs' ends.", "N", shown=str(DEFAULT_KEPT)
+        None,
+        count(1),
+        "Keep the final checkpoint of each of the last N runs.",
+        "N",
+        shown=str(DEFAULT_KEPT),
     )
     resume: bool = option(False, flag, "Go on from the last checkpoint.")
-    resume_from: int | None = option(None, count(0, 2**53), "Go back to that one, and on.", "STEP")
+    resume_from: int | None = option(
+        None, count(0, 2**53), "Go on from the checkpoint of that step.", "STEP"
+    )
     min_auc: float | None = option(
-        None, _auc, "Below it on --eval-data, exit 1 and undo the run.", "F"
+        None, _auc, "If the held-out AUC ends below F, exit 1 and set the run aside.", "F"
     )
 
     def __post_init__(self) -> None:
@@ -130,15 +157,20 @@ class StateOptions(Options):
 class HashTableOptions(Options):
     heading = "Hash tables"
 
-    table_dir: Path | None = option(None, path, "Keep rows and their state on disk.", "DIR")
+    table_dir: Path | None = option(
+        None, path, "Keep the tables' rows on disk, in this folder.", "DIR"
+    )
     show_click_decay: float | None = option(
-        None, _decay, "Multiply both by F after the run.", "F", shown="1"
+        None, _decay, "After the run, multiply each key's shows and clicks by F.", "F", shown="1"
     )
     evict_below: float | None = option(
-        None, _score, "Then evict the keys that score less.", "SCORE"
+        None, _score, "After the run, evict keys whose shows and clicks score less.", "SCORE"
     )
     evict_after_days: int | None = option(
-        None, count(1, 2**16 - 2), "And those unseen for N days. A run is one.", "N"
+        None,
+        count(1, 2**16 - 2),
+        "Evict keys that were not seen for N days. Each run is a day.",
+        "N",
     )
 
     @property
@@ -149,16 +181,18 @@ class HashTableOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class ClientOptions(Options):
-    heading = "A federated split"
+    heading = "Federated training"
 
     clients_per_round: int | None = option(
-        None, count(1), "Drawn by --seed.", "N", shown="as converted"
+        None, count(1), "How many clients train in each round.", "N", shown="as converted"
     )
     # None is the first client that is there.
     client: int | None = option(
-        None, count(0), "This client's number. In a trial, whose to --save.", "N"
+        None, count(0), "This client's number. In a trial, whose private parameters to --save.", "N"
     )
-    min_clients: int = option(2, count(2), "The fewest whose sum the server may learn.", "N")
+    min_clients: int = option(
+        2, count(2), "The fewest clients whose sum the server may learn.", "N"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,16 +203,20 @@ class RayOptions(Options):
         None, str, "The Ray cluster for a split.", "HOST:PORT", shown="a local one"
     )
     resources: tuple[str, ...] = option(
-        (), texts, "What a role asks Ray for.", "ROLE=NAME:N", repeats=True
+        (), texts, "What a role asks Ray for, as in trainer=CPU:2.", "ROLE=NAME:N", repeats=True
     )
-    max_restarts: int = option(0, count(0), "Restarts after a lost role.", "N")
+    max_restarts: int = option(
+        0, count(0), "How often to restart from the checkpoint when a role is lost.", "N"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class FleetOptions(Options):
     heading = "Where it runs"
 
-    launch_barrier: bool = option(True, flag, "Fleet's roles wait at start.", negatable=True)
+    launch_barrier: bool = option(
+        True, flag, "With fleet, have the roles wait for each other at the start.", negatable=True
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -188,22 +226,26 @@ class TrainOptions(Options):
     data: tuple[str, ...] = option(
         (),
         _places,
-        "Files, folders, globs, or module:function.",
+        "The training data: files, folders, globs, or module:function.",
         "DATA",
-        shown="a PaddleRec job's",
+        shown="from the config, for a PaddleRec job",
         repeats=True,
     )
     reading: ReadingOptions = nested(ReadingOptions)
-    id_column: str | None = option(None, text, "The ids by which parties match their rows.", "NAME")
-    batch_size: int = option(64, count(1), "Rows for each trainer and step.", "N")
+    batch_size: int = option(64, count(1), "Samples in each trainer's batch.", "N")
     # Counted from the start of training, also on resuming.
-    steps: int | None = option(None, count(0), "The step to stop at.", "N", shown="the data's end")
+    steps: int | None = option(
+        None, count(0), "The step to stop at.", "N", shown="the end of the data"
+    )
     evaluation: EvaluationOptions = nested(EvaluationOptions)
     state: StateOptions = nested(StateOptions)
     tables: HashTableOptions = nested(HashTableOptions)
     clients: ClientOptions = nested(ClientOptions)
     device: str = option(
-        "cpu", Choice(DEVICES), "A CPU emulates low precision.", heading="Where it runs"
+        "cpu",
+        Choice(DEVICES),
+        "Where to train. A CPU emulates low precision, which is slow.",
+        heading="Where it runs",
     )
     ray: RayOptions = nested(RayOptions)
     fleet: FleetOptions = nested(FleetOptions)
@@ -211,10 +253,17 @@ class TrainOptions(Options):
         60, count(1), "How long to wait for a peer or a role.", "SECONDS", heading="Where it runs"
     )
     connection: ConnectionOptions = nested(ConnectionOptions)
+    id_column: str | None = option(
+        None,
+        text,
+        "The column by which parties match their rows.",
+        "NAME",
+        heading=ConnectionOptions.heading,
+    )
     label_privacy: float | None = option(
         None,
         label_privacy,
-        "Noise that hides the labels: off, or a strength.",
+        "The strength of the noise that hides the labels, or off.",
         "F",
         heading=ConnectionOptions.heading,
         shown="1; off in a trial",

@@ -24,7 +24,11 @@ class GoalOptions(Options):
     heading = "Comparison"
 
     tolerance: float | None = option(
-        None, _tolerance, "Exit 1 if the error is larger.", "T", shown="1e-2; 1e-1 for bfloat16"
+        None,
+        _tolerance,
+        "Exit 1 if the relative error is larger.",
+        "T",
+        shown="1e-2; 1e-1 for bfloat16",
     )
     min_agreement: float | None = option(
         None,
@@ -42,7 +46,7 @@ class GoalOptions(Options):
 class TrainingRunOptions(Options):
     heading = "Training programs (the tolerance is then 0.05; 0.25 for bfloat16)"
 
-    steps: int | None = option(None, count(1), "Steps to train both for.", "N", shown="20")
+    steps: int | None = option(None, count(1), "The number of steps to compare.", "N", shown="20")
     batch_size: int | None = option(None, count(1), "Rows of --inputs in a step.", "N", shown="64")
     init: Path | None = option(
         None, path_as_given, "An .npz or .pdparams of parameters to start from."
@@ -55,17 +59,22 @@ class VerifyOptions(Options):
     heading = "Comparison"
 
     target: str | None = option(
-        None, Choice(TARGETS), "Where it will run.", shown="CONVERTED's own"
+        None, Choice(TARGETS), "Where the model will run.", shown="as converted"
     )
     inputs: Path | None = option(
-        None, path_as_given, "An .npz, a folder of them, or file.py:function.", shown="seeded"
+        None,
+        path_as_given,
+        "Sample inputs: a recording, .npz files or file.py:function.",
+        shown="random",
     )
     goal: GoalOptions = nested(GoalOptions)
     shape: Sequence[str] | Mapping[str, tuple[int, ...]] = option(
-        (), _shapes, "A seeded feed's shape.", "NAME=1,3,..", repeats=True
+        (), _shapes, "The shape of a random input, without --inputs.", "NAME=1,3,..", repeats=True
     )
     params: Path | None = option(
         None, path_as_given, "The original's weights, if not beside its program."
     )
-    device: str = option("cpu", Choice(DEVICES), "cpu emulates low precision.")
+    device: str = option(
+        "cpu", Choice(DEVICES), "Where to run a gpu conversion. A CPU emulates low precision."
+    )
     training: TrainingRunOptions = nested(TrainingRunOptions)
