@@ -75,7 +75,7 @@ class Position:
     earlier_files: dict[str, Count] = field(default_factory=dict)
     generator: GeneratorRecord = field(default_factory=GeneratorRecord)
     # Of each party or client that has data of its own.
-    parts: dict[str, "Position"] = field(default_factory=dict)
+    parts: "dict[str, Position]" = field(default_factory=dict)
     old: OldPosition | None = None
 
     def released(self) -> "Position":

@@ -57,9 +57,8 @@ def run_in_child(
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=None if os.environ.get("AMPIFY_DEBUG") else log,
-            # Either keeps the terminal's Ctrl-C from the child: on POSIX, and on Windows.
             start_new_session=True,
-            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+            creationflags=_windows_flags(),
             env={**environment, **os.environ} if environment else None,
         )
         assert child.stdin and child.stdout
@@ -81,6 +80,16 @@ def run_in_child(
         raise content
     result: Result = content
     return result
+
+
+def _windows_flags() -> int:
+    """As a new session does elsewhere, they keep the terminal's Ctrl-C from the child."""
+    if sys.platform != "win32":
+        return 0
+    if os.environ.get("AMPIFY_DEBUG"):
+        return subprocess.CREATE_NEW_PROCESS_GROUP  # on this console, so that it can write to it
+    # A hidden console of its own, since Ray ends its processes through one and a service has none.
+    return subprocess.CREATE_NO_WINDOW
 
 
 def _messages(channel: IO[bytes]) -> "queue.SimpleQueue[_Message]":

@@ -1,5 +1,6 @@
 """One writer at a time for an output or checkpoint folder."""
 
+import errno
 import os
 import sys
 import zlib
@@ -57,7 +58,9 @@ def hold_lock(path: Path, held: ExitStack) -> None:
         file = held.enter_context(path.open("ab"))
         try:
             msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-        except PermissionError:
+        except OSError as error:
+            if error.errno == errno.EINVAL:  # the file system has no locks
+                raise
             raise BlockingIOError from None
         return
     import fcntl

@@ -3,9 +3,10 @@
 import errno
 import mmap
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import IO, Any, Protocol
 
 import numpy as np
 
@@ -57,6 +58,15 @@ class MemoryColumn:
         self._count = count
 
 
+def _new_file(path: Path) -> IO[bytes]:
+    """One that a role of an earlier attempt cannot write to."""
+    if sys.platform == "win32":
+        # That role may still have its file open, which Windows then cannot remove.
+        return tempfile.TemporaryFile(buffering=0, prefix=f"{path.name}-", dir=path.parent)
+    path.unlink(missing_ok=True)
+    return path.open("x+b", buffering=0)
+
+
 class DiskColumn:
     """Rows in a file, of which one window is mapped at a time.
 
@@ -66,9 +76,7 @@ class DiskColumn:
     def __init__(self, path: Path, dtype: Any, width: int) -> None:
         self._path, self._dtype, self._width = path, np.dtype(dtype), width
         self._row_bytes, self._count = self._dtype.itemsize * width, 0
-        # A new file, so that a role of an earlier attempt cannot write to it.
-        path.unlink(missing_ok=True)
-        self._file = path.open("x+b", buffering=0)
+        self._file = _new_file(path)
         self._mapped: tuple[range, Array] | None = None
 
     def __del__(self) -> None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from textwrap import indent
 
 from ...data.feeds import checked_files
 from ...errors import AmpifyError, CheckError, InputError, RunError
@@ -36,6 +37,21 @@ from pathlib import Path
 
 folder = Path(__file__).parent
 {lines}"""
+_PADDLE_ON_WINDOWS_LOADER = """\
+# Loads this folder's model, with the settings that ampify timed it with.
+
+import os
+from pathlib import Path
+
+{imports}
+
+# On Windows, Paddle opens only paths in ASCII, so the files are named from within their folder.
+before, folder = Path.cwd(), Path()
+os.chdir(Path(__file__).parent)
+try:
+{lines}finally:
+    os.chdir(before)
+"""
 _EXTRAS = {"onnxruntime": "onnx", "openvino": "openvino"}
 
 
@@ -189,6 +205,8 @@ def _loader(job: ConvertJob, rewrite: Rewrite, candidate: Candidate) -> str:
         predictor.uses_onednn = auto.onednn
         code = predictor.loading_code(*_predictor_paths(job.path.name, rewrite.weights))
     imports, _, lines = code.partition("\n\n")
+    if os.name == "nt" and not candidate.exported_file:
+        return _PADDLE_ON_WINDOWS_LOADER.format(imports=imports, lines=indent(lines, "    "))
     return _LOADER.format(imports=imports, lines=lines)
 
 

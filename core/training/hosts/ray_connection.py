@@ -1,6 +1,7 @@
 """Starts a Ray of our own that contacts no other machine, or joins the user's cluster."""
 
 import os
+import secrets
 import site
 import socket
 import tempfile
@@ -72,6 +73,8 @@ def _on_loopback(demands: Demands) -> Iterator[dict[str, Any]]:
         (home / "ray_bootstrap_config.yaml").write_text("cluster_name: local\n")
         # Packages that were installed with --user must still be found once HOME has moved.
         os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
+        # Ray would make one itself, with a call that aborts under Wine.
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
         os.environ.update(_LOOPBACK_ONLY | _NO_STATISTICS | _ONE_PROCESS_GROUP)
         os.environ.update(role_environment() | {HOME_VARIABLE: str(home), "RAY_TMPDIR": str(home)})
         yield {
