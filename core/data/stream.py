@@ -18,13 +18,16 @@ from .epoch_schedule import EpochSchedule
 from .epochs import Epoch, Shuffle
 from .position import Cursor, Tracked
 from .ranges import Ranges
-from .readers import Block, DataFile
+from .readers import Block, DataFile, is_text_among_ids
 from .samples import Samples, offsets_of
 
 _T = TypeVar("_T")
 
 
 def too_many_bad_lines(last: str, allowed: int) -> InputError:
+    if not allowed and is_text_among_ids(last):
+        remedy = "Only if the ids are numbers, mend the line or skip it with --max-bad-lines N."
+        return InputError(f"{last}.", remedy)
     if not allowed:
         return InputError(f"{last}.", "Mend it, or skip such lines with --max-bad-lines N.")
     remedy = f"More than {allowed:,} lines are bad. Mend them, or raise --max-bad-lines."

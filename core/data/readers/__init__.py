@@ -17,10 +17,16 @@ from ..samples import Samples, offsets_of
 BLOCK_BYTES = 2**21
 # The rows by whose checksums a changed file is known again. Checkpoints depend on this list.
 PROBED_ROWS = sorted({0, *(2**n for n in range(48)), *(3 * 2**n for n in range(47))})
+_TO_HASH = "to read text as ids, convert the model with"
 
 
 def hashing_advice(feed: str) -> str:
-    return f"to read text as ids, convert the model with --feature {feed}=hash"
+    return f"{_TO_HASH} --feature {feed}=hash"
+
+
+def is_text_among_ids(fault: str) -> bool:
+    """Whether it has the `hashing_advice`. To skip such lines could drop most of a raw log."""
+    return _TO_HASH in fault
 
 
 class Faults(dict[int, str]):

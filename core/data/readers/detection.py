@@ -14,7 +14,7 @@ from ...options.train import ReadingOptions
 from ..ranges import Ranges
 from ..schema import Schema
 from ..slot_map import SlotMap
-from . import DataFile
+from . import DataFile, is_text_among_ids
 from .npz import NpzFile
 
 _File = TypeVar("_File", bound=DataFile)
@@ -127,9 +127,9 @@ def _check_first_rows(file: DataFile, max_bad_lines: int) -> None:
     rows = min(file.rows, _ROWS_CHECKED)
     blocks = file.blocks(Ranges.of([(0, rows)]))
     faults = [block.faults[row] for block in blocks for row in sorted(block.faults)]
-    if len(faults) == rows > max_bad_lines and "--feature" in faults[0]:
-        raise InputError(f"{faults[0]}.", "One --feature can name several feeds, as C1..C26=hash.")
     if len(faults) == rows > max_bad_lines:
+        if is_text_among_ids(faults[0]):
+            raise InputError(f"{faults[0]}.", "A range names many feeds, as in C1..C26=hash.")
         raise InputError(
             f"{faults[0]}.",
             "If this file is no data, leave it out of --data. Otherwise mend it, or skip such "
