@@ -57,6 +57,10 @@ class Certificate:
     def pem(self) -> bytes:
         return b"".join(member.public_bytes(Encoding.PEM) for member in self.chain)
 
+    @property
+    def holders_pem(self) -> bytes:
+        return self.chain[0].public_bytes(Encoding.PEM)
+
 
 def _subjects(certificate: x509.Certificate) -> list[str]:
     """In the order in which TLS looks: the common name counts only if there is no other."""

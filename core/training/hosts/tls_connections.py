@@ -211,7 +211,9 @@ def dial(
 ) -> Connection:
     """Tries for `timeout` seconds, whatever answers meanwhile. `on_failure` hears each reason."""
     deadline, certificate = time.monotonic() + timeout, credentials.peers[peer]
-    tls = grpc.ssl_channel_credentials(certificate.pem, credentials.key, credentials.own.pem)
+    # Its issuers are not trusted: they could give another holder the same name.
+    trusted = certificate.holders_pem
+    tls = grpc.ssl_channel_credentials(trusted, credentials.key, credentials.own.pem)
     options = [
         *_settings(timeout),
         ("grpc.ssl_target_name_override", certificate.subject),

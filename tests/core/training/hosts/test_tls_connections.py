@@ -121,8 +121,11 @@ def test_an_unknown_certificate_gets_nothing_even_if_a_peer_has_signed_it(tmp_pa
         assert listener.accept(30).peer == "bank"
 
 
-def test_a_listener_with_another_certificate_is_told_nothing(tmp_path):
-    write_certificate(tmp_path, "expected", subject="shop")
+@pytest.mark.parametrize("issuer", [None, "authority"])
+def test_a_listener_with_another_certificate_is_told_nothing(tmp_path, issuer):
+    write_certificate(tmp_path, "authority")
+    for name in ("shop", "expected"):
+        write_certificate(tmp_path, name, subject="shop", issuer=issuer)
     with listening(tmp_path, "bank") as listener:
         with pytest.raises(PeerLostError, match="another certificate than --peer-cert"):
             dialled(tmp_path, listener, "bank", timeout=1, shop="expected")
