@@ -5,20 +5,25 @@ So nobody can be made to send more than the agreed steps and evaluations take.
 """
 
 import math
+import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 
 from ...analysis.scoring import label_feeds
 from ...data.position import Cursor
 from ...execution.session import Tensor
 from ...formats.arrays import values_of
 from ...formats.tensors import numpy_dtype
-from ...ir.model import Cell
+from ...ir.dataflow import upstream
+from ...ir.model import Cell, Program
+from ...partition.hashed.initialisers import initialiser_of
 from ...partition.parties.party_split import PREFIX, PartySplit
-from ...partition.plan import server_role
+from ...partition.plan import Placement, server_role
+from ...passes.rates import last_values
 from ...tables.table import Tensors
 from ..hosts.host import Answered, Call, Direct, OneProcess
 from ..hosts.tls_connections import violation
@@ -39,6 +44,12 @@ from ..strategies.strategy import IsStopping, Summary
 from .crossing_tensors import ExpectedTensors, send_tensors
 from .messages import Begin, Outcome
 from .peers import Peers
+
+_RANDOM_KINDS = ("uniform", "gaussian", "truncated_gaussian_random")
+_SEEDED_START = (
+    "with --label-privacy off, starting weights follow from --seed, so the label's owner may read "
+    "this party's columns; give --label-privacy 1 here to refuse such a run"
+)
 
 
 @dataclass(frozen=True)
@@ -126,7 +137,7 @@ class PartyStrategy:
             crossing_bytes=round(crossed / max(self._step - self._first, 1)),
         )
         if not self._peers.leads:
-            return Summary(details)
+            return Summary(details, warnings=[] if self._peers.has_noise else [_SEEDED_START])
         labels = label_summary(self._worker.label_leak(), self._privacy)
         return replace(labels, details=details | labels.details)
 
@@ -137,7 +148,12 @@ class PartyStrategy:
             programs = RolePrograms.of(plan, split.server_programs(0))
             # The seed that this party's server has where one command runs them all.
             state = RoleState(programs, workload.seeds.role(plan.number))
-            state.hold(plan.parameters, 0, server_role(plan.number), workload.shards)
+            parameters, shards = plan.parameters, workload.shards
+            if self._peers.has_noise:
+                _shuffle_in_secret(state, programs.parse("startup", 0))
+                parameters = tuple(map(_without_own_seed, parameters))
+                shards = shards._replace(seed=secrets.randbits(128))
+            state.hold(parameters, 0, server_role(plan.number), shards)
             return Server(plan, state)
 
         main, columns = own_watched(split, self._fetcher.values)
@@ -240,3 +256,26 @@ class PartyStrategy:
     def _step_of(self, report: ShareReport) -> Step:
         step = joined_step([report], self._fetcher, self._plan)
         return step if self._peers.leads else step._replace(loss=math.nan)
+
+
+def _shuffle_in_secret(state: RoleState, startup: Program) -> None:
+    """Whoever knows a party's starting weights can read its columns from its activations.
+
+    Paddle's seeds are few enough to try them all. So each tensor of independent draws has its
+    values shuffled, which keeps their distribution. Copies of one draw stay equal.
+    """
+    secret = secrets.randbits(128)
+    places = {op: place for place, op in enumerate(startup.body.ops)}
+    for name, made in last_values(startup).items():
+        draws = [places[op] for op in upstream([made]) if op.kind in _RANDOM_KINDS]
+        if draws and initialiser_of(made):
+            values = state.session.view(name).reshape(-1)
+            np.random.default_rng((secret, min(draws))).shuffle(values)
+
+
+def _without_own_seed(table: Placement) -> Placement:
+    """The seed of a hash table's initialiser stands in the program, and would win."""
+    if not table.hashing:
+        return table
+    initialiser = structs.replace(table.hashing.initialiser, seed=0)
+    return structs.replace(table, hashing=structs.replace(table.hashing, initialiser=initialiser))

@@ -59,6 +59,8 @@ class Peers:
         self._dialled: dict[str, Connection] = {}
         self._accepted: dict[str, Connection] = {}
         self.session = secrets.token_hex(16)
+        # Whether the label's owner adds noise, as it has said in the greeting.
+        self.has_noise = True
         # Whether all parties are stopping after the same step, and whether another asked for it.
         self.all_stop = self.another_stops = False
         self._checkpoint_every, self._saved_step = 1, -1
@@ -92,13 +94,15 @@ class Peers:
         own = Hello(
             command, conversion, number, settings, label_privacy, trained_steps, self.session
         )
+        leaders = own
         for connection in self._dialled.values():
             send_hello(connection, VERSION, own)
         for name, connection in self._accepted.items():
             hello = receive_hello(connection, VERSION, Hello, self._timeout)
             self._check(name, own, hello)
             if name == self.leader:
-                self.session = hello.session
+                leaders = hello
+        self.session, self.has_noise = leaders.session, leaders.label_privacy != 0
 
     def send(self, peer: str, message: Message) -> None:
         self._dialled[peer].send(message)

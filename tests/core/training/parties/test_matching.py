@@ -66,10 +66,11 @@ def test_other_rows_in_another_order_train_as_the_shared_ones_do(folder, ids, fo
 
 def test_the_order_of_rows_does_not_follow_the_files_of_the_labels_owner(folder):
     share_out(folder, COLUMNS)
+    train_here(folder / "joint", steps=0, data=str(folder / "train.csv"))
     losses = []
     for rows in (slice(None), np.argsort(COLUMNS["click"])):
         write_csv(folder / "bank" / "train.csv", COLUMNS, f"id,{ADS['bank']}", rows)
-        losses.append(train_apart(folder, steps=1)[0].losses)
+        losses.append(train_apart(folder, init="../joint.npz", steps=1)[0].losses)
     assert losses[0] == losses[1]
 
 

@@ -136,9 +136,33 @@ def test_each_party_takes_its_own_of_the_whole_models_weights(folder):
 
 
 def test_the_noise_follows_no_seed(folder):
+    trial(folder, steps=0)
     for file in ("first.npz", "second.npz"):
-        train_apart(folder, steps=2, save=file)
+        train_apart(folder, init="../joint.npz", steps=2, save=file)
     assert not equal(*(load(folder / "shop" / file) for file in ("first.npz", "second.npz")))
+
+
+@pytest.mark.parametrize("format", ["desc", "pir"])
+def test_starting_weights_follow_no_seed_and_keep_their_distribution(tmp_path, format):
+    folder = prepared(tmp_path, format=format)
+    _, seeded = trial(folder, steps=0)
+    train_apart(folder, steps=0, save="own.npz")
+    for name, own in saved(folder).items():
+        assert np.array_equal(np.sort(own, axis=None), np.sort(seeded[name], axis=None))
+        if own.size > 50 and own.std():
+            assert np.mean(own == seeded[name]) < 0.2
+
+
+def test_the_new_rows_of_a_hash_table_follow_no_seed(tmp_path):
+    folder = prepared(tmp_path, hash_tables="user*")
+    trial(folder, steps=0)
+    first, second = (train_apart(folder, init="../joint.npz", steps=1)[0] for _ in range(2))
+    assert first.losses != second.losses
+
+
+def test_a_party_hears_that_the_labels_owner_has_turned_the_protection_off(folder):
+    _, shop = train_apart(folder, steps=1, bank={"label_privacy": "off"})
+    assert "starting weights follow from --seed" in shop.warnings[0]
 
 
 @pytest.mark.slow
