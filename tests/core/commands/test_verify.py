@@ -71,14 +71,14 @@ class TestFaults:
 
     def test_a_changed_choice_is_laid_to_the_op_that_chooses(self, tmp_path, format):
         text = """
-            x = feed([2])
+            x = feed([8, 2])
             h = cast(x, dtype="{}")
             t = tanh(h)
-            i = argmax(t, axis=0, keepdims=True, flatten=False, dtype="int64", as_shape=[1])
+            i = argmax(t, axis=1, keepdims=True, flatten=False, dtype="int64", as_shape=[8, 1])
             fetch(i)
         """
         models = [save_model(text.format(d), format, tmp_path / d) for d in ("float32", "float16")]
-        np.savez(tmp_path / "x.npz", x=[1, 1.0001])
+        np.savez(tmp_path / "x.npz", x=[[1, 1.0001]] * 8)  # no lead is smaller than usual
         culprit = verify(*models, inputs=tmp_path / "x.npz").report["culprit"]
         assert culprit["type"] in ("argmax", "arg_max")
 
