@@ -22,6 +22,8 @@ _DECAY = 0.9
 _MOST_TASKS = 32
 # With fewer rows of a class, its AUC is mostly chance.
 _FEWEST_ROWS = 30
+# Noise along fewer rows' directions would show those, and so the classes among the rows.
+_FEWEST_DIRECTIONS = 32
 # The noise doubles where the measured leak is surely this much above what was aimed at.
 _EXCESS_THAT_DOUBLES = 0.03
 
@@ -32,6 +34,8 @@ class LabelNoise:
     def __init__(self, strength: float) -> None:
         self._deviations = _DEVIATIONS * strength
         self._tasks: dict[tuple[str, int], _Task] = {}
+        # The latest rows' directions, each of length 1.
+        self._latest = np.zeros((0, 0))
 
     def leak(self) -> float | None:
         """The worst AUC of a label by length or direction. None if there were no two classes."""
@@ -83,7 +87,7 @@ class LabelNoise:
         lengths = np.linalg.norm(clean, axis=1)
         # The rows' directions, with each class weighing the same however rare it is.
         weights = sum((_balanced(own) for _, own in tasks), np.full(len(clean), 1 / len(clean)))
-        directions = clean * (np.sqrt(weights) / np.maximum(lengths, 1e-300))[:, None]
+        directions = self._directions(clean / np.maximum(lengths, 1e-300)[:, None], weights)
         if not directions.any():
             directions = np.eye(clean.shape[1])
         shape = np.asarray(np.linalg.qr(directions, mode="r")) / np.linalg.norm(directions)
@@ -95,6 +99,15 @@ class LabelNoise:
         deviations = np.sqrt(power + np.maximum(longest**2 - lengths**2, 0))
         noise: Array = deviations[:, None] * (_secret_normal(len(clean), len(shape)) @ shape)
         return noise
+
+    def _directions(self, units: Array, weights: Array) -> Array:
+        """Those of the batch's rows. A small batch is filled up with the rows before it."""
+        if self._latest.shape[1] != units.shape[1]:
+            self._latest = units[:0]
+        earlier = self._latest[: max(_FEWEST_DIRECTIONS - len(units), 0)]
+        self._latest = np.concatenate([units[:_FEWEST_DIRECTIONS], earlier])
+        own = units * np.sqrt(weights)[:, None]
+        return np.concatenate([own, earlier * np.sqrt(weights.mean())])
 
     def _boost(self) -> float:
         """More noise, where a model leaks in a way that the means do not show."""

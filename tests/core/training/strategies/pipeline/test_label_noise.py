@@ -77,6 +77,22 @@ def test_more_noise_leaks_less_and_none_is_biased():
     assert abs((sent - clean)[label == 1].mean()) < 0.15
 
 
+@pytest.mark.parametrize("size", [1, 2])
+def test_the_line_on_which_a_tiny_batch_lies_does_not_tell_its_class(size):
+    noise, guesses = LabelNoise(1), []
+    clean, label = (
+        np.concatenate(parts)
+        for parts in zip(*(classes(np.random.default_rng(n)) for n in range(4)), strict=True)
+    )
+    lines = (0.1 - np.eye(10)) @ np.eye(10, WIDTH)
+    for first in range(0, len(clean), size):
+        rows = slice(first, first + size)
+        sent = noise.protected({"g": clean[rows]}, {"label": label[rows]}, size, 1.0)["g"]
+        guesses += np.abs(sent @ lines.T).argmax(axis=1).tolist()
+    # Chance is 0.1.
+    assert np.mean(guesses == label[:, 0]) < 0.2
+
+
 def test_an_overflow_does_not_show_its_rows():
     clean, label = binary(np.random.default_rng(0), 0.5, 0.5)
     clean[label[:, 0] == 1] = np.inf
