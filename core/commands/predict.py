@@ -138,15 +138,7 @@ def score(served: Path, options: PredictOptions, progress: Progress) -> PredictR
         runtime=runtime.describe(),
         emulated=model.is_emulated,
         notes=[*data.notes, *(f"the scores of {r.name} are logits" for r in results if r.is_logit)],
-        warnings=[
-            *data.warnings,
-            *_warnings(model, scores, bad_lines),
-            *(
-                f"{counted(n, 'id')} of {feed} lay outside its table, and read zeros"
-                for feed, n in unknown.items()
-                if n
-            ),
-        ],
+        warnings=[*data.warnings, *_warnings(model, scores, bad_lines, unknown)],
     )
 
 
@@ -167,9 +159,11 @@ def _score_with_peers(
         size = fixed_size or options.batch_size or TrainOptions.batch_size
         rows = read_own_rows(options.data, schema, size, options.reading, options.id_column)
         runtime, runner = model.load(options.threads)
+        unknown = Counter[str]()
 
         def run(batch: Feeds, samples: int) -> list[Array]:
             feeds = {feed.name: batch[feed.name] for feed in model.program.feeds()}
+            unknown.update(_ids_without_rows(feeds, model.manifest.heights))
             return _outputs(runner, feeds, samples, max(fixed_size or 0, samples))
 
         scoring = JointScoring(part, peers, rows, size, progress)
@@ -197,7 +191,7 @@ def _score_with_peers(
         runtime=runtime.describe(),
         emulated=model.is_emulated,
         notes=[f"the scores of {r.name} are logits" for r in results if r.is_logit],
-        warnings=[*warnings, *_warnings(model, scores, rows.bad_lines)],
+        warnings=[*warnings, *_warnings(model, scores, rows.bad_lines, unknown)],
     )
 
 
@@ -256,10 +250,16 @@ def _ids_without_rows(feeds: Feeds, heights: Mapping[str, int]) -> dict[str, int
     return {name: int(((own < 0) | (own >= heights[name])).sum()) for name, own in ids.items()}
 
 
-def _warnings(model: ServedModel, scores: ScoreFile | None, bad_lines: int) -> Iterator[str]:
+def _warnings(
+    model: ServedModel, scores: ScoreFile | None, bad_lines: int, unknown: Mapping[str, int]
+) -> Iterator[str]:
+    """`unknown` counts each feed's ids that have no row."""
     if model.is_emulated:
         yield "the model was converted for a GPU, whose low precision was emulated on the CPU"
     if bad_lines:
         yield f"skipped {counted(bad_lines, 'bad line')}, for which the file has no row"
     if scores and scores.rows_not_finite:
         yield f"the scores of {counted(scores.rows_not_finite, 'sample')} are not finite"
+    for feed, count in unknown.items():
+        if count:
+            yield f"{counted(count, 'id')} of {feed} lay outside its table, and read zeros"

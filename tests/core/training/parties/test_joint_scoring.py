@@ -64,6 +64,13 @@ def test_only_the_labels_owner_gets_the_scores_of_the_whole_model(folder):
 
 
 @pytest.mark.slow
+def test_a_party_is_warned_of_its_ids_that_have_no_row(folder):
+    share_out(folder, COLUMNS | {"ad": COLUMNS["ad"] + 100}, "new")
+    _, shop = predict_apart(folder, data="new.csv", bank={"output": "scores.csv"})
+    assert shop["warnings"] == ["300 ids of ad lay outside its table, and read zeros"]
+
+
+@pytest.mark.slow
 def test_parts_of_different_steps_are_refused_and_a_part_alone_is(folder):
     train_apart(folder, steps=1, save="early.npz")
     export_own(folder, "shop", "early.npz")
