@@ -55,7 +55,7 @@ class CheckpointEntry(TypedDict):
     eval: dict[str, Any] | None
 
 
-class RunReport(TypedDict):
+class CheckpointsReport(TypedDict):
     checkpoints: list[CheckpointEntry]
 
 
@@ -63,7 +63,7 @@ class RunReport(TypedDict):
 class InspectRunResult:
     """The checkpoints in a folder of `train --checkpoint`, oldest first."""
 
-    report: RunReport
+    report: CheckpointsReport
     failures: tuple[str, ...] = ()
     passed: bool = True
 

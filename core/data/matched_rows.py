@@ -25,7 +25,7 @@ _SAMPLE_BYTES = 64
 
 
 @dataclass(frozen=True)
-class KeyedRows:
+class PartyRows:
     """All the good rows of some files, in memory. `keys` has each one's id, or its hash."""
 
     files: Files
@@ -35,7 +35,7 @@ class KeyedRows:
     numbers: Array
 
     @classmethod
-    def read(cls, files: Files, column: str) -> "KeyedRows":
+    def read(cls, files: Files, column: str) -> "PartyRows":
         parts, numbers, first, bad_lines = [], [], 0, 0
         for file in files.files.values():
             for block in file.blocks(Ranges.of([(0, file.rows)])):

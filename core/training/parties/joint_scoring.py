@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import structs
 
 from ...data.feeds import Feeds
-from ...data.matched_rows import KeyedRows
+from ...data.matched_rows import PartyRows
 from ...data.samples import Samples
 from ...formats.tensors import Array
 from ...progress import Progress
@@ -14,7 +14,7 @@ from ...serving.manifest import PartyPart
 from ..hosts.tls_connections import violation
 from .crossing_tensors import ExpectedTensors, send_tensors
 from .matching import match_rows
-from .messages import Begin, Settings
+from .messages import Begin, PartySettings
 from .peers import Peers
 
 # Runs the party's own part on those feeds of so many samples.
@@ -25,10 +25,10 @@ class JointScoring:
     """Making one waits for the other parties, and matches the rows."""
 
     def __init__(
-        self, part: PartyPart, peers: Peers, rows: KeyedRows, size: int, progress: Progress
+        self, part: PartyPart, peers: Peers, rows: PartyRows, size: int, progress: Progress
     ) -> None:
         self._part, self._peers, self._size, self._progress = part, peers, size, progress
-        peers.meet("predict", Settings(size), progress, trained_steps=part.step)
+        peers.greet("predict", PartySettings(size), progress, trained_steps=part.step)
         keys, _ = match_rows(peers, rows, False, "--data", progress)
         self._rows, self._places = rows, rows.places_of(keys)
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from ...data.batches import generator_of
 from ...data.epoch_schedule import Batching
-from ...data.matched_rows import KeyedRows
+from ...data.matched_rows import PartyRows
 from ...data.schema import Schema
 from ...data.sources import Files
 from ...errors import InputError, RunError
@@ -43,7 +43,7 @@ def _load_psi() -> Any:
 
 def read_own_rows(
     names: Sequence[str], schema: Schema, size: int, options: ReadingOptions, id_column: str | None
-) -> KeyedRows:
+) -> PartyRows:
     if id_column is None:
         raise InputError(
             "a party needs --id-column, to find the rows that the others have too.",
@@ -53,11 +53,11 @@ def read_own_rows(
         cause = f"{names[0]} is a function, and a party's rows are matched before the first step."
         raise InputError(cause, "Write its samples to files, and give those.")
     _load_psi()
-    return KeyedRows.read(Files(names, schema.with_key(id_column), size, options), id_column)
+    return PartyRows.read(Files(names, schema.with_key(id_column), size, options), id_column)
 
 
 def match_rows(
-    peers: Peers, rows: KeyedRows, keeps_order: bool, flag: str, progress: Progress
+    peers: Peers, rows: PartyRows, keeps_order: bool, flag: str, progress: Progress
 ) -> tuple[Array, Batching]:
     """The keys that all parties have, in the order of their use, and the batches that suit all.
 

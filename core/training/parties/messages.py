@@ -13,7 +13,7 @@ VERSION = 1
 _Count = Annotated[int, Meta(ge=0)]
 
 
-class Settings(Struct, frozen=True, forbid_unknown_fields=True):
+class PartySettings(Struct, frozen=True, forbid_unknown_fields=True):
     """The flags of these names, which decide what happens in which step. Of a path, only whether
     it is given."""
 
@@ -37,7 +37,7 @@ class Hello(Message, frozen=True):
     conversion: Digest
     # The sender's place among the parties.
     party: int
-    settings: Settings
+    settings: PartySettings
     # None where a party without the label leaves it to the label's owner.
     label_privacy: float | None
     # In `predict`: after how many steps its part was saved, where that is known.

@@ -18,7 +18,7 @@ from ..job import Job, StartingState, Workload, describe_split
 from ..result import Details, TrainResult
 from ..strategies.strategy import Strategy
 from .matching import match_rows, read_own_rows
-from .messages import Settings
+from .messages import PartySettings
 from .party_strategy import PartyStrategy
 from .peers import Peers
 
@@ -93,7 +93,7 @@ class _Run:
         schema = schema.with_key(group) if group else schema
         rows = read_own_rows(names, schema, size, reading, self._options.id_column)
         if not self._matched:
-            self._peers.meet(
+            self._peers.greet(
                 "train", _settings(self._options), self._progress, label_privacy=self._privacy
             )
             self._bad_lines = rows.bad_lines
@@ -116,9 +116,9 @@ class _Run:
         )
 
 
-def _settings(options: TrainOptions) -> Settings:
+def _settings(options: TrainOptions) -> PartySettings:
     reading, evaluation, state = options.reading, options.evaluation, options.state
-    return Settings(
+    return PartySettings(
         batch_size=options.batch_size,
         data=bool(options.data),
         steps=options.steps,

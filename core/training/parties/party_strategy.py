@@ -38,7 +38,7 @@ from ..roles.split_roles import Servers, SplitRoles
 from ..roles.trainer import WorkerSetup
 from ..strategies.pipeline.micro_batches import BatchHeader, Reply, ShareReport, micro_sizes
 from ..strategies.pipeline.part_outputs import own_watched
-from ..strategies.pipeline.part_worker import Assignment, LabelProtection, PartWorker
+from ..strategies.pipeline.part_worker import LabelProtection, PartAssignment, PartWorker
 from ..strategies.pipeline.pipeline_strategy import joined_step, label_summary
 from ..strategies.strategy import IsStopping, Summary
 from .crossing_tensors import ExpectedTensors, send_tensors
@@ -159,7 +159,7 @@ class PartyStrategy:
         main, columns = own_watched(split, self._fetcher.values)
         programs = RolePrograms.of(plan, split.programs_of(plan.party.name) | {("main", 0): main})
         labels = [feed.name for feed in label_feeds(job.main)]
-        assignment = Assignment(
+        assignment = PartAssignment(
             plan=plan,
             part=plan.number,
             worker=0,

@@ -25,9 +25,9 @@ from .messages import (
     VERSION,
     Checkpoints,
     Hello,
+    PartySettings,
     Place,
     Saved,
-    Settings,
 )
 
 _Message = TypeVar("_Message", bound=Message)
@@ -78,10 +78,10 @@ class Peers:
             raise InputError(f"{self.own} has no {flag} for {lacking[0]}.", remedy)
         return found
 
-    def meet(
+    def greet(
         self,
         command: Literal["train", "predict"],
-        settings: Settings,
+        settings: PartySettings,
         progress: Progress,
         *,
         label_privacy: float | None = None,

@@ -49,7 +49,7 @@ from .micro_batches import (
 from .part_outputs import Columns, scoring_pass
 from .turns import Turn, turns_of
 
-Peers = Sequence[Sequence[Handle["PartWorker"]]]
+_WorkersByPart = Sequence[Sequence[Handle["PartWorker"]]]
 
 
 class LabelProtection(NamedTuple):
@@ -60,7 +60,7 @@ class LabelProtection(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Assignment:
+class PartAssignment:
     """Which worker of which part this is, and what it needs beside its programs."""
 
     plan: CutPlan
@@ -95,7 +95,7 @@ class _Pass:
 
 
 class PartWorker(Worker):
-    def __init__(self, setup: WorkerSetup, assignment: Assignment) -> None:
+    def __init__(self, setup: WorkerSetup, assignment: PartAssignment) -> None:
         super().__init__(setup, Traffic(), local=None)
         self._assignment, self._cut = assignment, assignment.plan.cut
         self._part = self._cut.parts[assignment.part]
@@ -137,7 +137,7 @@ class PartWorker(Worker):
         restore_fp32(program)
         return self._pass(Session(self._workload.device), Emulation(program, {}, low), columns)
 
-    def connect(self, peers: Peers) -> None:
+    def connect(self, peers: _WorkersByPart) -> None:
         """Gives it the workers of every part."""
         self._peers = peers
 

@@ -31,7 +31,7 @@ from ...roles.trainer import WorkerSetup
 from ..strategy import Deployment, IsStopping, Summary
 from .micro_batches import Reply, ShareReport
 from .part_outputs import with_watched
-from .part_worker import Assignment, LabelProtection, PartWorker
+from .part_worker import LabelProtection, PartAssignment, PartWorker
 
 # The reports on one batch of each of some ranks. A rank whose data has ended is left out.
 _Reports = dict[int, list[ShareReport]]
@@ -143,7 +143,7 @@ class PipelineStrategy:
                 names = [feed.name for feed in label_feeds(self._job.main)]
                 labels = LabelProtection(names, self._label_privacy)
             for rank, name in enumerate(plan.roles[number].processes()):
-                assignment = Assignment(
+                assignment = PartAssignment(
                     plan, number, rank, columns, feeds, screen, ids, server, labels
                 )
                 makers[name] = partial(
