@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 SUITE := $(BIN)/pytest -n 2 --dist worksteal --ignore tests/fleet --ignore tests/install
 
-.PHONY: demo test test-slow test-fleet test-fleet-3.0 test-gpu-passes test-install lint clean
+.PHONY: demo test test-slow test-fleet test-fleet-3.0 test-gpu-passes test-install test-windows lint clean
 
 demo: $(VENV)/.paddle
 	$(BIN)/ampify convert sample_models/cnn/desc -o build/demo --force --target auto \
@@ -29,9 +29,12 @@ test-gpu-passes: .venv-paddle-2.6.2/.all .venv-paddle-gpu-2.6.2/.all
 	.venv-paddle-2.6.2/bin/pytest tests/gpu_passes -k cnn
 	.venv-paddle-gpu-2.6.2/bin/pytest tests/gpu_passes
 
-# PYTHONS names the interpreters to install into, such as "python3.10 python3.13".
+# Into Python 3.10 and 3.13, which it takes from pyenv, or else has uv find or download.
 test-install: $(VENV)/.all
-	PYTHONS="$(or $(PYTHONS),$(PYTHON))" $(BIN)/pytest tests/install
+	$(BIN)/pytest -n 2 --dist loadgroup tests/install
+
+test-windows: $(VENV)/.uv
+	PATH="$(abspath $(BIN)):$$PATH" tests/windows/under-wine -n 2 --dist worksteal tests/windows -m "not slow"
 
 lint: $(VENV)/.all build/tree/ampify
 	$(BIN)/ruff check .
@@ -45,6 +48,11 @@ clean:
 $(VENV)/.paddle: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python $(PIP_INSTALL) -e '.[paddle,onnx,openvino]'
+	touch $@
+
+$(VENV)/.uv:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python $(PIP_INSTALL) 'uv>=0.8'
 	touch $@
 
 $(VENV)/.all: $(VENV)/.paddle

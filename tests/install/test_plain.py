@@ -1,13 +1,16 @@
 """Without extras."""
 
+import sys
+
 import pytest
 
-from support.paths import SAMPLES, training_programs
+from support.environments import succeed
+from support.paths import ROOT, SAMPLES, training_programs
 
 
-@pytest.fixture(scope="module", params=["wheel", "git"])
-def ampify(request, environment, sources):
-    environment.install(sources[request.param])
+@pytest.fixture
+def ampify(environment):
+    environment.hold()
     return environment.ampify
 
 
@@ -32,6 +35,13 @@ def test_the_other_commands_say_what_to_install(ampify, tmp_path):
         done = ampify(*command)
         assert done.code == 3
         assert "pip install" in done.err and "Traceback" not in done.err
+
+
+def test_pip_installs_it_from_git(tmp_path):
+    succeed(sys.executable, "-m", "venv", "environment")
+    succeed("environment/bin/pip", "install", "--no-compile", f"git+file://localhost{ROOT}")
+    succeed("environment/bin/ampify", "convert", SAMPLES / "loop" / "pir", "-o", "out")
+    assert "<script" in (tmp_path / "out" / "report.html").read_text()
 
 
 def test_it_adds_no_global_names(ampify, environment):

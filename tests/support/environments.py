@@ -1,6 +1,9 @@
-"""Virtual environments outside the checkout."""
+"""Virtual environments outside the checkout, filled by uv."""
 
+import os
 import subprocess
+import sys
+from pathlib import Path
 
 from .command import Outcome
 
@@ -8,23 +11,38 @@ from .command import Outcome
 def succeed(*command):
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def uv(*arguments):
+    return succeed(sys.executable, "-m", "uv", "--quiet", *arguments)
+
+
+def interpreter(version):
+    """What to ask uv for. It finds or downloads any version, but does not look among pyenv's."""
+    pyenv = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser()
+    return max(pyenv.glob(f"versions/{version}.*/bin/python"), default=version)
 
 
 class Environment:
-    def __init__(self, python, folder, beside=None):
-        """It also sees the packages of `beside`, which saves installing Paddle again."""
-        succeed(python, "-m", "venv", folder)
+    def __init__(self, version, resolution, clone, wheel, folder):
+        """`resolution` is uv's: highest, or lowest-direct for the least that `clone` declares."""
+        uv("venv", "--python", interpreter(version), folder)
         self.folder, self.bin = folder, folder / "bin"
         (self.packages,) = folder.glob("lib/python*/site-packages")
-        if beside:
-            (self.packages / "beside.pth").write_text(str(beside.packages))
+        self._resolution, self._clone, self._wheel = resolution, clone, wheel
 
-    def install(self, url, extra=None):
-        succeed(self.bin / "pip", "uninstall", "--yes", "ampify")
-        name = f"ampify[{extra}]" if extra else "ampify"
-        succeed(self.bin / "pip", "install", "--no-compile", f"{name} @ {url}")
+    def hold(self, *extras):
+        """Leaves it with ampify and those extras, as if nothing else had ever been installed."""
+        install = ["pip", "install", "--python", self.bin / "python"]
+        uv(
+            *install,
+            *("--exact", "--upgrade", "--only-binary", ":all:", "--resolution", self._resolution),
+            *("--requirements", self._clone / "pyproject.toml"),
+            *(f"--extra={extra}" for extra in extras),
+        )
+        uv(*install, "--no-deps", self._wheel)
 
     def ampify(self, *arguments):
-        command = [self.bin / "ampify", *arguments]
-        done = subprocess.run(command, capture_output=True, text=True, cwd=self.folder)
+        done = subprocess.run([self.bin / "ampify", *arguments], capture_output=True, text=True)
         return Outcome(done.returncode, done.stdout, done.stderr)
