@@ -6,7 +6,7 @@ import site
 import socket
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -42,12 +42,21 @@ def connected(address: str | None, demands: Demands) -> Iterator[None]:
         settings = _joining(address) if address else stack.enter_context(_on_loopback(demands))
         import ray
 
-        stack.callback(ray.shutdown)
+        stack.callback(_shut_down)
         try:
             ray.init(log_to_driver=bool(os.environ.get("AMPIFY_DEBUG")), **settings)
         except Exception as error:
             raise _not_connected(address, error) from error
         yield
+
+
+def _shut_down() -> None:
+    import ray
+
+    # Ray ends its processes with Ctrl-Break, and Python 3.11 raises this where Windows cannot send
+    # it. The job's work is done by now, and those processes end with ours.
+    with suppress(SystemError):
+        ray.shutdown()
 
 
 def _not_connected(address: str | None, error: Exception) -> RunError:
