@@ -24,7 +24,11 @@ def show_conversion(result: ConvertResult, model: Path) -> None:
     report = result.report
     options = report["options"]
     console.line(f"Converted {report['model']} {_how(report)}", bold=True)
-    rows = [target_row(report), *_total_rows(report), *coverage_rows(report), *section_rows(report)]
+    rows = _total_rows(report)
+    # A program that was meant to stay in float32 has no target to speak of, and lacks no coverage.
+    if options["level"] != "O0" or report["contractions"]["low"]:
+        rows = [target_row(report), *rows, *coverage_rows(report)]
+    rows += section_rows(report)
     rows += _names_row("carried", report["companions"]) + _names_row("left out", result.left_out)
     console.fields(rows)
     _show_candidates(report)

@@ -93,7 +93,7 @@ def latency_rows(latency: Latency) -> list[tuple[str, str]]:
 def agreement_figure(
     agreement: float, metrics: list[str], least: float | None, is_default: bool
 ) -> str:
-    aside = ", near ties and a handful aside" if is_default and agreement < (least or 0) else ""
+    aside = ", near ties and chance aside" if is_default and agreement < (least or 0) else ""
     limit = "" if least is None else f" (at least {share(least)}{aside})"
     return f"{share(agreement)} by {', '.join(dict.fromkeys(metrics))}{limit}"
 

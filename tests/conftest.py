@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
+from ampify.core.execution.deployed import predictor
 from ampify.core.passes.pipeline import CHECKS
 from ampify.core.targets.check import type_faults
 from ampify.core.training.tuning import choose_matmul_kernels
@@ -23,6 +24,8 @@ def check_types(training):
 
 
 CHECKS.append(check_types)
+# A command has a process of its own. Here, any earlier test may have run a loop or a branch.
+predictor.must_stay_loaded = lambda program: True
 # As `train` does, so that a job in this process equals the command's to the bit.
 choose_matmul_kernels()
 

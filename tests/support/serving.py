@@ -1,5 +1,6 @@
 """An exported model in Paddle's own Predictor."""
 
+from ampify.core.execution.deployed.predictor import STILL_LOADED
 from ampify.core.execution.session import load_paddle
 from ampify.core.formats.arrays import Lod, values_of
 
@@ -13,6 +14,7 @@ def served(folder, batch):
     config = inference.Config(str(program), str(folder / "inference.pdiparams"))
     config.disable_glog_info()
     predictor = inference.create_predictor(config)
+    STILL_LOADED.append(predictor)
     for name in predictor.get_input_names():
         handle = predictor.get_input_handle(name)
         handle.copy_from_cpu(values_of(batch[name]))

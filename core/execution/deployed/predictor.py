@@ -9,10 +9,19 @@ from ...errors import CheckError
 from ...formats.arrays import Lod
 from ...formats.tensors import Array
 from ...formats.weights import Weights
+from ...ir.conventions import conventions
 from ...ir.model import Program
 from ..failures import paddle_cause
 from ..session import load_paddle
 from .handover import saved, typed_arrays
+
+# oneDNN caches a Predictor's weights under its address. Once a ProgramDesc loop or branch has run,
+# Paddle no longer clears that cache, and a later Predictor at the same address reads freed weights.
+STILL_LOADED: list[object] = []
+
+
+def must_stay_loaded(program: Program) -> bool:
+    return conventions(program).declares_variables and any(op.blocks for op in program.body.ops)
 
 
 class Predictor:
@@ -64,6 +73,8 @@ class _Runner:
             except (RuntimeError, ValueError, IndexError) as refusal:
                 cause = f"Paddle Inference cannot load it: {paddle_cause(str(refusal))}"
                 raise CheckError(cause) from refusal
+        if self._has_onednn and must_stay_loaded(self._program):
+            STILL_LOADED.append(self._predictor)
 
     def run(self, feeds: Feeds) -> list[Array]:
         runtime = self._runtime

@@ -3,6 +3,7 @@
 import pytest
 
 from ampify import core
+from ampify.core.execution.deployed.predictor import STILL_LOADED
 from ampify.core.formats.programs import read_program
 from ampify.core.formats.weights import find_weights
 
@@ -31,6 +32,7 @@ def load_in_paddle(path):
     config.switch_ir_optim(False)
     config.disable_glog_info()
     predictor = inference.create_predictor(config)
+    STILL_LOADED.append(predictor)
     return predictor.get_input_names(), predictor.get_output_names()
 
 
