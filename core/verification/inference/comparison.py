@@ -2,7 +2,7 @@
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -43,6 +43,10 @@ from .tripwires import softmaxes
 # there are this many, or the runs would cost too much.
 _ENOUGH_ANSWERS = 256
 _MOST_BATCHES, _MOST_FED_ELEMENTS, _MOST_OPS_RUN = 16, 2**19, 30_000
+_HELD_TO_EXECUTOR = (
+    "Paddle Inference itself gets the original wrong, so the file was compared with Paddle's "
+    "executor, and not timed"
+)
 
 
 @dataclass
@@ -115,7 +119,25 @@ def compare(
     if not (limits.passes(found) or is_opaque):
         worst = max(by_file, key=lambda file: _badness(by_file[file], limits))
         worst_feeds = read_feeds(worst, program.feeds()) if worst else feeds
-        pair.check_runtime(worst_feeds, scorer, limits)
+        try:
+            pair.check_runtime(worst_feeds, scorer, limits)
+        except OriginalError:
+            if not exported:
+                raise
+            # The file does not run in that runtime, so it is held to Paddle's executor instead.
+            again = compare(
+                original,
+                converted,
+                files,
+                shapes,
+                limits,
+                metrics,
+                device,
+                progress,
+                None,
+                exported,
+            )
+            return replace(again, warnings=[*again.warnings, _HELD_TO_EXECUTOR])
         diagnosis.blame(worst, worst_feeds, scorer, by_file[worst], limits.tolerance)
     return Comparison(
         found,
@@ -125,7 +147,7 @@ def compare(
         {} if files else feed_shapes(feeds),
         evidence.failures() + diagnosis.failures,
         [*evidence.warnings(), *diagnosis.warnings],
-        runtime=(pair.file_runtime or runtime).describe() if runtime else None,
+        runtime=used.describe() if (used := pair.file_runtime or runtime) else None,
         latency=pair.latency(feeds) if runtime else None,
     )
 
