@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...data.feeds import checked_files
 from ...data.seeding import parse_shapes
-from ...errors import CheckError, InputError, RunError
+from ...errors import CheckError, InputError
 from ...execution.child import run_in_child
 from ...execution.deployed import Predictor, runtime_for
 from ...execution.emulation import is_emulated, uses_low_precision
@@ -36,6 +36,7 @@ from ...verification.inference.running import (
     OTHER_RUNTIME,
     RUNNING_CONVERSION,
     RUNNING_ORIGINAL,
+    OriginalError,
     SavedModel,
 )
 from .trial import Trial, type_failures
@@ -74,14 +75,27 @@ def verify_inference(trial: Trial, goal: Goal) -> Verdict:
     if exported:
         file = FileRun(exported.path, is_alone, times_float32=not exported.was_chosen)
         comparing = partial(comparing, exported=file)
-    with _attributing_crashes(runtime):
-        if meets_passes:
-            found = _with_gpu_passes(comparing, models, trial)
-        else:
-            environment = None if runtime else executor_environment()
-            found = run_in_child(
+
+    def compared_in(runtime: Runtime | None) -> Comparison:
+        environment = None if runtime else executor_environment()
+        with _attributing_crashes(runtime):
+            if meets_passes:
+                return _with_gpu_passes(comparing, models, trial)
+            return run_in_child(
                 comparing, progress=trial.progress, environment=environment, runtime=runtime
             )
+
+    try:
+        found = compared_in(runtime)
+    except OriginalError:
+        if not exported:
+            raise
+        # The file is not to run in Paddle Inference, so a fault there must not decide on it.
+        found = compared_in(None)
+        warnings.append(
+            "Paddle Inference itself fails on the original, so the file was compared with "
+            "Paddle's executor, and not timed"
+        )
     if not files:
         warnings.append(
             "the feeds were seeded noise; give --inputs to judge the model on real data"
@@ -123,7 +137,7 @@ def _attributing_crashes(runtime: Runtime | None) -> Iterator[None]:
             raise CheckError(f"the original runs, but {crash.cause}", SEE_LOG) from crash
         if crash.activity == RUNNING_ORIGINAL:
             remedy = OTHER_RUNTIME if runtime else "Use a release of Paddle that runs it."
-            raise RunError(crash.cause, f"{NOT_THE_CONVERSION} {remedy} {SEE_LOG}") from crash
+            raise OriginalError(crash.cause, f"{NOT_THE_CONVERSION} {remedy} {SEE_LOG}") from crash
         raise
 
 

@@ -149,14 +149,15 @@ def _split(graph: Graph, call: Call) -> list[Tensor]:
     x, axis = call.get("x") or call["input"], call.axis()
     parts = [graph.new_tensor("Split", x.dtype) for _ in call.op.results()]
     sizes = call.integers("sections")
-    if sizes.known is not None and not sizes.known.size:
-        graph.add("Split", [x], parts, axis=axis)
-    else:
-        if sizes.known is None or -1 in sizes.known:
-            sizes = _with_remainder(
-                graph, sizes, graph.node("Gather", graph.shape(x), graph.constant(axis))
-            )
-        graph.add("Split", [x, sizes], parts, axis=axis)
+    if sizes.known is None or not sizes.known.size or -1 in sizes.known:
+        total = graph.node("Gather", graph.shape(x), graph.constant(axis))
+        if sizes.known is not None and not sizes.known.size:
+            # Without sizes, ONNX Runtime takes any two splits of one tensor for the same.
+            each = graph.with_number("Div", total, len(parts))
+            sizes = graph.node("Mul", each, graph.constant([1] * len(parts)))
+        else:
+            sizes = _with_remainder(graph, sizes, total)
+    graph.add("Split", [x, sizes], parts, axis=axis)
     if call.op.kind.startswith("split"):
         return parts
     return [graph.squeeze(part, [axis]) for part in parts]

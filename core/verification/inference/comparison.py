@@ -2,7 +2,7 @@
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -43,10 +43,6 @@ from .tripwires import softmaxes
 # there are this many, or the runs would cost too much.
 _ENOUGH_ANSWERS = 256
 _MOST_BATCHES, _MOST_FED_ELEMENTS, _MOST_OPS_RUN = 16, 2**19, 30_000
-_HELD_TO_EXECUTOR = (
-    "Paddle Inference itself gets the original wrong, so the file was compared with Paddle's "
-    "executor, and not timed"
-)
 
 
 @dataclass
@@ -119,25 +115,7 @@ def compare(
     if not (limits.passes(found) or is_opaque):
         worst = max(by_file, key=lambda file: _badness(by_file[file], limits))
         worst_feeds = read_feeds(worst, program.feeds()) if worst else feeds
-        try:
-            pair.check_runtime(worst_feeds, scorer, limits)
-        except OriginalError:
-            if not exported:
-                raise
-            # The file does not run in that runtime, so it is held to Paddle's executor instead.
-            again = compare(
-                original,
-                converted,
-                files,
-                shapes,
-                limits,
-                metrics,
-                device,
-                progress,
-                None,
-                exported,
-            )
-            return replace(again, warnings=[*again.warnings, _HELD_TO_EXECUTOR])
+        pair.check_runtime(worst_feeds, scorer, limits)
         diagnosis.blame(worst, worst_feeds, scorer, by_file[worst], limits.tolerance)
     return Comparison(
         found,
