@@ -57,6 +57,7 @@ from ..serving.manifest import (
     mark_hashed,
     task_results,
 )
+from ..tables.table import hash_tables_of
 from ..targets.check import type_faults
 from ..training.model_files import load_model
 
@@ -225,7 +226,7 @@ def _served_tensors(
 ) -> StoredTensors:
     weights: Sequence[Placement] = split.plan.parameters if split else ()
     if split:
-        signature, hashed = signature_of_split(split), [p for p in weights if p.hashing]
+        signature, hashed = signature_of_split(split), hash_tables_of(weights)
     else:
         model = load_model(source)
         signature, hashed = model.signature(), model.hash_tables()

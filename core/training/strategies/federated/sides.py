@@ -13,6 +13,7 @@ from ....execution.stopping import stop_request
 from ....options.train import ReadingOptions, TrainOptions
 from ....partition.federated.federated_split import FederatedSplit
 from ....progress import Progress
+from ....tables.table import hash_tables_of
 from ...driver import Driver
 from ...hosts.certificates import Credentials
 from ...hosts.host import OneProcess
@@ -48,7 +49,7 @@ def _check_split(split: FederatedSplit, shared: SharedTensors, options: TrainOpt
             "which it keeps as --remote-tables.",
             "Convert without --remote-tables, so that the tables are averaged, or with --private.",
         )
-    if hashed := [table.name for table in plan.averaged if table.hashing]:
+    if hashed := [table.name for table in hash_tables_of(plan.averaged)]:
         raise InputError(
             f"a client would show the server its keys of {listed(hashed)}, since a hash table has "
             "rows only for the keys in use.",
