@@ -9,29 +9,31 @@ from support.built_programs import save_training
 from support.serving import served
 from support.text_programs import save_model
 
+X = np.arange(8, dtype=np.float32).reshape(2, 4)
+
+
+def served_on_x(text, folder):
+    """What the predictor answers for `X`, once the program has been made servable."""
+    path = save_model(text, "pir", folder)
+    make_servable(program := read_program(path))
+    path.write_bytes(serialise_program(program))
+    return served(folder, {"x": X})[0]
+
 
 def test_the_predictor_overwrites_no_tensor_that_another_op_reads(tmp_path):
-    path = save_model(
-        """
+    text = """
         x = feed([-1, 4])
         w = weight([4], 2.0)
         rows = multiply(x, w)
         squares = square(rows)
         out = subtract(rows, squares)
         fetch(out)
-        """,
-        "pir",
-        tmp_path,
-    )
-    make_servable(program := read_program(path))
-    path.write_bytes(serialise_program(program))
-    x = np.arange(8, dtype=np.float32).reshape(2, 4)
-    np.testing.assert_array_equal(served(tmp_path, {"x": x})[0], 2 * x - 4 * x * x)
+    """
+    np.testing.assert_array_equal(served_on_x(text, tmp_path), 2 * X - 4 * X * X)
 
 
 def test_the_predictor_does_not_divide_in_place_what_another_op_reads(tmp_path):
-    path = save_model(
-        """
+    text = """
         x = feed([-1, 4])
         w = weight([4], 2.0)
         rows = multiply(x, w)
@@ -39,14 +41,8 @@ def test_the_predictor_does_not_divide_in_place_what_another_op_reads(tmp_path):
         shares = divide(rows, more)
         out = subtract(rows, shares)
         fetch(out)
-        """,
-        "pir",
-        tmp_path,
-    )
-    make_servable(program := read_program(path))
-    path.write_bytes(serialise_program(program))
-    x = np.arange(8, dtype=np.float32).reshape(2, 4)
-    np.testing.assert_allclose(served(tmp_path, {"x": x})[0], 2 * x - 2 * x / (2 * x + 1), 1e-6)
+    """
+    np.testing.assert_allclose(served_on_x(text, tmp_path), 2 * X - 2 * X / (2 * X + 1), 1e-6)
 
 
 @pytest.mark.parametrize("layout", ["NLC", "NCL"])
