@@ -2,6 +2,9 @@
 
 Some of the passes take time with the square of a program's length, so a long one goes through
 them in pieces. These overlap, so that a pattern which one piece cuts lies whole in the next.
+
+Not every pass can be applied: the CPU wheels lack ProgramDesc's embedding pass, and the GPU wheel
+runs its convolution passes only with a device.
 """
 
 import gc

@@ -59,7 +59,7 @@ class Rankings:
 
 
 def _ranking_op(output: Value) -> Op | None:
-    """The op whose indices the output holds, in their order."""
+    """The op whose indices the output holds, in their order. None is found inside a loop."""
     value = output
     while (op := value.producer) and (op.kind in _KEEPS_INDICES or _scales_by_one(op)):
         value = op.inputs["x"][0]
