@@ -23,6 +23,7 @@ from .signature import StoredTensors, TensorMatching, check_transforms
 
 # A new job counts its own steps, and finds its own loss scale.
 _OWN_PREFIX = "ampify."
+_BESIDE = "the program's own parameters"
 
 
 @dataclass
@@ -73,9 +74,11 @@ class _Reader:
         self._init, self._growth = Init(), list[Growth]()
         # For each hash table: the entry that it was last read from, and its digest after that.
         self._last: dict[str, tuple[str, Callable[[], str | None]]] = {}
+        # The tables whose last entry is a folder of fleet's.
+        self._from_fleet = set[str]()
         tables = {table.name: table for table in tensors.hash_tables}
         for rows in tensors.saved_rows:
-            self._add_rows(rows, tables[rows.table], "the program's own parameters")
+            self._add_rows(rows, tables[rows.table], _BESIDE)
 
     def add_file(self, path: Path) -> None:
         stored, tables = self._tensors.stored, self._tensors.hash_tables
@@ -160,7 +163,13 @@ class _Reader:
                 f"Name each, as in --init {tables[0].name}={folders[0]}.",
             )
         rows, optimizer = fleet_rows(folders[0], tables[0])
-        self._add_rows(rows, tables[0], str(folders[0]))
+        if rows.table in self._from_fleet:
+            # Fleet's deltas look like its whole saves, so each goes on top of the one before.
+            self._init.rows.append(rows)
+            self._last[rows.table] = str(folders[0]), lambda: None
+        else:
+            self._add_rows(rows, tables[0], str(folders[0]))
+        self._from_fleet.add(rows.table)
         self._init.notes.append(
             f"{rows.table} starts from {folders[0]}, with its shows and clicks; the state of "
             f"fleet's {optimizer} is not that of the program's optimizer, and was left"
@@ -204,6 +213,7 @@ class _Reader:
     ) -> None:
         """A delta goes on top of what came before, and anything else takes its place."""
         init = self._init
+        self._from_fleet.discard(rows.table)
         if rows.is_delta:
             self._check_parent(rows.table, entry, link or Link())
             self._last[rows.table] = entry, lambda: link.digest if link else None
@@ -214,13 +224,11 @@ class _Reader:
 
     def _check_parent(self, table: str, entry: str, link: Link) -> None:
         remedy = "Give the base, and then every delta that was saved after it, in their order."
-        if table not in self._last:
-            if link.parent is None:
-                self._init.warnings.append(f"{entry} is a delta of {table}, and follows no base")
-            elif link.parent != NO_ROWS:
-                raise InputError(f"{entry} is a delta of {table}, and follows no base.", remedy)
-            return
-        before, digest = self._last[table]
+        before, digest = self._last.get(table, (None, lambda: NO_ROWS))
+        # Only a digest can show that the file beside the program is the base.
+        is_unfounded = link.parent is None and before == _BESIDE
+        if is_unfounded or (before is None and link.parent != NO_ROWS):
+            raise InputError(f"{entry} is a delta of {table}, and follows no base.", remedy)
         if link.parent is not None and digest() not in (None, link.parent):
             cause = (
                 f"{entry} does not follow {before}: it is a delta of another state of {table}. "

@@ -85,6 +85,14 @@ def test_a_job_starts_from_the_rows_and_counts_that_fleet_saved(layout, tmp_path
     assert (got["table.shows"].tolist(), got["table.clicks"].tolist()) == ([4, 4], [0, 1])
 
 
+def test_fleets_delta_goes_on_top_of_its_base(tmp_path):
+    base = saved_table(tmp_path / "base", "7 0 0 0.1 4 1 1 1 1\n8 0 0 0.1 4 1 2 2 2\n")
+    delta = saved_table(tmp_path / "delta", "8 0 0 0.1 4 1 3 3 3\n")
+    folder, data = converted("plain", tmp_path / "out"), clicks(tmp_path / "d.npz", [9] * 4)
+    rows = rows_by_key(one_pass(folder, data, init=[base, delta])[1])
+    assert (rows[7].tolist(), rows[8].tolist()) == ([1] * 3, [3] * 3)
+
+
 @pytest.mark.parametrize(
     ("line", "why"),
     [

@@ -9,9 +9,10 @@ from ampify import core
 from ampify.core import InputError
 from ampify.core.checkpoint.lineage import ORIGIN
 
-from support.daily_jobs import DAY1, DAY2, HELD_OUT, JOBS, ads_job, run_day, served_bytes
+from support.command import ampify
+from support.daily_jobs import ADS, DAY1, DAY2, HELD_OUT, JOBS, ads_job, run_day, served_bytes
 from support.paths import STORED
-from support.splitting import train_here
+from support.splitting import equal, load, train_here
 
 
 @pytest.fixture(scope="module", params=["hashed", "cache"])
@@ -70,6 +71,28 @@ def test_a_new_delta_follows_the_files_of_the_last_release(tmp_path):
     assert served_bytes(folder, [*old, delta], tmp_path / "a") == served_bytes(
         folder, run, tmp_path / "b"
     )
+
+
+def test_a_delta_of_the_last_release_needs_its_base(tmp_path):
+    jobs = shutil.copytree(STORED / "2" / "jobs", tmp_path / "jobs")
+    folder, delta, saved = jobs / "hashed", jobs / "delta.npz", tmp_path / "saved.npz"
+    for command in (
+        ["train", folder, "--data", DAY1, "--init", delta, "--save", saved],
+        ["export", folder, "--params", delta, "-o", tmp_path / "served"],
+        ["verify", ADS / "pir", folder, "--init", delta],
+    ):
+        refused = ampify(*command)
+        assert (refused.code, "follows no base" in " ".join(refused.err.split())) == (2, True)
+    assert not saved.exists()
+
+
+def test_a_first_delta_of_the_last_release_loads_on_an_empty_base(tmp_path):
+    jobs = shutil.copytree(STORED / "2" / "jobs", tmp_path / "jobs")
+    folder, delta = jobs / "hashed", jobs / "delta.npz"
+    train_here(folder, data=DAY1, steps=0)
+    empty = shutil.copy(folder.with_suffix(".npz"), tmp_path / "empty.npz")
+    _, merged = train_here(folder, data=DAY1, init=[empty, delta], steps=0)
+    assert equal(merged, {name: load(delta)[name] for name in merged})
 
 
 def test_every_layout_records_the_same_model(tmp_path):
