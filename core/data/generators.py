@@ -2,10 +2,11 @@
 
 import hashlib
 import inspect
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
-from copy import copy
+from contextlib import AbstractContextManager, suppress
+from copy import copy, deepcopy
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
@@ -19,10 +20,10 @@ from ..progress import Progress
 from ..recording.feed_arrays import npz_of
 from .feeds import Feeds
 from .migration import ANY_DATA, generator_position
-from .position import Cursor, GeneratorRecord, Position, Tracked
+from .position import Cursor, GeneratorRecord, Position, Reading, Tracked
 from .readers.npz import checked_batch
 from .schema import Schema
-from .sources import BatchSource, without_files, without_parts
+from .sources import BatchSource, between, without_files, without_parts
 
 MOST_FEEDS = 10_000
 MOST_BYTES = 2**32
@@ -52,21 +53,29 @@ class Generator(BatchSource):
                 cause = f"--{flag.replace('_', '-')} is for files, and {function} is a function."
                 raise InputError(cause, "Leave the option out.")
 
+    def batches(
+        self, rank: int = 0, trainers: int = 1, start: int = 0, steps: int | None = None
+    ) -> Reading:
+        tracked = self.tracked(rank, trainers, steps is None)
+        return Reading(Cursor(), between(_noting_end(tracked, steps), start, steps))
+
     def tracked(self, rank: int, trainers: int, ends: bool) -> Tracked:
         record = self.start.generator
         has_other_layout = record.reassigned or len(record.latest) not in (0, trainers)
         if has_other_layout and self._gives_latest_data():
             layouts = self._layouts(trainers)
-            digest, used = _REASSIGNED, layouts[-1][rank]
+            digest, used, checksum = _REASSIGNED, layouts[-1][rank], 0
             batches = self._reassigned(layouts, rank)
         else:
             digest, batches = self._begun(rank, trainers)
+            if has_other_layout or (record.latest and _differs(digest, record.latest[rank])):
+                self._check_finished()
             used = self._used(digest, rank, trainers)
-            batches = islice(batches, used, None)
-        for batch in batches:
-            used += 1
-            yield self._checked(batch), Cursor(samples=used, digest=digest)
-        yield None, Cursor(samples=used, digest=digest, has_ended=True)
+            checksum = self._skip(batches, used, record.checksums.get(digest))
+        for batch in map(self._checked, batches):
+            used, checksum = used + 1, _checksum(batch, checksum)
+            yield batch, Cursor(samples=used, digest=digest, checksum=checksum)
+        yield None, Cursor(samples=used, digest=digest, checksum=checksum, has_ended=True)
 
     def position(self, cursors: Sequence[Cursor]) -> Position:
         record = self.start.generator
@@ -79,12 +88,14 @@ class Generator(BatchSource):
             last = tuple(moved[r].samples if r in moved else n for r, n in enumerate(last))
             record = replace(record, reassigned=(*layouts[1:], last), has_ended=has_ended)
             return replace(self.start, generator=record)
-        if not record.has_ended and any(c.digest not in record.used for c in moved.values()):
-            self._warn_of_other_data()
-        before = record.latest if len(record.latest) == len(cursors) else ("",) * len(cursors)
+        before = record.latest
+        if len(before) != len(cursors) or any(_differs(moved[r].digest, before[r]) for r in moved):
+            before = ("",) * len(cursors)
         latest = tuple(cursor.digest or old for cursor, old in zip(cursors, before, strict=True))
         used = {"": 0} | record.used | {c.digest: c.samples for c in moved.values()}
-        return replace(self.start, generator=GeneratorRecord(used, latest, (), has_ended))
+        checksums = record.checksums | {c.digest: c.checksum for c in moved.values()}
+        record = GeneratorRecord(used, latest, (), has_ended, checksums)
+        return replace(self.start, generator=record)
 
     def resumed(self, position: Position) -> "Generator":
         source, options = copy(self), self.options
@@ -100,13 +111,31 @@ class Generator(BatchSource):
         used = {f"{ANY_DATA} {r}": leader._used(d, r, trainers) for r, d in enumerate(digests)}
         return self.resumed(Position(generator=GeneratorRecord(used, tuple(used))))
 
-    def _warn_of_other_data(self) -> None:
-        warning = (
-            f"{self._function} gave other batches than before, so the job began with its first; "
-            "the checkpoint had not reached the end of the earlier ones"
-        )
-        if warning not in self.warnings:
-            self.warnings.append(warning)
+    def _check_finished(self) -> None:
+        """Before other data takes the place of the last run's."""
+        if not (self.start.generator.has_ended or self.options.skip_unfinished):
+            raise InputError(
+                f"{self._function} begins with another batch than before, and the checkpoint had "
+                "not reached the end of the earlier ones.",
+                "Have it give those again, with a fixed seed if it shuffles. To go on without "
+                "them, from its first batch, give --skip-unfinished.",
+            )
+
+    def _skip(self, batches: Iterator[object], used: int, expected: int | None) -> int:
+        """Returns the checksum of the used batches. Fewer --epochs may give fewer than those."""
+        count = checksum = 0
+        for batch in map(self._checked, islice(batches, used)):
+            count, checksum = count + 1, _checksum(batch, checksum)
+        if expected is None:
+            return checksum
+        if count == used and checksum != expected:
+            raise InputError(
+                f"{self._function} begins as before, but its first {used:,} batches are not those "
+                "that the checkpoint has used.",
+                "Have it give the same batches first, or only new ones. To train on all of these, "
+                "give the checkpoint to --init, and name a new --checkpoint.",
+            )
+        return expected
 
     def _used(self, digest: str, rank: int, trainers: int) -> int:
         record = self.start.generator
@@ -161,6 +190,31 @@ class Generator(BatchSource):
             cause = f"{self._function} yielded a {type(batch).__name__}."
             raise InputError(cause, "Yield a dict with an array for each feed.")
         return checked_batch(str(self._function), batch, self.schema)
+
+
+def _differs(digest: str, earlier: str) -> bool:
+    """A trainer that had not begun, or an earlier release's, has no digest to compare."""
+    return bool(earlier) and not earlier.startswith(ANY_DATA) and digest != earlier
+
+
+def _checksum(batch: Feeds, before: int) -> int:
+    for name in sorted(batch):
+        before = zlib.crc32(values_of(batch[name]).tobytes(), before)
+    return before
+
+
+def _noting_end(tracked: Tracked, steps: int | None) -> Tracked:
+    """Looks behind the last of the `steps`, so that data which ends just there is finished."""
+    for number, (batch, cursor) in enumerate(tracked, 1):
+        if number != steps:
+            yield batch, cursor
+            continue
+        # The function may write its next batch into the same arrays.
+        last, has_ended = deepcopy(batch), cursor.has_ended
+        with suppress(InputError, StopIteration):
+            has_ended = next(tracked)[1].has_ended
+        yield last, replace(cursor, has_ended=has_ended)
+        return
 
 
 def _interleaved(streams: Sequence[Iterator[object]]) -> Iterator[object]:

@@ -36,6 +36,8 @@ class GeneratorRecord:
     # For each time that the number of trainers has changed since, the batches that each has used.
     reassigned: tuple[Annotated[tuple[Count, ...], _PerTrainer], ...] = ()
     has_ended: bool = True
+    # By the same digests: a checksum of the used batches.
+    checksums: dict[str, Count] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -125,8 +127,9 @@ class Cursor:
     samples: int = 0
     bad_lines: int = 0
     last_bad_line: str = ""
-    # For a generator: which of its data this is, and whether that is used up.
+    # For a generator: which of its data this is, a checksum of what is used, and whether all is.
     digest: str = ""
+    checksum: int = 0
     has_ended: bool = False
     # Where a client's own files stand, since nobody else can open them.
     own: Position | None = None

@@ -40,9 +40,7 @@ class BatchSource(ABC):
 
         With `steps` and no --epochs, files are read again as often as that takes.
         """
-        return Reading(
-            Cursor(), _between(self.tracked(rank, trainers, steps is None), start, steps)
-        )
+        return Reading(Cursor(), between(self.tracked(rank, trainers, steps is None), start, steps))
 
     def steps_left(self, trainers: int) -> int | None:
         """Until the epochs end, if that is known and no line is bad."""
@@ -73,7 +71,7 @@ class BatchSource(ABC):
         """Without the samples that `position` has used, under any layout."""
 
 
-def _between(tracked: Tracked, start: int, stop: int | None) -> Tracked:
+def between(tracked: Tracked, start: int, stop: int | None) -> Tracked:
     step = 0
     while (stop is None or step < stop) and (item := next(tracked, None)):
         batch, cursor = item
@@ -90,6 +88,16 @@ def without_parts(position: Position, options: ReadingOptions) -> Position:
     """Likewise for the files of parties and clients."""
     parts = {name: without_files(part, options) for name, part in position.parts.items()}
     return replace(position, parts=parts)
+
+
+def without_generator(position: Position, options: ReadingOptions) -> Position:
+    """Likewise for a generator's batches."""
+    if not (position.generator.has_ended or options.skip_unfinished):
+        raise InputError(
+            "the checkpoint had not reached the end of a generator's batches, and --data is files.",
+            "Finish with that generator first. To go on without it, give --skip-unfinished.",
+        )
+    return replace(position, generator=replace(position.generator, has_ended=True))
 
 
 class Files(BatchSource):
@@ -152,7 +160,7 @@ class Files(BatchSource):
         options, source = self.options, copy(self)
         if position.old:
             position = migration.files_position(position.old, self)
-        position = without_parts(position, options)
+        position = without_generator(without_parts(position, options), options)
         source.start = continued(position, self.files, options, self._shuffle())
         if source.start.unfinished and position.unfinished:
             self._check_slots(position.slots)
@@ -215,5 +223,5 @@ class ClientFiles(BatchSource):
     def resumed(self, position: Position) -> "ClientFiles":
         source = copy(self)
         position = migration.client_positions(position.old) if position.old else position
-        source.start = without_files(position, self.options)
+        source.start = without_generator(without_files(position, self.options), self.options)
         return source

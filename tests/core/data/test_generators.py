@@ -10,8 +10,10 @@ from ampify.core.formats.user_functions import UserFunction
 from ampify.core.progress import Progress
 
 from support.command import ampify
+from support.daily_jobs import JOBS, ads_job, history
 from support.in_process import in_process  # noqa: F401
 from support.paths import SAMPLES
+from support.splitting import equal, train_here
 
 
 def function_of(body, folder, arguments=""):
@@ -63,3 +65,42 @@ def test_the_commands_take_a_generator_that_prints(tmp_path):
     verified = ampify("verify", model, tmp_path / "out", *flags)
     assert verified.code == 2
     assert f"mine.py:feeds/00001.npz holds {name} with the shape [3]" in verified.err
+
+
+DAYS = """
+import os
+batch = {name: np.zeros((8, 1), "int64") for name in ("click", "user", "ad", "site")}
+for number in os.environ["BATCHES"].split():
+    batch["user"][:] = int(number)
+    yield batch | {"dense": np.ones((8, 3), "float32")}
+"""
+
+
+@pytest.fixture(params=JOBS)
+def run_on(request, tmp_path, monkeypatch):
+    """Trains on batches with these numbers, going on from the run before."""
+    folder, run = ads_job(request.param, tmp_path / "model"), tmp_path / "run"
+    data = str(function_of(DAYS, tmp_path, "rank, trainers"))
+
+    def trained(batches, steps=None, **options):
+        monkeypatch.setenv("BATCHES", batches)
+        job = {"checkpoint": run, "resume": run.exists()} | options
+        return train_here(folder, data=data, steps=steps, **job)
+
+    return trained
+
+
+def test_a_resumed_generator_must_give_the_batches_that_were_used(run_on, tmp_path):
+    run_on("1 2 3 4", steps=2)
+    for batches, cause in (("5 6 7 8", "--skip-unfinished"), ("1 9 2 3 4", "first 2 batches")):
+        with pytest.raises(InputError, match=cause):
+            run_on(batches)
+    assert history(tmp_path / "run") == [(2, "finished")]
+    resumed = run_on("1 2 3 4")[1]
+    assert equal(resumed, run_on("1 2 3 4", checkpoint=None, resume=False)[1])
+
+
+@pytest.mark.parametrize("steps", [None, 2])
+def test_a_new_day_follows_one_that_has_ended(steps, run_on):
+    run_on("1 2", steps)
+    assert run_on("3 4 5 6")[0].steps == 4

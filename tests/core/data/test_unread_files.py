@@ -194,7 +194,23 @@ def test_a_generator_resumes_under_other_numbers_of_trainers(generator, job):
     assert job.run(generator(1), trainers=3) == list(range(12, 24))
 
 
-def test_a_generator_that_changes_before_its_end_begins_anew(generator, job):
+@pytest.mark.parametrize("trainers", [1, 2])
+def test_a_generator_may_change_before_its_end_only_on_purpose(trainers, generator, job):
     job.run(generator(0), steps=5)
-    assert job.run(generator(1)) == list(range(12, 24))
-    assert "had not reached the end" in job.data.warnings[0]
+    with pytest.raises(InputError, match="had not reached the end"):
+        job.run(generator(1), trainers=trainers)
+    assert job.run(generator(1), trainers=trainers, skip_unfinished=True) == list(range(12, 24))
+
+
+def test_files_take_an_unfinished_generators_place_only_on_purpose(generator, job, tmp_path):
+    job.run(generator(0), steps=5)
+    with pytest.raises(InputError, match="--skip-unfinished"):
+        job.run(first := write(tmp_path / "first", [50]))
+    assert job.run(first, skip_unfinished=True) == [50]
+    assert job.run(write(tmp_path / "second", [51])) == [51]
+
+
+def test_a_trainer_that_had_not_begun_a_generators_new_day_resumes(generator, job):
+    for day, steps in ((0, None), (1, [2, 0]), (1, None)):
+        job.run(generator(day), trainers=2, steps=steps)
+    assert sorted(job.used) == list(range(24))
