@@ -24,6 +24,8 @@ _COLON = ord(":")
 _COMMON_SHARE = 0.1
 # A file lacks a common slot by chance only if it should have had it on fewer lines than this.
 _CHANCE_LINES = 10
+# Data of fewer lines may well lack a slot of ids altogether.
+_FEW_LINES = 100
 
 
 class Pairs:
@@ -144,33 +146,34 @@ def check_slots(files: Sequence[SlotsFile], slots: SlotMap) -> list[str]:
             is_missed = is_common and (has_own_name or expected[slot] * file.rows >= _CHANCE_LINES)
             if is_missed and slot not in file.all_slots:
                 raise _unlike_others(file, slot, slots, files)
-    return [f"the data begins without {listed(absent)}, which read as missing"] if absent else []
+    return [f"the data has no {listed(absent)}, which read as missing"] if absent else []
 
 
 def _absent_feeds(
     files: Sequence[SlotsFile], slots: SlotMap, shares: Mapping[str, Sequence[float]]
 ) -> list[str]:
-    """The feeds of ids that no file begins with. Any other that is absent is misnamed."""
+    """The feeds of ids that a few lines lack. Any other that no line has is misnamed, or lost."""
     schema, by_slot = slots.schema, slots.by_slot
     filled = {by_slot[slot] for slot in shares if slot in by_slot}
     absent = [name for name in slots.needed if name not in filled]
     ids = {f.name for f in schema.feeds if not f.is_float and f.name not in schema.labels}
-    common_unread = [s for s, own in shares.items() if s not in by_slot and max(own) > 0.5]
-    is_renamed = len(absent) <= len(common_unread) and sum(f.rows for f in files) >= 100
-    may_be_rare = ids if ids & filled and not is_renamed else set()
+    is_few = sum(file.rows for file in files) < _FEW_LINES
+    may_be_rare = ids if ids & filled and is_few else set()
     # Of several slots that fill one feed side by side, none is rare.
     fixed = {field.name for field in schema.fields() if not field.is_ragged} - ids
     merged = slots.merged.keys() & fixed
-    parts = {s: f for s, f in by_slot.items() if f in merged - slots.may_lack and s not in shares}
-    doubted = [name for name in absent if name not in may_be_rare]
-    if doubted or parts:
-        later = set[str]().union(*(file.all_slots for file in files))
-        filled |= {by_slot[slot] for slot in later if slot in by_slot}
-        if doubted := [name for name in doubted if name not in filled]:
-            raise slots.nothing_for(files[0].path, doubted, list(shares))
-        if lacking := [slot for slot in parts if slot not in later]:
-            raise slots.no_part(files[0].path, lacking[0])
-    return [name for name in absent if name not in filled]
+    parts = [s for s, f in by_slot.items() if f in merged - slots.may_lack and s not in shares]
+    for file in files:
+        if not (absent or parts):
+            break
+        filled |= {by_slot[slot] for slot in file.all_slots if slot in by_slot}
+        absent = [name for name in absent if name not in filled]
+        parts = [slot for slot in parts if slot not in file.all_slots]
+    if doubted := [name for name in absent if name not in may_be_rare]:
+        raise slots.nothing_for(files[0].path, doubted, list(shares))
+    if parts:
+        raise slots.no_part(files[0].path, parts[0])
+    return absent
 
 
 def _unlike_others(

@@ -123,9 +123,18 @@ def test_other_names_are_mapped_to_feeds(file):
         read(file("C1:7 C2:8 dense:0.5 dense:2"), feeds[1:], slots="1..2=C1..C2")
 
 
-def test_an_id_that_the_data_lacks_is_a_warning(file):
+def test_an_id_that_a_few_lines_lack_is_a_warning(file):
     [warning] = opened(file("label:1 dense:1 dense:2")).warnings
-    assert "begins without tags" in warning
+    assert "has no tags" in warning
+
+
+def test_an_id_slot_that_no_line_has_is_refused_and_a_rare_one_is_not(file):
+    feeds = [*FEEDS, Value(Cell("user"), "int64", (-1, 1))]
+    lines = "label:1 user:3 dense:1 dense:2\n" * 20_000
+    with pytest.raises(InputError, match=r"nothing for tags(?s:.*)--slots =tags"):
+        opened(file(lines), feeds=feeds)
+    assert not opened(file(lines), feeds=feeds, slots="=tags").warnings
+    assert not opened(file(lines + "label:1 tags:7"), feeds=feeds).warnings
 
 
 def test_numbered_slots_that_fit_both_ways_need_the_flag(file):
