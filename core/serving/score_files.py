@@ -70,7 +70,7 @@ class ScoreFile:
         self._sink, self._results, self._kept = sink, results, kept
         self.columns: list[str] = []
         self.rows = 0
-        # How many of the rows hold NaN or an infinity.
+        # How many of the rows hold an infinity, as a masked logit or a logarithm may.
         self.rows_not_finite = 0
 
     def add(self, batch: Feeds, outputs: Sequence[Array], samples: int) -> None:
@@ -78,6 +78,12 @@ class ScoreFile:
         columns = {name: values_of(batch[kept_key(name)]) for name in self._kept}
         scores = result_columns(self._results, outputs, samples)
         for name, values in scores.items():
+            if len(rows := np.flatnonzero(np.isnan(values))):
+                raise InputError(
+                    f"the model's {name} is NaN for sample {self.rows + rows[0] + 1:,}, so no "
+                    "scores were written.",
+                    "Check that sample for extreme values, and the model with `ampify verify`.",
+                )
             columns[_unused(name, columns)] = values
         if self.rows and list(columns) != self.columns:
             raise InputError(

@@ -123,6 +123,18 @@ def test_ids_outside_their_table_are_scored_and_counted(ads, tmp_path):
     assert report["warnings"] == ["2 ids of user lay outside its table, and read zeros"]
 
 
+def test_a_score_that_is_nan_leaves_no_file(ads, tmp_path):
+    model, weights = ads[0].with_name("model"), load(ads[0].with_name("model.npz"))
+    weights["user.weight"][7], weights["fc2.weight"][:2, 0] = np.inf, (1, -1)
+    weights["fc1.weight"][:4] = 1
+    np.savez(tmp_path / "w.npz", **weights)
+    core.export(model, tmp_path / "w.npz", tmp_path / "served")
+    data = written(tmp_path / "d.csv", "user,ad,site,dense\n1,2,3,0 0 0\n7,2,3,0 0 0\n")
+    outcome = ampify("predict", tmp_path / "served", "--data", data, "-o", tmp_path / "s.csv")
+    assert (outcome.code, "NaN for sample 2" in outcome.err) == (2, True)
+    assert not (tmp_path / "s.csv").exists()
+
+
 def test_tasks_and_embeddings_have_columns_and_a_fixed_batch_loses_no_row(tmp_path):
     def build(paddle):
         nn, data = paddle.nn, paddle.static.data
