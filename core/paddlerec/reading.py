@@ -12,8 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from ..data.data_files import find_data_files
+from ..data.data_files import file_keys, find_data_files
+from ..data.feeds import Feeds
 from ..data.generators import Generator
+from ..data.position import Position
 from ..data.schema import Schema
 from ..data.sources import BatchSource, Files
 from ..errors import InputError
@@ -28,8 +30,8 @@ from .config import JobConfig, JobRecord
 
 Batch = dict[str, Array]
 
-# How many samples at the start of a file both readers must agree on.
-_COMPARED = 4096
+# How many samples are taken from a reader at a time.
+_CHUNK = 4096
 _MEND = "Mend the reader or the data, or give --data-format to read the files without that reader."
 
 
@@ -47,11 +49,16 @@ class JobReader:
     ) -> BatchSource:
         paths = tuple(path.absolute() for path in find_data_files(names))
         dataset = _Dataset(self, paths, schema, batch_size, options.seed)
-        slots = None if self.record.reads_batch_size else _equivalent_slots(dataset)
+        is_own = self.record.reads_batch_size
+        slots = None if is_own else _equivalent_slots(dataset, options.max_bad_lines)
         source: BatchSource
         if slots is not None:
             source = Files(names, schema, batch_size, replace(options, slots=slots))
-            note = f"ampify's own reader was used, as it gives the samples of {self.file.name}"
+            flag = f"--slots {','.join(slots)}" if slots else "--data-format"
+            note = (
+                f"ampify's own reader was used, as it gives all the samples of {self.file.name}; "
+                f"{flag} would spare the time of comparing them"
+            )
         else:
             if options.shuffle or options.max_bad_lines:
                 flag = "--shuffle" if options.shuffle else "--max-bad-lines"
@@ -59,7 +66,7 @@ class JobReader:
                 raise InputError(cause, "Leave the option out, and do that in the reader.")
             # With --steps alone it reads for as long as those take, and an epoch has at least one.
             epochs = options.epochs or self.steps or None
-            source = Generator(dataset, schema, batch_size, replace(options, epochs=epochs))
+            source = _JobBatches(dataset, schema, batch_size, replace(options, epochs=epochs))
             note = f"the data was read by the RecDataset of {self.file}"
         source.notes = [*source.notes, note]
         return source
@@ -95,14 +102,14 @@ class _Dataset:
 
         def generate(rank: int, trainers: int) -> Iterator[Batch]:
             groups = self._groups(self._samples(dataset, next(epochs)))
-            return map(self._batch, islice(groups, rank, None, trainers))
+            return map(self.batch, islice(groups, rank, None, trainers))
 
         return generate
 
-    def first_samples(self) -> Batch:
+    def chunks(self) -> Iterator[list[Any]]:
+        """The samples of the first epoch."""
         with self.blamed():
-            samples = self._samples(self._constructed(), epoch=0)
-            return self._batch(next(samples, []))
+            yield from self._samples(self._constructed(), epoch=0)
 
     def _constructed(self) -> Any:
         load_paddle()
@@ -119,11 +126,11 @@ class _Dataset:
         # A reader may open files of its own by relative names when it begins.
         with _in_folder(self.reader.config.folder), randomness.in_force():
             samples = _iterated(dataset)
-            chunk = list(islice(samples, _COMPARED))
+            chunk = list(islice(samples, _CHUNK))
         while chunk:
             yield chunk
             with randomness.in_force():
-                chunk = list(islice(samples, _COMPARED))
+                chunk = list(islice(samples, _CHUNK))
 
     def _groups(self, chunks: Iterable[list[Any]]) -> Iterator[list[Any]]:
         """Each batch's samples. A short last one is left out only where the model needs that."""
@@ -142,7 +149,7 @@ class _Dataset:
         if group and not is_fixed:
             yield group
 
-    def _batch(self, samples: list[Any]) -> Batch:
+    def batch(self, samples: list[Any]) -> Batch:
         order, batch = self.reader.record.feeds, {}
         # `predict` may keep a feed that its model lacks, such as the label.
         kept = (
@@ -159,6 +166,25 @@ class _Dataset:
                 raise InputError(cause, "Pad them to one length.")
             batch[feed.name] = _shaped(np.array(rows), feed)
         return batch
+
+
+class _JobBatches(Generator):
+    def __init__(
+        self, dataset: _Dataset, schema: Schema, batch_size: int, options: ReadingOptions
+    ) -> None:
+        super().__init__(dataset, schema, batch_size, options)
+        self._paths = dataset.paths
+
+    def resumed(self, position: Position) -> Generator:
+        """A `RecDataset` cannot leave out the files that ampify's own reader has used."""
+        used = {*position.earlier_files, *(file.key for file in position.files if file.epochs)}
+        for path, key in zip(self._paths, file_keys(self._paths), strict=True) if used else ():
+            if key in used:
+                raise InputError(
+                    f"only {self._function} reads this data, and it would train on {path} again.",
+                    "Give --data just the new files.",
+                )
+        return super().resumed(position)
 
 
 def _iterated(dataset: Any) -> Iterator[Any]:
@@ -209,14 +235,31 @@ def _in_folder(folder: Path) -> Iterator[None]:
         os.chdir(before)
 
 
-def _equivalent_slots(dataset: _Dataset) -> tuple[str, ...] | None:
-    """The --slots with which ampify's readers repeat the start of the first and the last file."""
-    probes = [replace(dataset, paths=(path,)) for path in {dataset.paths[0], dataset.paths[-1]}]
-    # What goes wrong here for a reason other than a misfit does so again in the job's own reader.
+def _equivalent_slots(dataset: _Dataset, max_bad_lines: int) -> tuple[str, ...] | None:
+    """The --slots with which ampify's readers repeat every sample of the job's.
+
+    A reader may treat any one line in its own way, so nothing less than all of them shows that.
+    """
+    schema = dataset.schema
+    # A sequence that the job's reader pads is padded to another length by ampify's.
+    if any(-1 in (feed.shape or ())[1:] or feed.lod_level for feed in schema.feeds):
+        return None
+    open_feeds = [replace(feed, shape=(-1, *(feed.shape or ())[1:])) for feed in schema.feeds]
+    schema = replace(schema, feeds=open_feeds, normalises_batch=False)
+    slots, own = tuple[str, ...](), None
+    for chunk in dataset.chunks():
+        try:
+            wanted = dataset.batch(chunk)
+            if own is None:
+                slots = _renamed_slots(dataset.paths[0], wanted)
+                options = ReadingOptions(slots=slots, epochs=1, max_bad_lines=max_bad_lines)
+                own = Files(list(map(str, dataset.paths)), schema, _CHUNK, options).batches()
+            if not _is_same(next(own, {}), wanted, schema):
+                return None
+        except InputError:
+            return None
     with suppress(InputError):
-        wanted = {probe.paths[0]: probe.first_samples() for probe in probes}
-        slots = _renamed_slots(dataset.paths[0], wanted[dataset.paths[0]])
-        if all(_reads_the_same(p, batch, dataset.schema, slots) for p, batch in wanted.items()):
+        if own is not None and next(own, None) is None:
             return slots
     return None
 
@@ -225,7 +268,7 @@ def _renamed_slots(path: Path, batch: Batch) -> tuple[str, ...]:
     """For lines of `slot:value`, the one slot whose values each feed got, as SLOT=FEED."""
     columns: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
     with path.open(encoding="utf-8", errors="replace") as file:
-        for number, line in enumerate(islice(file, _COMPARED)):
+        for number, line in enumerate(islice(file, _CHUNK)):
             if ":" not in line:
                 return ()
             for word in line.split():
@@ -250,14 +293,7 @@ def _holds(lines: dict[int, list[str]], rows: Array) -> bool:
         return False
 
 
-def _reads_the_same(path: Path, wanted: Batch, schema: Schema, slots: tuple[str, ...]) -> bool:
-    # A sequence that the job's reader pads is padded to another length by ampify's.
-    if any(-1 in (feed.shape or ())[1:] or feed.lod_level for feed in schema.feeds):
-        return False
-    open_feeds = [replace(feed, shape=(-1, *(feed.shape or ())[1:])) for feed in schema.feeds]
-    schema = replace(schema, feeds=open_feeds, normalises_batch=False)
-    source = Files([str(path)], schema, _COMPARED, ReadingOptions(slots=slots, epochs=1))
-    got = next(source.batches(), {})
+def _is_same(got: Feeds, wanted: Batch, schema: Schema) -> bool:
     dtypes = {f.name: numpy_dtype(FP32 if f.dtype in LOW else str(f.dtype)) for f in schema.feeds}
     return all(
         name in got and np.array_equal(values_of(got[name]), rows.astype(dtypes[name]))

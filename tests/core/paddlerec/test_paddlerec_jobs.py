@@ -106,6 +106,42 @@ def test_a_reader_that_changes_the_samples_is_obeyed(model, tmp_path):
     assert result.eval == expected.eval
 
 
+def with_a_rare_line(model, folder):
+    """Three days, and a reader that caps a value which one line in the middle of them has."""
+    edit(model.with_name("job") / "click_reader.py", "*ids, dense]", "*ids, np.minimum(dense, 50)]")
+    text = "".join(path.read_text() for path in sorted((ADS / "day1").iterdir()))
+    rare = "click:1 user:1 ad:1 site:1 dense:{} dense:0 dense:0\n"
+    folder.mkdir()
+    for name, lines in {"1": text, "2": 5 * text + rare.format(9000), "3": 2 * text}.items():
+        (folder / name).write_text(lines)
+    return folder
+
+
+def test_a_reader_that_changes_one_sample_among_many_is_obeyed(model, tmp_path):
+    days, job = with_a_rare_line(model, tmp_path / "days"), {"batch_size": 500, "epochs": 1}
+    result, weights = trained(model, data=days, **job)
+    assert "RecDataset" in " ".join(result.notes)
+    edit(days / "2", "9000", "50")
+    assert equal(weights, trained(model, data=days, slots=SLOTS, **job)[1])
+
+
+def test_a_reader_that_leaves_out_the_last_sample_is_obeyed(model):
+    edit(model.with_name("job") / "click_reader.py", "splitlines()", "splitlines()[:4096]")
+    day = model.with_name("day")
+    day.write_text("click:1 user:1 ad:1 site:1 dense:1 dense:0 dense:0\n" * 4097)
+    assert trained(model, data=day, batch_size=512, epochs=1)[0].samples == 4096
+
+
+def test_a_change_of_reader_trains_no_file_twice(model, tmp_path):
+    days = with_a_rare_line(model, tmp_path / "days")
+    job = {"batch_size": 500, "epochs": 1, "checkpoint": tmp_path / "run"}
+    trained(model, data=days / "1", **job)
+    with pytest.raises(InputError, match="just the new files"):
+        trained(model, data=days, resume=True, **job)
+    for day, samples in (("2", 5001), ("3", 2000)):
+        assert trained(model, data=days / day, resume=True, **job)[0].samples == samples
+
+
 def test_a_reader_that_draws_random_numbers_resumes_exactly(model, tmp_path):
     noise = "*ids, dense + np.random.normal(size=3).astype('float32')]"
     edit(tmp_path / "job" / "click_reader.py", "*ids, dense]", noise)
