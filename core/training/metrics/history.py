@@ -7,6 +7,8 @@ from ...errors import CheckError
 from ..job import Step
 
 _STEPS_SHOWN = 5
+# A run ends once this many steps, and all so far, were skipped where no lower scale can help.
+_MOST_FUTILE_STEPS = 10
 
 
 class History:
@@ -37,6 +39,7 @@ class History:
         self.reached = max(self.reached, number)
         if any(step.skipped for step in update):
             self.skipped.append(number)
+            self._check_progress(update[0].scale)
         return number
 
     def sit_out(self) -> None:
@@ -65,6 +68,18 @@ class History:
         """Of all the steps that have one."""
         return self._loss_sum / self._loss_count if self._loss_count else None
 
+    def _updates(self) -> int:
+        return self.reached - self.first if self._lockstep else sum(self.counts())
+
+    def _check_progress(self, scale: float | None) -> None:
+        is_hopeless = (self._has_loss and not self._loss_count) or (scale or math.inf) <= 1
+        if is_hopeless and len(self.skipped) == self._updates() >= _MOST_FUTILE_STEPS:
+            raise CheckError(
+                f"all {len(self.skipped):,} steps so far were skipped for NaN or infinity, so "
+                "nothing was trained, and the job stopped.",
+                "Check the data for such or extreme values, or convert with --level O0.",
+            )
+
     def _count_loss(self, loss: float) -> None:
         if math.isfinite(loss):
             self._loss_sum, self._loss_count = self._loss_sum + loss, self._loss_count + 1
@@ -75,7 +90,7 @@ class History:
             yield f"step {number:,} was skipped: its batch holds NaN or infinity in {feed}"
         if len(bad) > _STEPS_SHOWN:
             yield f"{len(bad) - _STEPS_SHOWN:,} more batches were skipped for that reason"
-        updates = self.reached - self.first if self._lockstep else sum(self.counts())
+        updates = self._updates()
         if updates and len(self.skipped) == updates > len(self._bad_feeds):
             yield "every step overflowed and was skipped; try a lower --init-loss-scaling"
         last = (own.get(self.reached, 0) for own in self._losses)

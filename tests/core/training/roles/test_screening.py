@@ -55,6 +55,17 @@ def test_a_job_that_diverges_stops_and_keeps_its_files(servers, mode, tmp_path):
     assert latest_checkpoint(tmp_path / "run").step == 2
 
 
+@pytest.mark.parametrize("servers", [0, 2])
+@pytest.mark.parametrize("value", [np.nan, 1e30])
+def test_a_job_that_can_make_no_update_stops(servers, value, tmp_path):
+    amp = {"level": "O2", "white_list": "matmul"}
+    folder, arrays = laid_out("ctr", "desc", tmp_path / "out", servers, 1, **amp), load(DATA)
+    np.savez(tmp_path / "d.npz", **arrays | {"dense": np.full_like(arrays["dense"], value)})
+    with pytest.raises(core.CheckError, match="nothing was trained"):
+        train_here(folder, data=tmp_path / "d.npz", steps=60)
+    assert not (tmp_path / "out.npz").exists()
+
+
 def test_weights_that_are_not_finite_are_not_saved(tmp_path):
     folder, init = laid_out("ctr", "desc", tmp_path / "out", 0, 1), load(INIT)
     _, saved = train_here(folder, steps=0, init=INIT)
