@@ -11,7 +11,9 @@ from typing import TypeVar, cast
 import numpy as np
 
 from ....checkpoint.records import StepRecord
-from ....data.position import Cursor
+from ....data.feeds import Feeds
+from ....data.position import Cursor, Position, Reading
+from ....data.sources import BatchSource
 from ....errors import InputError
 from ....execution.stopping import stop_request
 from ....formats.tensors import Array
@@ -109,6 +111,30 @@ class ServerConnection:
             self.connection.close()
 
 
+class RepeatedBatches:
+    """A client's data, over and over. Each step has its batch, so that a resumed job agrees."""
+
+    def __init__(self, data: BatchSource) -> None:
+        self._data = data.resumed(Position())
+        # The number of the next batch, and how many there are once that is known.
+        self._next, self._count = 0, 0
+        self._batches: Iterator[Feeds] = self._data.batches()
+
+    def of_steps(self, first: int, end: int) -> Reading:
+        return Reading(Cursor(), ((batch, Cursor()) for batch in map(self._of, range(first, end))))
+
+    def _of(self, step: int) -> Feeds | None:
+        number = step % self._count if self._count else step
+        if number < self._next:
+            self._next, self._batches = 0, self._data.batches()
+        for batch in self._batches:
+            self._next += 1
+            if self._next > number:
+                return batch
+        self._count = self._next
+        return self._of(step) if self._count else None
+
+
 class _RoundOverError(Exception):
     """The server has sent the average: this client has no further part in the round."""
 
@@ -120,7 +146,12 @@ class MaskedRounds:
     """`roles` are the copy of the servers, and this one client."""
 
     def __init__(
-        self, roles: Federation, shared: SharedTensors, server: ServerConnection, last: int | None
+        self,
+        roles: Federation,
+        shared: SharedTensors,
+        server: ServerConnection,
+        last: int | None,
+        repeated: RepeatedBatches | None,
     ) -> None:
         assert server.connection
         self.roles, self._shared, self._server, self._last = roles, shared, server, last
@@ -128,6 +159,7 @@ class MaskedRounds:
         self._step, self._cursor = server.first_step(), Cursor()
         # The rounds that have its update, and the samples of those that lack it.
         self._rounds = self._lost_samples = 0
+        self._repeated, self._repeated_steps = repeated, 0
         average = self._connection.receive(Average, shared.average_bytes(is_first=True))
         self._take(average, [self._step], is_first=True)
 
@@ -172,13 +204,22 @@ class MaskedRounds:
                 "other clients were left to hide their update"
             )
         details = Details(mode="federated", rounds=self._rounds, client=self._rank)
-        return Summary(details, warnings=warnings)
+        notes = []
+        if self._repeated_steps:
+            notes.append(
+                f"{name} read its data again for {counted(self._repeated_steps, 'step')}, so that "
+                "the rest of another client's could be summed"
+            )
+        return Summary(details, notes, warnings)
 
     def _round(self, end: int) -> tuple[list[Step], Average]:
         steps: list[Step] = []
         try:
-            self._exchange(Ready(), Begin)
-            update = self._train(end, steps)
+            begin = self._exchange(Ready(), Begin)
+            update = self._train(end, steps, begin.repeats)
+            if not (steps or begin.repeats):
+                begin = self._exchange(Declined(has_data=False), Begin)
+                update = self._train(end, steps, begin.repeats)
             last: Revealed | Declined
             if update:
                 last = self._send_masked(self._shared.packed(update))
@@ -189,16 +230,21 @@ class MaskedRounds:
         except _RoundOverError as over:
             return steps, over.average
 
-    def _train(self, end: int, steps: list[Step]) -> Update | None:
+    def _train(self, end: int, steps: list[Step], repeats: bool) -> Update | None:
         """Adds the round's steps to `steps`. None if none of them has made an update."""
         before = self._ask(FederatedClient.statistics)
-        steps += self.roles.ask(FederatedClient.train, self._step, end, math.inf)[
-            self._rank
-        ].reports
+        if repeats and self._repeated:
+            batches = self._repeated.of_steps(self._step, end)
+            turns = self.roles.ask(FederatedClient.train_on, batches, self._step, end)
+            self._repeated_steps += len(turns[self._rank].reports)
+        else:
+            turns = self.roles.ask(FederatedClient.train, self._step, end, math.inf)
+        steps += turns[self._rank].reports
         movement = self._ask(FederatedClient.take_movement)
         updates = [step for step in steps if not step.skipped]
         if not (samples := sum(step.samples for step in updates)):
             return None
+        self.roles.active.add(self._rank)
         after = self._ask(FederatedClient.statistics)
         for name in self._shared.statistics:
             movement[name] = _difference(after[name], before[name])

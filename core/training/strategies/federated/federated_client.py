@@ -1,5 +1,6 @@
 """A federation's roles: a client that keeps its optimizer to itself, and a server that averages."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 from ....checkpoint.hash_tables import restore_tables
 from ....checkpoint.loading import Checkpoint
 from ....checkpoint.pieces import Piece, Saved, write_pieces
-from ....data.position import Cursor
+from ....data.position import Cursor, Reading
 from ....formats.tensors import Array
 from ....ir.dtypes import FP32
 from ....partition.federated.federated_plan import REMOTE, FederatedPlan
@@ -71,6 +72,14 @@ class FederatedClient(Trainer):
         self.flush()
         self._samples = (self._samples or 0) + sum(s.samples for s in turn.reports if not s.skipped)
         return TurnResult(turn.reports, turn.has_more and self._step != until)
+
+    def train_on(self, batches: Reading, step: int, until: int) -> TurnResult[Step]:
+        """A whole round on other batches than its next ones. Its cursor stays where it is."""
+        own, self._batches = self._batches, batches
+        try:
+            return self.train(step, until, math.inf)
+        finally:
+            self._batches = own
 
     def end_round(self) -> RoundEnd:
         samples, self._samples = self._samples or 0, None

@@ -5,6 +5,7 @@ After the greeting, the server sends an `Average`. Then each round is, from the 
     Ready, Begin, Keys or Declined, Roster, Sealed, Sealed, Masked, Survivors, Revealed, Average
 
 A client that has no further part in a round is sent the `Average` in place of the next message.
+One that has declined for lack of data may be sent a second `Begin`, which has it repeat its data.
 """
 
 import math
@@ -114,6 +115,9 @@ class Ready(Message, frozen=True):
 
 class Begin(Message, frozen=True):
     """The recipient is drawn. Where the round ends follows from its own settings."""
+
+    # Its data has ended, and it is asked to read that again, since the sum has too few others.
+    repeats: bool = False
 
 
 class Keys(Message, frozen=True):

@@ -314,7 +314,7 @@ class SecureAveraging:
         if left := self._has_ended and sorted(clients.present.keys() - self._out_of_data):
             warnings.append(
                 f"{', '.join(map(client_name, left))} had data left, but a sum needs "
-                f"{self._fewest} clients; with --steps the others read theirs again"
+                f"{self._fewest} clients; without --epochs the others read theirs again"
             )
         details = Details(mode="federated", rounds=self._rounds, dropped=dropped)
         return Summary(details, warnings=warnings)
@@ -341,15 +341,32 @@ class SecureAveraging:
     def _train_clients(self) -> tuple[dict[int, PublicKeys], int]:
         """The keys of those that have an update, and how many have trained.
 
-        One that has no data left, or is lost meanwhile, is replaced by the next that was drawn.
+        While any has data left, those whose data has ended fill the sum up to its least size.
         """
         clients, (seed, size, _) = self._clients, self._participation
+        order = drawn(seed, self._step, len(clients.ranks))
+        roster: dict[int, PublicKeys] = {}
         able = clients.present.keys() - self._out_of_data
-        spare = [rank for rank in drawn(seed, self._step, len(clients.ranks)) if rank in able]
-        roster, trained = {}, 0
-        while trained < size and spare and trained + len(spare) >= self._fewest:
+        trained = 0
+        if len(clients.present) >= self._fewest:
+            trained = self._ask_to_train([r for r in order if r in able], size, Begin(), roster)
+        if 0 < trained < self._fewest:
+            ended = [r for r in order if r in self._out_of_data and r in clients.present]
+            lacking = self._fewest - trained
+            trained += self._ask_to_train(ended, lacking, Begin(repeats=True), roster)
+        return roster, trained
+
+    def _ask_to_train(
+        self, spare: list[int], size: int, begin: Begin, roster: dict[int, PublicKeys]
+    ) -> int:
+        """Returns how many have trained, and adds those that have an update to the `roster`.
+
+        One that has no data left, or is lost meanwhile, is replaced by the next that was drawn.
+        """
+        clients, trained = self._clients, 0
+        while trained < size and spare:
             asked, spare = spare[: size - trained], spare[size - trained :]
-            clients.send(dict.fromkeys(asked, Begin()))
+            clients.send(dict.fromkeys(asked, begin))
             kind, limit = cast(type[Keys | Declined], Keys | Declined), self._shared.small_bytes
             for rank, answer in clients.hear(asked, kind, limit, _check_keys, may_be_busy=True):
                 if isinstance(answer, Keys):
@@ -358,7 +375,7 @@ class SecureAveraging:
                     trained += 1
                 else:
                     self._out_of_data.add(rank)
-        return roster, trained
+        return trained
 
     def _apply(self, movement: Tensors) -> None:
         moved = {name: movement[name] for name in self._shared.parameters}

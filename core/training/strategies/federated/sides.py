@@ -21,7 +21,7 @@ from ...job import Job, StartingState, Workload
 from ...result import TrainResult
 from ..strategy import Deployment, Strategy
 from .averaging import Participation, describe_federation
-from .client_side import MaskedRounds, ServerConnection
+from .client_side import MaskedRounds, RepeatedBatches, ServerConnection
 from .federation import Federation, Unshared
 from .round_messages import SERVER, RoundsHello, SharedSettings, SharedTensors, client_name
 from .server_side import ClientConnections, SecureAveraging
@@ -163,9 +163,11 @@ def _train_client(
     started: list[MaskedRounds] = []
 
     def running(workload: Workload, state: StartingState) -> nullcontext[Strategy]:
+        assert isinstance(workload.data, BatchSource)
+        repeated = None if options.reading.epochs else RepeatedBatches(workload.data)
         workload = replace(workload, data=Unshared(workload.data))
         roles = Federation(Deployment(job, split, OneProcess()), workload, state, rank, [rank])
-        started.append(MaskedRounds(roles, shared, server, options.steps))
+        started.append(MaskedRounds(roles, shared, server, options.steps, repeated))
         return nullcontext(started[0])
 
     with closing(server):

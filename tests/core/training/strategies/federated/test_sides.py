@@ -80,9 +80,25 @@ def test_batch_norms_statistics_are_summed_and_the_server_scores_its_own_data(tm
     assert server.eval["loss"] == pytest.approx(trial.eval["loss"], rel=1e-4)
 
 
-def test_the_last_client_with_data_is_not_summed_alone(tmp_path):
+def test_others_read_their_data_again_until_the_last_client_has_finished(tmp_path):
+    root = federation(tmp_path, k_steps=2)
+    server, *clients = train_sides(root, **JOB)
+    assert [result.warnings for result in (server, *clients)] == [[]] * 4
+    assert (server.steps, clients[0].samples) == (10, ROWS[0])
+    assert server.samples == sum(client.samples for client in clients)
+    assert any("read its data again" in note for own in clients[1:] for note in own.notes)
+
+    expected, job = saved(root, "server"), {"checkpoint": "run", "checkpoint_every": 2}
+    train_sides(root, server=leaving(messages.Survivors, 11), **job | JOB)
+    resumed = train_sides(root, resume=True, clients=JOB["clients"], **job)
+    assert (resumed[0].first_step, equal(saved(root, "server"), expected)) == (8, True)
+    retried = train_sides(root, resume=True, clients=JOB["clients"], **job)
+    assert [result.steps for result in retried] == [0] * 4
+
+
+def test_with_epochs_the_last_client_with_data_is_not_summed_alone(tmp_path):
     root = federation(tmp_path)
-    server, first, *_ = train_sides(root, checkpoint="run", **JOB)
+    server, first, *_ = train_sides(root, checkpoint="run", epochs=1, **JOB)
     expected = plain_averaging("adam_lazy", "desc", [(0, 1, 2), (0, 1)])[0]
     assert apart(saved(root, "server"), expected) < 1e-4
     assert server.samples == sum(ROWS) - 44
