@@ -93,6 +93,11 @@ class Growth:
         new_feeds = {feed for name in new for feed in parameters[name].feeds} - old_feeds
         return [name for name in new if summed.get(name, frozenset()) - new_feeds]
 
+    def unread_tables(self, new: Sequence[str]) -> list[str]:
+        """Those of the `new` parameters that are tables whose rows meet only a layer's zeros."""
+        layers = self._signature.layers
+        return [name for name in new if name in layers and layers[name] <= self._changes.keys()]
+
     def notes(self) -> Iterator[str]:
         if self._changes:
             yield f"resized: {listed([*self._changes.values()], 100)}"

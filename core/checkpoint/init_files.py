@@ -2,7 +2,7 @@
 checkpoints, and tables that fleet saved."""
 
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,18 +11,17 @@ from msgspec import structs
 
 from ..errors import InputError, did_you_mean, listed
 from ..formats.tensors import Array
+from ..options.transforms import Transforms
 from ..partition.plan import Placement
 from . import migrations
 from .growing import Growth
 from .hash_tables import checkpoint_rows
-from .lineage import NO_ROWS, Link, rows_checksum, table_digest
+from .lineage import NO_ROWS, Link, ModelRecord, rows_checksum, table_digest
 from .parameter_files import holds_none, matching, open_arrays, read_origin, with_fused
 from .run_folder import names_checkpoint, open_checkpoint
 from .saved_rows import KEYS, SavedRows, rows_in_file
-from .signature import StoredTensors, TensorMatching, check_transforms
+from .signature import OWN_PREFIX, StoredTensors, TensorMatching, check_transforms
 
-# A new job counts its own steps, and finds its own loss scale.
-_OWN_PREFIX = "ampify."
 _BESIDE = "the program's own parameters"
 
 
@@ -37,10 +36,34 @@ class Init:
     # After how many steps the last entry was saved, where that is known.
     step: int | None = None
     notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    # The learned tensors that no entry has.
+    lacking: list[str] = field(default_factory=list)
+    # Those of them that bear on the scores, and those that an entry holds as never trained.
+    untrained: set[str] = field(default_factory=set)
+    # Whether the entries hold tables and nothing else, as fleet's folders or pretrained rows do.
+    is_only_tables: bool = True
 
     def names(self) -> set[str]:
         return {*self.given, *(saved.table for saved in self.rows)}
+
+
+def read_start(
+    entries: Sequence[str | Path], tensors: StoredTensors, growth_seed: int | None = None
+) -> Init:
+    """`--init`. It may leave a part of the model to its initialisers only with a `growth_seed`, or
+    if it is nothing but tables, which nobody takes for a whole model."""
+    init = read_inits(entries, tensors, client=tensors.client, growth_seed=growth_seed)
+    if not init.lacking:
+        return init
+    if growth_seed is None and not init.is_only_tables:
+        raise InputError(
+            f"{listed(list(map(str, entries)), 3)} lacks {listed(init.lacking, 4)}, which would "
+            "start untrained.",
+            "Give --init the whole model. To start from a part of it, add --grow to `train`; what "
+            "that saves is whole.",
+        )
+    init.notes.append(f"new: {listed(init.lacking, 100)}")
+    return init
 
 
 def read_inits(
@@ -65,7 +88,7 @@ def read_inits(
             reader.add_fleet(Path(entry), tensors.hash_tables)
         else:
             reader.add_file(Path(entry))
-    return reader.finished()
+    return reader.finished() if entries else Init(rows=list(tensors.saved_rows))
 
 
 class _Reader:
@@ -76,6 +99,8 @@ class _Reader:
         self._last: dict[str, tuple[str, Callable[[], str | None]]] = {}
         # The tables whose last entry is a folder of fleet's.
         self._from_fleet = set[str]()
+        # The tensors that the entries give, and those that the files beside the program may add.
+        self._given, self._beside = set[str](), set(tensors.beside)
         tables = {table.name: table for table in tensors.hash_tables}
         for rows in tensors.saved_rows:
             self._add_rows(rows, tables[rows.table], _BESIDE)
@@ -85,13 +110,9 @@ class _Reader:
         known = [*stored, *(name for table in tables for name in (table.name, *table.state))]
         file = open_arrays(path, known)
         origin = read_origin(file)
-        if origin:
-            check_transforms(origin.features, origin.model, self._tensors.signature, path)
-        elif self._tensors.signature.transforms:
-            self._init.warnings.append(
-                f"{path} does not say what it was trained on, so --feature could not be checked"
-            )
-        places = TensorMatching(origin.model if origin else None, self._tensors.signature, path)
+        model = origin.model if origin else None
+        self._check_features(origin.features if origin else {}, model, path)
+        places = TensorMatching(model, self._tensors.signature, path)
         growth = self._checked(places, file.members.__contains__)
         # Each array's name in the file, by its name in the program.
         names = {own: name for name in file.members if (own := places.name_of(name))}
@@ -109,6 +130,14 @@ class _Reader:
             link = origin.delta.get(names.get(table.name, "")) if origin and origin.delta else None
             self._add_rows(rows_in_file(path, file, names, as_saved), as_saved, str(path), link)
             self._widen(table, as_saved, growth)
+        untrained = filter(None, map(places.name_of, origin.untrained if origin else ()))
+        self._note_given([*arrays, *(table.name for table in held)], untrained)
+        others = (n for n in file.members if n not in known and n.rpartition(".")[0] not in known)
+        if origin or any(others):
+            self._note_whole_model()
+        parameters = self._tensors.signature.parameters
+        if not all(name in parameters and parameters[name].feeds for name in arrays):
+            self._init.is_only_tables = False
         self._init.step = origin.step if origin else None
         self._init.client = origin.client if origin else migrations.saved_client(path)
 
@@ -117,17 +146,22 @@ class _Reader:
         tensors = self._tensors
         record, checkpoint = open_checkpoint(path, tensors.weights)
         self._init.step, owners = record.step, checkpoint.all_owners()
-        self._init.client = self._client if self._client in owners else min(owners, default=None)
+        first = min(owners.difference(record.untrained_clients) or owners, default=None)
+        self._init.client = self._client if self._client in owners else first
+        untrained = list(record.untrained)
+        if self._init.client in record.untrained_clients:
+            untrained += filter(checkpoint.owners, checkpoint.names())
         if self._init.client is not None:
             checkpoint = checkpoint.with_private_of(self._init.client)
-        check_transforms(record.features, record.model, tensors.signature, path)
+        self._check_features(record.features, record.model, path)
         places = TensorMatching(record.model, tensors.signature, path)
         growth = self._checked(places, checkpoint.__contains__)
         names = {own: name for name in checkpoint.names() if (own := places.name_of(name))}
         checkpoint = checkpoint.renamed(places.name_of)
         if keyed := next(filter(checkpoint.is_keyed, tensors.stored), None):
             raise no_hash_table(path, keyed)
-        wanted = {n: value for n, value in tensors.stored.items() if not n.startswith(_OWN_PREFIX)}
+        # A new job counts its own steps, and finds its own loss scale.
+        wanted = {n: value for n, value in tensors.stored.items() if not n.startswith(OWN_PREFIX)}
         checkpoint.check({} if growth else wanted)
         held = [n for n in wanted if checkpoint.has(n) and n not in tensors.signature.settings]
         arrays = with_fused(((n, checkpoint.whole(n)) for n in held), tensors.signature.startups)
@@ -140,6 +174,9 @@ class _Reader:
             as_saved = _with_shape(table, before.shape) if before else table
             self._add_rows(checkpoint_rows(checkpoint, as_saved), as_saved, str(path))
             self._widen(table, as_saved, growth)
+        given = [*held, *(table.name for table in tables)]
+        self._note_given(given, filter(None, map(places.name_of, untrained)))
+        self._note_whole_model()
 
     def add_fleet(self, root: Path, tables: Sequence[Placement]) -> None:
         # Imported on demand, since it needs pyarrow.
@@ -162,7 +199,12 @@ class _Reader:
                 f"{listed([t.name for t in tables])}.",
                 f"Name each, as in --init {tables[0].name}={folders[0]}.",
             )
+        signature = self._tensors.signature
+        table = signature.parameters.get(tables[0].name)
+        if table and not signature.transforms.keys().isdisjoint(table.feeds):
+            self._check_features({}, None, root)
         rows, optimizer = fleet_rows(folders[0], tables[0])
+        self._note_given([rows.table], ())
         if rows.table in self._from_fleet:
             # Fleet's deltas look like its whole saves, so each goes on top of the one before.
             self._init.rows.append(rows)
@@ -177,16 +219,46 @@ class _Reader:
 
     def finished(self) -> Init:
         init, tensors = self._init, self._tensors
+        absent = [name for name in tensors.learned() if name not in self._given]
+        init.lacking = [name for name in absent if name not in self._beside]
+        init.untrained.update(init.lacking)
+        if kept := [name for name in absent if name in self._beside]:
+            init.notes.append(f"from the file beside the program: {listed(kept)}")
         if self._growth:
-            growth, given = self._growth[-1], init.names()
-            new = [name for name in tensors.signature.parameters if name not in given]
+            growth = self._growth[-1]
+            new = [name for name in init.lacking if name in tensors.signature.parameters]
             for name in filter(tensors.stored.__contains__, growth.zeroed_tables(new)):
                 init.given[name] = np.zeros(tensors.stored[name].shape or (), np.float32)
+                init.untrained.remove(name)
+            init.untrained.difference_update(growth.unread_tables(new))
             init.notes += growth.notes()
-            if new:
-                init.notes.append(f"new: {listed(new, 100)}")
         init.notes = list(dict.fromkeys(init.notes))
         return init
+
+    def _note_given(self, names: Collection[str], untrained: Iterable[str]) -> None:
+        self._given.update(names)
+        self._init.untrained.difference_update(names)
+        self._init.untrained.update(set(names).intersection(untrained))
+
+    def _note_whole_model(self) -> None:
+        """Saved state, or a file with more than the program takes, was not made as a part of it."""
+        self._beside.clear()
+        self._init.is_only_tables = False
+
+    def _check_features(self, saved: Transforms, model: ModelRecord | None, path: Path) -> None:
+        """State without a record of its `model` is older than --feature, or not ampify's."""
+        own = self._tensors.signature.transforms
+        if model is not None or not own:
+            check_transforms(saved, model, self._tensors.signature, path)
+        elif self._seed is None:
+            raise InputError(
+                f"{path} was not trained with --feature, and this program transforms "
+                f"{listed(list(own), 4)}, so its weights may stand for other ids and values.",
+                "Convert without --feature. If its data was transformed in the very same way, add "
+                "--grow to `train --init`; what that saves can be exported.",
+            )
+        else:
+            self._init.notes.append(f"{path} was taken to have had this program's --feature")
 
     def _checked(self, places: TensorMatching, is_held: Callable[[str], bool]) -> Growth | None:
         self._init.notes += places.notes()

@@ -1,7 +1,7 @@
 """All that one run of `train` loads and saves: its start, its checkpoints and its saved files."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
@@ -18,7 +18,7 @@ from ..formats.tensors import Array
 from ..options.train import DEFAULT_KEPT, StateOptions
 from ..tables.sharded import ShardedTable
 from .hash_tables import DeltaChain, load_rows
-from .init_files import read_inits
+from .init_files import read_start
 from .lineage import ORIGIN, Origin
 from .parameter_files import only_finite, write_save
 from .records import HeldOutMetrics, RunSummary, Status, StepRecord
@@ -41,6 +41,9 @@ class SavingRoles(Protocol):
 
     def client(self) -> int | None:
         """Of a federation: whose private parameters `parameters` has given."""
+
+    def trained_clients(self) -> Collection[int]:
+        """Of a federation: those that have trained since the roles started."""
 
 
 class CheckpointPeers(Protocol):
@@ -84,10 +87,16 @@ class JobState:
         self._best_run: RunFolder | None = None
         inherited = self._last.keep if self._last else None
         self._keep = options.keep_checkpoints or inherited
-        self.init = read_inits(
-            options.init, tensors, client=tensors.client, growth_seed=growth_seed
+        self.init = init = read_start(options.init, tensors, growth_seed)
+        is_started = options.init and init.untrained.isdisjoint(tensors.private)
+        self._fresh = Start(
+            0,
+            data,
+            init.given,
+            init.rows,
+            untrained=frozenset(init.untrained),
+            untrained_clients=frozenset(() if is_started else tensors.clients(trainers)),
         )
-        self._fresh = Start(0, data, self.init.given, self.init.rows)
 
     def _resumed_record(self) -> StepRecord | None:
         """A checkpoint is never overwritten unasked, and a resumed run never starts afresh."""
@@ -134,7 +143,7 @@ class JobState:
 
     def keep_as_best(self, roles: SavingRoles, reached: Reached) -> None:
         assert self._best_run
-        record, earlier = self._record(reached, finishes=False), self.best
+        record, earlier = self._record(roles, reached, finishes=False), self.best
         self.best = self._best_run.write(record, roles.save, self._tensors.constants)
         if earlier:
             self._best_run.remove(earlier)
@@ -150,7 +159,7 @@ class JobState:
         """Completes the start, once the roles have taken their tensors."""
         tables, options = roles.hash_tables, self._options
         load_rows(tables, start.rows)
-        self._chain = DeltaChain(tables, start.links)
+        self._start, self._chain = start, DeltaChain(tables, start.links)
         if options.checkpoint or options.save_delta or self._best_run:
             self._chain.begin()
         if start.checkpoint:
@@ -174,7 +183,7 @@ class JobState:
         run, last = self._run, self._last
         if run is None:
             return
-        record = self._record(reached, finishes)
+        record = self._record(roles, reached, finishes)
         is_rewritten = last is not None and last.step == reached.step and not self._has_written
         if last and is_rewritten:
             # A run without a step of its own adds nothing to the history.
@@ -192,7 +201,7 @@ class JobState:
             remove_folder(run.best_folder)
         self._prune()
 
-    def _record(self, reached: Reached, finishes: bool) -> StepRecord:
+    def _record(self, roles: SavingRoles, reached: Reached, finishes: bool) -> StepRecord:
         return StepRecord(
             3,
             reached.step,
@@ -205,7 +214,15 @@ class JobState:
             links=self._chain.links(),
             run=reached.summary,
             session=self._peers.session if self._peers else "",
+            untrained=tuple(sorted(self._untrained(reached.step))),
+            untrained_clients=tuple(sorted(self._untrained_clients(roles))),
         )
+
+    def _untrained(self, step: int) -> frozenset[str]:
+        return self._start.untrained if step == self._start.step else frozenset()
+
+    def _untrained_clients(self, roles: SavingRoles) -> frozenset[int]:
+        return self._start.untrained_clients.difference(roles.trained_clients())
 
     def _follow(self, run: RunFolder, earlier: StepRecord, is_replaced: bool) -> None:
         """Makes the new checkpoint the one after `earlier`, and sets aside those between them."""
@@ -272,4 +289,8 @@ class JobState:
         links = self._chain.links() if is_delta else None
         signature = self._tensors.signature
         model, features = signature.parameters, dict(signature.transforms)
-        yield ORIGIN, Origin(1, step, model, roles.client(), links, features).to_array()
+        client, untrained = roles.client(), self._untrained(step)
+        if client in self._untrained_clients(roles):
+            untrained = untrained.union(self._tensors.private)
+        origin = Origin(1, step, model, client, links, features, tuple(sorted(untrained)))
+        yield ORIGIN, origin.to_array()

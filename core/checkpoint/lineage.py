@@ -56,6 +56,8 @@ class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
     # Only in a delta: a link for each hash table.
     delta: dict[str, Link] | None = None
     features: dict[str, Transform] = {}
+    # The parameters that --init lacked, or that are a client's own, and that no step has trained.
+    untrained: tuple[str, ...] = ()
 
     def to_array(self) -> Array:
         return np.frombuffer(msgspec.json.encode(self), np.uint8)

@@ -69,6 +69,10 @@ class StepRecord(Struct, frozen=True, omit_defaults=True):
     run: RunSummary | None = None
     # Where each party has a checkpoint of its own: what those that belong together share.
     session: str = ""
+    # The parameters that --init lacked, until a step has trained them.
+    untrained: tuple[str, ...] = ()
+    # The federated clients whose private parameters no step has trained.
+    untrained_clients: tuple[Count, ...] = ()
 
     @property
     def is_current(self) -> bool:

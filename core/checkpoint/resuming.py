@@ -35,6 +35,9 @@ class Start:
     links: dict[str, Link] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    # As in a `StepRecord`.
+    untrained: frozenset[str] = frozenset()
+    untrained_clients: frozenset[int] = frozenset()
 
 
 def resumed(
@@ -46,7 +49,7 @@ def resumed(
     places = TensorMatching(record.model, tensors.signature, run.root)
     places.check(saved.__contains__)
     checkpoint = saved.renamed(lambda name: None if name in settings else places.name_of(name))
-    _check_fit(checkpoint, tensors)
+    _check_fit(checkpoint, tensors, has_constants=record.model is not None)
 
     position = checkpoint.position or Position.after_steps(record.step, checkpoint.trainers)
     data = fresh.data.resumed(position)
@@ -63,17 +66,29 @@ def resumed(
         if table.name in checkpoint
     }
     links |= {own: link for name, link in record.links.items() if (own := places.name_of(name))}
-    warnings = [*_new_state(checkpoint, tensors), *_new_private(checkpoint, tensors, trainers)]
+    notes, new_clients = [*data.notes, *places.notes()], _new_clients(checkpoint, tensors, trainers)
+    notes += [f"client {rank} is new, and starts its private parameters" for rank in new_clients]
     return Start(
-        record.step, data, given, rows, checkpoint, links, [*data.notes, *places.notes()], warnings
+        record.step,
+        data,
+        given,
+        rows,
+        checkpoint,
+        links,
+        notes,
+        warnings=list(_new_state(checkpoint, tensors)),
+        untrained=frozenset(filter(None, map(places.name_of, record.untrained))),
+        untrained_clients=frozenset([*record.untrained_clients, *new_clients]),
     )
 
 
-def _check_fit(checkpoint: Checkpoint, tensors: StoredTensors) -> None:
+def _check_fit(checkpoint: Checkpoint, tensors: StoredTensors, has_constants: bool) -> None:
     checkpoint.check(tensors.stored)
     if keyed := next(filter(checkpoint.is_keyed, tensors.stored), None):
         raise no_hash_table(checkpoint.path, keyed)
-    needed = (weight.name for weight in tensors.weights if weight.name not in tensors.constants)
+    spared = () if has_constants else tensors.constants
+    weights = (weight.name for weight in tensors.weights if weight.name not in tensors.constants)
+    needed = [*weights, *(name for name in tensors.learned() if name not in spared)]
     if name := next((name for name in needed if name not in checkpoint), None):
         raise InputError(
             f"{checkpoint.path} is no checkpoint of this program: it lacks {name}.",
@@ -83,6 +98,7 @@ def _check_fit(checkpoint: Checkpoint, tensors: StoredTensors) -> None:
 
 
 def _new_state(checkpoint: Checkpoint, tensors: StoredTensors) -> Iterator[str]:
+    """What is no part of the model, such as the state of another optimizer."""
     # Loss scaling begins anew where the checkpoint had none, and masters follow their parameters.
     signature = tensors.signature
     unneeded = {*VARIABLES.values(), COUNTER, *signature.masters, *signature.settings}
@@ -94,9 +110,9 @@ def _new_state(checkpoint: Checkpoint, tensors: StoredTensors) -> Iterator[str]:
         )
 
 
-def _new_private(checkpoint: Checkpoint, tensors: StoredTensors, trainers: int) -> Iterator[str]:
+def _new_clients(checkpoint: Checkpoint, tensors: StoredTensors, trainers: int) -> list[int]:
     """A client's private parameter goes only to the client of its rank, and only as one."""
-    ranks = range(trainers) if tensors.client is None else [tensors.client]
+    new = set[int]()
     for name in (weight.name for weight in tensors.weights):
         owners, is_private = checkpoint.owners(name), name in tensors.private
         if owners and not is_private:
@@ -105,9 +121,6 @@ def _new_private(checkpoint: Checkpoint, tensors: StoredTensors, trainers: int) 
                 "Resume with the same --private parameters. Or start a new job from the first "
                 "client's with --init.",
             )
-        if owners and not set(owners).issuperset(ranks):
-            yield (
-                f"the checkpoint's {name} is private to its clients, so for the others it began "
-                "as in a new job"
-            )
-            return
+        if owners:
+            new.update(rank for rank in tensors.clients(trainers) if rank not in owners)
+    return sorted(new)

@@ -14,6 +14,7 @@ from ..ir.dataflow import touched, upstream
 from ..ir.model import Op, Program, Value
 from ..ir.ports import is_gradient
 from ..options.transforms import Transforms
+from ..partition.hashed.initialisers import initialiser_of
 from ..partition.plan import Placement
 from ..partition.split import Split
 from ..partition.unsplitting import joined_main
@@ -21,8 +22,11 @@ from ..passes.masters import master_names
 from ..passes.rates import last_values
 from ..passes.scaling import VARIABLES
 from .lineage import ORIGIN, InputColumns, ModelRecord, Origin, ParameterRecord
+from .parameter_files import fused_parts
 from .saved_rows import SavedRows
 
+# Begins the names of a job's own state, such as its count of steps and its loss scale.
+OWN_PREFIX = "ampify."
 # Paddle numbers the layers in the order in which they are made, as in embedding_3.w_0.
 _AUTOMATIC_NAME = re.compile(r"\w+_\d+\.w_\d+")
 _REARRANGING = ("cast", "concat", "flatten", "reshape", "scale", "squeeze", "stack", "unsqueeze")
@@ -45,6 +49,11 @@ class Signature:
     # The master weights, which are made of their parameters.
     masters: frozenset[str] = frozenset()
     transforms: Transforms = field(default_factory=dict)
+    # What only saved state can give its right value: the trained parameters, statistics such as
+    # batch norm's, and the frozen parameters that the startup program draws at random.
+    learned: frozenset[str] = frozenset()
+    # For each table whose rows go only into layers: the weights of those.
+    layers: Mapping[str, frozenset[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,12 +71,26 @@ class StoredTensors:
     hash_tables: Sequence[Placement] = ()
     # What the files beside the program hold of them, for those that --init lacks.
     saved_rows: Sequence[SavedRows] = ()
+    # All the tensors that those files hold.
+    beside: Collection[str] = ()
     # The parameters that never leave their trainers.
     private: Sequence[str] = ()
     # Whether they are one party's, which may take its own out of the whole model's state.
     is_one_partys: bool = False
     # In a federated client's own command: its number.
     client: int | None = None
+
+    def clients(self, trainers: int) -> Sequence[int]:
+        """Those whose private parameters this command holds."""
+        if not self.private:
+            return ()
+        return range(trainers) if self.client is None else [self.client]
+
+    def learned(self) -> list[str]:
+        """Those of the model's learned tensors that this command starts. A client's own command
+        gets the shared ones from its server."""
+        own = self.parameter_names if self.client is None else self.private
+        return [name for name in dict.fromkeys(own) if name in self.signature.learned]
 
 
 def signature_of(
@@ -128,7 +151,25 @@ def _signature(
         for name in sorted(stored.keys() & {*trained, *trace.table_feeds, *trace.inputs})
     }
     masters = frozenset(master for main in mains for master in master_names(main).values())
-    return Signature(parameters, names, settings, trace.summed_tables(), startups, masters)
+    untrained = trace.parameters.difference(trained, masters, settings, fused_parts(startups))
+    learned = {*trained, *trace.statistics, *(untrained - _fixed_by(startups, untrained))}
+    return Signature(
+        parameters,
+        names,
+        settings,
+        trace.summed_tables(),
+        startups,
+        masters,
+        learned=frozenset(name for name in learned if not name.startswith(OWN_PREFIX)),
+        layers=trace.layers_of_tables(),
+    )
+
+
+def _fixed_by(startups: Sequence[Program], names: Collection[str]) -> set[str]:
+    """Those whose values a startup program states, such as a table of positions."""
+    made = {n: v for startup in startups for n, v in last_values(startup).items() if n in names}
+    initialisers = {name: initialiser_of(value) for name, value in made.items()}
+    return {n for n, own in initialisers.items() if own and own.kind in ("constant", "listed")}
 
 
 class _ForwardTrace:
@@ -137,6 +178,8 @@ class _ForwardTrace:
     def __init__(self) -> None:
         self.table_feeds: dict[str, set[str]] = defaultdict(set)
         self.inputs: dict[str, tuple[InputColumns, ...]] = {}
+        # The parameters that it reads, and those of them that it also writes.
+        self.parameters, self.statistics = set[str](), set[str]()
         self._feeds: dict[Value, frozenset[str]] = {}
         self._columns: dict[Value, tuple[InputColumns, ...]] = {}
         # The tables whose rows a value still is, and what each table's rows first go into.
@@ -153,6 +196,7 @@ class _ForwardTrace:
                 continue
             feeds = frozenset[str]().union(*map(self._feeds.__getitem__, fed))
             self._feeds |= {v: feeds for v in op.results() if not v.cell.persistable}
+            self._note_parameters(op)
             out = op.output("out") or next(iter(op.results()), None)
             if out is not None:
                 floats = [value for value in fed if value.is_float]
@@ -165,6 +209,22 @@ class _ForwardTrace:
             for table, ops in self._readers.items()
             if all(op.kind in _SUMS for op in ops)
         }
+
+    def layers_of_tables(self) -> dict[str, frozenset[str]]:
+        weights = {table: list(map(_weight_of, ops)) for table, ops in self._readers.items()}
+        return {
+            table: frozenset(weight.name for weight in own if weight)
+            for table, own in weights.items()
+            if None not in own
+        }
+
+    def _note_parameters(self, op: Op) -> None:
+        stored = filter(None, map(_stored, op.operands()))
+        read = {value.name for value in stored if value.cell.is_parameter and value.is_float}
+        # PIR does not show that batch norm writes its statistics.
+        written = [*op.results(), *op.inputs.get("mean", ()), *op.inputs.get("variance", ())]
+        self.parameters |= read
+        self.statistics |= read.intersection(value.name for value in written)
 
     def _follow_rows(self, op: Op, fed: list[Value], out: Value) -> None:
         tables = set[str]().union(*(self._rows_of.get(value, ()) for value in fed))
@@ -184,7 +244,7 @@ class _ForwardTrace:
         joined, label = tuple(s for part in parts for s in part), "+".join(sorted(feeds))
         if op.kind == "embedding" and out.shape and out.shape[-1] > 0:
             return (InputColumns(label, out.shape[-1]),) * (width // out.shape[-1])
-        weight = _stored(op.input("y")) if op.kind in ("matmul", "mul") else None
+        weight = _weight_of(op)
         if weight and weight.shape:
             if not op.attrs.get("transpose_y") and _total(parts[0]) == weight.shape[0]:
                 self.inputs.setdefault(weight.name, parts[0])
@@ -213,6 +273,10 @@ def _stored(value: Value | None) -> Value | None:
     while value and not value.cell.persistable and value.producer and value.producer.kind == "cast":
         value = value.producer.input("x")
     return value if value and value.cell.persistable else None
+
+
+def _weight_of(op: Op) -> Value | None:
+    return _stored(op.input("y")) if op.kind in ("matmul", "mul") else None
 
 
 def _width(value: Value) -> int:

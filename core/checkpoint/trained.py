@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from msgspec import structs
 
-from ..errors import InputError
+from ..errors import InputError, listed
 from ..formats.streamed import Streamed
 from ..formats.tensors import Array, numpy_dtype
 from ..partition.placement import Shard
@@ -28,13 +28,12 @@ class Trained:
     client: int | None
     step: int | None
     notes: list[str]
-    warnings: list[str]
 
 
 def read_trained(paths: Sequence[Path], tensors: StoredTensors, client: int | None) -> Trained:
     """Every one of these tensors and hash tables, from what the `paths` hold together."""
     if tensors.is_one_partys and not (tensors.stored or tensors.hash_tables):
-        return Trained({}, {}, None, None, [], [])  # it has only the label
+        return Trained({}, {}, None, None, [])  # it has only the label
     tables = list(map(_rows_alone, tensors.hash_tables))
     init = read_inits(paths, replace(tensors, hash_tables=tables), client=client)
     if client not in (None, init.client):
@@ -48,12 +47,18 @@ def read_trained(paths: Sequence[Path], tensors: StoredTensors, client: int | No
         raise InputError(
             f"{paths[0]} lacks {lacking[0]}{more}.", "Give this program's own weights."
         )
+    if untrained := [name for name in wanted if name in init.untrained]:
+        whose = "" if init.client is None else f" of client {init.client}"
+        raise InputError(
+            f"{paths[-1]} was saved before any step had trained {listed(untrained, 4)}{whose}.",
+            "Train for some steps, and export what that saves.",
+        )
     for name, array in init.given.items():
         if np.isnan(array).any():
             raise InputError(f"{paths[-1]} holds NaN in {name}.", "Export from an earlier state.")
     shards = open_hash_shards(tables, 0, "", ShardSettings())
     load_rows(in_this_process(shards), init.rows)
-    return Trained(init.given, shards, init.client, init.step, init.notes, init.warnings)
+    return Trained(init.given, shards, init.client, init.step, init.notes)
 
 
 def served_rows(shard: HashShard) -> tuple[Array, Streamed]:

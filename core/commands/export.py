@@ -204,8 +204,7 @@ def export(
         weight_bytes=sum(array.nbytes for array in weights.values()),
         client=trained.client,
         notes=notes,
-        warnings=trained.warnings
-        + [
+        warnings=[
             f"{kind} has no test mode, so the model's answers are random"
             for kind in sorted({op.type for op in random})
         ],

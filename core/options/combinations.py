@@ -402,7 +402,7 @@ TRAIN: list[Conflict[TrainOptions]] = [
     Conflict(
         ["grow"],
         "{flag} needs --init.",
-        "Name the smaller model's file or checkpoint.",
+        "Name the file or checkpoint to start from.",
         when=lambda o: not o.state.init,
     ),
     Conflict(["skip_unfinished"], "{flag} needs --resume.", when=lambda o: not o.state.resumes),

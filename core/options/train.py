@@ -110,7 +110,7 @@ class StateOptions(Options):
         repeats=True,
     )
     grow: bool = option(
-        False, flag, "Let --init come from a smaller model, and keep what fits.", heading="Weights"
+        False, flag, "Let --init be a part of the model, or a smaller one.", heading="Weights"
     )
     save: Path | None = option(
         None, path, "Write the trained parameters to an .npz or .pdparams file.", heading="Weights"

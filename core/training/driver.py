@@ -82,7 +82,6 @@ class Driver:
             job=job,
             last=options.steps,
             state_options=options.state,
-            init=self._state.init,
             history=self._history,
             monitor=self._monitor,
             eval_data=self._eval_data,

@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from ..checkpoint.init_files import Init
 from ..options.train import StateOptions
 from ..report.units import counted
 from .job import Job
@@ -21,7 +19,6 @@ class RunReport:
     # --steps
     last: int | None
     state_options: StateOptions
-    init: Init
     history: History
     monitor: Monitor
     eval_data: EvalData | None
@@ -82,8 +79,6 @@ class RunReport:
             yield from self._missing_steps()
         if self.bad_lines:
             yield f"skipped {counted(self.bad_lines, 'bad line')}"
-        yield from self.init.warnings
-        yield from self._missing_parameters()
         yield from self.history.warnings()
         if self.eval_data:
             yield from self.eval_data.warnings()
@@ -101,10 +96,3 @@ class RunReport:
             else:
                 cause = "the checkpoint has used this data up; raise --epochs or --steps"
             yield f"no step was run: {cause}"
-
-    def _missing_parameters(self) -> Iterator[str]:
-        options, given = self.state_options, self.init.names()
-        lacking = [name for name in self.job.tensors.parameter_names if name not in given]
-        if options.init and lacking and not options.grow:
-            name = Path(options.init[0]).name
-            yield f"{name} lacks {len(lacking)} parameters, such as {lacking[0]}"

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 
-from ...checkpoint.init_files import read_inits
+from ...checkpoint.init_files import read_start
 from ...data.batches import needed_feeds
 from ...data.position import Cursor
 from ...errors import RunError
@@ -97,6 +97,9 @@ class FleetRoles:
     def client(self) -> None:
         return None
 
+    def trained_clients(self) -> tuple[()]:
+        return ()
+
     @cached_property
     def _kept(self) -> list[tuple[str, Array]]:
         return list(self._handed_over())
@@ -182,9 +185,7 @@ def _details(split: FleetSplit, role: NamedRole | None) -> Details:
 
 def _serve_alone(split: FleetSplit, options: TrainOptions, role: NamedRole) -> None:
     """Ends when a trainer stops the servers, or when none has been connected for too long."""
-    given = read_inits(
-        options.state.init, stored_tensors(split), growth_seed=options.growth_seed
-    ).given
+    given = read_start(options.state.init, stored_tensors(split), options.growth_seed).given
     _require_servers()
     endpoints = tuple(map(network.resolved, role.endpoints))
     with closing(Group()) as group:

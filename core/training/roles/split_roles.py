@@ -174,6 +174,9 @@ class SplitRoles:
     def client(self) -> None:
         return None
 
+    def trained_clients(self) -> tuple[()]:
+        return ()
+
     def details(self) -> Details:
         workers = ask_all(self._host, self._workers, Worker.stats)
         return stats_details(self._split.plan.mode, workers)

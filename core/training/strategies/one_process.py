@@ -45,6 +45,7 @@ def describe_unsplit(trainer: StandaloneTrainer) -> Job:
             constants=constants(model.main),
             hash_tables=tables.placements,
             saved_rows=list(filter(None, beside)),
+            beside=model.saved.keys(),
         ),
         emulated=trainer.emulated,
     )
@@ -78,6 +79,9 @@ class OneProcessRoles:
 
     def client(self) -> None:
         return None
+
+    def trained_clients(self) -> tuple[()]:
+        return ()
 
     def _read(self, checkpoint: Checkpoint) -> dict[str, Array]:
         stored, startup = self._trainer.stored, self._trainer.model.startup

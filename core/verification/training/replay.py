@@ -13,7 +13,7 @@ from typing import Protocol
 import numpy as np
 
 from ...checkpoint.hash_tables import load_rows
-from ...checkpoint.init_files import Init, read_inits
+from ...checkpoint.init_files import Init, read_start
 from ...checkpoint.saved_rows import SavedRows
 from ...data.batches import Batch, BatchSource, open_source
 from ...data.position import Cursor, Reading
@@ -55,7 +55,7 @@ class TrainingTrial:
 
     def read_init(self, job: Job) -> Init:
         entries, tensors = [self.init] if self.init else [], job.tensors
-        return read_inits(entries, tensors)
+        return read_start(entries, tensors)
 
 
 class ReadableRoles(Protocol):

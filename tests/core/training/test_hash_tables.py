@@ -64,7 +64,7 @@ def test_a_new_row_follows_from_the_seed_and_the_key_in_any_layout(tmp_path):
 
     def trained(label, format, seed, **layout):
         folder = converted("ctr", tmp_path / label, format, hash_tables=TABLE, **layout)
-        return train_here(folder, data=data, init=dense, steps=3, seed=seed)
+        return train_here(folder, data=data, init=dense, grow=True, steps=3, seed=seed)
 
     _, alone = trained("alone", "desc", 1)
     result, split = trained("split", "pir", 1, **SPLIT)

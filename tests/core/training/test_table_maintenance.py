@@ -106,8 +106,8 @@ def test_another_layout_goes_on_as_if_nothing_had_stopped(name, first, second, o
     )
     init = saved(tmp_path / "init.npz", head=np.ones((3, 1), "float32"))
     data, run = day(tmp_path, 0), {"checkpoint": tmp_path / "run"}
-    _, expected = one_pass(before, data, init=init, seed=5)
-    stopped, _ = one_pass(before, data, init=init, seed=5, steps=7, **run)
+    _, expected = one_pass(before, data, init=init, grow=True, seed=5)
+    stopped, _ = one_pass(before, data, init=init, grow=True, seed=5, steps=7, **run)
     assert stopped.report["tables"]["table"]["waiting"]
     disk = {"table_dir": tmp_path / "rows"} if on_disk else {}
     assert_same(one_pass(after, data, seed=5, resume=True, **run, **disk)[1], expected, atol=1e-6)

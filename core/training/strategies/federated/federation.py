@@ -200,6 +200,9 @@ class Federation:
     def client(self) -> int | None:
         return self._read_from
 
+    def trained_clients(self) -> set[int]:
+        return self.active
+
     def _with_private(
         self, table: str, server: int, action: Callable[[HashShard], Answer]
     ) -> Answer:

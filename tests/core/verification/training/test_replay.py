@@ -181,4 +181,6 @@ def test_no_report_is_needed_to_judge_a_schedule(options, tmp_path):
 )
 def test_awkward_updates_pass(name, options, tmp_path):
     convert_fixture(name, "desc", tmp_path, **options)
-    assert verify_fixture(name, "desc", tmp_path, steps=9).failures == ()
+    # That model has layers of its own, which the sample's weights lack.
+    start = {"init": None} if name == "data_loader" else {}
+    assert verify_fixture(name, "desc", tmp_path, steps=9, **start).failures == ()
