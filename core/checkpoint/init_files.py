@@ -56,14 +56,27 @@ def read_start(
     if not init.lacking:
         return init
     if growth_seed is None and not init.is_only_tables:
-        raise InputError(
-            f"{listed(list(map(str, entries)), 3)} lacks {listed(init.lacking, 4)}, which would "
-            "start untrained.",
-            "Give --init the whole model. To start from a part of it, add --grow to `train`; what "
-            "that saves is whole.",
-        )
+        raise _only_a_part(entries, init, tensors.signature.parameters)
     init.notes.append(f"new: {listed(init.lacking, 100)}")
     return init
+
+
+def _only_a_part(entries: Sequence[str | Path], init: Init, model: ModelRecord) -> InputError:
+    """Tables go by their feeds here, since a saved one may have the name of another."""
+    feeds = {name: listed(record.feeds, 3) for name, record in model.items() if record.feeds}
+    lacking = [f"the table of {feeds[n]} ({n})" if n in feeds else n for n in init.lacking]
+    cause = (
+        f"{listed(list(map(str, entries)), 3)} lacks {listed(lacking, 4)}, which would start "
+        "untrained."
+    )
+    held = [feeds[name] for name in feeds if name in init.names()]
+    if held and not feeds.keys().isdisjoint(init.lacking):
+        cause += f" It has tables for {listed(held)}."
+    return InputError(
+        cause,
+        "Give --init the whole model. To start from a part of it, or from a smaller one, add "
+        "--grow to `train`; what that saves is whole.",
+    )
 
 
 def read_inits(

@@ -138,7 +138,7 @@ def test_a_frozen_parameter_is_needed_unless_the_program_states_it(layout, tmp_p
     drawn = with_frozen_table(tmp_path / "drawn", lambda own: own.Normal(), **layout)
     stated = with_frozen_table(tmp_path / "stated", lambda own: own.Constant(0.5), **layout)
     for start in ({"init": old.with_suffix(".npz")}, {"checkpoint": run, "resume": True}):
-        with pytest.raises(InputError, match="lacks frozen"):
+        with pytest.raises(InputError, match=r"lacks .*frozen"):
             trained(drawn, data, steps=9, **start)
         trained(stated, data, steps=9, **start)
     _, _, unbroken = trained(drawn, data)
@@ -151,6 +151,10 @@ def test_a_grown_model_that_scores_as_before_is_exported_at_once(tmp_path):
     old = slot_model(tmp_path / "old", SLOTS[1:])
     new = slot_model(tmp_path / "new", SLOTS, wide=True)
     trained(old, data)
+    with pytest.raises(InputError, match=r"lacks the table of .*has tables for user, item"):
+        trained(
+            slot_model(tmp_path / "wide", SLOTS[1:], wide=True), data, init=tmp_path / "old.npz"
+        )
     trained(new, data, steps=0, init=old.with_suffix(".npz"), grow=True)
     scores = []
     for folder in (old, new):

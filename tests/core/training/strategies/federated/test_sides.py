@@ -62,6 +62,24 @@ def test_it_ends_on_the_weights_of_the_trial(format, options, tmp_path):
     assert np.mean(server.losses) == pytest.approx(np.mean(trial.losses), abs=0.01)
 
 
+def test_each_side_needs_only_its_own_part_of_init(tmp_path):
+    root, whole = federation(tmp_path, private=HEAD), load(INIT)
+    np.savez(on_server := root / "shared.npz", **shared(whole))
+    np.savez(on_clients := root / "head.npz", **{name: whole[name] for name in HEAD})
+    clients = {"data": "own.npz", "init": on_clients}
+    _, _, _, lacking = train_sides(
+        root,
+        steps=4,
+        init=on_server,
+        clients=clients,
+        timeout=3,
+        **{"client-2": {"init": on_server}},
+    )
+    assert "lacks fc3" in lacking.cause
+    train_sides(root, steps=4, init=on_server, clients=clients)
+    assert apart(saved(root, "client-0"), train_clients(root / "out", steps=4)[1]) < 1e-4
+
+
 def test_batch_norms_statistics_are_summed_and_the_server_scores_its_own_data(tmp_path):
     sample = SAMPLES / "cnn_train"
     root = move_apart(federated("cnn_train", "pir", tmp_path / "out", k_steps=2))
