@@ -62,6 +62,24 @@ def test_it_ends_on_the_weights_of_the_trial(format, options, tmp_path):
     assert np.mean(server.losses) == pytest.approx(np.mean(trial.losses), abs=0.01)
 
 
+def test_each_side_needs_only_its_own_part_of_init(tmp_path):
+    root, whole = federation(tmp_path, private=HEAD), load(INIT)
+    np.savez(on_server := root / "shared.npz", **shared(whole))
+    np.savez(on_clients := root / "head.npz", **{name: whole[name] for name in HEAD})
+    clients = {"data": "own.npz", "init": on_clients}
+    _, _, _, lacking = train_sides(
+        root,
+        steps=4,
+        init=on_server,
+        clients=clients,
+        timeout=3,
+        **{"client-2": {"init": on_server}},
+    )
+    assert "lacks fc3" in lacking.cause
+    train_sides(root, steps=4, init=on_server, clients=clients)
+    assert apart(saved(root, "client-0"), train_clients(root / "out", steps=4)[1]) < 1e-4
+
+
 def test_batch_norms_statistics_are_summed_and_the_server_scores_its_own_data(tmp_path):
     sample = SAMPLES / "cnn_train"
     root = move_apart(federated("cnn_train", "pir", tmp_path / "out", k_steps=2))
@@ -80,9 +98,25 @@ def test_batch_norms_statistics_are_summed_and_the_server_scores_its_own_data(tm
     assert server.eval["loss"] == pytest.approx(trial.eval["loss"], rel=1e-4)
 
 
-def test_the_last_client_with_data_is_not_summed_alone(tmp_path):
+def test_others_read_their_data_again_until_the_last_client_has_finished(tmp_path):
+    root = federation(tmp_path, k_steps=2)
+    server, *clients = train_sides(root, **JOB)
+    assert [result.warnings for result in (server, *clients)] == [[]] * 4
+    assert (server.steps, clients[0].samples) == (10, ROWS[0])
+    assert server.samples == sum(client.samples for client in clients)
+    assert any("read its data again" in note for own in clients[1:] for note in own.notes)
+
+    expected, job = saved(root, "server"), {"checkpoint": "run", "checkpoint_every": 2}
+    train_sides(root, server=leaving(messages.Survivors, 11), **job | JOB)
+    resumed = train_sides(root, resume=True, clients=JOB["clients"], **job)
+    assert (resumed[0].first_step, equal(saved(root, "server"), expected)) == (8, True)
+    retried = train_sides(root, resume=True, clients=JOB["clients"], **job)
+    assert [result.steps for result in retried] == [0] * 4
+
+
+def test_with_epochs_the_last_client_with_data_is_not_summed_alone(tmp_path):
     root = federation(tmp_path)
-    server, first, *_ = train_sides(root, checkpoint="run", **JOB)
+    server, first, *_ = train_sides(root, checkpoint="run", epochs=1, **JOB)
     expected = plain_averaging("adam_lazy", "desc", [(0, 1, 2), (0, 1)])[0]
     assert apart(saved(root, "server"), expected) < 1e-4
     assert server.samples == sum(ROWS) - 44
