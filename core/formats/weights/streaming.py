@@ -13,7 +13,7 @@ from ...errors import InputError
 from ...ir.dtypes import FP32, ITEM_SIZE
 from ..tensors import Array, Record, header, numpy_dtype
 from . import Weights
-from .rounding import Rounder, balanced
+from .rounding import balanced, nearest
 
 Advance = Callable[[int], None]
 Result = TypeVar("Result")
@@ -158,21 +158,22 @@ def write_weights(
             places[record.name] = _Place(path, head, end + len(head))
             end += len(head) + record.size * ITEM_SIZE[dtype]
         ends[path] = end
+    for path, end in ends.items():
+        os.truncate(path, end)
     low_types = {dtype: numpy_dtype(dtype) for dtype in set(dtypes.values())}
 
-    def rounded(record: Record, values: Array, rounder: Rounder) -> Array:
+    def rounded(record: Record, values: Array) -> Array:
         dtype = low_types[dtypes[record.name]]
         if width := _filter_bytes(record) // ITEM_SIZE[FP32]:
             return balanced(values.reshape(-1, width), dtype).ravel()
-        return rounder.rounded(values, dtype)
+        return nearest(values, dtype)
 
     def copy(task: list[_Chunk]) -> None:
-        rounder = Rounder(_CHUNK_BYTES // 4)
         for path, run in groupby(task, lambda chunk: places[chunk.record.name].path):
             with path.open("r+b") as file, np.errstate(all="ignore"):
                 for number, ((record, offset, _), data) in enumerate(_read(run)):
                     if record.name in dtypes:
-                        low = rounded(record, data.view(np.float32), rounder)
+                        low = rounded(record, data.view(np.float32))
                         data, offset = low.view(np.uint8), offset // 2
                     _, head, data_start = places[record.name]
                     if not number:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...execution.session import Rows
 from ...formats.tensors import Array, numpy_dtype
-from ...formats.weights.rounding import Rounder
+from ...formats.weights.rounding import nearest
 from ...ir.dtypes import FP16, LOW
 from ...tables.replica import Changes
 from ...tables.table import Table, Tensors
@@ -99,10 +99,7 @@ def summed_norms(parts: Sequence[Tensors]) -> Tensors:
 
 def narrowed(array: Array, dtype: str) -> Array:
     """A copy in the dtype in which it travels."""
-    if array.dtype != np.float32 or dtype != FP16:
-        return array.astype(numpy_dtype(dtype))
-    with np.errstate(over="ignore"):
-        return Rounder(array.size).rounded(array.ravel(), numpy_dtype(dtype)).reshape(array.shape)
+    return nearest(array, numpy_dtype(dtype))
 
 
 def narrowed_push(push: Push, wires: Mapping[str, str]) -> Push:
