@@ -19,7 +19,8 @@ from ..files.locks import sole_writer
 from ..files.overwriting import Output, check_outputs
 from ..formats.folders import program_inputs
 from ..options import StrPath
-from ..options.combinations import TRAIN, check_combinations
+from ..options.combinations import check_combinations
+from ..options.combinations.train import TRAIN
 from ..options.train import TrainOptions
 from ..paddlerec.defaults import with_job_defaults
 from ..progress import Progress

@@ -16,7 +16,8 @@ from ..checkpoint.records import HeldOutMetrics, RunSummary
 from ..checkpoint.resuming import Start
 from ..data.sources import BatchSource
 from ..execution.stopping import stop_request
-from ..options.combinations import TRAIN, check_combinations
+from ..options.combinations import check_combinations
+from ..options.combinations.train import TRAIN
 from ..options.train import TrainOptions
 from ..progress import Advance, Progress
 from ..tables.hash_shard import ShardSettings

@@ -8,7 +8,8 @@ from pathlib import Path
 from ..analysis.graph import AFTER_MINIMIZE
 from ..errors import InputError
 from ..formats.folders import is_split
-from ..options.combinations import TRAIN, InputKind, check_combinations
+from ..options.combinations import InputKind, check_combinations
+from ..options.combinations.train import TRAIN
 from ..options.connection import ConnectionOptions
 from ..options.train import TrainOptions
 from ..partition.cut.cut_split import CutSplit

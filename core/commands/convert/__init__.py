@@ -12,7 +12,8 @@ from ...errors import CheckError
 from ...files.locks import sole_writer
 from ...files.overwriting import check_target
 from ...options import StrPath
-from ...options.combinations import CONVERT, check_combinations
+from ...options.combinations import check_combinations
+from ...options.combinations.convert import CONVERT
 from ...options.config_file import read_config
 from ...options.convert import ConvertOptions
 from ...options.declaration import known_keys

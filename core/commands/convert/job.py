@@ -11,7 +11,8 @@ from ...errors import InputError
 from ...formats.folders import model_name
 from ...formats.programs import read_program
 from ...ir.model import Program, Value
-from ...options.combinations import CONVERT, InputKind, check_combinations
+from ...options.combinations import InputKind, check_combinations
+from ...options.combinations.convert import CONVERT
 from ...options.convert import ConvertOptions
 from ...progress import Progress
 from ...targets import Target, target_named

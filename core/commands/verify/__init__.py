@@ -7,7 +7,8 @@ from typing import Any
 from ...analysis.graph import is_training
 from ...formats.folders import is_split, load_program
 from ...options import StrPath
-from ...options.combinations import VERIFY, check_combinations
+from ...options.combinations import check_combinations
+from ...options.combinations.verify import VERIFY
 from ...options.config_file import configured_target
 from ...options.train import ReadingOptions
 from ...options.verify import VerifyOptions

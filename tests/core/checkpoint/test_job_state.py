@@ -7,7 +7,8 @@ import pytest
 
 from ampify import core
 from ampify.core import InputError
-from ampify.core.options.combinations import TRAIN, check_combinations
+from ampify.core.options.combinations import check_combinations
+from ampify.core.options.combinations.train import TRAIN
 from ampify.core.options.train import TrainOptions
 
 from support.command import ampify

@@ -4,7 +4,10 @@ from pathlib import Path
 import pytest
 
 from ampify.core import InputError
-from ampify.core.options.combinations import CONVERT, TRAIN, VERIFY, check_combinations
+from ampify.core.options.combinations import check_combinations
+from ampify.core.options.combinations.convert import CONVERT
+from ampify.core.options.combinations.train import TRAIN
+from ampify.core.options.combinations.verify import VERIFY
 from ampify.core.options.convert import ConvertOptions
 from ampify.core.options.train import TrainOptions
 from ampify.core.options.verify import VerifyOptions
