@@ -48,6 +48,7 @@ def test_weights_are_rounded_bit_for_bit_as_numpy_does(dtype, tmp_path):
     bits[::3] &= 0xFFFFF000  # ties
     bits[::7] &= 0xFFFF8000
     values = bits.view(np.float32)
+    values[np.isnan(values)] = np.nan  # a NaN's spare bits mean nothing, and processors differ
     path.with_suffix(".pdiparams").write_bytes(encode_tensor(values))
     write_weights(weights_of(path), lambda name: tmp_path / "out", {"w": np.dtype(dtype).name})
     with np.errstate(all="ignore"):
