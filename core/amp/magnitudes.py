@@ -6,7 +6,8 @@ constants that cannot survive, and calibration finds what only data shows.
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from ..ir.dataflow import Groups
 from ..ir.dtypes import FLOATS
@@ -68,8 +69,7 @@ def _peak(numbers: Iterable[object]) -> float:
     )
 
 
-@dataclass(frozen=True)
-class Assumptions:
+class Assumptions(Struct, frozen=True):
     """How much an estimate makes of what it cannot know."""
 
     # Trained weights within this range count as 1, since their products say nothing.

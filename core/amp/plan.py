@@ -1,8 +1,9 @@
 """A plan: each op's precision, and the reason for it."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from ..ir.model import Format, Op, Value
 from ..ir.ports import PortRole, has_trait
@@ -21,8 +22,7 @@ class Reason(NamedTuple):
     also: "Reason | None" = None
 
 
-@dataclass(frozen=True)
-class Context:
+class Context(Struct, frozen=True):
     """What the planner cannot see in the program."""
 
     # The largest finite magnitude in each weight whose values are known.
@@ -40,8 +40,7 @@ class Context:
     weights: WeightSums | None = None
 
 
-@dataclass
-class Plan:
+class Plan(Struct):
     target: Target
     format: Format
     dtype: str

@@ -1,9 +1,10 @@
 """Chooses low or fp32 for the ops that no rule has kept, from their neighbours."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from functools import cache
 from typing import Final, Literal
+
+from msgspec import Struct, field
 
 from ..ir.model import Op, Value
 from ..ir.ports import CARRIERS, category, has_trait
@@ -22,8 +23,7 @@ _LOW: Final = 1
 _HIGH: Final = 2
 
 
-@dataclass
-class Assignment:
+class Assignment(Struct):
     """Each op's precision, while it is being decided."""
 
     flow: Flow

@@ -1,7 +1,8 @@
 """Reasons to keep an op in fp32 that show in the op alone."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from ..ir.dtypes import FP32, LOW
 from ..ir.model import FEATURE_SCOPE, Format, Op
@@ -11,8 +12,7 @@ from .plan import Reason
 from .policy import Setting
 
 
-@dataclass(frozen=True)
-class Purpose:
+class Purpose(Struct, frozen=True):
     """What a plan is being made for."""
 
     target: Target

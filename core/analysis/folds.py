@@ -1,9 +1,9 @@
 """Finds the batch norms that amount to a scale and a bias on the convolution before them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
+from msgspec import Struct
 
 from ..formats.tensors import Array, Record
 from ..formats.weights import Weights
@@ -18,8 +18,7 @@ _PLAIN_PORTS = frozenset({"input", "x", "filter", "output_size"})
 _BARRING = ("fuse_with_relu", "fuse_relu", "fuse_activation", "enable_int8", "quantization_type")
 
 
-@dataclass(frozen=True, eq=False)
-class Fold:
+class Fold(Struct, frozen=True, eq=False):
     """`norm` of `convolution`'s result equals its product with `factors`, plus `shift`."""
 
     convolution: Op

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from ..ir.dataflow import touched, upstream, with_blocks, written
 from ..ir.model import Cell, Op, Program, Value
 from ..ir.ports import is_gradient
@@ -14,8 +16,7 @@ AFTER_MINIMIZE = "Give the main program that was saved after the optimizer's min
 _NOT_STATE = ("param", "grad", "learning_rate", "master_param", "skip_update")
 
 
-@dataclass(frozen=True, eq=False)
-class Parameter:
+class Parameter(Struct, frozen=True, eq=False):
     """A trained tensor. One that two optimizers update is listed twice."""
 
     value: Value
@@ -39,8 +40,7 @@ class Parameter:
         return self.gradient is not None and self.gradient.form == "rows"
 
 
-@dataclass(frozen=True)
-class LossScaling:
+class LossScaling(Struct, frozen=True):
     """The loss scaling that a program already has."""
 
     scale: Value | None

@@ -3,8 +3,9 @@
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import product
+
+from msgspec import Struct
 
 from ..ir.model import Op, Value
 
@@ -25,8 +26,7 @@ _ARITHMETIC: dict[str, Callable[[float, float], float]] = {
 MASKED = -1000
 
 
-@dataclass(frozen=True)
-class Content:
+class Content(Struct, frozen=True):
     pairs: frozenset[_Pair]
     # Whether arbitrary data is added to those numbers.
     has_scores: bool = False

@@ -7,9 +7,9 @@ unchanged or so far below the others that its share is zero both ways.
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 
 import numpy as np
+from msgspec import Struct
 
 from ..formats.tensors import Record
 from ..ir.dataflow import Groups, readers
@@ -35,8 +35,7 @@ _ADDS_ZEROS = frozenset({"diag", "diag_embed", "embedding", "tril", "tril_triu",
 _MOST_NUMBERS = 64
 
 
-@dataclass(frozen=True)
-class Clamp:
+class Clamp(Struct, frozen=True):
     """Finite numbers beyond `limit` become `size`, with their sign."""
 
     dtype: str

@@ -5,8 +5,9 @@ what it hands on. ProgramDesc's roles add to what the dataflow shows; PIR has no
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from ..ir.build import BACKWARD, LOSS, LR_SCHEDULE, OPTIMIZE
 from ..ir.dataflow import readers, touched, upstream, with_blocks, written
@@ -22,8 +23,7 @@ OUTPUT_KINDS = ("fetch", "shadow_output")
 LINEAR_KINDS = frozenset({"add_n", "assign", "cast", "concat", "grad_add", "scale", "share_data"})
 
 
-@dataclass(frozen=True)
-class Seed:
+class Seed(Struct, frozen=True):
     """The ones from which the gradient of `loss` starts."""
 
     op: Op

@@ -3,18 +3,18 @@
 import glob
 import os
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
 from fnmatch import fnmatch
 from itertools import permutations
 from pathlib import Path
+
+from msgspec import Struct
 
 from ..errors import InputError
 from .locks import LOCK_PREFIX
 from .output import PARTIAL_PREFIX
 
 
-@dataclass(frozen=True)
-class Output:
+class Output(Struct, frozen=True):
     """A file or a folder that the option `flag` names."""
 
     flag: str

@@ -3,8 +3,9 @@
 import os
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
+
+from msgspec import Struct, field
 
 from ..errors import listed
 from ..files.inputs import unreadable
@@ -38,8 +39,7 @@ _FOREIGN_SUFFIXES = re.compile(
 )
 
 
-@dataclass
-class Companions:
+class Companions(Struct):
     """Names are relative to the model's folder. `warnings` tell of those that should be carried."""
 
     carried: dict[str, Path] = field(default_factory=dict)

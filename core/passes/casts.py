@@ -1,7 +1,8 @@
 """Carries out a plan: changes dtypes and attributes, and puts casts between the precisions."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from ..amp.plan import Plan
 from ..ir.build import FORWARD, LOSS, Builder
@@ -47,8 +48,7 @@ def _take_factor(ops: tuple[Op, ...]) -> float:
     return factor
 
 
-@dataclass
-class _Frame:
+class _Frame(Struct):
     """A block that is being rewritten."""
 
     owner: Op | None

@@ -1,7 +1,8 @@
 """What stayed in fp32, grouped by reason for a summary."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from ..ir.dtypes import FP32
 from .schema import Surveys
@@ -86,8 +87,7 @@ def reason_titles() -> dict[str, str]:
     return TITLES | _UNREMARKABLE | _OF_CASTS | _NOT_FP32
 
 
-@dataclass(frozen=True)
-class KeptGroup:
+class KeptGroup(Struct, frozen=True):
     code: str
     title: str
     types: Counter[str]

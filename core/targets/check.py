@@ -1,7 +1,8 @@
 """The type checker. Paddle has none: it loads a matmul of fp16 by fp32 without a word."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from ..ir.conventions import conventions
 from ..ir.dataflow import links
@@ -14,8 +15,7 @@ from . import Target, target_of
 MASTER_GRAD = frozenset({"adam", "adamw", "momentum", "merged_momentum"})
 
 
-@dataclass(frozen=True)
-class Fault:
+class Fault(Struct, frozen=True):
     op: Op | None
     problem: str
 

@@ -1,8 +1,9 @@
 """Finds the shapes of dataflow that runtimes fuse. What each makes of them is a target's to say."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from ..ir.dataflow import readers
 from ..ir.model import Op, Program, Value
@@ -11,8 +12,7 @@ MATMULS = ("matmul", "legacy_matmul", "matmul_with_flatten")
 _CONVOLUTIONS = ("conv2d", "depthwise_conv2d")
 
 
-@dataclass(frozen=True)
-class Attention:
+class Attention(Struct, frozen=True):
     """Self-attention, from its projections to the reshape that joins its heads."""
 
     ops: tuple[Op, ...]

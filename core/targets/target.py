@@ -2,15 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from functools import cache
+
+from msgspec import Struct
 
 from ..ir.model import ADDED_SCOPE, Format, Op, Program
 from ..ir.ports import PortRole, role
 
 
-@dataclass(frozen=True, eq=False)
-class Fusion:
+class Fusion(Struct, frozen=True, eq=False):
     """Ops that the runtime replaces with one, and that must therefore share a precision."""
 
     # As a report names it, such as "attention".

@@ -2,8 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct, field
 
 from ...amp.plan import Reason
 from ...files.output import Stage
@@ -19,8 +21,7 @@ from ...targets.auto import AUTO_RUNTIME
 from .job import ConvertJob
 
 
-@dataclass
-class Rewrite:
+class Rewrite(Struct):
     """What every kind of conversion hands back, to be checked, reported and written."""
 
     # By file name within the output.

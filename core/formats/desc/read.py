@@ -1,11 +1,11 @@
 """ProgramDesc bytes to the IR."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
+from msgspec import Struct
 
 from ... import ops as op_tables
 from ...ir.model import Block, Cell, Form, Op, Ports, Program, Value
@@ -24,8 +24,7 @@ CONTROL_FLOW = {
 }
 
 
-@dataclass(slots=True)
-class OpSource:
+class OpSource(Struct):
     data: Bytes
     attrs: dict[str, Any]
     # What `signature` gave for the op as it was read, if that says whether it has changed.
@@ -43,8 +42,7 @@ class Declared(NamedTuple):
     lod_level: int = 0
 
 
-@dataclass(eq=False, slots=True)
-class VarSource:
+class VarSource(Struct, eq=False):
     message: Any
     block: int
     type: Declared
@@ -53,8 +51,7 @@ class VarSource:
     used: bool = False
 
 
-@dataclass(slots=True)
-class ProgramSource:
+class ProgramSource(Struct):
     # The program without its ops.
     outline: Any
     # For each block, the cells of its declarations in order.

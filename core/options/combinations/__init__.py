@@ -5,9 +5,10 @@ such as a table that cannot be cached, is for the code that reads the program to
 """
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, Literal
+
+from msgspec import Struct
 
 from ...errors import InputError
 from ..declaration import AnyOptions, flag_name
@@ -37,8 +38,7 @@ InputKind = Literal[
 USE_RAY = "Use --runtime ray, which can do that."
 
 
-@dataclass(frozen=True)
-class Conflict(Generic[AnyOptions]):
+class Conflict(Struct, Generic[AnyOptions], frozen=True):
     """Refuses any of `options` that is not at its default, if `when` holds and the input is `on`.
 
     `cause` may name the {flag}, the {input}'s path, and any other option's value.
