@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -87,8 +86,16 @@ def _is_unchecked(report: Report) -> bool:
 def _show_check(model: Path, output: Path | None) -> None:
     if output:
         command = ["ampify", "verify", str(model), str(output), "--inputs", "DATA"]
-        typed = subprocess.list2cmdline(command) if os.name == "nt" else shlex.join(command)
-        console.line(f"Only data can show an overflow or changed answers. To check: {typed}")
+        line = _as_typed(command)
+        console.line(f"Only data can show an overflow or changed answers. To check: {line}")
+
+
+def _as_typed(command: list[str]) -> str:
+    if os.name != "nt":
+        return shlex.join(command)
+    from subprocess import list2cmdline
+
+    return list2cmdline(command)
 
 
 def _show_candidates(report: Report) -> None:

@@ -1,6 +1,7 @@
 """Reading and writing a program in whichever format its bytes are in."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import InputError
@@ -51,10 +52,15 @@ def parse_program(data: bytes) -> Program:
 
 
 def serialise_program(program: Program) -> bytes:
+    return b"".join(program_pieces(program))
+
+
+def program_pieces(program: Program) -> Sequence[bytes | memoryview]:
+    """Its bytes, most of which are still those of the file that was read, and not a copy."""
     if program.format == "pir":
         from .pir.write import write_pir
 
-        return write_pir(program)
+        return [write_pir(program)]
     from .desc.write import write_desc
 
     return write_desc(program)

@@ -7,7 +7,7 @@ object belongs to the format that read it, which uses it to keep what the IR doe
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -95,7 +95,7 @@ class Op:
     outputs: Ports = field(default_factory=dict)
     attrs: dict[str, Any] = field(default_factory=dict)
     scope: str = ""
-    blocks: list[Block] = field(default_factory=list)
+    blocks: Sequence[Block] = ()
     source: Any = field(default=None, repr=False)
 
     def __post_init__(self) -> None:

@@ -22,13 +22,13 @@ _MOST_BYTES = 2**29
 _ENCODER = msgspec.json.Encoder(enc_hook=lambda number: number.item())
 
 
-def json_line(value: Any) -> str:
+def json_line(value: Any, is_spaced: bool = True) -> str:
     """In printable ASCII. A number that is not finite becomes null."""
     # msgspec takes a fifth of the time, and escapes only what JSON requires.
     with suppress(UnicodeEncodeError):
-        line = msgspec.json.format(_ENCODER.encode(value), indent=0)
+        line = _ENCODER.encode(value)
         if line.isascii() and b"\x7f" not in line:
-            return line.decode()
+            return (msgspec.json.format(line, indent=0) if is_spaced else line).decode()
     return json.dumps(_finite(value))
 
 

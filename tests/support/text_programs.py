@@ -64,7 +64,7 @@ class _Parser:
                 self.builder.op("yield", {}, x=again + [self.names[name] for name in carried])
         self.names = before
         if is_pir and kind == "if":
-            op.blocks.append(Block())
+            op.blocks = [*op.blocks, Block()]
             with self.builder.into(op.blocks[1].ops):
                 copies = [self.builder.call("assign", x=before[name]) for name in carried]
                 self.builder.op("yield", {}, x=copies)

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from ...amp.plan import Context
@@ -106,6 +105,8 @@ def _calibration(
     context: Context,
     unclamped: tuple[bytes, Weights] | None,
 ) -> "Calibration":
+    from tempfile import TemporaryDirectory
+
     from ...data.feeds import checked_files
     from ...execution.child import run_in_child
     from ...execution.deployed import runtime_for

@@ -1,6 +1,5 @@
 """What a conversion is given: its programs and its options, read and checked."""
 
-import hashlib
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -120,6 +119,8 @@ def _with_fingerprint(
 
 def _fingerprint(programs: Iterable[Program]) -> str:
     """Of the ops, what each reads, and the weights' shapes. Names and values play no part."""
+    import hashlib
+
     digest = hashlib.sha256()
     for program in programs:
         numbers = program.numbered()

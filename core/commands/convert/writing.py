@@ -2,8 +2,7 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from ...files.output import staged
 from ...files.overwriting import check_replaceable
 from ...formats.companions import Companions, find_companions
 from ...formats.folders import CLUSTER_NAME, is_split
-from ...formats.programs import looks_like_program, read_program, serialise_program
+from ...formats.programs import looks_like_program, program_pieces, read_program
 from ...ir.model import FEATURE_SCOPE
 from ...options.config_file import CONFIG_NAME, config_text
 from ...report.document import REPORT_NAME, json_text, written_files
@@ -21,6 +20,7 @@ from ...report.schema import Report
 from .job import ConvertJob
 from .rewrite import Rewrite
 
+_BUFFER_BYTES = 2**20
 _DIFF_NAME = "report.diff"
 _REPORTS = (REPORT_NAME, PAGE_NAME, _DIFF_NAME, CONFIG_NAME)
 
@@ -83,21 +83,18 @@ def write_folder(
     read = [*job.originals, *rewrite.read, *copied.values()]
     check_replaceable(target, report["files"], earlier, read)
 
-    def files() -> Iterator[tuple[str, bytes]]:
-        yield from rewrite.files.items()
-        yield from ((name, serialise_program(own)) for name, own in rewrite.programs.items())
-        yield _DIFF_NAME, _encoded(diff := diff_of())
-        yield CONFIG_NAME, _config(job, report)
-        yield REPORT_NAME, _encoded(json_text(report))
-        yield PAGE_NAME, _encoded(render_page(report, diff))
-
-    # Each file is written while the next is made.
-    with staged(target, earlier) as stage, ThreadPoolExecutor(1) as disk:
-        writes = [disk.submit(stage.path(name).write_bytes, data) for name, data in files()]
+    with staged(target, earlier) as stage:
+        for name, data in rewrite.files.items():
+            stage.path(name).write_bytes(data)
+        for name, program in rewrite.programs.items():
+            with stage.path(name).open("wb", _BUFFER_BYTES) as file:
+                file.writelines(program_pieces(program))
+        stage.path(_DIFF_NAME).write_bytes(_encoded(diff := diff_of()))
+        stage.path(CONFIG_NAME).write_bytes(_config(job, report))
+        stage.path(REPORT_NAME).write_bytes(_encoded(json_text(report)))
+        stage.path(PAGE_NAME).write_bytes(_encoded(render_page(report, diff)))
         if rewrite.stream:
             rewrite.stream(stage)
-        for write in writes:
-            write.result()
         for name, path in copied.items():
             shutil.copyfile(path, stage.path(name))
 

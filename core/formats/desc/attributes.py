@@ -1,6 +1,7 @@
 """ProgramDesc attributes to and from plain Python values."""
 
 from collections.abc import Mapping
+from sys import intern
 from typing import Any
 
 from ..limits import MalformedError
@@ -59,7 +60,7 @@ def decode(saved: list[Any], renames: Mapping[str, str]) -> tuple[dict[str, Any]
         else:
             references.append(attr)
             continue
-        attrs[renames.get(name, name)] = value
+        attrs[intern(renames.get(name, name))] = value
     if "str_value" in attrs:
         _prefer_exact_value(attrs)
     return attrs, references

@@ -50,8 +50,8 @@ def parse_op(data: Bytes, budget: Budget) -> Any:
     return OpDesc.FromString(data)
 
 
-def join_ops(outline: Any, ops: Mapping[int, list[Bytes]]) -> bytes:
-    """The inverse of `split_ops`, with every field where protobuf would write it."""
+def join_ops(outline: Any, ops: Mapping[int, list[Bytes]]) -> list[Bytes]:
+    """The inverse of `split_ops`, in pieces, with every field where protobuf would write it."""
     data, parts, index = outline.SerializeToString(), list[Bytes](), 0
     for tag, start, contents, stop in _fields(data, 0, len(data)):
         if tag != _BLOCKS_TAG:
@@ -62,7 +62,7 @@ def join_ops(outline: Any, ops: Mapping[int, list[Bytes]]) -> bytes:
         framed = [part for op in ops.get(index, ()) for part in (_frame(_OPS_TAG, len(op)), op)]
         parts += _framed(_BLOCKS_TAG, [data[contents:middle], *framed, data[middle:stop]])
         index += 1
-    return b"".join(parts)
+    return parts
 
 
 def _fields(data: Bytes, position: int, end: int) -> Iterator[tuple[int, int, int, int]]:

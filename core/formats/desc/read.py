@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
+from sys import intern
 from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
@@ -205,12 +206,13 @@ class _Reader:
         # Slices, since protobuf ends a loop over a field by raising, which costs more than a copy.
         saved, reads, writes = message.attrs[:], message.inputs[:], message.outputs[:]
         self.budget.spend(attributes=len(saved) + len(reads) + len(writes))
-        op_type = _text(message.type)
+        # Shared strings keep a long program small, and every pass over it quick.
+        op_type = intern(_text(message.type))
         if not op_type:
             raise MalformedError("an op has no type")
         known = None if op_type in CONTROL_FLOW else op_tables.desc_signature(op_type)
         attrs, references = attributes.decode(saved, known.attrs if known else {})
-        scope = str(attrs.pop("op_namescope", ""))
+        scope = intern(str(attrs.pop("op_namescope", "")))
         source = OpSource(data, attrs.copy())
         indices = referenced_blocks(references) if references else []
         if op_type in CONTROL_FLOW:
@@ -224,7 +226,7 @@ class _Reader:
         for attr in references:
             if names := [attr.var_name] if attr.type == attributes.VAR else attr.vars_name:
                 inputs[f"@{attr.name}"] = [self._read(self._find(name, scopes)) for name in names]
-        blocks = [self._block(index, scopes, depth + 1) for index in indices] if indices else []
+        blocks = [self._block(index, scopes, depth + 1) for index in indices] if indices else ()
         outputs = self._ports(writes, known.outputs if known else {}, scopes, self._write)
         kind = known.kind if known else unknown_kind(op_type)
         op = Op(kind, op_type, inputs, outputs, attrs, scope, blocks, source)

@@ -33,7 +33,7 @@ from .read import (
 )
 
 
-def write_desc(program: Program) -> bytes:
+def write_desc(program: Program) -> list[Bytes]:
     return _Writer(program).write()
 
 
@@ -53,7 +53,7 @@ class _Writer:
         # The cells that the source declares, as far as they have been seen.
         self.declared: set[Cell] = set()
 
-    def write(self) -> bytes:
+    def write(self) -> list[Bytes]:
         if self.source:
             self.message.CopyFrom(self.source.outline)
         else:

@@ -7,6 +7,8 @@ import numpy as np
 
 from ..tensors import Array
 
+# For fewer, the calls take longer than NumPy's own loop.
+_LEAST_ELEMENTS = 4096
 # A filter is balanced with this many of its weights, of which at most this many change.
 _CANDIDATES, _MOST_CHANGES = 64, 16
 # A longer filter has more choice, so its sum counts for more against its single errors.
@@ -15,7 +17,7 @@ _SHORT_FILTER = 8
 
 def nearest(values: Array, dtype: np.dtype[Any]) -> Array:
     """`values.astype(dtype)`. NumPy makes float16 one element at a time, 25 times as slowly."""
-    if values.dtype != np.float32 or dtype != np.float16 or not values.size:
+    if values.dtype != np.float32 or dtype != np.float16 or values.size < _LEAST_ELEMENTS:
         return values.astype(dtype)
     flat = values.ravel()
     unowned = numkong.from_pointer(flat.ctypes.data, flat.shape, "float32", owner=flat)

@@ -63,4 +63,4 @@ def _asset(name: str) -> str:
 
 def _embedded(document: object) -> Html:
     """Only `<` can end a script element early, or keep it from ending."""
-    return Html(json_line(document).replace("<", "\\u003c"))
+    return Html(json_line(document, is_spaced=False).replace("<", "\\u003c"))

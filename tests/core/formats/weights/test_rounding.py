@@ -17,7 +17,7 @@ def test_every_float16_every_tie_and_their_neighbours_round_as_in_numpy(extra):
 
 
 def test_any_layout_is_rounded_into_an_array_of_its_own():
-    whole = np.random.default_rng(0).normal(size=(6, 10)).astype(np.float32)
+    whole = np.random.default_rng(0).normal(size=(60, 300)).astype(np.float32)
     for values in (whole.T, whole[:, ::3], whole[:0], whole[2, 3, ...], whole.astype(np.float64)):
         got = nearest(values, np.dtype(np.float16))
         np.testing.assert_array_equal(got, values.astype(np.float16), strict=True)
