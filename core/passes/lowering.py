@@ -1,7 +1,8 @@
 """Lowers the forward and backward passes of a training program, and leaves its update alone."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from ..amp.plan import Context, Plan, Reason
 from ..amp.planner import is_converted, make_plan

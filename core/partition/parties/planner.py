@@ -4,7 +4,8 @@ Each party is one process, and the server of its own parameters.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from ...analysis.reduction import loss_reduction
 from ...errors import InputError
