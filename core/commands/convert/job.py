@@ -1,6 +1,5 @@
 """What a conversion is given: its programs and its options, read and checked."""
 
-import hashlib
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,7 +10,8 @@ from ...errors import InputError
 from ...formats.folders import model_name
 from ...formats.programs import read_program
 from ...ir.model import Program, Value
-from ...options.combinations import CONVERT, InputKind, check_combinations
+from ...options.combinations import InputKind, check_combinations
+from ...options.combinations.convert import CONVERT
 from ...options.convert import ConvertOptions
 from ...progress import Progress
 from ...targets import Target, target_named
@@ -119,6 +119,8 @@ def _with_fingerprint(
 
 def _fingerprint(programs: Iterable[Program]) -> str:
     """Of the ops, what each reads, and the weights' shapes. Names and values play no part."""
+    import hashlib
+
     digest = hashlib.sha256()
     for program in programs:
         numbers = program.numbered()
