@@ -10,6 +10,9 @@ from .position import FileRecord, Position
 from .ranges import Ranges
 from .readers import PROBED_ROWS, DataFile
 
+# Each adds half a kilobyte to every checkpoint.
+_MOST_RECENT_FILES = 2000
+
 
 def continued(
     position: Position,
@@ -37,6 +40,9 @@ def continued(
         FileRecord(key, str(file.path), file.rows, epochs.get(key, 0), file.probes, file.last_probe)
         for key, file in files.items()
     )
+    paths = {record.path for record in records}
+    others = (r for r in (*position.recent_files, *position.files) if r.path not in paths)
+    recent = [record for record in others if record.epochs and record.key not in new_keys]
     is_same_data = before and (unfinished or len(before) == len(files))
     return replace(
         position,
@@ -46,13 +52,15 @@ def continued(
         slots=options.slots,
         bad_lines=position.bad_lines if is_same_data else 0,
         earlier_files={key: count for key, count in epochs.items() if key not in files},
+        recent_files=tuple(recent[-_MOST_RECENT_FILES:]),
     )
 
 
 def _earlier_records(position: Position, files: Mapping[str, DataFile]) -> dict[str, FileRecord]:
-    """By its present key, what the last run knew of each file. It may have been changed since."""
+    """By its present key, what was last known of each file. It may have been changed since."""
     found = {record.key: record for record in position.files if record.key in files}
-    gone = {record.path: record for record in position.files if record.key not in files}
+    known = (*position.recent_files, *position.files)
+    gone = {record.path: record for record in known if record.key not in files}
     in_use = {key for epoch in position.unfinished for key in epoch.files}
     # A mended copy may lie elsewhere. Any other file at a new path is new data.
     by_first_row = {record.probes[:1]: record for record in gone.values() if record.key in in_use}

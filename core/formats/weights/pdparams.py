@@ -1,4 +1,7 @@
-"""The .pdparams and .pdopt files of paddle.static.save and paddle.save."""
+"""The .pdparams and .pdopt files of paddle.static.save and paddle.save.
+
+A nested file is written back flat. Paddle's table of names, the scheduler and plain entries stay.
+"""
 
 import mmap
 from collections import deque

@@ -92,6 +92,18 @@ def test_a_day_is_used_once_however_it_is_given_again(job, tmp_path):
     assert job.run(days[1], epochs=2) == list(range(20, 40))
 
 
+def test_an_earlier_day_that_was_mended_or_has_grown_is_not_used_again(job, tmp_path):
+    days = [write(tmp_path / f"day{n}", range(20 * n, 20 * n + 20)) for n in range(3)]
+    for day in days:
+        job.run(day)
+    write(days[0], [*range(5), 100, *range(6, 20)])
+    write(days[1], [*range(20, 40), 101])
+    assert job.run(tmp_path) == [101]
+    job.run(write(tmp_path / "day3", range(60, 80)))
+    write(days[0], range(200, 220))
+    assert job.run(tmp_path) == list(range(200, 220))
+
+
 def test_a_new_day_under_the_old_name_is_new(job, tmp_path):
     job.run(write(tmp_path / "today", range(20)))
     assert job.run(write(tmp_path / "today", range(20, 40))) == list(range(20, 40))
