@@ -93,7 +93,7 @@ def signature_of_split(split: Split) -> Signature:
     names = frozenset(started).union(
         (p.name for p in plan.parameters), *map(Program.persistables, mains)
     )
-    steps = [program for name, program in split.programs.items() if "startup" not in name]
+    steps = split.step_programs()
     signature = _signature(mains, trained, names, _settings(steps) & started, startups)
     return replace(signature, transforms=split.transforms)
 

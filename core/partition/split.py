@@ -60,7 +60,11 @@ class Split(ABC):
         return feeds
 
     def startups(self) -> list[Program]:
-        return [program for name, program in self.programs.items() if "startup" in name]
+        return [program for file, program in self.programs.items() if _is_startup(file)]
+
+    def step_programs(self) -> list[Program]:
+        """Every role's programs but the startup programs."""
+        return [program for file, program in self.programs.items() if not _is_startup(file)]
 
     def on_trainers(self) -> dict[str, Value]:
         """The stored tensors of which each trainer has its own."""
@@ -91,6 +95,11 @@ class Split(ABC):
     @abstractmethod
     def ids(self, task: int, table: str) -> list[Value]:
         """The tensors of ids by which a task looks a table up."""
+
+
+def _is_startup(file: str) -> bool:
+    """The role's folder does not count, since a party's has a name that the user chose."""
+    return "startup" in file.rpartition("/")[2]
 
 
 class PlannedSplit(NamedTuple):

@@ -80,6 +80,15 @@ def test_a_checkpoint_goes_to_one_process_and_back(how, tmp_path):
     assert distance(got, expected) < 1e-4 * distance(load(INIT), expected)
 
 
+def test_a_party_may_be_called_startup(tmp_path):
+    how = {"party": {"startup": "ids", "bank": "dense,label"}}
+    folder = cut_folder("adam_lazy", "desc", tmp_path / "out", how, hash_tables="*")
+    _, expected = train_here(folder, init=INIT, steps=4)
+    train_here(folder, init=INIT, steps=2, checkpoint=tmp_path / "run")
+    _, got = train_here(folder, steps=4, checkpoint=tmp_path / "run", resume=True)
+    assert equal(got, expected)
+
+
 @cuts
 def test_the_exported_model_has_the_auc_that_was_evaluated(how, format, tmp_path):
     folder = cut_folder("adam", format, tmp_path / "out", how, level="O1")
