@@ -11,8 +11,7 @@ import numpy as np
 from measure import print_table
 
 from ampify.core.partition.hashed.spec import Hashing, Initialiser
-from ampify.core.partition.placement import Shard
-from ampify.core.partition.plan import Placement
+from ampify.core.partition.placement import Placement, Shard
 from ampify.core.tables.hash_shard import HashShard
 
 WIDTH, BATCH, LOOKUPS = 8, 10_000, 5_000_000

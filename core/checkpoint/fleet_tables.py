@@ -23,7 +23,7 @@ from ..data.readers.lines import Lines, Words, as_numpy, read_lines
 from ..errors import InputError
 from ..files.inputs import unreadable
 from ..formats.tensors import Array
-from ..partition.plan import Placement
+from ..partition.placement import Placement
 from ..tables.usage import AGE, CLICKS, OLDEST, SHOWS
 from .pieces import KeyedRows
 from .saved_rows import SavedRows

@@ -12,7 +12,7 @@ from ..formats.tensors import Array
 from ..ir.model import Value
 from ..partition.hashed.initialisers import initialiser_of
 from ..partition.hashed.spec import Hashing, Initialiser
-from ..partition.plan import Placement
+from ..partition.placement import Placement
 from ..passes.rates import last_values
 from ..tables.draws import Draws
 from ..tables.usage import slices

@@ -10,7 +10,7 @@ import numpy as np
 from ..errors import InputError
 from ..formats.streamed import Streamed
 from ..formats.tensors import Array, numpy_dtype
-from ..partition.plan import Placement
+from ..partition.placement import Placement
 from ..tables.hash_shard import STATUS, HashShard
 from ..tables.sharded import ShardedTable
 from ..tables.table import table_of

@@ -11,7 +11,7 @@ from msgspec import structs
 
 from ..errors import InputError, did_you_mean, listed
 from ..formats.tensors import Array
-from ..partition.plan import Placement
+from ..partition.placement import Placement
 from . import migrations
 from .growing import Growth
 from .hash_tables import checkpoint_rows

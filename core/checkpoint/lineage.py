@@ -8,8 +8,7 @@ import numpy as np
 
 from ..formats.tensors import Array
 from ..options.transforms import Transform
-from ..partition.placement import Count
-from ..partition.plan import Placement
+from ..partition.placement import Count, Placement
 from ..tables.key_index import mixed
 
 # JSON as an array of bytes, so that whatever reads the file's other arrays can read it too.

@@ -21,8 +21,8 @@ from ..files.output import sync
 from ..formats.arrays import ArrayFile
 from ..formats.tensors import numpy_dtype
 from ..formats.weights.pdparams import read_checkpoint
-from ..partition.placement import Demand, place_blocks
-from ..partition.plan import TRAINER, Placement, server_role
+from ..partition.placement import Demand, Placement, place_blocks
+from ..partition.plan import TRAINER, server_role
 from .loading import Checkpoint
 from .parameter_files import open_arrays
 from .pieces import KeyKind, Manifest, PieceEntry, TableEntry

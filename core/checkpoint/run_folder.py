@@ -18,7 +18,7 @@ from ..data.position import Position
 from ..errors import InputError, RunError, listed
 from ..files.inputs import read_bounded, unreadable
 from ..files.output import remove_folder, remove_leftovers, replacing, sync, writing_to
-from ..partition.plan import Placement
+from ..partition.placement import Placement
 from . import migrations
 from .loading import Checkpoint
 from .parameter_files import not_finite

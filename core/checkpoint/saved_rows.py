@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..formats.tensors import Array
-from ..partition.plan import Placement
+from ..partition.placement import Placement
 from ..tables.usage import AGE, CLICKS, OLDEST, SHOWS
 from .parameter_files import LoadedArrays, NamedArrays, is_finite
 from .pieces import KeyedRows

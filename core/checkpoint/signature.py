@@ -14,7 +14,7 @@ from ..ir.dataflow import touched, upstream
 from ..ir.model import Op, Program, Value
 from ..ir.ports import is_gradient
 from ..options.transforms import Transforms
-from ..partition.plan import Placement
+from ..partition.placement import Placement
 from ..partition.split import Split
 from ..partition.unsplitting import joined_main
 from ..passes.masters import master_names

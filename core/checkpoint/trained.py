@@ -10,8 +10,7 @@ from msgspec import structs
 from ..errors import InputError
 from ..formats.streamed import Streamed
 from ..formats.tensors import Array, numpy_dtype
-from ..partition.placement import Shard
-from ..partition.plan import Placement
+from ..partition.placement import Placement, Shard
 from ..tables.hash_shard import HashShard, ShardSettings, open_hash_shards
 from ..tables.sharded import in_this_process
 from ..tables.usage import slices

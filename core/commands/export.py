@@ -40,7 +40,7 @@ from ..options.transforms import Hash
 from ..paddlerec.config import read_record
 from ..partition.federated.federated_plan import FederatedPlan
 from ..partition.parties.party_split import PartyPlan, PartySplit
-from ..partition.plan import Placement
+from ..partition.placement import Placement, hash_tables_of
 from ..partition.split import Split
 from ..partition.split_folder import read_split
 from ..partition.unsplitting import joined_main
@@ -57,7 +57,6 @@ from ..serving.manifest import (
     mark_hashed,
     task_results,
 )
-from ..tables.table import hash_tables_of
 from ..targets.check import type_faults
 from ..training.model_files import load_model
 

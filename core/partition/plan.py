@@ -6,17 +6,15 @@ It holds no paths. Every program's file name follows from its role and its task.
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal, NamedTuple
 
-from msgspec import Meta, Struct, structs
+from msgspec import Meta, Struct
 
 from ..ir.conventions import CONVENTIONS
 from ..ir.dtypes import FLOATS
 from ..ir.model import Format, Program
 from ..options.convert import MOST_CACHED_ROWS, MOST_ROLES
-from .hashed.spec import Hashing
-from .placement import Count, Shard
+from .placement import Count, Placement
 
 Mode = Literal["sync", "async", "geo", "federated"]
-Wire = Literal["float16", "bfloat16"]
 # One of a role's programs: its stem, such as "main" or "startup", and the number of its task.
 ProgramKey = tuple[str, int]
 
@@ -47,56 +45,6 @@ class Channel(NamedTuple):
     source: str
     target: str
     tensors: dict[str, str]
-
-
-class Placement(Struct, frozen=True, omit_defaults=True):
-    """A parameter on the servers. `state` names the tensors that are cut as it is."""
-
-    name: str
-    shape: tuple[Count, ...]
-    dtype: str
-    sparse: bool
-    state: tuple[str, ...]
-    shards: tuple[Shard, ...]
-    # For a hash table, whose height is only declared. Its shards say which servers have keys.
-    hashing: Hashing | None = None
-    # The low dtype in which it and its gradient travel, although every program has them in fp32.
-    wire: Wire | None = None
-
-    def shard_on(self, server: int) -> Shard | None:
-        return next((shard for shard in self.shards if shard.server == server), None)
-
-    def whole_on(self, server: int) -> "Placement":
-        height = self.shape[0] if self.shape else 1
-        return structs.replace(self, shards=(Shard(server, 0, height),))
-
-    @property
-    def id_dtype(self) -> str:
-        """The ids of a table that travels low are halved too, where they fit."""
-        return "int32" if self.wire and not self.hashing and self.shape[0] < 2**31 else "int64"
-
-    @property
-    def pulled_shape(self) -> tuple[int, ...]:
-        """A trainer holds any number of a table's rows."""
-        return (-1, *self.shape[1:]) if self.sparse else self.shape
-
-    def stored_shape(self, shard: Shard) -> tuple[int, ...]:
-        """A server's programs work on any number of a hash table's rows."""
-        return self.pulled_shape if self.hashing else shard.shape(self.shape)
-
-    def is_covered(self, servers: int) -> bool:
-        """Whether the shards hold each row once, each on another of the servers."""
-        shards, height = self.shards, self.shape[0] if self.shape else 1
-        homes = {shard.server for shard in shards}
-        if not shards or len(homes) < len(shards) or max(homes) >= servers:
-            return False
-        found = [(shard.start, shard.stop, shard.step) for shard in shards]
-        if self.sparse:
-            striped = [(n, height, len(shards)) for n in range(len(shards))]
-            return len(self.shape) == 2 and found == striped
-        edges = [0, *(shard.stop for shard in shards)]
-        blocks = [(edges[n], edges[n + 1], 1) for n in range(len(shards))]
-        return found == blocks and edges == sorted(edges) and edges[-1] == height
 
 
 class Lookup(Struct, frozen=True):

@@ -12,8 +12,8 @@ from ..formats.programs import serialise_program
 from ..ir.model import Cell, Program, Value
 from ..options.transforms import Transforms
 from .auto_mode import Estimate
-from .placement import Shard
-from .plan import TRAINER, Placement, ProgramKey, SplitPlan, Task, server_role
+from .placement import Placement, Shard
+from .plan import TRAINER, ProgramKey, SplitPlan, Task, server_role
 
 
 @dataclass(frozen=True)

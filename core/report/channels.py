@@ -9,8 +9,8 @@ from ..ir.model import Cell, Value
 from ..partition.auto_mode import bytes_at_batch, elements_at_batch
 from ..partition.cut.cut_plan import Crossing, CutPlan
 from ..partition.federated.federated_plan import FederatedPlan
-from ..partition.placement import Shard
-from ..partition.plan import Placement, server_role
+from ..partition.placement import Placement, Shard
+from ..partition.plan import server_role
 from ..partition.split import Split
 from .sections import ChannelEntry, TravellingEntry
 

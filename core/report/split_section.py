@@ -11,7 +11,7 @@ from ..partition.auto_mode import BATCH, Estimate
 from ..partition.cut.cut_plan import CutPlan
 from ..partition.federated.federated_plan import FederatedPlan
 from ..partition.fleet.fleet_plan import FleetPlan
-from ..partition.plan import Placement
+from ..partition.placement import Placement
 from ..partition.split import Split
 from ..passes.schedule import COUNTER
 from .channels import channel_entries, rows_moved

@@ -9,11 +9,10 @@ import numpy as np
 
 from ..execution.session import Session
 from ..formats.tensors import Array, numpy_dtype
-from ..partition.plan import Placement
+from ..partition.placement import Placement, hash_tables_of
 from .columns import Column, DiskColumn, MemoryColumn
 from .draws import Draws
 from .shard import Loan, lend_copies
-from .table import hash_tables_of
 from .usage import AGE, CLICKS, SHOWS, Ageing, Usage, Waiting, slices
 
 # How a row stands to the last save.
@@ -41,7 +40,7 @@ class HashShard:
         assert table.hashing
         self.server = server
         self.table, self.hashing, self._width = table, table.hashing, table.shape[1]
-        self._tensors, self._dtype = (table.name, *table.state), numpy_dtype(table.dtype)
+        self._tensors, self._dtype = table.tensors, numpy_dtype(table.dtype)
         self._draws = Draws(table.name, table.hashing, self._width, seed)
         self._data: Column = (
             DiskColumn(file, self._dtype, self._width)

@@ -79,10 +79,14 @@ class KeyedShard(TableShard, Protocol):
         """Its keys that are not among these."""
 
 
+def rows_lent(shard: KeyedShard, loan: Loan) -> Array:
+    """The loan's rows come first. Unless the update is by row, all the others follow."""
+    return loan.rows if loan.is_by_row else np.append(loan.rows, shard.others(loan.rows))
+
+
 @contextmanager
 def lend_copies(shard: KeyedShard, session: Session, loan: Loan) -> Iterator[Array]:
-    """The loan's rows come first. Unless the update is by row, all the others follow."""
-    rows = loan.rows if loan.is_by_row else np.append(loan.rows, shard.others(loan.rows))
+    rows = rows_lent(shard, loan)
     tensors = shard.read_rows(rows)
     for name, values in tensors.items():
         # Paddle's optimizers do not count a step on an empty tensor.

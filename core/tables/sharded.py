@@ -8,7 +8,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from ..formats.tensors import Array
-from ..partition.plan import Placement
+from ..partition.placement import Placement
 from .hash_shard import HashShard
 from .table import Tensors, table_of
 

@@ -11,7 +11,7 @@ from ..errors import InputError
 from ..formats.arrays import Lod
 from ..formats.tensors import Array, numpy_dtype
 from ..partition.hashed.spec import Hashing
-from ..partition.plan import Placement
+from ..partition.placement import Placement
 from .key_index import mixed
 from .tallies import Occurrences, tally_of, tally_width
 
@@ -45,11 +45,6 @@ class Table(ABC):
     def width(self) -> int:
         return self.placement.shape[1]
 
-    @property
-    def tensors(self) -> tuple[str, ...]:
-        """Its own name, and then those of its optimizer's state."""
-        return (self.name, *self.placement.state)
-
     def zeros(self, count: int, dtype: str | None = None) -> Array:
         return np.zeros((count, self.width), numpy_dtype(dtype or self.placement.dtype))
 
@@ -66,7 +61,6 @@ class Table(ABC):
     def checked(self, ids: Array) -> Array:
         """The ids, or an InputError for one that can have no row."""
 
-    @abstractmethod
     def tally(
         self,
         lookups: Sequence[Occurrences],
@@ -75,10 +69,11 @@ class Table(ABC):
         batch: Mapping[str, Array | Lod],
     ) -> Array | None:
         """How often the batch holds each of its `count` ids, if the table keeps such counts."""
+        return None
 
     @property
-    @abstractmethod
-    def tally_width(self) -> int: ...
+    def tally_width(self) -> int:
+        return 0
 
     @abstractmethod
     def _locate(self, ids: Array) -> tuple[Array, Array]:
@@ -97,19 +92,6 @@ class PlainTable(Table):
                 "Check the ids in --data, or convert with --hash-tables if they are hashed keys.",
             )
         return ids
-
-    def tally(
-        self,
-        lookups: Sequence[Occurrences],
-        slots: Array,
-        count: int,
-        batch: Mapping[str, Array | Lod],
-    ) -> None:
-        return None
-
-    @property
-    def tally_width(self) -> int:
-        return 0
 
     def _locate(self, ids: Array) -> tuple[Array, Array]:
         count = len(self.placement.shards)
@@ -150,12 +132,3 @@ def table_of(placement: Placement) -> Table:
 def tables_of(parameters: Iterable[Placement]) -> dict[str, Table]:
     """The tables among the parameters, by name."""
     return {p.name: table_of(p) for p in parameters if p.sparse}
-
-
-def hash_tables_of(parameters: Iterable[Placement]) -> list[Placement]:
-    return [parameter for parameter in parameters if parameter.hashing]
-
-
-def arrays_of(parameters: Iterable[Placement]) -> list[Placement]:
-    """The parameters that are one array of their declared shape: all but the hash tables."""
-    return [parameter for parameter in parameters if not parameter.hashing]

@@ -4,6 +4,7 @@ A tally has a row for each key. Where a show is just an occurrence, it has only 
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from ..formats.tensors import Array
 from ..ir.dtypes import FP32
 from ..ir.model import Cell, Value
 from ..partition.hashed.spec import Hashing, Source
-from ..partition.plan import Placement
+from ..partition.placement import Placement, hashings_of
 
 _PLAIN = Source(1.0), Source(0.0)
 
@@ -63,7 +64,7 @@ def tally_width(hashing: Hashing) -> int:
 def with_sources(feeds: Sequence[Value], tables: Sequence[Placement]) -> list[Value]:
     """Also those feeds of shows and clicks that only an entry names."""
     found = {feed.name: feed for feed in feeds}
-    for source in (s for table in tables if table.hashing for s in _sources(table.hashing)):
+    for source in chain.from_iterable(map(_sources, hashings_of(tables).values())):
         if source.feed and source.feed not in found and not source.column:
             cell = Cell(source.feed)
             found[cell.name] = OptionalFeed(cell, FP32, (-1, 1), default=source.default)

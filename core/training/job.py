@@ -18,10 +18,11 @@ from ..execution.emulation import is_emulated
 from ..formats.tensors import Array
 from ..ir.model import Cell, Program, Value
 from ..options.train import ReadingOptions
+from ..partition.placement import arrays_of, hash_tables_of
 from ..partition.split import Split
 from ..passes.state import constants
 from ..tables.hash_shard import ShardSettings
-from ..tables.table import arrays_of, hash_tables_of, tables_of
+from ..tables.table import tables_of
 from ..tables.tallies import with_sources
 from .gradients import Gradient
 from .metrics.task_metrics import SampleScores
@@ -175,7 +176,7 @@ def _whole_tensors(split: Split) -> dict[str, Value]:
     programs = split.startups()
     found = {name: value for program in programs for name, value in program.persistables().items()}
     for parameter in arrays_of(split.plan.parameters):
-        for name in (parameter.name, *parameter.state):
+        for name in parameter.tensors:
             found[name] = Value(Cell(name, True), found[name].dtype, parameter.shape)
     return found
 

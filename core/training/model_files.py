@@ -17,7 +17,7 @@ from ..options.config_file import recorded_options
 from ..options.convert import ConvertOptions
 from ..options.transforms import Transforms, read_transforms
 from ..partition.hashed.finding import find_hash_tables
-from ..partition.plan import Placement
+from ..partition.placement import Placement
 from ..passes.feature_ops import add_feature_ops
 from ..passes.plain import make_runnable
 from ..passes.rates import last_values

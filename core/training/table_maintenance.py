@@ -6,7 +6,7 @@ from functools import partial
 from ..checkpoint.saved_rows import SavedRows
 from ..errors import InputError
 from ..options.train import HashTableOptions
-from ..partition.plan import Placement
+from ..partition.placement import Placement, hashings_of
 from ..tables.hash_shard import HashShard
 from ..tables.sharded import ShardedTable
 from ..tables.usage import Ageing
@@ -17,23 +17,22 @@ class TableMaintenance:
     """Each run that finishes is one day, at whose end counts decay and keys are evicted."""
 
     def __init__(self, tables: Sequence[Placement], options: HashTableOptions) -> None:
-        self._placements, self._options = tables, options
+        self._hashings, self._options = hashings_of(tables), options
         self._tables: Sequence[ShardedTable] = ()
         self.ages = options.ages
-        self._evicted = dict.fromkeys((table.name for table in tables), 0)
+        self._evicted = dict.fromkeys(self._hashings, 0)
 
     def warnings(self) -> Iterator[str]:
-        for table in self._placements:
-            assert table.hashing
-            if self._options.table_dir and not table.hashing.is_by_row:
+        for name, hashing in self._hashings.items():
+            if self._options.table_dir and not hashing.is_by_row:
                 yield (
-                    f"each step reads all of {table.name} from --table-dir into memory, since its "
+                    f"each step reads all of {name} from --table-dir into memory, since its "
                     "update changes every row; convert with --table-optimizer"
                 )
 
     def check(self, rows: Sequence[SavedRows]) -> None:
         """Refuses to judge trained rows by shows and clicks that were never saved with them."""
-        counting = {t.name for t in self._placements if t.hashing and t.hashing.has_counters}
+        counting = {name for name, hashing in self._hashings.items() if hashing.has_counters}
         uncounted = [s.table for s in rows if not s.has_counts and s.table not in counting]
         if self._options.evict_below and uncounted:
             raise InputError(

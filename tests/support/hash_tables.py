@@ -5,8 +5,7 @@ from msgspec import structs
 
 from ampify import core
 from ampify.core.partition.hashed.spec import Hashing, Initialiser
-from ampify.core.partition.placement import Shard
-from ampify.core.partition.plan import Placement
+from ampify.core.partition.placement import Placement, Shard
 
 from .paths import ROOT
 from .splitting import DATA, INIT, load, programs, train_here

@@ -2,16 +2,8 @@
 
 from msgspec import Struct
 
-from ..placement import Count
-from ..plan import (
-    TRAINER,
-    Placement,
-    ProgramKey,
-    SplitPlan,
-    check_parameters,
-    check_roles,
-    update_keys,
-)
+from ..placement import Count, Placement
+from ..plan import TRAINER, ProgramKey, SplitPlan, check_parameters, check_roles, update_keys
 
 # The prefix of the programs with which a server updates the remote tables.
 REMOTE = "remote-"

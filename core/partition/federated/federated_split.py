@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ..placement import arrays_of
 from ..plan import LOCAL, TRAINER, gradient_feed, server_role
 from ..servers.server_split import ServerSplit
 from .federated_plan import REMOTE, FederatedPlan
@@ -19,8 +20,8 @@ class FederatedSplit(ServerSplit):
         yield from super().mismatches()
         plan, federation = self.plan, self.plan.federation
         made = self.program(TRAINER, f"{LOCAL}startup").persistables()
-        for copy in (copy for copy in federation.local if not copy.hashing):
-            for name in (copy.name, *copy.state):
+        for copy in arrays_of(federation.local):
+            for name in copy.tensors:
                 if name not in made or made[name].shape != copy.shape:
                     yield f"{plan.file(TRAINER, f'{LOCAL}startup')} does not create {name}"
         known = {*self.on_trainers(), *(copy.name for copy in federation.local)}

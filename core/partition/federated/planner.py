@@ -10,7 +10,8 @@ from ...ir.dataflow import written
 from ...ir.model import Program
 from ...options.convert import FederationOptions, SplitOptions
 from ...passes.pipeline import TrainingProgram
-from ..plan import LOCAL, TRAINER, Placement, ProgramKey, SplitPlan, server_role
+from ..placement import Placement, hash_tables_of
+from ..plan import LOCAL, TRAINER, ProgramKey, SplitPlan, server_role
 from ..servers.draft import AnalysedMain, SplitDraft, shapes_on, shards_made_on
 from ..servers.plain_update import prepare
 from ..split import PlannedSplit
@@ -126,7 +127,7 @@ def _counters(remote: Program, local: Program) -> Iterator[str]:
 def _notes(plan: FederatedPlan) -> Iterator[str]:
     if private := plan.federation.private:
         yield f"each client keeps its own {listed(private)}"
-    if showing := [p.name for p in (*plan.remote, *(p for p in plan.averaged if p.hashing))]:
+    if showing := [p.name for p in (*plan.remote, *hash_tables_of(plan.averaged))]:
         yield (
             f"this split runs only as a trial in one command: {listed(showing)} would show the "
             "server each client's ids"

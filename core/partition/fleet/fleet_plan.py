@@ -8,8 +8,8 @@ from typing import Literal
 from msgspec import Struct, field, structs
 
 from ...ir.dtypes import FP32
-from ..placement import Count, Demand, Shard, place
-from ..plan import Placement, ProgramKey, SplitPlan, Task, check_roles
+from ..placement import Count, Demand, Placement, Shard, place
+from ..plan import ProgramKey, SplitPlan, Task, check_roles
 
 # Stored on the trainers: the weight of one trainer's sparse gradient in a synchronous update.
 SHARE = "ampify.share"

@@ -7,8 +7,8 @@ from functools import cached_property
 from ...ir.model import Op, Program, Value
 from ...passes.rates import last_values
 from ...passes.schedule import COUNTER
-from ..placement import Shard
-from ..plan import TRAINER, Placement, server_role
+from ..placement import Placement, Shard
+from ..plan import TRAINER, server_role
 from ..split import Split
 from .fleet_plan import FleetPlan, FleetTable
 from .remote_lookups import ids_looked_up

@@ -15,8 +15,7 @@ from ...passes.pipeline import TrainingProgram
 from ...passes.rates import filled_numbers, last_values
 from ..elementwise import is_elementwise
 from ..embeddings import Embedding, find_tables, lookups_of
-from ..placement import Shard
-from ..plan import Placement
+from ..placement import Placement, Shard
 from .entries import entry_of
 from .initialisers import initialiser_of
 from .spec import Hashing

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from ...errors import InputError
 from ...ir.dataflow import touched, upstream
 from ...options.convert import CacheOptions
-from ..plan import Caching, Placement
+from ..placement import Placement
+from ..plan import Caching
 from .update import Update
 
 _STALENESS = 100
@@ -53,5 +54,5 @@ def _norm_of_rows(table: Placement, update: Update) -> str | None:
     """A server would take its part of the norm from rows that are out of date."""
     norms = [norm for norm in update.norms if update.owner[norm] == table.name]
     read = {v.name for op in upstream(norms, set(update.ops).__contains__) for v in touched(op)}
-    is_read = not read.isdisjoint((table.name, *table.state))
+    is_read = not read.isdisjoint(table.tensors)
     return "the update takes a norm over all its rows" if is_read else None

@@ -26,8 +26,8 @@ from ..hashed.finding import (
     slow_update,
 )
 from ..hashed.spec import Hashing
-from ..placement import Demand, Shard, place
-from ..plan import OVERFLOW_FEED, TRAINER, Mode, Placement, ProgramKey, SplitPlan, Task
+from ..placement import Demand, Placement, Shard, arrays_of, hashings_of, place
+from ..plan import OVERFLOW_FEED, TRAINER, Mode, ProgramKey, SplitPlan, Task
 from ..split import PlannedSplit
 from ..startup_parts import Startup
 from .plain_update import inline_branches
@@ -133,7 +133,7 @@ class SplitDraft:
                 hashing=self._hashing(name, own_state),
             )
             placements.append(placement)
-        self._hashings = {p.name: p.hashing for p in placements if p.hashing}
+        self._hashings = hashings_of(placements)
         return placements
 
     def _parameters_and_state(self) -> tuple[dict[str, Value], dict[str, dict[str, Value]]]:
@@ -259,8 +259,8 @@ def shapes_on(server: int, parameters: Iterable[Placement]) -> Shapes:
 
 def shards_made_on(server: int, parameters: Iterable[Placement]) -> dict[str, Shard]:
     """What a server's startup program makes of the parameters and their state."""
-    held = ((p, p.shard_on(server)) for p in parameters if not p.hashing)
-    return {name: shard for p, shard in held if shard for name in (p.name, *p.state)}
+    held = ((p, p.shard_on(server)) for p in arrays_of(parameters))
+    return {name: shard for p, shard in held if shard for name in p.tensors}
 
 
 def _analysed(trainings: Sequence[TrainingProgram], warnings: list[str]) -> list[AnalysedMain]:

@@ -5,17 +5,8 @@ from functools import cached_property
 
 from ...ir.model import Op, Program, Value
 from ..embeddings import padding_row
-from ..placement import Shard
-from ..plan import (
-    LOCAL,
-    OVERFLOW_FEED,
-    TRAINER,
-    Placement,
-    SplitPlan,
-    Task,
-    gradient_feed,
-    rows_feed,
-)
+from ..placement import Placement, Shard, hash_tables_of
+from ..plan import LOCAL, OVERFLOW_FEED, TRAINER, SplitPlan, Task, gradient_feed, rows_feed
 from ..split import Split
 
 
@@ -26,7 +17,7 @@ class ServerSplit(Split):
 
     def shard_bytes(self, parameter: Placement, shard: Shard) -> int:
         """A hash table starts with none."""
-        tensors = () if parameter.hashing else (parameter.name, *parameter.state)
+        tensors = () if parameter.hashing else parameter.tensors
         return sum(self._stored[shard.server][name].nbytes for name in tensors)
 
     def server_bytes(self, server: int) -> int:
@@ -86,7 +77,7 @@ def _cache_problems(split: Split, tables: tuple[str, ...]) -> Iterator[str]:
     for number, task in enumerate(plan.tasks):
         trained = [p for p in plan.parameters if p.name in tables and p.name in task.pushes]
         stored = split.program(TRAINER, f"{LOCAL}main", number).persistables().keys() - scalars
-        tables_and_state = {name for p in trained for name in (p.name, *p.state)}
+        tables_and_state = {name for p in trained for name in p.tensors}
         if not {p.name for p in trained} <= stored <= tables_and_state:
             yield f"{plan.file(TRAINER, f'{LOCAL}main', number)} does not update the cached tables"
 
@@ -122,13 +113,13 @@ def server_problems(split: Split, server: int, received: list[set[str]]) -> Iter
     # The rows of a hash table are lent to the programs, and none creates it.
     lent = {
         name: (p.pulled_shape, p.dtype)
-        for p in plan.parameters
-        if p.hashing and p.shard_on(server)
-        for name in (p.name, *p.state)
+        for p in hash_tables_of(plan.parameters)
+        if p.shard_on(server)
+        for name in p.tensors
     }
     for parameter in plan.parameters:
         shard = None if parameter.hashing else parameter.shard_on(server)
-        for name in (parameter.name, *parameter.state):
+        for name in parameter.tensors:
             found = made[name].shape if name in made else None
             if found != (shard and shard.shape(parameter.shape)):
                 yield f"{startup_file} creates other rows of {name}"
@@ -156,7 +147,7 @@ def server_problems(split: Split, server: int, received: list[set[str]]) -> Iter
 
 def _unlisted_state(plan: SplitPlan, main: Program) -> list[str]:
     """The optimizers' stored tensors that have their shard's shape, but would not be cut."""
-    listed = {name for p in plan.parameters for name in (p.name, *p.state)}
+    listed = {name for p in plan.parameters for name in p.tensors}
     return [
         value.name
         for op in main.walk()

@@ -12,7 +12,7 @@ from ...options.convert import CutOptions
 from ...passes.counters import counter_readers
 from ...passes.pipeline import TrainingProgram
 from ..embeddings import lookups_of
-from ..plan import Placement, Wire
+from ..placement import Placement, Wire
 
 
 def with_wires(

@@ -22,7 +22,8 @@ from ...ir.dataflow import upstream
 from ...ir.model import Cell, Program
 from ...partition.hashed.initialisers import initialiser_of
 from ...partition.parties.party_split import PREFIX, PartySplit
-from ...partition.plan import Placement, server_role
+from ...partition.placement import Placement
+from ...partition.plan import server_role
 from ...passes.rates import last_values
 from ...tables.table import Tensors
 from ..hosts.host import Answered, Call, Direct, OneProcess

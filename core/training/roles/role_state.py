@@ -13,11 +13,11 @@ from ...execution.session import Session
 from ...formats.programs import parse_program, serialise_program
 from ...formats.tensors import Array
 from ...ir.model import Program
-from ...partition.placement import Shard
-from ...partition.plan import Placement, ProgramKey, SplitPlan, Task, server_role
+from ...partition.placement import Placement, Shard
+from ...partition.plan import ProgramKey, SplitPlan, Task, server_role
 from ...tables.hash_shard import HashShard, ShardSettings, open_hash_shards
 from ...tables.shard import DenseShard, TableShard
-from ...tables.table import Tensors, tables_of
+from ...tables.table import Tensors
 from ..job import Workload
 
 
@@ -65,16 +65,15 @@ class RoleState:
         self, parameters: Sequence[Placement], server: int, name: str, settings: ShardSettings
     ) -> None:
         """Makes it the holder of that server's shards. `name` tells its files from others'."""
-        own = [parameter for parameter in parameters if parameter.shard_on(server)]
         self.hash_shards = open_hash_shards(parameters, server, name, settings)
-        for table in tables_of(own).values():
-            stored = [tensor for tensor in table.tensors if tensor in self.stored]
-            self.shards[table.name] = DenseShard(self.session, stored)
+        for parameter in parameters:
+            if not (shard := parameter.shard_on(server)):
+                continue
+            self._parts |= dict.fromkeys(parameter.tensors, (shard, parameter.shape))
+            if parameter.sparse:
+                stored = [tensor for tensor in parameter.tensors if tensor in self.stored]
+                self.shards[parameter.name] = DenseShard(self.session, stored)
         self.shards |= self.hash_shards
-        for parameter in own:
-            if shard := parameter.shard_on(server):
-                tensors = (parameter.name, *parameter.state)
-                self._parts |= dict.fromkeys(tensors, (shard, parameter.shape))
 
     def program(self, stem: str, task: int = 0) -> Program:
         if (stem, task) not in self._programs:

@@ -13,11 +13,12 @@ from ...checkpoint.job_state import SavingRoles
 from ...checkpoint.parameter_files import mean_of_copies, with_fused
 from ...formats.tensors import Array, numpy_dtype
 from ...ir.model import Value
-from ...partition.plan import Placement, server_role
+from ...partition.placement import Placement, arrays_of, hash_tables_of
+from ...partition.plan import server_role
 from ...partition.split import Split
 from ...tables.hash_shard import HashShard
 from ...tables.sharded import ShardedTable
-from ...tables.table import Tensors, arrays_of, hash_tables_of
+from ...tables.table import Tensors
 from ..hosts.host import Answer, Call, Handle, Host, ask_all, results
 from ..job import StartingState, Workload
 from ..result import Details
@@ -61,7 +62,7 @@ class Servers:
         held = [parameter for parameter in split.plan.parameters if parameter.shards]
         self._arrays = arrays_of(held)
         # Each tensor that is cut among the servers, with the parameter whose cut it follows.
-        self._sharded = {name: p for p in self._arrays for name in (p.name, *p.state)}
+        self._sharded = {name: p for p in self._arrays for name in p.tensors}
         self.hash_tables = [
             ShardedTable(p, partial(self._with_shard, p.name)) for p in hash_tables_of(held)
         ]

@@ -16,7 +16,7 @@ from ...formats.tensors import Array, numpy_dtype
 from ...ir.dataflow import touched
 from ...ir.dtypes import FP32, LOW
 from ...ir.model import Op, Program, Value
-from ...partition.plan import Placement
+from ...partition.placement import Placement
 from ...passes.masters import master_names
 from ...passes.scaling import VARIABLES
 from ...passes.state import stored_inputs

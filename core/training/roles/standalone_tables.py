@@ -18,7 +18,8 @@ from ...ir.edit import feeds_as_inputs, rewire
 from ...ir.model import Program, Value
 from ...ir.slicing import remove_makers
 from ...partition.embeddings import LOOKUP_GRADIENTS, Embedding, find_tables
-from ...partition.plan import TRAINER, Placement, rows_feed
+from ...partition.placement import Placement, hashings_of
+from ...partition.plan import TRAINER, rows_feed
 from ...partition.servers.trainer_program import densify, read_slots
 from ...passes.counters import spare_counters
 from ...passes.lazy_adam import selected_rows
@@ -26,7 +27,7 @@ from ...passes.lookup_fusion import fuse_lookups
 from ...passes.rates import last_values
 from ...tables.hash_shard import HashShard, ShardSettings, open_hash_shards
 from ...tables.lookups import Lookups, Needs
-from ...tables.shard import DenseShard, Loan, TableShard
+from ...tables.shard import DenseShard, Loan, TableShard, rows_lent
 from ...tables.table import Tensors, tables_of
 from ..model_files import Model
 
@@ -43,9 +44,11 @@ class StandaloneTables:
     ) -> None:
         self.placements = hash_tables
         # The tensors that are lent to the program, and are not its own.
-        self.tensors = {name for table in hash_tables for name in (table.name, *table.state)}
+        self.tensors = {name for table in hash_tables for name in table.tensors}
         self._tables = tables_of([*compact, *hash_tables])
-        self._compact = [table.name for table in compact]
+        self._compact = {table.name: table for table in compact}
+        # The tables whose update works through every row, so that all of them are lent.
+        self._lent_whole = {n for n, own in hashings_of(hash_tables).items() if not own.is_by_row}
         self.hash_shards: dict[str, HashShard] = {}
         self._shards: dict[str, TableShard] = {}
         self.lookups = self._look_up_slots(main) if self._tables else None
@@ -59,7 +62,7 @@ class StandaloneTables:
 
     def start(self, session: Session, settings: ShardSettings) -> None:
         self.hash_shards = open_hash_shards(self.placements, 0, TRAINER, settings)
-        dense = {name: DenseShard(session, table.tensors) for name, table in self._tables.items()}
+        dense = {name: DenseShard(session, table.tensors) for name, table in self._compact.items()}
         self._shards = {**dense, **self.hash_shards}
 
     def needs(self, session: Session, batch: Batch) -> Needs:
@@ -76,17 +79,13 @@ class StandaloneTables:
         needs, keys = self.needs(session, batch), {}
         with ExitStack() as loans:
             for name, ids in needs.ids.items():
-                hashed = self.hash_shards.get(name)
-                loan = Loan(
-                    ids, needs.tallies.get(name), hashed is None or hashed.hashing.is_by_row
-                )
-                if hashed is not None:
-                    keys[name] = ids if loan.is_by_row else np.append(ids, hashed.others(ids))
+                loan = Loan(ids, needs.tallies.get(name), name not in self._lent_whole)
+                if name in self.hash_shards:
+                    keys[name] = rows_lent(self.hash_shards[name], loan)
                 loans.enter_context(self._shards[name].lend(session, loan))
                 if name in self._compact:
-                    needs.feeds[rows_feed(name)] = np.delete(
-                        np.arange(len(ids)), needs.unused[name]
-                    )
+                    used = np.delete(np.arange(len(ids)), needs.unused[name])
+                    needs.feeds[rows_feed(name)] = used
             yield needs.feeds, keys
 
     def evaluating(self, session: Session, batch: Batch) -> Batch:

@@ -15,7 +15,8 @@ from ...data.position import Cursor
 from ...formats.tensors import Array
 from ...ir.dtypes import FP32, LOW
 from ...partition.embeddings import find_tables
-from ...partition.plan import TRAINER, Placement
+from ...partition.placement import Placement
+from ...partition.plan import TRAINER
 from ...passes.masters import master_names
 from ...passes.state import constants
 from ...tables.sharded import in_this_process

@@ -10,11 +10,11 @@ import numpy as np
 
 from ...data.batches import Batch
 from ...formats.tensors import Array
-from ...partition.plan import Placement
+from ...partition.placement import Placement, hash_tables_of
 from ...passes.schedule import COUNTER
 from ...tables.hash_shard import HashShard
 from ...tables.sharded import ShardedTable
-from ...tables.table import Tensors, hash_tables_of
+from ...tables.table import Tensors
 from ...training.gradients import aligned
 from ...training.hosts.host import Answer, Handle
 from ...training.job import Step

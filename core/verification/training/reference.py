@@ -10,7 +10,7 @@ from ...execution.session import Rows, Tensor
 from ...ir.build import Builder
 from ...ir.edit import Copier, empty_like
 from ...ir.model import Program, Value
-from ...partition.plan import Placement
+from ...partition.placement import Placement
 from ...passes.lazy_adam import avoid_sparse_adam
 from ...training.gradients import Gradient, dense, scaled
 from ...training.job import Gradients, Step

@@ -24,7 +24,7 @@ from ...formats.tensors import Array
 from ...ir.dataflow import written
 from ...options.convert import ConvertOptions
 from ...options.train import ReadingOptions, TrainOptions
-from ...partition.plan import Placement
+from ...partition.placement import Placement
 from ...passes.rates import filled_numbers
 from ...passes.schedule import COUNTER, Schedule
 from ...progress import Progress

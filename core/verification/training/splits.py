@@ -11,10 +11,10 @@ from functools import partial
 from ...errors import InputError
 from ...partition.cut.cut_split import CutSplit
 from ...partition.federated.federated_split import FederatedSplit
+from ...partition.placement import hash_tables_of
 from ...partition.split import Split
 from ...partition.split_folder import read_split
 from ...progress import Progress
-from ...tables.table import hash_tables_of
 from ...training.hosts.host import OneProcess, ask_all
 from ...training.job import Job, StartingState, Step, Workload, describe_split
 from ...training.model_files import Model, load_model
@@ -103,7 +103,7 @@ def _task_of(split: Split, job: Job, model: Model, trial: TrainingTrial) -> int:
     whole = {name: value.size for name, value in job.tensors.stored.items()}
     copies = split.plan.federation.local if isinstance(split, FederatedSplit) else ()
     for table in hash_tables_of((*split.plan.parameters, *copies)):
-        whole |= dict.fromkeys((table.name, *table.state), math.prod(table.shape))
+        whole |= dict.fromkeys(table.tensors, math.prod(table.shape))
     read = {value.cell for op in original.walk() for value in op.operands()}
     stored = [value for value in original.persistables().values() if value.cell in read]
     fits = all(whole.get(value.name) == value.size for value in stored if value.producer is None)

@@ -13,7 +13,7 @@ import numpy as np
 from ....data.position import Cursor
 from ....errors import InputError, listed
 from ....partition.federated.federated_split import FederatedSplit
-from ....tables.table import hash_tables_of
+from ....partition.placement import hash_tables_of
 from ...hosts.host import Call, Handle, LostError, ask_all
 from ...job import Batches, Job, StartingState, Step, Workload, describe_split
 from ...roles.split_roles import stats_details

@@ -13,10 +13,11 @@ from ....data.position import Cursor
 from ....formats.tensors import Array
 from ....ir.dtypes import FP32
 from ....partition.federated.federated_plan import REMOTE, FederatedPlan
+from ....partition.placement import arrays_of, hash_tables_of
 from ....partition.plan import LOCAL, TRAINER
 from ....tables.hash_shard import HashShard
 from ....tables.replica import Replica
-from ....tables.table import Tensors, arrays_of, hash_tables_of, tables_of
+from ....tables.table import Tensors, tables_of
 from ...hosts.host import Answer
 from ...job import Batches, Step
 from ...roles.client import AsyncClient, ServerClient, Traffic

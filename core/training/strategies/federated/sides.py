@@ -12,8 +12,8 @@ from ....errors import InputError, RunError, listed
 from ....execution.stopping import stop_request
 from ....options.train import ReadingOptions, TrainOptions
 from ....partition.federated.federated_split import FederatedSplit
+from ....partition.placement import hash_tables_of
 from ....progress import Progress
-from ....tables.table import hash_tables_of
 from ...driver import Driver
 from ...hosts.certificates import Credentials
 from ...hosts.host import OneProcess
