@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import TypedDict
 
 from ..analysis.graph import TrainingGraph
 from ..ir.dtypes import ITEM_SIZE
@@ -14,8 +14,7 @@ BATCH = 1024
 _COPIES = 5
 
 
-@dataclass(frozen=True)
-class Estimate:
+class Estimate(TypedDict):
     """What a geo trainer would need, in bytes, and the mode that follows from it."""
 
     parameter_bytes: int
@@ -41,8 +40,14 @@ def estimate(
     if not obstacle and needed > trainer_memory:
         obstacle = "the model does not fit in a trainer's memory"
     reason = obstacle or "the optimizer is SGD, and the model fits in a trainer's memory"
-    mode = "async" if obstacle else "geo"
-    return Estimate(parameters, activations, needed, trainer_memory, mode, reason)
+    return Estimate(
+        parameter_bytes=parameters,
+        activation_bytes=activations,
+        needed_bytes=needed,
+        trainer_memory=trainer_memory,
+        mode="async" if obstacle else "geo",
+        reason=reason,
+    )
 
 
 def not_sgd(graphs: Sequence[TrainingGraph]) -> str | None:

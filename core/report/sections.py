@@ -2,6 +2,8 @@
 
 from typing import TypedDict
 
+from ..partition.auto_mode import Estimate
+
 
 class ScalingEntry(TypedDict):
     mode: str
@@ -39,15 +41,6 @@ class Objective(TypedDict):
 
     loss: str | None
     optimizers: dict[str, int]
-
-
-class EstimateEntry(TypedDict):
-    parameter_bytes: int
-    activation_bytes: int
-    needed_bytes: int
-    trainer_memory: int
-    mode: str
-    reason: str
 
 
 class ShardEntry(TypedDict):
@@ -132,7 +125,7 @@ class SplitSection(_Federated):
     mode: str
     trainers: int
     k_steps: int | None
-    estimate: EstimateEntry | None
+    estimate: Estimate | None
     parameters: list[PlacedEntry]
     servers: list[ServerEntry]
     on_trainers: list[str]
@@ -142,7 +135,7 @@ class SplitSection(_Federated):
     micro_batches: int
 
 
-def choice_of_auto(split: SplitSection) -> EstimateEntry | None:
+def choice_of_auto(split: SplitSection) -> Estimate | None:
     """Every split has an estimate, which explains only the mode that it leads to."""
     estimate = split["estimate"]
     return estimate if estimate and estimate["mode"] == split["mode"] else None

@@ -58,7 +58,7 @@ def split_section(
         "mode": plan.mode,
         "trainers": plan.trainers,
         "k_steps": k_steps,
-        "estimate": msgspec.to_builtins(estimate),
+        "estimate": estimate,
         "parameters": parameters,
         "servers": servers,
         "on_trainers": list(split.on_trainers()),

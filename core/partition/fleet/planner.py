@@ -54,7 +54,7 @@ def split_for_fleet(trainings: Sequence[TrainingProgram], options: SplitOptions)
     rates = _stored_rates(graph, training.startup, update.learning_rate)
     rules = {name: rule_for(parameter, rates) for name, parameter in parameters.items()}
     estimate = auto_mode.estimate([graph], options.trainer_memory)
-    mode = estimate.mode if options.mode == "auto" else options.mode
+    mode = estimate["mode"] if options.mode == "auto" else options.mode
     kept_ops = clipping_and_decay(graph, list(parameters.values()))
     if mode == "sync" and options.trainers > 1:
         check_commutes_with_mean(kept_ops, graph)

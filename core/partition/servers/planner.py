@@ -21,7 +21,7 @@ def split_for_servers(trainings: Sequence[TrainingProgram], options: SplitOption
     for training in trainings:
         prepare(training)
     draft = SplitDraft(trainings, options)
-    mode = cast(Mode, draft.estimate.mode if options.mode == "auto" else options.mode)
+    mode = cast(Mode, draft.estimate["mode"] if options.mode == "auto" else options.mode)
     if mode == "geo" and draft.geo_obstacle:
         cause = f"--mode geo does not apply: {draft.geo_obstacle}."
         raise InputError(cause, "Use --mode async or sync.")

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ...partition.auto_mode import Estimate
 from ..sections import (
-    EstimateEntry,
     Objective,
     PlacedEntry,
     ServerEntry,
@@ -118,7 +118,7 @@ def _traffic(traffic: TrafficEntry) -> Html:
     return joined([f"a trainer {moved} every {when}", tag("small", basis)])
 
 
-def _estimate(estimate: EstimateEntry) -> Html:
+def _estimate(estimate: Estimate) -> Html:
     need = (
         f"geo would need {size(estimate['needed_bytes'])} of {size(estimate['trainer_memory'])}, "
         f"for {size(estimate['parameter_bytes'])} of parameters "
