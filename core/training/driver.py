@@ -21,7 +21,7 @@ from ..options.train import TrainOptions
 from ..progress import Advance, Progress
 from ..tables.hash_shard import ShardSettings
 from .hosts.host import LostError
-from .job import Job, StartingState, Workload
+from .job import DataRequest, Job, StartingState, Workload
 from .metrics.evaluation import EvalData
 from .metrics.history import History
 from .metrics.monitor import Monitor
@@ -353,5 +353,6 @@ def _open_data(
         return eval_data.data, eval_data
     # --slots describes the training files too, so a --group that it names is read from them.
     is_listed = any(group == entry.rpartition("=")[2] for entry in reading.slots)
-    data = job.open_data(options.data, size, reading, group if is_listed else None)
+    request = DataRequest("--data", options.data, size, reading, group if is_listed else None)
+    data = job.open_data(request)
     return data, held_out() if options.evaluation.eval_data and job.saves else None

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from ..analysis.scoring import ScoreNames
 from ..checkpoint.job_state import CheckpointPeers
@@ -46,6 +46,17 @@ class Inputs:
     id_column: str | None = None
 
 
+class DataRequest(NamedTuple):
+    """What one of the two flags names, to be read in batches."""
+
+    flag: Literal["--data", "--eval-data"]
+    names: Sequence[str]
+    batch_size: int
+    reading: ReadingOptions
+    # The column of `--group`, if the batches are to have it.
+    group: str | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
     """It is known before any role starts, so that every file can be checked first."""
@@ -70,6 +81,8 @@ class Job:
     joins_at: Callable[[], int] | None = None
     # Whether the job ends when too few others have data, however much is left here.
     ends_with_others: bool = False
+    # Where the data is not simply the files, as for a party, which keeps only the matched rows.
+    data_opener: Callable[[DataRequest], BatchSource] | None = None
     emulated: bool = False
     seeding: type[Seeds] = Seeds
 
@@ -78,19 +91,19 @@ class Job:
         schema = Schema.of(inputs.feeds, inputs.id_limits, self.main, inputs.paddings)
         return replace(schema, transforms=self.tensors.signature.transforms)
 
-    def open_data(
-        self, names: Sequence[str], size: int, options: ReadingOptions, group: str | None = None
-    ) -> BatchSource:
-        """What `--data` or `--eval-data` names, in batches of that size, with a `group` column."""
-        inputs = self.inputs
+    def open_data(self, request: DataRequest) -> BatchSource:
+        if self.data_opener:
+            return self.data_opener(request)
+        inputs, names, group = self.inputs, request.names, request.group
         schema = self.schema().with_key(group) if group else self.schema()
         if inputs.party_feeds and (places := data_by_party(names, list(inputs.party_feeds))):
             feeds = {party: list(own) for party, own in inputs.party_feeds.items()}
             if group:
                 # The first party has the labels, and so computes the metrics.
                 next(iter(feeds.values())).append(group)
-            return PartyData(places, PartyColumns(schema, feeds, inputs.id_column), size, options)
-        return open_source(names, schema, size, options)
+            columns = PartyColumns(schema, feeds, inputs.id_column)
+            return PartyData(places, columns, request.batch_size, request.reading)
+        return open_source(names, schema, request.batch_size, request.reading)
 
 
 class Batches(Protocol):

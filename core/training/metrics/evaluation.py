@@ -15,14 +15,14 @@ from ...errors import InputError
 from ...options.train import ReadingOptions
 from ...progress import Advance
 from ...report.units import counted
-from ..job import Job
+from ..job import DataRequest, Job
 from ..result import Evaluation, TaskResult
 from ..roles.evaluator import ScoreFetcher
 from ..strategies.strategy import Strategy
 from .task_metrics import TaskMetrics
 
 
-def _is_binary(names: Sequence[str]) -> bool:
+def _has_binary_format(names: Sequence[str]) -> bool:
     is_own = any(CLIENT in name or ("=" in name and not lexists(name)) for name in names)
     return not is_own and bool(binary_format(find_data_files(names)[0]))
 
@@ -42,9 +42,10 @@ class EvalData:
         reading = replace(reading, epochs=1, shuffle=False)
         if generator_of(names):
             reading = replace(reading, data_format=None, slots=(), max_bad_lines=0)
-        elif reading.data_format in ("npz", "parquet") or _is_binary(names):
+        elif reading.data_format in ("npz", "parquet") or _has_binary_format(names):
             reading = replace(reading, data_format=None)  # it is the training data's
-        self.data = job.open_data(names, batch_size, reading, score_names.group).held_out()
+        request = DataRequest("--eval-data", names, batch_size, reading, score_names.group)
+        self.data = job.open_data(request).held_out()
         self._has_loss = job.has_loss
         scorings = ScoreFetcher(job.main, score_names if job.has_loss else None).scorings
         self._scorings = dict(zip(task_names(job.main, scorings), scorings, strict=True))

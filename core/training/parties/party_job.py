@@ -1,20 +1,19 @@
 """`train` on one party's own folder: the common driver, with rows and checkpoints agreed on."""
 
-from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
 
 from ...data.batches import BatchSource
 from ...data.data_files import find_data_files
 from ...data.parties import epochs_ahead
 from ...data.sources import Files
 from ...errors import RunError
-from ...options.train import ReadingOptions, TrainOptions
+from ...options.train import TrainOptions
 from ...partition.parties.party_split import PartySplit
 from ...progress import Progress
 from ...report.units import counted
 from ..driver import Driver
-from ..job import Job, StartingState, Workload, describe_split
+from ..job import DataRequest, Job, StartingState, Workload, describe_split
 from ..result import Details, TrainResult
 from ..strategies.strategy import Strategy
 from .matching import match_rows, read_own_rows
@@ -25,16 +24,6 @@ from .peers import Peers
 _DEFAULT_PRIVACY = 1.0
 
 
-@dataclass(frozen=True, kw_only=True)
-class _PartyJob(Job):
-    open_matched: Callable[[Sequence[str], int, ReadingOptions, str | None], BatchSource]
-
-    def open_data(
-        self, names: Sequence[str], size: int, options: ReadingOptions, group: str | None = None
-    ) -> BatchSource:
-        return self.open_matched(names, size, options, group)
-
-
 def describe_party(split: PartySplit, device: str) -> Job:
     job = describe_split(split, device)
     tensors = replace(job.tensors, is_one_partys=True)
@@ -43,10 +32,10 @@ def describe_party(split: PartySplit, device: str) -> Job:
 
 def train_party(split: PartySplit, options: TrainOptions, progress: Progress) -> TrainResult:
     with closing(Peers(split.plan.party, options.connection, options.timeout)) as peers:
-        return _Run(split, peers, options, progress).result()
+        return _PartyRun(split, peers, options, progress).result()
 
 
-class _Run:
+class _PartyRun:
     def __init__(
         self, split: PartySplit, peers: Peers, options: TrainOptions, progress: Progress
     ) -> None:
@@ -54,9 +43,8 @@ class _Run:
         self._privacy = options.label_privacy
         if peers.leads and self._privacy is None:
             self._privacy = _DEFAULT_PRIVACY
-        job = replace(describe_party(split, options.device), peers=peers)
-        own = {field.name: getattr(job, field.name) for field in fields(job)}
-        self._job = _PartyJob(**own, open_matched=self._open)
+        job = describe_party(split, options.device)
+        self._job = replace(job, peers=peers, data_opener=self._open_matched)
         # How many rows of --data, and then of --eval-data, all parties have.
         self._matched: list[int] = []
         self._notes, self._warnings, self._bad_lines = list[str](), list[str](), 0
@@ -82,11 +70,9 @@ class _Run:
             details=details,
         )
 
-    def _open(
-        self, names: Sequence[str], size: int, reading: ReadingOptions, group: str | None
-    ) -> BatchSource:
-        """The driver opens --data, and then --eval-data."""
-        flag = "--eval-data" if self._matched or not self._options.data else "--data"
+    def _open_matched(self, request: DataRequest) -> BatchSource:
+        """The rows that all parties have. The first request also waits for the others."""
+        flag, names, size, reading, group = request
         schema = self._job.schema()
         # What looks like a label to a party without the loss is none.
         schema = schema if self._job.has_loss else replace(schema, labels={})

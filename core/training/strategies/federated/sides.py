@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
 
 from ....data.data_files import CLIENT
 from ....data.position import Position, Tracked
@@ -10,14 +10,14 @@ from ....data.schema import Schema
 from ....data.sources import BatchSource
 from ....errors import InputError, RunError, listed
 from ....execution.stopping import stop_request
-from ....options.train import ReadingOptions, TrainOptions
+from ....options.train import TrainOptions
 from ....partition.federated.federated_split import FederatedSplit
 from ....partition.placement import hash_tables_of
 from ....progress import Progress
 from ...driver import Driver
 from ...hosts.certificates import Credentials
 from ...hosts.host import OneProcess
-from ...job import Job, StartingState, Workload
+from ...job import DataRequest, Job, StartingState, Workload
 from ...result import TrainResult
 from ..strategy import Deployment, Strategy
 from .averaging import Participation, describe_federation
@@ -81,16 +81,6 @@ class _NoSamples(BatchSource):
         return self
 
 
-@dataclass(frozen=True, kw_only=True)
-class _ServerJob(Job):
-    def open_data(
-        self, names: Sequence[str], size: int, options: ReadingOptions, group: str | None = None
-    ) -> BatchSource:
-        if names != _ON_CLIENTS:
-            return super().open_data(names, size, options, group)
-        return _NoSamples(Schema.of(self.inputs.feeds, {}, self.main), size, options)
-
-
 def _describe_server(split: FederatedSplit, device: str, clients: ClientConnections) -> Job:
     """It stores nothing private, and no state of the clients' optimizers."""
     job, plan = describe_federation(split, device), split.plan
@@ -102,8 +92,14 @@ def _describe_server(split: FederatedSplit, device: str, clients: ClientConnecti
         weights=plan.averaged,
         hash_tables=[],
     )
-    job = replace(job, tensors=tensors, trainers=[SERVER], peers=clients)
-    return _ServerJob(**{field.name: getattr(job, field.name) for field in fields(job)})
+
+    def open_data(request: DataRequest) -> BatchSource:
+        if request.flag == "--eval-data":
+            return job.open_data(request)
+        schema = Schema.of(job.inputs.feeds, {}, job.main)
+        return _NoSamples(schema, request.batch_size, request.reading)
+
+    return replace(job, tensors=tensors, trainers=[SERVER], peers=clients, data_opener=open_data)
 
 
 def _train_server(
