@@ -107,8 +107,8 @@ class Job:
 
 
 class Batches(Protocol):
-    def batches(self, rank: int, trainers: int, start: int, steps: int | None) -> Reading:
-        """One trainer's, from the step `start` up to `steps`."""
+    def batches(self, rank: int = 0, trainers: int = 1, *, steps: int | None = None) -> Reading:
+        """One trainer's: for that many steps, or to the data's end."""
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ class Workload:
 
     def batches(self, rank: int = 0, trainers: int = 1) -> Reading:
         steps = None if self.last is None else max(self.last - self.first, 0)
-        return self.data.batches(rank, trainers, 0, steps)
+        return self.data.batches(rank, trainers, steps=steps)
 
 
 class StartingState(NamedTuple):

@@ -158,7 +158,7 @@ class FleetStrategy:
         loss = next(value for value in main.values() if value.name == self._split.plan.loss)
         evaluator = Evaluator(main, loss, ScoreFetcher(main, self._score_names))
         evaluator.session.update(self.roles.parameters())
-        batches = data.batches(0, 1, 0, None)
+        batches = data.batches()
         yield from (evaluator.step(0, batch) for batch in batches)
         yield batches.cursor
 

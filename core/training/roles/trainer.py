@@ -189,7 +189,7 @@ class Trainer(Worker):
 
     def begin_evaluation(self, data: Batches, own: Tensors) -> None:
         """`own` has the stored tensors that no server holds."""
-        batches = data.batches(self._rank, self._plan.trainers, 0, None)
+        batches = data.batches(self._rank, self._plan.trainers)
         self._evaluation = self._scored(batches, own, self._held_out_reader())
 
     def evaluate(self, seconds: float) -> TurnResult[Step | Cursor]:

@@ -109,7 +109,7 @@ class OneProcessStrategy:
         """Nothing waits between two runs."""
 
     def evaluate(self, data: Batches) -> Iterator[Step | Cursor]:
-        batches = data.batches(0, 1, 0, None)
+        batches = data.batches()
         yield from self._trainer.evaluate(batches)
         yield batches.cursor
 

@@ -98,7 +98,7 @@ class _SharedBatches:
     def __init__(self, batches: Iterator[Batch]) -> None:
         self.copy = batches
 
-    def batches(self, rank: int, trainers: int, start: int, steps: int | None) -> Reading:
+    def batches(self, rank: int = 0, trainers: int = 1, *, steps: int | None = None) -> Reading:
         self.copy, stream = tee(self.copy)
         own = islice(stream, rank, None, trainers)
         return Reading(Cursor(), ((batch, Cursor()) for batch in own))

@@ -33,8 +33,8 @@ class Unshared(NamedTuple):
 
     data: Batches
 
-    def batches(self, rank: int, trainers: int, start: int, steps: int | None) -> Reading:
-        return self.data.batches(0, 1, start, steps)
+    def batches(self, rank: int = 0, trainers: int = 1, *, steps: int | None = None) -> Reading:
+        return self.data.batches(steps=steps)
 
 
 class ForgivingHost:

@@ -143,7 +143,7 @@ class PartWorker(Worker):
 
     def begin_evaluation(self, data: Batches, id_column: str | None, own: Tensors) -> None:
         self._held_out_ids = id_column
-        self._held_out = data.batches(self._rank, self._plan.trainers, 0, None)
+        self._held_out = data.batches(self._rank, self._plan.trainers)
         self._scoring.session.update(own)
 
     def held_out_cursor(self) -> Cursor:

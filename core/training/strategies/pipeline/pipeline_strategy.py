@@ -41,10 +41,10 @@ _MOST_LEAK = 0.65
 
 def describe_pipeline(split: CutSplit, device: str, id_column: str | None) -> Job:
     job, plan = describe_split(split, device), split.plan
-    if plan.has_parties:
-        feeds = {part.name: list(split.feeds_of(part)) for part in plan.cut.parts}
-        job = replace(job, inputs=replace(job.inputs, party_feeds=feeds, id_column=id_column))
-    return replace(job, trainers=plan.roles[0].processes())
+    if not plan.has_parties:
+        return job
+    feeds = {part.name: list(split.feeds_of(part)) for part in plan.cut.parts}
+    return replace(job, inputs=replace(job.inputs, party_feeds=feeds, id_column=id_column))
 
 
 class PipelineStrategy:
@@ -245,7 +245,7 @@ def label_summary(leak: float | None, strength: float) -> Summary:
 
 
 class _NoData:
-    def batches(self, rank: int, trainers: int, start: int, steps: int | None) -> Reading:
+    def batches(self, rank: int = 0, trainers: int = 1, *, steps: int | None = None) -> Reading:
         return Reading(Cursor(), iter(()))
 
 
