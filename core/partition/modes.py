@@ -1,6 +1,6 @@
-"""Every way to split a program. A new one is a planner, its plan and split, and a row here."""
+"""Every way to split a program. A new one names its planner and its stored form here."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..options.convert import SplitOptions
@@ -22,10 +22,22 @@ from .servers.server_split import ServerSplit
 from .split import PlannedSplit, Split
 
 
-class SplitMode(NamedTuple):
-    is_asked_for: Callable[[SplitOptions], object]
-    planner: Callable[[Sequence[TrainingProgram], SplitOptions], PlannedSplit]
-    # How its cluster.json is known: by the runtime, and by a key that only such a plan has.
+def split_programs(trainings: Sequence[TrainingProgram], options: SplitOptions) -> PlannedSplit:
+    """The programs share their startup program. Each main program is rewritten in place."""
+    if options.cut.party:
+        return split_between_parties(trainings, options)
+    if options.cut.heter:
+        return split_into_stages(trainings, options)
+    if options.mode == "federated":
+        return split_federated(trainings, options)
+    if options.runtime == "fleet":
+        return split_for_fleet(trainings, options)
+    return split_for_servers(trainings, options)
+
+
+class StoredForm(NamedTuple):
+    """A cluster.json is known by its runtime, and by a key that only such a plan has."""
+
     runtime: str
     key: str | None
     plan: type[SplitPlan]
@@ -33,33 +45,15 @@ class SplitMode(NamedTuple):
 
 
 # The first row that fits is taken.
-_MODES = (
-    SplitMode(lambda o: o.cut.party, split_between_parties, "ray", "cut", CutPlan, CutSplit),
-    # One party's own folder, which the planner above writes within its own.
-    SplitMode(lambda o: False, split_between_parties, "tls", "party", PartyPlan, PartySplit),
-    SplitMode(lambda o: o.cut.heter, split_into_stages, "ray", "cut", CutPlan, CutSplit),
-    SplitMode(
-        lambda o: o.mode == "federated",
-        split_federated,
-        "ray",
-        "federation",
-        FederatedPlan,
-        FederatedSplit,
-    ),
-    SplitMode(
-        lambda o: o.runtime == "fleet", split_for_fleet, "fleet", None, FleetPlan, FleetSplit
-    ),
-    SplitMode(lambda o: True, split_for_servers, "ray", None, SplitPlan, ServerSplit),
+_FORMS = (
+    StoredForm("ray", "cut", CutPlan, CutSplit),
+    StoredForm("ray", "federation", FederatedPlan, FederatedSplit),
+    StoredForm("ray", None, SplitPlan, ServerSplit),
+    StoredForm("tls", "party", PartyPlan, PartySplit),
+    StoredForm("fleet", None, FleetPlan, FleetSplit),
 )
 
 
-def split_programs(trainings: Sequence[TrainingProgram], options: SplitOptions) -> PlannedSplit:
-    """The programs share their startup program. Each main program is rewritten in place."""
-    mode = next(mode for mode in _MODES if mode.is_asked_for(options))
-    return mode.planner(trainings, options)
-
-
-def mode_of(document: Mapping[str, object]) -> SplitMode | None:
-    """The mode whose planner writes such a cluster.json."""
-    of_runtime = (mode for mode in _MODES if mode.runtime == document.get("runtime"))
-    return next((mode for mode in of_runtime if mode.key is None or mode.key in document), None)
+def form_of(document: Mapping[str, object]) -> StoredForm | None:
+    of_runtime = (form for form in _FORMS if form.runtime == document.get("runtime"))
+    return next((form for form in of_runtime if form.key is None or form.key in document), None)

@@ -11,7 +11,7 @@ from ..formats.folders import CLUSTER_NAME, is_split
 from ..formats.programs import read_program
 from ..options.transforms import read_transforms
 from .fleet.fleet_split import FleetSplit
-from .modes import SplitMode, mode_of
+from .modes import StoredForm, form_of
 from .plan import SplitPlan
 from .split import Split
 
@@ -37,13 +37,13 @@ def read_plan(folder: Path) -> SplitPlan:
     return _read_plan(folder)[1]
 
 
-def _read_plan(folder: Path) -> tuple[SplitMode, SplitPlan]:
+def _read_plan(folder: Path) -> tuple[StoredForm, SplitPlan]:
     path = folder / CLUSTER_NAME
     try:
         document = json.loads(read_bounded(path, _MOST_BYTES).decode("utf-8-sig"))
         is_known = isinstance(document, dict) and document.get("schema_version") == 1
-        if is_known and (mode := mode_of(document)):
-            return mode, msgspec.convert(document, mode.plan).checked()
+        if is_known and (form := form_of(document)):
+            return form, msgspec.convert(document, form.plan).checked()
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise InputError(f"{path} is not valid: {error}.", _AGAIN) from None
     raise InputError(
@@ -57,7 +57,7 @@ def read_split(folder: Path) -> Split:
         cause = f"{folder / CLUSTER_NAME} does not match its programs: {problem}."
         return InputError(cause, _AGAIN)
 
-    mode, plan = _read_plan(folder)
+    form, plan = _read_plan(folder)
     programs = {}
     for name in (name for role in plan.roles for name in plan.files(role.name)):
         path = folder / name
@@ -66,7 +66,7 @@ def read_split(folder: Path) -> Split:
         programs[name] = read_program(path)
         if programs[name].format != plan.format:
             raise mismatch(f"{name} is in another format")
-    split = mode.split(plan, programs, transforms=read_transforms(folder))
+    split = form.split(plan, programs, transforms=read_transforms(folder))
     if problem := next(split.mismatches(), None):
         raise mismatch(problem)
     # Paddle runs the commands that a table config may name, so only a generated one is used.
