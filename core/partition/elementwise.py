@@ -1,7 +1,7 @@
 """The ops that give the same result on a tensor's shards as on the whole."""
 
 from ..analysis.op_roles import constant
-from ..ir.model import Op
+from ..ir.model import Op, Value
 
 _ELEMENTWISE = frozenset(
     """abs add add_n assign assign_out cast clip divide elementwise_pow exp fill_zeros_like
@@ -22,6 +22,19 @@ def is_elementwise(op: Op, shape: tuple[int, ...] | None) -> bool:
     """Whether each element of a result of `shape` follows from that of each operand."""
     tensors = (v for v in (*op.operands(), *op.results()) if v.form != "none")
     return op.kind in _ELEMENTWISE and all(v.shape == shape or v.size == 1 for v in tensors)
+
+
+def updates_by_row(optimizer: Op, gradient: Value) -> bool:
+    """Whether the optimizer leaves alone the rows of a table that the gradient does not have."""
+    if optimizer.kind in ("sgd", "adagrad"):
+        return True
+    return is_lazy(optimizer, gradient) and optimizer.kind != "adamw"  # AdamW decays every row
+
+
+def is_lazy(optimizer: Op, gradient: Value) -> bool:
+    """Whether it moves the state of only those rows that a sparse gradient has."""
+    asks_for_it = optimizer.attrs.get("lazy_mode") or optimizer.kind == "ftrl"
+    return gradient.form == "rows" and bool(asks_for_it)
 
 
 def is_total(op: Op) -> bool:

@@ -13,7 +13,7 @@ from ...ir.model import Op, Program, Value
 from ...passes.counters import counter_readers
 from ...passes.pipeline import TrainingProgram
 from ...passes.rates import filled_numbers, last_values
-from ..elementwise import is_elementwise
+from ..elementwise import is_elementwise, updates_by_row
 from ..embeddings import Embedding, find_tables, lookups_of
 from ..placement import Placement, Shard
 from .entries import entry_of
@@ -146,7 +146,7 @@ def _hash_table(
     hashing = Hashing(
         initialiser=initialiser,
         fills=tuple(fills[tensor] for tensor in state),
-        is_by_row=not is_read and all(map(_is_lazy, trained)),
+        is_by_row=not is_read and all(map(_is_by_row, trained)),
         has_counters=bool(counters),
         **entry_of(name, program, table.lookups, counters or (), warnings.append),
     )
@@ -172,9 +172,7 @@ def _check_update(table: Embedding, graph: TrainingGraph, trained: list[Paramete
     return is_read
 
 
-def _is_lazy(parameter: Parameter) -> bool:
+def _is_by_row(parameter: Parameter) -> bool:
     op = parameter.optimizer
     assert op
-    is_rows = op.inputs["grad"][parameter.position].form == "rows"
-    is_lazy = bool(op.attrs.get("lazy_mode") or op.kind == "ftrl") and op.kind != "adamw"
-    return op.kind in ("sgd", "adagrad") or (is_rows and is_lazy)
+    return updates_by_row(op, op.inputs["grad"][parameter.position])

@@ -14,7 +14,7 @@ from ...errors import InputError
 from ...ir.dataflow import touched, upstream, written
 from ...ir.model import Cell, Op, Program, Value
 from ...ir.ports import has_trait, missing_port
-from ..elementwise import is_elementwise, is_total, keeps_zero
+from ..elementwise import is_elementwise, is_lazy, is_total, keeps_zero, updates_by_row
 
 _ONE_PROCESS = "Train it without --servers, or build it with one of Paddle's standard optimizers."
 
@@ -195,12 +195,11 @@ def _find_compact(update: Update, tables: Collection[str]) -> None:
 
 def _classify_optimizer(update: Update, op: Op, name: str) -> None:
     gradient = op.inputs["grad"][0]
-    is_lazy = gradient.form == "rows" and (op.attrs.get("lazy_mode") or op.kind == "ftrl")
-    if is_lazy and op.kind == "adamw":
+    if is_lazy(op, gradient) and op.kind == "adamw":
         raise unsound(f"lazy AdamW decays every row of {name}, but updates only some")
-    if is_lazy and gradient not in update.compact:
+    if is_lazy(op, gradient) and gradient not in update.compact:
         raise unsound(f"{op.type} is lazy, but {name} cannot be pulled by row")
-    if gradient in update.compact and (is_lazy or op.kind in ("sgd", "adagrad")):
+    if gradient in update.compact and updates_by_row(op, gradient):
         update.by_row.add(op)
 
 

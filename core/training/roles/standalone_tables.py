@@ -17,6 +17,7 @@ from ...ir.dataflow import readers
 from ...ir.edit import feeds_as_inputs, rewire
 from ...ir.model import Program, Value
 from ...ir.slicing import remove_makers
+from ...partition.elementwise import updates_by_row
 from ...partition.embeddings import LOOKUP_GRADIENTS, Embedding, find_tables
 from ...partition.placement import Placement, hashings_of
 from ...partition.plan import TRAINER, rows_feed
@@ -30,6 +31,9 @@ from ...tables.lookups import Lookups, Needs
 from ...tables.shard import DenseShard, Loan, TableShard, rows_lent
 from ...tables.table import Tensors, tables_of
 from ..model_files import Model
+
+# The optimizers for which a plain table is cut down to the batch's rows.
+_COMPACTING = ("sgd", "adagrad", "adam")
 
 
 class StandaloneTables:
@@ -117,15 +121,15 @@ def compactable(model: Model, hash_tables: Sequence[Placement]) -> list[Placemen
         op, table = parameter.optimizer, tables.get(parameter.name)
         if not (op and table and table.gradient and table.gradient.form == "rows"):
             continue
-        is_lazy = op.kind in ("sgd", "adagrad") or (op.kind == "adam" and op.attrs.get("lazy_mode"))
+        applied = op.inputs["grad"][parameter.position]
+        if not (op.kind in _COMPACTING and applied.form == "rows" and updates_by_row(op, applied)):
+            continue
         state = [value for value in parameter.state.values() if value.shape == table.value.shape]
         others = {reader for value in (table.value, *state) for reader in read_by[value]}
         others -= {op, *table.lookups, *table.gradient_ops}
-        is_sparse = op.inputs["grad"][parameter.position].form == "rows"
         # The rows of a lookup that has no gradient must not be given one of zeros.
         trained = sum(maker.kind in LOOKUP_GRADIENTS for maker in table.gradient_ops)
-        is_plain = trained == len(table.lookups) and op in model.main.body.ops and not others
-        if is_lazy and is_sparse and is_plain:
+        if trained == len(table.lookups) and op in model.main.body.ops and not others:
             shape, names = table.value.shape or (), tuple(value.name for value in state)
             plain = Placement(parameter.name, shape, str(table.value.dtype), True, names, ())
             found.append(hashed.get(parameter.name, plain))
