@@ -10,7 +10,7 @@ import numpy as np
 from ..execution.session import Session
 from ..formats.tensors import Array, numpy_dtype
 from ..partition.placement import Placement, hash_tables_of
-from .columns import Column, DiskColumn, MemoryColumn
+from .column_storage import Column, DiskColumn, MemoryColumn
 from .draws import Draws
 from .shard import Loan, lend_copies
 from .usage import AGE, CLICKS, SHOWS, Ageing, Usage, Waiting, slices

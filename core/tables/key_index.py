@@ -6,7 +6,7 @@ import numpy as np
 
 from ..errors import RunError
 from ..formats.tensors import Array
-from .columns import MemoryColumn
+from .column_storage import MemoryColumn
 
 _MOST_KEYS = 2**31 - 1
 _KEYS_AT_ONCE = 2**18

@@ -25,7 +25,7 @@ from ..passes.table_optimizer import adopt_table_optimizer
 
 
 @dataclass(frozen=True)
-class Model:
+class TrainingModel:
     """A main program, with the startup program and the checkpoint that lie beside it."""
 
     path: Path
@@ -44,7 +44,7 @@ class Model:
     def signature(self) -> Signature:
         return signature_of(self.main, self.startup, self.started(), self.transforms)
 
-    def copy(self) -> "Model":
+    def copy(self) -> "TrainingModel":
         main, startup = copy_program(self.main), self.startup and copy_program(self.startup)
         graph = analyse(main)
         assert graph
@@ -59,7 +59,7 @@ class Model:
 
 def load_model(
     model: Path, conversion: ConvertOptions | None = None, features: Transforms | None = None
-) -> Model:
+) -> TrainingModel:
     """An original gets the tables' update and the `features` of the `conversion` that it is to be
     held to."""
     path, main = load_main(model)
@@ -82,4 +82,4 @@ def load_model(
         arrays = placed_arrays(read_checkpoint(file, stored), signature, file)
         saved |= matching(arrays, stored, file)
     globs = options.update.hash_tables if options else ()
-    return Model(path, main, graph, startup, saved, globs, transforms)
+    return TrainingModel(path, main, graph, startup, saved, globs, transforms)

@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from functools import cached_property
 
-from ...ir.edit import Copier
 from ...ir.model import Program, Value
 from ..servers.server_split import ServerSplit
 from ..split import batch_feeds
 from .cut_plan import CutPlan, Part
-from .joining import joined, side_by_side
+from .joining import JoinedParts, join_parts, side_by_side
 
 
 class CutSplit(ServerSplit):
@@ -27,7 +26,7 @@ class CutSplit(ServerSplit):
         return {name: feed for name, feed in feeds.items() if name not in received}
 
     def mains(self) -> list[Program]:
-        return [self.joined[0]]
+        return [self.joined.program]
 
     def main_name(self, task: int) -> str:
         return "their whole"
@@ -41,8 +40,8 @@ class CutSplit(ServerSplit):
         return {name: v for startup in startups for name, v in startup.persistables().items()}
 
     @cached_property
-    def joined(self) -> tuple[Program, list[Copier]]:
-        return joined(self.plan, self.mains_of_parts())
+    def joined(self) -> JoinedParts:
+        return join_parts(self.plan, self.mains_of_parts())
 
     def mismatches(self) -> Iterator[str]:
         plan = self.plan

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ...ir.build import Builder
 from ...ir.conventions import conventions
@@ -54,11 +55,14 @@ def side_by_side(programs: Sequence[Program]) -> Program:
     return joiner.program
 
 
-def joined(plan: CutPlan, mains: Sequence[Program]) -> tuple[Program, list[Copier]]:
-    """Returns one program, and for each part the copier that knows what became of its values.
+class JoinedParts(NamedTuple):
+    program: Program
+    # For each part, the copier that knows what became of its values.
+    copiers: list[Copier]
 
-    Raises ValueError if the parts wait for each other in a circle.
-    """
+
+def join_parts(plan: CutPlan, mains: Sequence[Program]) -> JoinedParts:
+    """Raises ValueError if the parts wait for each other in a circle."""
     cut, joiner = plan.cut, Joiner(mains)
     crossing = {c.name for c in cut.crossings}
     sent: dict[Op, str] = {}
@@ -92,7 +96,7 @@ def joined(plan: CutPlan, mains: Sequence[Program]) -> tuple[Program, list[Copie
     _add_outputs(plan, mains, joiner)
     order = {name: place for place, name in enumerate(cut.feeds)}
     joiner.program.inputs.sort(key=lambda value: order.get(value.name, len(order)))
-    return joiner.program, joiner.copiers
+    return JoinedParts(joiner.program, joiner.copiers)
 
 
 def _column(fetch: Op) -> int:

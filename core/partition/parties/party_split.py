@@ -16,6 +16,7 @@ from ...ir.model import Program, Value
 from ...options.convert import MOST_MICRO_BATCHES, PARTY_NAME
 from ..cut.cut_plan import Crossing, CutPlan, Part
 from ..cut.cut_split import CutSplit
+from ..cut.joining import JoinedParts
 from ..plan import LOCAL, Role, Task, check_parameters
 from ..servers.server_split import server_problems
 from ..split import Split
@@ -117,16 +118,20 @@ class PartySplit(CutSplit):
         return self.startup(self.plan.party.name).persistables()
 
     @cached_property
-    def joined(self) -> tuple[Program, list[Copier]]:
+    def joined(self) -> JoinedParts:
         """For finding scores and labels: a copy in which what is received counts as learned."""
-        main = (copier := Copier()).program(self.mains()[0])
+        copier = Copier()
+        main = copier.program(self.mains()[0])
         for feed in self._received(main):
             feed.cell.persistable = True
-        return main, [copier]
+        return JoinedParts(main, [copier])
 
     @contextmanager
     def as_learned(self, main: Program) -> Iterator[None]:
-        """Meanwhile it counts so in that copy. The label's owner may have no weights of its own."""
+        """Meanwhile what `main` receives counts as learned, as in `joined`.
+
+        Scores are found by the weights behind them, and the label's owner may have none of its own.
+        """
         received = self._received(main)
         for feed in received:
             feed.cell.persistable = True

@@ -7,7 +7,7 @@ from ...ir.dataflow import touched, upstream
 from ...options.convert import CacheOptions
 from ..placement import Placement
 from ..plan import Caching
-from .update import Update
+from .update import AnalysedUpdate
 
 _STALENESS = 100
 
@@ -16,7 +16,7 @@ def plan_cache(
     options: CacheOptions,
     trainers: int,
     parameters: Sequence[Placement],
-    updates: Sequence[Update],
+    updates: Sequence[AnalysedUpdate],
     warnings: list[str],
 ) -> Caching | None:
     if not options.cache_rows:
@@ -34,7 +34,7 @@ def plan_cache(
     return Caching(options.cache_rows, tables, staleness if is_shared else None)
 
 
-def _obstacle(table: Placement, updates: Sequence[Update], is_shared: bool) -> str | None:
+def _obstacle(table: Placement, updates: Sequence[AnalysedUpdate], is_shared: bool) -> str | None:
     name, hashing = table.name, table.hashing
     if hashing and (hashing.filters or hashing.has_counters):
         return "what a key reads depends on the counts that its server keeps"
@@ -50,7 +50,7 @@ def _obstacle(table: Placement, updates: Sequence[Update], is_shared: bool) -> s
     return None if table.shard_on(0) else "its initialiser keeps all of it on another server than 0"
 
 
-def _norm_of_rows(table: Placement, update: Update) -> str | None:
+def _norm_of_rows(table: Placement, update: AnalysedUpdate) -> str | None:
     """A server would take its part of the norm from rows that are out of date."""
     norms = [norm for norm in update.norms if update.owner[norm] == table.name]
     read = {v.name for op in upstream(norms, set(update.ops).__contains__) for v in touched(op)}

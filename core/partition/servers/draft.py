@@ -34,7 +34,7 @@ from .plain_update import inline_branches
 from .server_programs import Shapes, merge_program, norm_name, norms_program, update_program
 from .server_split import ServerSplit
 from .trainer_program import densify, localise, return_gradients
-from .update import Update, analyse_update, unsound
+from .update import AnalysedUpdate, analyse_update, unsound
 from .wire_dtypes import with_wires
 
 
@@ -44,7 +44,7 @@ class AnalysedMain:
     # The tables that are pulled by row, and the hash tables among them.
     tables: dict[str, Embedding]
     hashed: dict[str, FoundHashTable]
-    update: Update
+    update: AnalysedUpdate
 
     @property
     def program(self) -> Program:

@@ -12,7 +12,7 @@ from ...ir.slicing import needed_ops
 from ...passes.lazy_adam import selected_rows
 from ..embeddings import ROW_PLUMBING, open_height
 from ..plan import gradient_feed, rows_feed
-from .update import Update, norm_ops
+from .update import AnalysedUpdate, norm_ops
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -21,7 +21,7 @@ def norm_name(position: int) -> str:
     return f"ampify.norm.{position}"
 
 
-def update_program(like: Program, update: Update, shapes: Shapes) -> Program:
+def update_program(like: Program, update: AnalysedUpdate, shapes: Shapes) -> Program:
     """Applies fed gradients to the parameters in `shapes`, which are stored in those shapes."""
     copier = _ShardCopier(like, update, shapes)
     for position, norm in enumerate(update.norms):
@@ -38,7 +38,7 @@ def update_program(like: Program, update: Update, shapes: Shapes) -> Program:
     return copier.finish([op for op in ops if any(v.cell.persistable for v in written(op))])
 
 
-def norms_program(like: Program, update: Update, shapes: Shapes) -> Program:
+def norms_program(like: Program, update: AnalysedUpdate, shapes: Shapes) -> Program:
     """Returns this server's part of each norm, and changes nothing."""
     copier = _ShardCopier(like, update, shapes)
     copier.copy(norm_ops(update))
@@ -89,7 +89,7 @@ def _scatter(builder: Builder, table: Value, rows: Value, values: Value) -> Valu
 class _ShardCopier(Copier):
     """Copies the update's ops into a new program, in which each parameter has its shard's shape."""
 
-    def __init__(self, like: Program, update: Update, shapes: Shapes) -> None:
+    def __init__(self, like: Program, update: AnalysedUpdate, shapes: Shapes) -> None:
         super().__init__()
         self.update, self.shapes = update, shapes
         self.builder = Builder(empty_like(like), OPTIMIZE)

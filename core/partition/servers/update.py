@@ -20,7 +20,7 @@ _ONE_PROCESS = "Train it without --servers, or build it with one of Paddle's sta
 
 
 @dataclass
-class Update:
+class AnalysedUpdate:
     ops: list[Op]
     parameters: dict[str, Value]
     gradients: dict[str, Value]
@@ -66,7 +66,7 @@ def unsound(cause: str) -> InputError:
 
 def analyse_update(
     program: Program, graph: TrainingGraph, tables: Collection[str], conditions: dict[Op, Value]
-) -> Update:
+) -> AnalysedUpdate:
     """`tables` are the parameters of whose gradient only some rows are pushed."""
     parameters, gradients, owners = {}, dict[str, Value](), dict[Cell, str]()
     for trained in (p for p in graph.parameters if p.optimizer):
@@ -86,7 +86,7 @@ def analyse_update(
     ops = _server_ops(program, graph, set(gradients.values()), conditions)
     while True:
         # An average of a parameter is read before it is written, so its owner shows only later.
-        update, known = Update(ops, parameters, gradients, conditions), len(owners)
+        update, known = AnalysedUpdate(ops, parameters, gradients, conditions), len(owners)
         _assign_owners(update, owners)
         if len(owners) == known:
             break
@@ -134,7 +134,7 @@ def _server_ops(
     return ops
 
 
-def _assign_owners(update: Update, owners: dict[Cell, str]) -> None:
+def _assign_owners(update: AnalysedUpdate, owners: dict[Cell, str]) -> None:
     update.owner.update({gradient: name for name, gradient in update.gradients.items()})
     norms: dict[Value, None] = {}
     for op in update.ops:
@@ -164,7 +164,7 @@ def _assign_owners(update: Update, owners: dict[Cell, str]) -> None:
     update.norms = list(norms)
 
 
-def _is_summary(update: Update, value: Value) -> bool:
+def _is_summary(update: AnalysedUpdate, value: Value) -> bool:
     """Whether this is one number that the update computed, which can be sent to every server."""
     maker = value.producer
     if maker not in update.op_owner or maker is None or value.cell.persistable or value.size != 1:
@@ -172,16 +172,16 @@ def _is_summary(update: Update, value: Value) -> bool:
     return not is_elementwise(maker, (1,)) or is_total(maker) or _all_summaries(update, maker)
 
 
-def _all_summaries(update: Update, op: Op) -> bool:
+def _all_summaries(update: AnalysedUpdate, op: Op) -> bool:
     return all(_is_summary(update, v) for v in op.operands() if v in update.owner)
 
 
-def _reads_shared_tensor(update: Update, op: Op) -> bool:
+def _reads_shared_tensor(update: AnalysedUpdate, op: Op) -> bool:
     """Whether the op reads a shared tensor, which has no shards."""
     return any(v not in update.owner and v.size != 1 for v in op.operands() if v.form != "none")
 
 
-def _find_compact(update: Update, tables: Collection[str]) -> None:
+def _find_compact(update: AnalysedUpdate, tables: Collection[str]) -> None:
     update.compact.update(value for name, value in update.gradients.items() if name in tables)
     for op, name in update.op_owner.items():
         tensors = [v for v in op.operands() if v.size != 1 and v.form != "none"]
@@ -193,7 +193,7 @@ def _find_compact(update: Update, tables: Collection[str]) -> None:
                 update.compact.add(out)
 
 
-def _classify_optimizer(update: Update, op: Op, name: str) -> None:
+def _classify_optimizer(update: AnalysedUpdate, op: Op, name: str) -> None:
     gradient = op.inputs["grad"][0]
     if is_lazy(op, gradient) and op.kind == "adamw":
         raise unsound(f"lazy AdamW decays every row of {name}, but updates only some")
@@ -203,7 +203,7 @@ def _classify_optimizer(update: Update, op: Op, name: str) -> None:
         update.by_row.add(op)
 
 
-def _check_norms(update: Update) -> None:
+def _check_norms(update: AnalysedUpdate) -> None:
     norms = set(update.norms)
     for op in norm_ops(update):
         if not norms.isdisjoint(touched(op)):
@@ -216,7 +216,7 @@ def _check_norms(update: Update) -> None:
             raise unsound(f"a norm is taken after {op.type} has changed a stored tensor")
 
 
-def norm_ops(update: Update) -> list[Op]:
+def norm_ops(update: AnalysedUpdate) -> list[Op]:
     members = set(update.ops)
     needed = upstream(update.norms, members.__contains__)
     return [op for op in update.ops if op in needed]

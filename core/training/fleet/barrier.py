@@ -16,7 +16,7 @@ _ABSENT, _FINISHED = 0, -1
 # A status is 2 * (count + 1) + whether the trainer has a batch. float32 holds that exactly.
 _CYCLE = 2**20
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.05
-_SECONDS_BETWEEN_SIGNS = 0.25
+_HEARTBEAT_SECONDS = 0.25
 
 
 class Barrier:
@@ -44,8 +44,8 @@ class Barrier:
         statuses = self._wait_for_all(lambda status: status == _FINISHED or status // 2 in counts)
         return has_batch + sum(status % 2 for status in statuses if status != _FINISHED)
 
-    def show_life(self) -> None:
-        if time.monotonic() - self._posted_at > _SECONDS_BETWEEN_SIGNS:
+    def heartbeat(self) -> None:
+        if time.monotonic() - self._posted_at > _HEARTBEAT_SECONDS:
             self._advance(True)
 
     def finish(self) -> None:

@@ -16,7 +16,7 @@ from ...partition.placement import Shard
 from ..seeds import Seeds
 from .fleet_client import allow_large_messages, paddle_hosts
 from .network import check_can_listen
-from .processes import Tell
+from .processes import SendReport
 from .starting_values import starting_rows
 
 _ROWS_AT_ONCE = 2**12
@@ -31,7 +31,7 @@ def serve(
     endpoints: Sequence[str],
     init: Mapping[str, Array],
     seeds: Seeds,
-    tell: Tell,
+    send: SendReport,
 ) -> None:
     """Returns when a trainer stops the servers."""
     plan, core = split.plan, load_paddle().base.core

@@ -31,7 +31,7 @@ from . import network
 from .environment import NamedRole, named_role
 from .fleet_server import serve
 from .fleet_trainer import FleetSettings, FleetTrainer
-from .processes import FinalParameter, Group
+from .processes import FinalParameter, RoleProcesses
 from .starting_values import stored_tensors
 
 
@@ -50,11 +50,11 @@ def train_on_fleet(split: FleetSplit, options: TrainOptions, progress: Progress)
 
     @contextmanager
     def start_roles(workload: Workload, start: StartingState) -> Iterator[Strategy]:
-        with closing(Group()) as group:
-            yield FleetStrategy(job, split, settings, role, group, workload, start.given)
+        with closing(RoleProcesses()) as processes:
+            yield FleetStrategy(job, split, settings, role, processes, workload, start.given)
             # The trainers leave by themselves, and the first stops the servers.
-            while not (group.ended.issuperset(job.trainers) or stop_request.is_made):
-                group.poll()
+            while not (processes.ended.issuperset(job.trainers) or stop_request.is_made):
+                processes.poll()
 
     return Driver(job, start_roles, options, progress).run()
 
@@ -82,8 +82,12 @@ class FleetRoles:
 
     hash_tables = ()
 
-    def __init__(self, group: Group, first_trainer: str, is_read_twice: bool) -> None:
-        self._group, self._first_trainer, self._is_read_twice = group, first_trainer, is_read_twice
+    def __init__(self, processes: RoleProcesses, first_trainer: str, is_read_twice: bool) -> None:
+        self._processes, self._first_trainer, self._is_read_twice = (
+            processes,
+            first_trainer,
+            is_read_twice,
+        )
 
     def parameters(self) -> Iterator[tuple[str, Array]]:
         return iter(self._kept) if self._is_read_twice else self._handed_over()
@@ -102,8 +106,8 @@ class FleetRoles:
         return list(self._handed_over())
 
     def _handed_over(self) -> Iterator[tuple[str, Array]]:
-        while isinstance(news := self._group.receive(self._first_trainer)[1], FinalParameter):
-            yield news
+        while isinstance(report := self._processes.receive(self._first_trainer)[1], FinalParameter):
+            yield report
 
 
 class FleetStrategy:
@@ -115,39 +119,41 @@ class FleetStrategy:
         split: FleetSplit,
         settings: FleetSettings,
         role: NamedRole | None,
-        group: Group,
+        processes: RoleProcesses,
         workload: Workload,
         given: Mapping[str, Array],
     ) -> None:
         self._job, self._split, self._settings = job, split, settings
         self._score_names = workload.score_names
-        self._role, self._group = role, group
+        self._role, self._processes = role, processes
         self._cursors: list[Cursor] = []
-        self.roles = FleetRoles(group, job.trainers[0], is_read_twice=settings.evaluates)
+        self.roles = FleetRoles(processes, job.trainers[0], is_read_twice=settings.evaluates)
         _require_servers()
         if role:
             endpoints = tuple(map(network.resolved, role.endpoints))
         else:
             endpoints = network.free_endpoints(split.plan.servers)
-            _start_servers(group, split, range(len(endpoints)), endpoints, given, workload.seeds)
-            for name in group.ended:
+            _start_servers(
+                processes, split, range(len(endpoints)), endpoints, given, workload.seeds
+            )
+            for name in processes.ended:
                 raise RunError(f"{name} stopped as it started.", "Set AMPIFY_DEBUG=1 to see why.")
         for name, rank in zip(job.trainers, _ranks(split, role), strict=True):
             trainer = FleetTrainer(split, settings, workload, endpoints, rank)
-            group.start(name, partial(trainer.work, given))
+            processes.start(name, partial(trainer.work, given))
         for name in job.trainers:
-            group.receive(name)
+            processes.receive(name)
 
     def run(self, until: int | None, is_stopping: IsStopping) -> Iterator[list[Step]]:
         running = list(self._job.trainers)
         while running:
-            name, news = self._group.receive(*running)
-            if isinstance(news, Step):
-                yield [news._replace(rank=self._job.trainers.index(name))]
+            name, report = self._processes.receive(*running)
+            if isinstance(report, Step):
+                yield [report._replace(rank=self._job.trainers.index(name))]
                 continue
             running.remove(name)
-            if isinstance(news, Cursor):
-                self._cursors.append(news)
+            if isinstance(report, Cursor):
+                self._cursors.append(report)
 
     def settle(self) -> None:
         """Each trainer has merged its own copy before it reports its end."""
@@ -187,11 +193,11 @@ def _serve_alone(split: FleetSplit, options: TrainOptions, role: NamedRole) -> N
     ).given
     _require_servers()
     endpoints = tuple(map(network.resolved, role.endpoints))
-    with closing(Group()) as group:
-        _start_servers(group, split, [role.index], endpoints, given, Seeds(options.seed))
+    with closing(RoleProcesses()) as processes:
+        _start_servers(processes, split, [role.index], endpoints, given, Seeds(options.seed))
         expects_trainers, since = options.fleet.launch_barrier, time.monotonic()
-        while not group.ended:
-            group.poll()
+        while not processes.ended:
+            processes.poll()
             if network.has_clients(endpoints[role.index]):
                 expects_trainers, since = True, time.monotonic()
             elif expects_trainers and time.monotonic() - since > options.timeout:
@@ -202,7 +208,7 @@ def _serve_alone(split: FleetSplit, options: TrainOptions, role: NamedRole) -> N
 
 
 def _start_servers(
-    group: Group,
+    processes: RoleProcesses,
     split: FleetSplit,
     own: Sequence[int],
     endpoints: Sequence[str],
@@ -211,10 +217,10 @@ def _start_servers(
 ) -> None:
     """Waits as long as they live, since a large table takes minutes to load."""
     for index in own:
-        group.start(f"server {index}", partial(serve, split, index, endpoints, given, seeds))
+        processes.start(f"server {index}", partial(serve, split, index, endpoints, given, seeds))
     for index in own:
-        while not (network.is_listening(endpoints[index]) or group.ended):
-            group.poll(0.02)
+        while not (network.is_listening(endpoints[index]) or processes.ended):
+            processes.poll(0.02)
 
 
 def _require_servers() -> None:

@@ -22,7 +22,7 @@ from .barrier import Barrier
 from .fleet_client import FleetClient
 from .fleet_geo import GeoCopy, Intercepted
 from .network import ServerWatch
-from .processes import FinalParameter, Tell
+from .processes import FinalParameter, SendReport
 from .starting_values import started_session
 
 _VALUES_AT_ONCE = 2**20
@@ -64,25 +64,25 @@ class FleetTrainer:
         self._fetcher = ScoreFetcher(self._main, workload.score_names)
         self._fetch = [split.loss, *(ids for _, ids in self._ids), *self._fetcher.values]
 
-    def work(self, given: Mapping[str, Array], tell: Tell) -> None:
+    def work(self, given: Mapping[str, Array], send: SendReport) -> None:
         plan, settings, rank, seeds = self._plan, self._settings, self._rank, self._workload.seeds
         self._session = started_session(self._split, given, seeds)
         self._session.seed(seeds.role(plan.servers + rank))
         watch = ServerWatch(
-            self._endpoints, settings.timeout if settings.launch_barrier else 0, tell
+            self._endpoints, settings.timeout if settings.launch_barrier else 0, send
         )
         self._client = FleetClient(plan, self._endpoints, rank, self._session)
         self._barrier = Barrier(self._client, plan, rank, settings.timeout)
         for table in plan.dense if rank == 0 else ():
             self._client.store_dense(table)
         self._barrier.arrive(wait_for_all=settings.launch_barrier)
-        tell(None)
-        modes = {"sync": self._in_step, "async": self._on_arrival, "geo": self._locally}
+        send(None)
+        modes = {"sync": self._sync_steps, "async": self._async_steps, "geo": self._geo_steps}
         batches = self._workload.batches(rank, plan.trainers)
         for step in modes[plan.mode](self._screened(batches)):
-            tell(step)
-        tell(batches.cursor)
-        self._leave(watch, tell)
+            send(step)
+        send(batches.cursor)
+        self._leave(watch, send)
 
     def _screened(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         screen = Screen(self._main)
@@ -94,7 +94,7 @@ class FleetTrainer:
                 )
             yield batch
 
-    def _leave(self, watch: ServerWatch, tell: Tell) -> None:
+    def _leave(self, watch: ServerWatch, send: SendReport) -> None:
         """Trainer 0 stays for the others, hands the parameters over, and stops the servers."""
         plan = self._plan
         if plan.statistics:
@@ -108,12 +108,12 @@ class FleetTrainer:
             self._barrier.wait_until_all_finish()
             if self._settings.needs_parameters:
                 for name, array in with_fused(self._parameters(), [self._split.startup(TRAINER)]):
-                    tell(FinalParameter(name, array))
-                tell(None)
+                    send(FinalParameter(name, array))
+                send(None)
             watch.expect_stop()
             self._client.stop_servers()
 
-    def _in_step(self, batches: Iterator[Batch]) -> Iterator[Step]:
+    def _sync_steps(self, batches: Iterator[Batch]) -> Iterator[Step]:
         """A trainer that has run out of batches attends the others' steps, and sends nothing."""
         is_pending = False
         while True:
@@ -131,12 +131,12 @@ class FleetTrainer:
             self._client.flush()
             is_pending = True
 
-    def _on_arrival(self, batches: Iterator[Batch]) -> Iterator[Step]:
+    def _async_steps(self, batches: Iterator[Batch]) -> Iterator[Step]:
         for batch in batches:
             yield self._run(batch)
-            self._barrier.show_life()
+            self._barrier.heartbeat()
 
-    def _locally(self, batches: Iterator[Batch]) -> Iterator[Step]:
+    def _geo_steps(self, batches: Iterator[Batch]) -> Iterator[Step]:
         watched = [value.name for value in self._fetcher.values]
         program = Intercepted(self._main, self._plan, self._session, watched)
         local = GeoCopy(self._plan, self._session, self._client)
@@ -147,7 +147,7 @@ class FleetTrainer:
             if step % self._plan.k_steps == 0:
                 local.flush()
                 self._pull()
-            self._barrier.show_life()
+            self._barrier.heartbeat()
         local.flush()
 
     def _run(self, batch: Batch) -> Step:

@@ -25,9 +25,9 @@ class FinalParameter(NamedTuple):
 
 
 # What a role tells its launcher. None ends a stretch of its work: joining, stepping or saving.
-News = Step | Cursor | FinalParameter | None
-Tell = Callable[[News | AmpifyError], None]
-Work = Callable[[Tell], None]
+RoleReport = Step | Cursor | FinalParameter | None
+SendReport = Callable[[RoleReport | AmpifyError], None]
+Work = Callable[[SendReport], None]
 
 _ENDED = "ended"
 _POLL_SECONDS = 0.2
@@ -81,17 +81,17 @@ class _Process:
         self.channel.close()
 
 
-class Group:
+class RoleProcesses:
     def __init__(self) -> None:
         self._processes: list[_Process] = []
-        self._inbox: list[tuple[str, News]] = []
+        self._inbox: list[tuple[str, RoleReport]] = []
         self.ended: set[str] = set()
 
     def start(self, name: str, work: Work) -> None:
         self._processes.append(_Process(name, work))
 
-    def receive(self, *names: str) -> tuple[str, News]:
-        """The next news of one of these roles."""
+    def receive(self, *names: str) -> tuple[str, RoleReport]:
+        """The next report of one of these roles."""
         while True:
             for position, (name, _) in enumerate(self._inbox):
                 if name in names:
@@ -105,15 +105,15 @@ class Group:
         # In order of starting: a server's death is the cause of its trainers', not the reverse.
         for process in (process for process in running if process.channel in ready):
             try:
-                news = process.channel.recv()
+                report = process.channel.recv()
             except (EOFError, OSError):
                 raise process.loss() from None
-            if isinstance(news, AmpifyError):
-                raise type(news)(f"{process.name}: {news.cause}", news.remedy)
-            if news == _ENDED:
+            if isinstance(report, AmpifyError):
+                raise type(report)(f"{process.name}: {report.cause}", report.remedy)
+            if report == _ENDED:
                 self.ended.add(process.name)
             else:
-                self._inbox.append((process.name, news))
+                self._inbox.append((process.name, report))
 
     def close(self) -> None:
         while self._processes:

@@ -52,12 +52,12 @@ class JointScoring:
         # A part that takes batches of one size fills the last one up, and sends only its samples.
         crossings = [structs.replace(c, shape=(-1, *c.shape[1:])) for c in self._part.crossings]
         for batch, samples in self._batches():
-            peers.tell(Begin(None, samples, None))
+            peers.broadcast(Begin(None, samples, None))
             expected = ExpectedTensors(crossings, self._part.party.ragged, 0, samples, trains=False)
             for tensors in expected.received(peers):
                 batch |= tensors
             outputs.append([np.atleast_1d(output) for output in run(batch, samples)])
-        peers.tell(Begin(None, 0, None))
+        peers.broadcast(Begin(None, 0, None))
         order = np.argsort(self._places)
         joined = (np.concatenate(parts) for parts in zip(*outputs, strict=True))
         in_order = [whole[order] if len(whole) == len(order) else whole for whole in joined]

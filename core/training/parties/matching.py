@@ -68,8 +68,8 @@ def match_rows(
     if len(rows.keys) > MOST_ROWS:
         cause = f"{flag} has {len(rows.keys):,} rows, and ampify matches at most {MOST_ROWS:,}."
         raise InputError(cause, "Train on parts of the data, one run each, with --resume.")
-    peers.tell(RowCount(len(rows.keys), own.smallest, own.is_fixed))
-    counts = peers.hear(RowCount)
+    peers.broadcast(RowCount(len(rows.keys), own.smallest, own.is_fixed))
+    counts = peers.gather(RowCount)
     for peer, count in counts.items():
         if count.rows > MOST_ROWS:
             raise violation(peer, f"word of more than {MOST_ROWS:,} rows")
@@ -80,7 +80,7 @@ def match_rows(
             max(own.smallest, *(count.smallest_batch for count in counts.values())),
             own.is_fixed or any(count.has_fixed_batches for count in counts.values()),
         )
-        peers.tell(matched)
+        peers.broadcast(matched)
     else:
         _as_server(peers, rows.keys, counts[peers.leader].rows, f"Matching {flag}", progress)
         matched = peers.receive(peers.leader, Matched, SMALL_BYTES + rows.keys.nbytes)
@@ -102,7 +102,7 @@ def _as_client(
     client, holders = psi.client.CreateWithNewKey(True), np.zeros(len(keys), np.int64)
     with progress.task(title, len(keys) * (1 + len(counts))) as advance:
         for ids in _in_messages(keys):
-            peers.tell(Points(b"".join(client.CreateRequest(ids).encrypted_elements)))
+            peers.broadcast(Points(b"".join(client.CreateRequest(ids).encrypted_elements)))
             advance(len(ids))
         for peer, count in counts.items():
             setup = psi.ServerSetup()
@@ -131,12 +131,12 @@ def _as_server(peers: Peers, keys: Array, asked: int, title: str, progress: Prog
         for ids in _in_messages(keys[order]):
             # The raw form has no false matches, unlike a filter.
             setup = server.CreateSetupMessage(0.0, 1, ids, psi.DataStructure.RAW)
-            peers.tell(Points(b"".join(setup.raw.encrypted_elements)))
+            peers.broadcast(Points(b"".join(setup.raw.encrypted_elements)))
             advance(len(ids))
         for points in _received(peers, peers.leader, asked):
             request = psi.Request(reveal_intersection=True, encrypted_elements=points)
             response = _refusing(peers.leader, server.ProcessRequest, request)
-            peers.tell(Points(b"".join(response.encrypted_elements)))
+            peers.broadcast(Points(b"".join(response.encrypted_elements)))
             advance(len(points))
 
 

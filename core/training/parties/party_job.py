@@ -27,7 +27,9 @@ _DEFAULT_PRIVACY = 1.0
 def describe_party(split: PartySplit, device: str) -> Job:
     job = describe_split(split, device)
     tensors = replace(job.tensors, is_one_partys=True)
-    return replace(job, main=split.joined[0], tensors=tensors, has_loss=split.plan.part.has_loss)
+    return replace(
+        job, main=split.joined.program, tensors=tensors, has_loss=split.plan.part.has_loss
+    )
 
 
 def train_party(split: PartySplit, options: TrainOptions, progress: Progress) -> TrainResult:

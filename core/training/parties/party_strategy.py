@@ -225,8 +225,8 @@ class PartyStrategy:
     def _agreed(self, own: Outcome) -> Outcome:
         peers = self._peers
         if not peers.leads:
-            peers.tell(own)
-        heard = peers.hear(Outcome)
+            peers.broadcast(own)
+        heard = peers.gather(Outcome)
         for peer, outcome in heard.items():
             if len(outcome.norms) != len(own.norms) or any(norm < 0 for norm in outcome.norms):
                 raise violation(peer, "other norms than the plan has")
@@ -239,7 +239,7 @@ class PartyStrategy:
             any(outcome.stops for outcome in each),
             [sum(parts) for parts in zip(*(outcome.norms for outcome in each), strict=True)],
         )
-        peers.tell(total)
+        peers.broadcast(total)
         return total
 
     def _norm_feeds(self, totals: Sequence[float]) -> Tensors:

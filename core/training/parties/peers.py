@@ -107,7 +107,7 @@ class Peers:
     def send(self, peer: str, message: Message) -> None:
         self._dialled[peer].send(message)
 
-    def tell(self, message: Message) -> None:
+    def broadcast(self, message: Message) -> None:
         """Sends it to every partner."""
         for peer in self.partners:
             self.send(peer, message)
@@ -115,7 +115,7 @@ class Peers:
     def receive(self, peer: str, kind: type[_Message], most_bytes: int = SMALL_BYTES) -> _Message:
         return self._accepted[peer].receive(kind, most_bytes)
 
-    def hear(self, kind: type[_Message]) -> dict[str, _Message]:
+    def gather(self, kind: type[_Message]) -> dict[str, _Message]:
         """A small message from every partner."""
         return {peer: self.receive(peer, kind) for peer in self.partners}
 
@@ -123,11 +123,11 @@ class Peers:
         """The last of these checkpoints of which every party has its part."""
         own = {(record.step, record.session): record for record in records[-_MOST_CHECKPOINTS:]}
         if self.leads:
-            offers = [set(offer.held) for offer in self.hear(Checkpoints).values()]
+            offers = [set(offer.held) for offer in self.gather(Checkpoints).values()]
             chosen = [key for key in own if key[1] and all(key in offer for offer in offers)][-1:]
-            self.tell(Checkpoints(chosen))
+            self.broadcast(Checkpoints(chosen))
         else:
-            self.tell(Checkpoints(list(own)))
+            self.broadcast(Checkpoints(list(own)))
             chosen = self.receive(self.leader, Checkpoints).held[:1]
         if not chosen:
             steps = ", ".join(f"{step:,}" for step, _ in list(own)[-5:])
@@ -147,14 +147,14 @@ class Peers:
         if stops and not (self.all_stop or is_due):
             raise PeerLostError("the other parties have not stopped at this step.")
         if not self.leads:
-            self.tell(Saved(step, stops))
-        heard = self.hear(Saved)
+            self.broadcast(Saved(step, stops))
+        heard = self.gather(Saved)
         for peer, saved in heard.items():
             if saved.step != step:
                 raise violation(peer, "word of another checkpoint than this step's")
         stops |= any(saved.stops for saved in heard.values())
         if self.leads:
-            self.tell(Saved(step, stops))
+            self.broadcast(Saved(step, stops))
         if stops:
             self.stop_with_all()
 
@@ -167,8 +167,8 @@ class Peers:
     def check_place(self, place: object) -> None:
         """`place` says where this party starts, in plain numbers."""
         own = Place(hashlib.sha256(repr(place).encode()).hexdigest())
-        self.tell(own)
-        for peer, theirs in self.hear(Place).items():
+        self.broadcast(own)
+        for peer, theirs in self.gather(Place).items():
             if theirs != own:
                 raise InputError(
                     f"the checkpoint has used other rows of {self.own}'s files than of {peer}'s.",

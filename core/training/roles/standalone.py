@@ -23,7 +23,7 @@ from ...passes.state import stored_inputs
 from ...tables.hash_shard import ShardSettings
 from ..gradients import scaled, under_keys
 from ..job import Step
-from ..model_files import Model
+from ..model_files import TrainingModel
 from ..tuning import tuned
 from .evaluator import Evaluator, ScoreFetcher
 from .standalone_tables import StandaloneTables, compactable
@@ -39,7 +39,7 @@ class StandaloneTrainer:
 
     def __init__(
         self,
-        model: Model,
+        model: TrainingModel,
         device: str = "cpu",
         keeps_gradients: bool = False,
         hashed: Sequence[Placement] | None = None,

@@ -30,7 +30,7 @@ from ...tables.hash_shard import HashShard, ShardSettings, open_hash_shards
 from ...tables.lookups import Lookups, Needs
 from ...tables.shard import DenseShard, Loan, TableShard, rows_lent
 from ...tables.table import Tensors, tables_of
-from ..model_files import Model
+from ..model_files import TrainingModel
 
 # The optimizers for which a plain table is cut down to the batch's rows.
 _COMPACTING = ("sgd", "adagrad", "adam")
@@ -113,7 +113,7 @@ class StandaloneTables:
         return Lookups(self._tables, main, lookups.entries, lookups.program, joined)
 
 
-def compactable(model: Model, hash_tables: Sequence[Placement]) -> list[Placement]:
+def compactable(model: TrainingModel, hash_tables: Sequence[Placement]) -> list[Placement]:
     """The tables that only their lookups read, and whose optimizer spares all other rows."""
     tables, read_by = find_tables(model.main, model.graph)[0], readers(model.main)
     hashed, found = {table.name: table for table in hash_tables}, []

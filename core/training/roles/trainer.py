@@ -174,7 +174,7 @@ class Trainer(Worker):
             tasks = [self.compute(task, takes_batch=task == 0) for task in range(len(self._mains))]
             if self._batch is None:
                 break
-            done.append(joined([step for step in tasks if step]))
+            done.append(step_of_tasks([step for step in tasks if step]))
             if merge_every and self._step % merge_every == 0:
                 self.flush()
             if time.monotonic() >= end:
@@ -249,7 +249,7 @@ class Trainer(Worker):
                 needs = lookups.needs(self._state.session, batch)
                 evaluator.session.update(read({n: dtypes[n] for n in needs.ids}, needs.ids))
                 tasks.append(evaluator.step(self._rank, batch, needs.feeds))
-            yield joined(tasks)
+            yield step_of_tasks(tasks)
         yield batches.cursor
 
     @cached_property
@@ -262,6 +262,6 @@ class Trainer(Worker):
         return evaluators
 
 
-def joined(tasks: Sequence[Step]) -> Step:
+def step_of_tasks(tasks: Sequence[Step]) -> Step:
     """One trainer's step, from that of each main program."""
     return tasks[0]._replace(loss=sum(t.loss for t in tasks), skipped=any(t.skipped for t in tasks))

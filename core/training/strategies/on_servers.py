@@ -11,7 +11,7 @@ from ..job import Batches, StartingState, Step, Workload
 from ..roles.client import AsyncClient, ServerClient, Traffic
 from ..roles.role_state import RolePrograms
 from ..roles.split_roles import Servers, SplitRoles, server_makers
-from ..roles.trainer import Trainer, TurnResult, WorkerSetup, joined
+from ..roles.trainer import Trainer, TurnResult, WorkerSetup, step_of_tasks
 from .strategy import Deployment, IsStopping, Summary
 
 
@@ -103,7 +103,7 @@ class SyncStrategy(OnServers):
                 self._servers.update(task, [step.rank for step in steps])
             for step in steps:
                 by_rank.setdefault(step.rank, []).append(step)
-        return [joined(steps) for steps in by_rank.values()]
+        return [step_of_tasks(steps) for steps in by_rank.values()]
 
 
 def _sync_trainer(setup: WorkerSetup) -> Trainer:

@@ -22,7 +22,7 @@ from ...passes.state import constants
 from ...tables.sharded import in_this_process
 from ...tables.tallies import with_sources
 from ..job import Batches, Inputs, Job, StartingState, Step, Workload
-from ..model_files import Model
+from ..model_files import TrainingModel
 from ..roles.evaluator import batch_samples
 from ..roles.screening import Screen
 from ..roles.standalone import StandaloneTrainer
@@ -121,7 +121,7 @@ class OneProcessStrategy:
         return Summary(warnings=[assumed] if self._trainer.assumed else [])
 
 
-def _weights(model: Model) -> list[Placement]:
+def _weights(model: TrainingModel) -> list[Placement]:
     """The trained parameters, in the order and with the state that a split would give them."""
     owners = {master: name for name, master in master_names(model.main).items()}
     tables, weights = find_tables(model.main, model.graph)[0], {}

@@ -18,7 +18,7 @@ from ...tables.table import Tensors, tables_of
 from ...training.fleet.fleet_geo import Intercepted, descend
 from ...training.fleet.starting_values import started_session, starting_rows, stored_tensors
 from ...training.job import Inputs, Job, StartingState, Step, Workload
-from ...training.model_files import Model, load_model
+from ...training.model_files import TrainingModel, load_model
 from ...training.roles.pushes import Push
 from ...training.strategies.strategy import IsStopping
 from .deviations import TrainingComparison
@@ -84,7 +84,7 @@ def compare_with_fleet(trial: TrainingTrial, progress: Progress) -> TrainingComp
     return compare(Subject(job, start, original, trial.read_init(job).given), trial, progress)
 
 
-def _rates(original: Model, split: FleetSplit) -> Tensors:
+def _rates(original: TrainingModel, split: FleetSplit) -> Tensors:
     """The original's stored rates, as the tables have them. Its startup program knows the rest."""
     graph = original.graph
     rules = {name: table.rule for table in split.plan.tables for name in table.tensors}

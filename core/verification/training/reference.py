@@ -14,7 +14,7 @@ from ...partition.placement import Placement
 from ...passes.lazy_adam import avoid_sparse_adam
 from ...training.gradients import Gradient, dense, scaled
 from ...training.job import Gradients, Step
-from ...training.model_files import Model
+from ...training.model_files import TrainingModel
 from ...training.roles.standalone import StandaloneTrainer
 
 _DROPOUT_RATES = ("p", "dropout", "dropout_prob", "dropout_probability")
@@ -30,7 +30,7 @@ def switch_off_dropout(program: Program) -> None:
 class Reference(StandaloneTrainer):
     """Returns the original's own gradients, but runs its update on those that it is given."""
 
-    def __init__(self, model: Model, device: str, hashed: Sequence[Placement] = ()) -> None:
+    def __init__(self, model: TrainingModel, device: str, hashed: Sequence[Placement] = ()) -> None:
         avoid_sparse_adam(model.main)
         super().__init__(model, device, keeps_gradients=True, hashed=hashed)
         # It is given the hash tables as arrays, and a fused parameter through its parts.

@@ -31,7 +31,7 @@ from ...progress import Progress
 from ...tables.sharded import ShardedTable
 from ...training.gradients import aligned, dense, mean
 from ...training.job import Gradients, Job, StartingState, Step, Workload
-from ...training.model_files import Model
+from ...training.model_files import TrainingModel
 from ...training.strategies.strategy import IsStopping
 from .as_arrays import AsArrays
 from .deviations import Deviation, TrainingComparison
@@ -81,7 +81,7 @@ class Subject:
 
     job: Job
     start: Callable[[Workload, StartingState], Stepped]
-    original: Model
+    original: TrainingModel
     given: Mapping[str, Array]
     # Which of a split's main programs was made from the original.
     task: int = 0

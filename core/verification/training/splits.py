@@ -17,7 +17,7 @@ from ...partition.split_folder import read_split
 from ...progress import Progress
 from ...training.hosts.host import OneProcess, ask_all
 from ...training.job import Job, StartingState, Step, Workload, describe_split
-from ...training.model_files import Model, load_model
+from ...training.model_files import TrainingModel, load_model
 from ...training.roles.trainer import Trainer, WorkerSetup
 from ...training.strategies.federated.averaging import (
     FederatedAveraging,
@@ -97,7 +97,7 @@ class _MergingEachStep(OnServers):
             yield steps
 
 
-def _task_of(split: Split, job: Job, model: Model, trial: TrainingTrial) -> int:
+def _task_of(split: Split, job: Job, model: TrainingModel, trial: TrainingTrial) -> int:
     """Which of the split's main programs was made from this original."""
     original, graph = model.main, model.graph
     whole = {name: value.size for name, value in job.tensors.stored.items()}

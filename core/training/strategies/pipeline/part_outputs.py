@@ -16,7 +16,7 @@ from .turns import fetch_ops
 
 
 @dataclass
-class Columns:
+class OutputColumns:
     """Each output's column, by what it is."""
 
     loss: int | None
@@ -28,7 +28,7 @@ class Columns:
     evaluated: set[int] = field(default_factory=set)
 
 
-def with_watched(split: CutSplit, watched: Sequence[Value]) -> list[tuple[Program, Columns]]:
+def with_watched(split: CutSplit, watched: Sequence[Value]) -> list[tuple[Program, OutputColumns]]:
     """A copy of each part's main program, which also returns its own of the joined program's
     `watched` values."""
     cut, mains = split.plan.cut, split.mains_of_parts()
@@ -38,7 +38,7 @@ def with_watched(split: CutSplit, watched: Sequence[Value]) -> list[tuple[Progra
     crossing = {c.name for c in cut.crossings}
     homes = {
         joined: (role, own)
-        for role, copier in enumerate(split.joined[1])
+        for role, copier in enumerate(split.joined.copiers)
         for own, joined in copier.values.items()
         if own.producer or own.name not in crossing
     }
@@ -49,11 +49,11 @@ def with_watched(split: CutSplit, watched: Sequence[Value]) -> list[tuple[Progra
     return list(zip(programs, columns, strict=True))
 
 
-def own_watched(split: PartySplit, watched: Sequence[Value]) -> tuple[Program, Columns]:
+def own_watched(split: PartySplit, watched: Sequence[Value]) -> tuple[Program, OutputColumns]:
     """The same for a party that knows only its own part. It evaluates all that it sends forward."""
     cut, copier = split.plan.cut, Copier()
     program, columns = copier.program(split.mains()[0]), _columns_of(cut, split.plan.part)
-    homes = {joined: own for own, joined in split.joined[1][0].values.items()}
+    homes = {joined: own for own, joined in split.joined.copiers[0].values.items()}
     for place, value in enumerate(watched):
         fetch = Builder(program).fetch(copier.values[homes[value]], f"ampify.watched.{place}")
         columns.watched[place] = fetch.attrs["col"]
@@ -65,13 +65,13 @@ def own_watched(split: PartySplit, watched: Sequence[Value]) -> tuple[Program, C
     return program, columns
 
 
-def _columns_of(cut: Cut, part: Part) -> Columns:
+def _columns_of(cut: Cut, part: Part) -> OutputColumns:
     pushes = {name: n for n, name in enumerate(part.task.pushes, part.has_loss)}
     sends = enumerate(cut.sent_by(part.name), part.has_loss + len(pushes))
-    return Columns(0 if part.has_loss else None, pushes, {name: c for c, name in sends})
+    return OutputColumns(0 if part.has_loss else None, pushes, {name: c for c, name in sends})
 
 
-def _mark_evaluated(programs: Sequence[Program], columns: Sequence[Columns]) -> None:
+def _mark_evaluated(programs: Sequence[Program], columns: Sequence[OutputColumns]) -> None:
     senders = {n: (role, c) for role, own in enumerate(columns) for n, c in own.sends.items()}
     pending = [(role, c) for role, own in enumerate(columns) for c in own.watched.values()]
     pending += [(role, own.loss) for role, own in enumerate(columns) if own.loss is not None]

@@ -46,7 +46,7 @@ from .micro_batches import (
     micro_sizes,
     worker_of,
 )
-from .part_outputs import Columns, scoring_pass
+from .part_outputs import OutputColumns, scoring_pass
 from .turns import Turn, turns_of
 
 _WorkersByPart = Sequence[Sequence[Handle["PartWorker"]]]
@@ -66,7 +66,7 @@ class PartAssignment:
     plan: CutPlan
     part: int
     worker: int
-    columns: Columns
+    columns: OutputColumns
     # What it takes of a batch, and where NaN is a fault. No feeds where it reads no data.
     feeds: Sequence[Value]
     screen: Screen

@@ -49,12 +49,15 @@ class Turn:
 def turns_of(program: Program, received: Collection[str], sent: Collection[int]) -> list[Turn]:
     """`sent` are columns. Their fetches stand where the role may begin to wait."""
     columns = {op: n for n, op in enumerate(fetch_ops(program))}
-    cutter, sending = _Cutter(program, received), {op for op in columns if columns[op] in sent}
+    builder, sending = (
+        _TurnBuilder(program, received),
+        {op for op in columns if columns[op] in sent},
+    )
     for ops in _runs(program, received, sending):
-        cutter.add(ops)
+        builder.add(ops)
     for op, column in columns.items():
-        cutter.fetch(op, column)
-    return cutter.turns
+        builder.fetch(op, column)
+    return builder.turns
 
 
 def fetch_ops(program: Program) -> list[Op]:
@@ -75,7 +78,7 @@ def _runs(program: Program, received: Collection[str], sending: set[Op]) -> Iter
     yield run
 
 
-class _Cutter:
+class _TurnBuilder:
     def __init__(self, program: Program, received: Collection[str]) -> None:
         self._program, self._received, self._fixed = program, received, constant_ops(program)
         self._has_names = conventions(program).declares_variables
