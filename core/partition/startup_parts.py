@@ -84,7 +84,9 @@ def _narrow(op: Op, shard: Shard) -> None:
     if isinstance(seed := op.attrs.get("seed"), int) and seed:
         # With one fixed seed, every shard would be a copy of the first.
         op.attrs["seed"] = (seed - 1 + shard.start * _SEED_STRIDE) % _SEEDS + 1
-    for name in _VALUE_LISTS if op.kind == "assign_value" else ():
+    if op.kind != "assign_value":
+        return
+    for name in _VALUE_LISTS:
         if values := op.attrs.get(name):
             width = len(values) // whole[0]
             rows = range(whole[0])[shard.rows]

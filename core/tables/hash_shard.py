@@ -47,7 +47,8 @@ class HashShard:
             if file
             else MemoryColumn(self._dtype, (self._width,))
         )
-        self.usage, self.waiting = Usage({STATUS: np.uint8}), Waiting(self._draws)
+        self.usage = Usage({STATUS: np.uint8})
+        self.waiting = Waiting(self._draws)
         # The keys of the last save that have been evicted since.
         self.evicted: Array = np.zeros(0, np.int64)
         # The decay of each day that has ended since then.

@@ -196,7 +196,8 @@ def _whole_tensors(split: Split) -> dict[str, Value]:
 
 def _id_limits(split: Split) -> dict[str, int]:
     """For each feed of ids, the height of the smallest table in which it is looked up."""
-    tables, limits = tables_of(arrays_of(split.plan.parameters)), dict[str, int]()
+    tables = tables_of(arrays_of(split.plan.parameters))
+    limits = dict[str, int]()
     for task, main in zip(split.plan.tasks, split.mains(), strict=True):
         on_servers = ((k.ids, tables[k.table].height) for k in task.lookups if k.table in tables)
         for name, limit in (*id_limits(main).items(), *on_servers):

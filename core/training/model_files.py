@@ -45,7 +45,8 @@ class TrainingModel:
         return signature_of(self.main, self.startup, self.started(), self.transforms)
 
     def copy(self) -> "TrainingModel":
-        main, startup = copy_program(self.main), self.startup and copy_program(self.startup)
+        main = copy_program(self.main)
+        startup = self.startup and copy_program(self.startup)
         graph = analyse(main)
         assert graph
         return replace(self, main=main, graph=graph, startup=startup)
@@ -65,7 +66,8 @@ def load_model(
     path, main = load_main(model)
     _, startup = find_startup(path, main) or (None, None)
     make_runnable(main, startup)
-    options, transforms = recorded_options(path.parent), read_transforms(path.parent)
+    options = recorded_options(path.parent)
+    transforms = read_transforms(path.parent)
     if features and not transforms:
         add_feature_ops(main, transforms := dict(features))
     # A program that was never converted still gets the lazy Adam that it asks for.

@@ -58,7 +58,8 @@ class CutSplit(ServerSplit):
     def _problems(self, part: Part) -> Iterator[str]:
         cut, main = self.plan.cut, self.program(part.name, "main")
         file, task = self.plan.file(part.name, "main"), part.task
-        sent, outputs = cut.sent_by(part.name), [value for _, value in main.fetches()]
+        sent = cut.sent_by(part.name)
+        outputs = [value for _, value in main.fetches()]
         if len(outputs) != part.has_loss + len(task.pushes) + len(sent):
             yield f"{file} does not return what it pushes and sends"
         ends = dict(zip(reversed(sent), reversed(outputs), strict=False))

@@ -23,7 +23,8 @@ class Joiner:
         sources = [program.source for program in programs if not self._has_names]
         source = max(sources, key=lambda own: own.last_id if own else 0, default=None)
         self.program = Program(first.format, source=source)
-        self.builder, self.copiers = Builder(self.program), [Copier() for _ in programs]
+        self.builder = Builder(self.program)
+        self.copiers = [Copier() for _ in programs]
         self._inputs: dict[str, Value] = {}
 
     def add_inputs(self, role: int, inputs: Sequence[Value]) -> None:

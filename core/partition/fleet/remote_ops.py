@@ -8,12 +8,10 @@ from ...ir.model import Op, Value
 from .fleet_plan import FleetPlan
 from .table_config import SERVER_THREADS
 
-LOOKUP, PUSH, SEND, LISTEN = (
-    "distributed_lookup_table",
-    "distributed_push_sparse",
-    "send",
-    "listen_and_serv",
-)
+LOOKUP = "distributed_lookup_table"
+PUSH = "distributed_push_sparse"
+SEND = "send"
+LISTEN = "listen_and_serv"
 NO_PADDING = -1
 
 DISTRIBUTED_MODES = {"sync": 0, "async": 1, "geo": 3}

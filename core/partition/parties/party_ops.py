@@ -82,7 +82,8 @@ def _labels(program: Program, graph: TrainingGraph) -> list[Value]:
     """For a loss that ampify does not know, the label is the feed that meets the weights last."""
     if labels := label_feeds(program):
         return labels
-    of_loss, feeds = upstream(seed.loss for seed in graph.seeds), program.feeds()
+    of_loss = upstream(seed.loss for seed in graph.seeds)
+    feeds = program.feeds()
     # The feed that a value comes from without any weight, how many weighted ops lie before each
     # other value, and the least such depth at which each feed joins them.
     plain = {feed: feed for feed in feeds}

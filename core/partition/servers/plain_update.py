@@ -121,7 +121,8 @@ def inline_branches(training: TrainingProgram) -> dict[Op, Value]:
     program, graph = training.main, training.graph
     conditions: dict[Op, Value] = {}
     update = set(graph.update)
-    for branch in graph.update if conventions(program).declares_variables else ():
+    candidates = graph.update if conventions(program).declares_variables else []
+    for branch in candidates:
         if branch.kind != "if" or not any(map(is_optimizer, branch.blocks[0].ops)):
             continue
         ops, position = branch.blocks[0].ops, program.body.ops.index(branch)

@@ -42,7 +42,8 @@ def server_programs(draft: SplitDraft, plan: SplitPlan) -> dict[str, Program]:
     files: dict[str, Program] = {}
     for server in range(plan.servers):
         trained = [p for p in plan.parameters if p.name in draft.trained]
-        shapes, shards = shapes_on(server, trained), shards_made_on(server, plan.parameters)
+        shapes = shapes_on(server, trained)
+        shards = shards_made_on(server, plan.parameters)
         if plan.merges:
             programs = {("main", 0): draft.merge_program(shapes)}
             programs["startup", 0] = draft.startup.part(shards)

@@ -54,7 +54,8 @@ class ServerSplit(Split):
 def _trainer_problems(split: ServerSplit, number: int, task: Task) -> Iterator[str]:
     plan = split.plan
     file, main = split.main_name(number), split.mains()[number]
-    stored, shapes = main.persistables(), {p.name: p.pulled_shape for p in plan.parameters}
+    stored = main.persistables()
+    shapes = {p.name: p.pulled_shape for p in plan.parameters}
     for name, dtype in task.pulls.items():
         if name not in stored or (stored[name].shape, stored[name].dtype) != (shapes[name], dtype):
             yield f"{file} does not read {name} as {dtype}{list(shapes[name])}"

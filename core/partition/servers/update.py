@@ -86,7 +86,8 @@ def analyse_update(
     ops = _server_ops(program, graph, set(gradients.values()), conditions)
     while True:
         # An average of a parameter is read before it is written, so its owner shows only later.
-        update, known = AnalysedUpdate(ops, parameters, gradients, conditions), len(owners)
+        update = AnalysedUpdate(ops, parameters, gradients, conditions)
+        known = len(owners)
         _assign_owners(update, owners)
         if len(owners) == known:
             break

@@ -44,7 +44,8 @@ def _exact(training: TrainingProgram) -> Iterator[tuple[str, str]]:
     read_by = readers(program)
     forward = set(program.walk()) - {*training.graph.backward, *training.graph.update}
     for value in (value for value in program.inputs if value.cell.persistable):
-        ops, peak = forward.intersection(read_by[value]), training.peaks.get(value.name, 1.0)
+        ops = forward.intersection(read_by[value])
+        peak = training.peaks.get(value.name, 1.0)
         if any(op.kind == "data_norm" for op in ops):
             yield value.name, "it is one of data_norm's sums"
         elif peak > LARGEST[dtype] or 0 < peak < SMALLEST_NORMAL[dtype]:

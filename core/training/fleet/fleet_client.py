@@ -138,7 +138,8 @@ def _sending(table_id: int) -> Program:
 @cache
 def _pulling(table_id: int, width: int) -> tuple[Program, Value]:
     builder = Builder(Program("desc"))
-    ids, rows = builder.input(_IDS, "int64", (1, -1)), builder.value("rows", FP32, (1, -1, width))
+    ids = builder.input(_IDS, "int64", (1, -1))
+    rows = builder.value("rows", FP32, (1, -1, width))
     remote_ops.look_up(builder, table_id, width, ids, rows, remote_ops.NO_PADDING)
     return builder.program, rows
 
@@ -146,7 +147,8 @@ def _pulling(table_id: int, width: int) -> tuple[Program, Value]:
 @cache
 def _pushing(table_id: int, width: int) -> Program:
     builder = Builder(Program("desc"))
-    ids, rows = builder.input(_IDS, "int64", (1, -1)), builder.input(_BUFFER, FP32, (-1, width))
+    ids = builder.input(_IDS, "int64", (1, -1))
+    rows = builder.input(_BUFFER, FP32, (-1, width))
     remote_ops.push_rows(builder, table_id, width, ids, rows)
     return builder.program
 

@@ -49,7 +49,8 @@ class Intercepted:
             gradient = np.concatenate([array.ravel() for array in self._read(op, "x")])
             tables.push(Push({table.name: gradient}, {}))
         elif op.kind == PUSH:
-            (ids, *_), (gradient, *_) = self._read(op, "ids"), self._read(op, "outputs")
+            ids = self._read(op, "ids")[0]
+            gradient = self._read(op, "outputs")[0]
             tables.push(Push({table.name: gradient}, {table.name: ids.ravel()}))
         else:
             for ids, out in zip(self._read(op, "ids"), op.results(), strict=True):

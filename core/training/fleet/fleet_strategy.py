@@ -83,11 +83,9 @@ class FleetRoles:
     hash_tables = ()
 
     def __init__(self, processes: RoleProcesses, first_trainer: str, is_read_twice: bool) -> None:
-        self._processes, self._first_trainer, self._is_read_twice = (
-            processes,
-            first_trainer,
-            is_read_twice,
-        )
+        self._processes = processes
+        self._first_trainer = first_trainer
+        self._is_read_twice = is_read_twice
 
     def parameters(self) -> Iterator[tuple[str, Array]]:
         return iter(self._kept) if self._is_read_twice else self._handed_over()

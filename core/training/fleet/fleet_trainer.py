@@ -73,8 +73,9 @@ class FleetTrainer:
         )
         self._client = FleetClient(plan, self._endpoints, rank, self._session)
         self._barrier = Barrier(self._client, plan, rank, settings.timeout)
-        for table in plan.dense if rank == 0 else ():
-            self._client.store_dense(table)
+        if rank == 0:
+            for table in plan.dense:
+                self._client.store_dense(table)
         self._barrier.arrive(wait_for_all=settings.launch_barrier)
         send(None)
         modes = {"sync": self._sync_steps, "async": self._async_steps, "geo": self._geo_steps}
@@ -181,7 +182,8 @@ class FleetTrainer:
             )
 
     def _whole(self, table: Table) -> Array:
-        whole, count = table.zeros(table.height), max(_VALUES_AT_ONCE // table.width, 1)
+        whole = table.zeros(table.height)
+        count = max(_VALUES_AT_ONCE // table.width, 1)
         for start in range(0, table.height, count):
             ids = np.arange(start, min(start + count, table.height))
             whole[ids] = self._client.pull({table.name: ids})[table.name]

@@ -192,10 +192,12 @@ class RayHost:
     def _placed(self, names: list[str]) -> list[_RayHandle]:
         """Ray gives actors to a lost node until it notices the loss, which must cost no restart."""
         while True:
-            nodes, roles = self._nodes(), [_RayHandle(name, self._actor(name)) for name in names]
+            nodes = self._nodes()
+            roles = [_RayHandle(name, self._actor(name)) for name in names]
             try:
-                for role in roles if len(nodes) > 1 else ():
-                    self._wait_for_start([role.ping()]).result()
+                if len(nodes) > 1:
+                    for role in roles:
+                        self._wait_for_start([role.ping()]).result()
             except LostError:
                 for role in roles:
                     self._ray.kill(role.actor)
@@ -252,7 +254,9 @@ class RayHost:
 
     def _check_pings(self) -> None:
         self._checked = now = time.monotonic()
-        for role in self._roles if self._pings else ():
+        if not self._pings:  # the roles are still starting
+            return
+        for role in self._roles:
             ping = self._pings[role.name]
             if self._ray.wait([ping.reference], timeout=0)[0]:
                 ping.result()

@@ -108,7 +108,9 @@ class Offer:
             is_unknown = self.may_grow and name == "memory" and name not in known
             if offered < amount - 1e-6 and not is_unknown:
                 raise _too_little(demands, name, amount, offered)
-        for process, own in demands.items() if not self.may_grow else ():
+        if self.may_grow:
+            return
+        for process, own in demands.items():
             if not any(all(node.get(name, 0) >= own[name] for name in own) for node in self.nodes):
                 cause = f"no one node of Ray has all that {process} asks for: {', '.join(own)}."
                 raise RunError(cause, "Ask for less with --resources.")

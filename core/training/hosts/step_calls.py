@@ -86,7 +86,8 @@ class Caller:
 def connect(endpoint: Endpoint) -> Caller | None:
     """None where a firewall lets only Ray's own ports through."""
     socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.REQ)
-    socket.plain_username, socket.plain_password = _USER.encode(), endpoint.password.encode()
+    socket.plain_username = _USER.encode()
+    socket.plain_password = endpoint.password.encode()
     socket.linger, socket.ipv6 = 0, "[" in endpoint.address
     socket.connect(endpoint.address)
     socket.send_multipart([b"", b""])

@@ -83,7 +83,8 @@ class Connection:
         """
         deadline = None if seconds is None else time.monotonic() + seconds
         header = self._next_frame(deadline)
-        length, data = int.from_bytes(header[:_LENGTH_BYTES], "big"), bytearray()
+        length = int.from_bytes(header[:_LENGTH_BYTES], "big")
+        data = bytearray()
         if len(header) != _LENGTH_BYTES:
             raise violation(self.peer, "a malformed message")
         if length > most_bytes:

@@ -33,7 +33,8 @@ class History:
                 )
             self._losses[step.rank][number] = step.loss
             self._count_loss(step.loss)
-            self._bad_feeds += [(number, step.bad_feed)] if step.bad_feed else []
+            if step.bad_feed:
+                self._bad_feeds.append((number, step.bad_feed))
         self.reached = max(self.reached, number)
         if any(step.skipped for step in update):
             self.skipped.append(number)

@@ -60,7 +60,8 @@ class TaskMetrics:
         if scores is None:
             self._is_scored = False
             return
-        score, label = scores.score.astype(np.float64), scores.label.astype(np.float64)
+        score = scores.score.astype(np.float64)
+        label = scores.label.astype(np.float64)
         with np.errstate(all="ignore"):
             predicted = 1 / (1 + np.exp(-score)) if scores.is_logit else score
             if not scores.is_logit:
@@ -105,7 +106,8 @@ def group_auc(groups: Array, scores: Array, is_positive: Array) -> float | None:
     groups, scores, is_positive = groups[order], scores[order], is_positive[order]
     begins_group = np.append(True, groups[1:] != groups[:-1])
     begins_tie = begins_group | np.append(True, scores[1:] != scores[:-1])
-    group_starts, tie_starts = np.flatnonzero(begins_group), np.flatnonzero(begins_tie)
+    group_starts = np.flatnonzero(begins_group)
+    tie_starts = np.flatnonzero(begins_tie)
     sizes, tie_sizes = (
         np.diff(starts, append=len(scores)) for starts in (group_starts, tie_starts)
     )

@@ -69,7 +69,9 @@ class ExpectedTensors:
         return math.prod(shape) * numpy_dtype(self._dtype(crossing)).itemsize
 
     def _checked(self, peer: str, crossing: Crossing, given: Crossed) -> Array | Lod:
-        dtype, shape, values = self._dtype(crossing), self._shape(crossing), given.values
+        dtype = self._dtype(crossing)
+        shape = self._shape(crossing)
+        values = given.values
         # Paddle gives a scalar with or without a dimension.
         sizes, found = shape or (1,), values.shape or (1,)
         fits = len(sizes) == len(found) and all(

@@ -99,7 +99,8 @@ def _as_client(
     peers: Peers, keys: Array, counts: dict[str, RowCount], title: str, progress: Progress
 ) -> Array:
     psi = _load_psi()
-    client, holders = psi.client.CreateWithNewKey(True), np.zeros(len(keys), np.int64)
+    client = psi.client.CreateWithNewKey(True)
+    holders = np.zeros(len(keys), np.int64)
     with progress.task(title, len(keys) * (1 + len(counts))) as advance:
         for ids in _in_messages(keys):
             peers.broadcast(Points(b"".join(client.CreateRequest(ids).encrypted_elements)))

@@ -49,7 +49,9 @@ class _PartyRun:
         self._job = replace(job, peers=peers, data_opener=self._open_matched)
         # How many rows of --data, and then of --eval-data, all parties have.
         self._matched: list[int] = []
-        self._notes, self._warnings, self._bad_lines = list[str](), list[str](), 0
+        self._notes = list[str]()
+        self._warnings = list[str]()
+        self._bad_lines = 0
         # What is wrong on this side should not wait for the others, or for a long matching.
         if options.evaluation.eval_data:
             find_data_files(options.evaluation.eval_data)

@@ -195,8 +195,10 @@ class PartyStrategy:
     def _next_header(self, trains: bool) -> BatchHeader:
         leader = self._peers.leader
         begin = self._peers.receive(leader, Begin)
-        # Where the data has ended, the step has not been counted.
-        step = self._step + bool(begin.samples) if trains else None
+        step = None
+        if trains:
+            # Where the data has ended, the step has not been counted.
+            step = self._step + 1 if begin.samples else self._step
         is_scaled = bool(trains and self._plan.loss_scale)
         if begin.step != step or (begin.loss_scale is not None) != is_scaled:
             raise violation(leader, "a batch out of turn")

@@ -221,7 +221,8 @@ class Peers:
                 f"{self.own} has weights of step {steps[0]:,}, and {name} of step {steps[1]:,}.",
                 "Export every party's part from the same step of one job.",
             )
-        ours, others = structs.asdict(own.settings), structs.asdict(theirs.settings)
+        ours = structs.asdict(own.settings)
+        others = structs.asdict(theirs.settings)
         if None not in (own.label_privacy, theirs.label_privacy):
             ours["label_privacy"], others["label_privacy"] = own.label_privacy, theirs.label_privacy
         check_settings({self.own: ours, name: others})

@@ -26,11 +26,14 @@ from ..metrics.task_metrics import SampleScores
 
 def batch_samples(batch: Batch) -> int:
     """Most feeds have a row for each sample, but one may be the same for all."""
-    sizes = Counter(
-        len(given.offsets[0]) - 1 if isinstance(given, Lod) else len(given) if given.ndim else 1
-        for given in batch.values()
-    )
+    sizes = Counter(map(_samples_in, batch.values()))
     return max(sizes, key=lambda size: (sizes[size], size), default=0)
+
+
+def _samples_in(feed: Array | Lod) -> int:
+    if isinstance(feed, Lod):
+        return len(feed.offsets[0]) - 1
+    return len(feed) if feed.ndim else 1
 
 
 def groups_of(batch: Batch, names: ScoreNames | None) -> Array | None:
@@ -80,6 +83,7 @@ class Evaluator:
         feeds = dict(self._runnable.tensors({**batch, **(more or {})}.items()))
         with blaming_data("the evaluation"):
             loss, *fetched = self.session.run(self._runnable.program, feeds)
-        mean, scores = float(np.mean(loss, dtype=np.float64)), self._fetcher.scores(fetched)
+        mean = float(np.mean(loss, dtype=np.float64))
+        scores = self._fetcher.scores(fetched)
         groups = groups_of(batch, self._fetcher.names)
         return Step(rank, mean, samples=batch_samples(batch), scores=scores, groups=groups)

@@ -138,7 +138,8 @@ class StandaloneTrainer:
             found = self.session.run(
                 program, dict(self._runnable.tensors(feeds.items())), [*fetch, *watched]
             )
-        (loss, *rest), scores = found[: len(fetch)], self._fetcher.scores(found[len(fetch) :])
+        loss, *rest = found[: len(fetch)]
+        scores = self._fetcher.scores(found[len(fetch) :])
         gradients = {n: scaled(g, factor) for n, g in zip(self._gradients, rest, strict=False)}
         flags = rest[len(gradients) :]
         if VARIABLES["found_inf"] in self.stored:

@@ -115,7 +115,8 @@ class StandaloneTables:
 
 def compactable(model: TrainingModel, hash_tables: Sequence[Placement]) -> list[Placement]:
     """The tables that only their lookups read, and whose optimizer spares all other rows."""
-    tables, read_by = find_tables(model.main, model.graph)[0], readers(model.main)
+    tables = find_tables(model.main, model.graph)[0]
+    read_by = readers(model.main)
     hashed, found = {table.name: table for table in hash_tables}, []
     for parameter in model.graph.parameters:
         op, table = parameter.optimizer, tables.get(parameter.name)

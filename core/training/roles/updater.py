@@ -79,7 +79,8 @@ class Updater:
                 places = loans.enter_context(state.shards[name].lend(state.session, loan))
                 if not len(rows):
                     # Paddle's optimizers do not count a step on an empty tensor.
-                    places, gradient = np.zeros(1, np.int64), np.pad(gradient, ((0, 1), (0, 0)))
+                    places = np.zeros(1, np.int64)
+                    gradient = np.pad(gradient, ((0, 1), (0, 0)))
                 feeds[rows_feed(name)] = places.astype(np.int64, copy=False)
                 feeds[gradient_feed(name)] = gradient
             yield feeds
@@ -88,7 +89,8 @@ class Updater:
         """Each push's share of the mean: unscaled, and in the parameter's own dtype."""
         dtype, terms = self._dtypes[name], []
         for push in pushes:
-            term, divisor = push.gradients[name].astype(dtype, copy=False), push.scale * len(pushes)
+            term = push.gradients[name].astype(dtype, copy=False)
+            divisor = push.scale * len(pushes)
             with np.errstate(all="ignore"):
                 terms.append(
                     term if divisor == 1 else np.asarray(np.divide(term, divisor, dtype=dtype))

@@ -273,7 +273,8 @@ class RowCache:
 
     def _empty(self, first_batch: int) -> None:
         """`first_batch` is the number of the first that the new rows will serve."""
-        tables, gives_deltas = tables_of(self._plan.parameters), bool(self._limits.staleness)
+        tables = tables_of(self._plan.parameters)
+        gives_deltas = bool(self._limits.staleness)
         self._first_batch = first_batch
         self._replicas = {
             name: Replica(tables[name], tables[name].placement.state, gives_deltas)

@@ -34,10 +34,11 @@ class AsArrays:
         self._held: dict[str, Array] = {}
         # For each tensor, the values that only the last step's update may have changed.
         self.judged: dict[str, Array] = {}
-        for batch in batches if tables else ():
-            # The padding's key leads in each batch, and so keeps its place.
-            for name, keys in original.needs(session, batch).ids.items():
-                self._rows[name].add(keys[self._rows[name].find(keys) < 0])
+        if tables:
+            for batch in batches:
+                # The padding's key leads in each batch, and so keeps its place.
+                for name, keys in original.needs(session, batch).ids.items():
+                    self._rows[name].add(keys[self._rows[name].find(keys) < 0])
 
     def held_by(self, tables: Sequence[ShardedTable]) -> "AsArrays":
         """Another's copies of some of the tables, with the rows in the same order."""

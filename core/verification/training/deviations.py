@@ -40,14 +40,14 @@ class Deviation:
             self._add(np.maximum(apart, 0), wanted - old)
 
     def _add(self, apart: Array, size: Array) -> None:
-        self.apart, self.size = (
-            math.hypot(self.apart, _norm(apart)),
-            math.hypot(self.size, _norm(size)),
-        )
+        self.apart = math.hypot(self.apart, _norm(apart))
+        self.size = math.hypot(self.size, _norm(size))
 
     @property
     def error(self) -> float:
-        share = self.apart / self.size if self.size else math.inf if self.apart else 0.0
+        if not self.size:
+            return math.inf if self.apart else 0.0
+        share = self.apart / self.size
         return math.inf if math.isnan(share) else share
 
 

@@ -59,7 +59,10 @@ class FederatedReplay(Replay):
 
     def follow(self, number: int, steps: list[Step], batches: list[Batch]) -> None:
         shared = {n: deviation for n, deviation in self._counted.items() if n not in self._own[0]}
-        state, before, ends, losses = dict(self._state), self._own, list[Tensors](), []
+        state = dict(self._state)
+        before = self._own
+        ends = list[Tensors]()
+        losses = []
         for step, batch, own in zip(map(self._tables.step, steps), batches, before, strict=True):
             end = state | own
             if not step.skipped:
@@ -68,13 +71,14 @@ class FederatedReplay(Replay):
             ends.append(end)
             # The clients take turns, so each finds the remote tables as the last one left them.
             state |= {name: end[name] for name in shared.keys() - self._averaged}
-        self.found.skipped += not losses
         if losses:
             self.found.losses.append((fmean(a for a, _ in losses), fmean(b for _, b in losses)))
-        samples = [step.samples * (not step.skipped) for step in steps]
-        for name in shared.keys() & self._averaged if losses else ():
-            mean = np.average([end[name] for end in ends], axis=0, weights=samples)
-            state[name] = np.asarray(mean, state[name].dtype)
+            samples = [0 if step.skipped else step.samples for step in steps]
+            for name in shared.keys() & self._averaged:
+                mean = np.average([end[name] for end in ends], axis=0, weights=samples)
+                state[name] = np.asarray(mean, state[name].dtype)
+        else:
+            self.found.skipped += 1
         self._catch_up(shared, state.__getitem__)
         for old, end, new, tables in zip(before, ends, self._own, self._own_tables, strict=True):
             for name in self._counted.keys() & new.keys():

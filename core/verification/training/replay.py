@@ -110,7 +110,8 @@ def compare(
     progress: Progress,
     replaying: "type[Replay] | None" = None,
 ) -> TrainingComparison:
-    trainers, shared = len(subject.job.trainers), _SharedBatches(_batches(trial, subject))
+    trainers = len(subject.job.trainers)
+    shared = _SharedBatches(_batches(trial, subject))
     seeds = subject.job.seeding(0)
     workload = Workload(shared, seeds, 0, trial.steps, trial.device, reports_gradients=True)
     strategy = subject.start(workload, StartingState(subject.given))
@@ -206,7 +207,8 @@ class Replay:
                 ends.append({name: reference.get(name) for name in self._counted})
         applied = [step for step in steps if not step.skipped]
         found.losses.append((fmean(s.loss for s in repeated), fmean(s.loss for s in applied)))
-        expected, got = _mean_gradients(repeated), _mean_gradients(applied) if is_geo else joint
+        expected = _mean_gradients(repeated)
+        got = _mean_gradients(applied) if is_geo else joint
         for name in filter(got.__contains__, expected):
             found.gradients[name].add(*aligned(expected[name], got[name]))
 

@@ -133,12 +133,15 @@ class _Task:
         return float(self._rows.min())
 
     def leak(self) -> float:
-        return 0.5 + float(np.abs(self._won / max(self.pairs, 1) - 0.5).max()) * bool(self.pairs)
+        if not self.pairs:
+            return 0.5
+        return 0.5 + float(np.abs(self._won / self.pairs - 0.5).max())
 
     def follow(self, clean: Array, is_positive: Array) -> None:
         members = np.stack([~is_positive, is_positive]).astype(np.float64)
         if self._sums.shape[1] != clean.shape[1]:  # a padded sequence has another length
-            self._sums, self._summed = np.zeros((2, clean.shape[1])), np.zeros(2)
+            self._sums = np.zeros((2, clean.shape[1]))
+            self._summed = np.zeros(2)
         self._counts = _DECAY * self._counts + members.sum(axis=1)
         self._lengths = _DECAY * self._lengths + members @ np.linalg.norm(clean, axis=1)
         self._summed = _DECAY * self._summed + members.sum(axis=1)

@@ -52,7 +52,8 @@ def with_watched(split: CutSplit, watched: Sequence[Value]) -> list[tuple[Progra
 def own_watched(split: PartySplit, watched: Sequence[Value]) -> tuple[Program, OutputColumns]:
     """The same for a party that knows only its own part. It evaluates all that it sends forward."""
     cut, copier = split.plan.cut, Copier()
-    program, columns = copier.program(split.mains()[0]), _columns_of(cut, split.plan.part)
+    program = copier.program(split.mains()[0])
+    columns = _columns_of(cut, split.plan.part)
     homes = {joined: own for own, joined in split.joined.copiers[0].values.items()}
     for place, value in enumerate(watched):
         fetch = Builder(program).fetch(copier.values[homes[value]], f"ampify.watched.{place}")

@@ -104,6 +104,7 @@ class PartWorker(Worker):
         if self.server:
             # A party has no way to another's parameters.
             servers = range(self._plan.servers)
+            # In the plan of a party's own folder, it is the only server.
             home = assignment.part if len(servers) > 1 else 0
             self._servers = [Direct(self.server) if n == home else _NoServer() for n in servers]
         labels = assignment.labels
@@ -240,16 +241,20 @@ class PartWorker(Worker):
             self._last_finite_statistics = statistics
         return share
 
-    def _work(self, news: Sequence[tuple[Handle["PartWorker"], BatchHeader]] = ()) -> Reply:
-        """In one process a call comes back at once, and must leave the work to the first."""
+    def _work(
+        self, announcements: Sequence[tuple[Handle["PartWorker"], BatchHeader]] = ()
+    ) -> Reply:
+        """Announces a batch to those workers, and then runs every turn that is ready.
+
+        In one process a peer calls back meanwhile. That inner call leaves the work to this one.
+        """
         reply = Reply([], [])
         if self._is_working:
             return reply
         self._is_working = True
         try:
-            reply.calls.extend(
-                peer.call(PartWorker.receive, header, 0, {}) for peer, header in news
-            )
+            for peer, header in announcements:
+                reply.calls.append(peer.call(PartWorker.receive, header, 0, {}))
             while ready := next(self._ready(), None):
                 reply.calls.extend(self._run_turn(*ready))
             done = [s for s in self._shares.values() if not (s.micro_batches or s.is_reported)]
@@ -327,11 +332,9 @@ class PartWorker(Worker):
         return noise.protected(gradients, labels, samples, unit)
 
     def _keep(self, share: BatchShare, number: int, outputs: Mapping[int, Array | Lod]) -> None:
-        columns, own, sizes = (
-            self._assignment.columns,
-            share.micro_batches[number],
-            share.header.sizes,
-        )
+        columns = self._assignment.columns
+        own = share.micro_batches[number]
+        sizes = share.header.sizes
         arrays = {column: values_of(tensor) for column, tensor in outputs.items()}
         part = sizes[number] / sum(sizes)
         weight = 1.0 if self._cut.reduction == "sum" else part
@@ -378,7 +381,8 @@ class PartWorker(Worker):
     ) -> Tensors:
         trains, wire = header.trains, self._part.task.pulls
         dtypes = {n: wire[n] if trains else self._placed[n].dtype for n in (*dense, *ids)}
-        dtypes |= {scale: FP32} if scale else {}
+        if scale:
+            dtypes[scale] = FP32
         return self._client_of(header).fetch(dtypes, ids, trains)
 
     def _client_of(self, header: BatchHeader) -> ServerClient:

@@ -85,7 +85,9 @@ class PipelineStrategy:
         """Nothing waits between two runs."""
 
     def evaluate(self, data: Batches) -> Iterator[Step | Cursor]:
-        own, ids, calls = self.roles.worker_tensors(), self._id_column(data), []
+        own = self.roles.worker_tensors()
+        ids = self._id_column(data)
+        calls = []
         for number, part in enumerate(self._split.plan.cut.parts):
             tensors = {name: own[name] for name in self._split.startup(part.name).persistables()}
             arguments = self._data_of(number, data), ids, tensors
@@ -134,10 +136,8 @@ class PipelineStrategy:
                 data=self._data_of(number, workload.data),
                 device=workload.device if part.takes_gpu else "cpu",
             )
-            server, ids = (
-                own_servers[number] if own_servers else None,
-                self._id_column(workload.data),
-            )
+            server = own_servers[number] if own_servers else None
+            ids = self._id_column(workload.data)
             labels = None
             if plan.has_parties and number == 0:
                 names = [feed.name for feed in label_feeds(self._job.main)]
@@ -197,7 +197,8 @@ class PipelineStrategy:
             raise
 
     def _update(self, reports: _Reports) -> list[Step]:
-        steps, calls = [self._joined(own) for own in reports.values()], list[Call[None]]()
+        steps = [self._joined(own) for own in reports.values()]
+        calls = list[Call[None]]()
         for step, own in zip(steps, reports.values(), strict=True):
             senders = sorted(report.sender for report in own)
             for server in self._servers.handles:

@@ -34,10 +34,8 @@ class Turn:
     def run(self, session: Session, held: dict[str, Tensor]) -> dict[int, Array | Lod]:
         """`held` has the tensors of one micro-batch, and gains those that are carried."""
         fetched = {n: value for n, value in self.carried.items() if not value.cell.persistable}
-        feeds, wanted = (
-            {n: held[n] for n in self.feeds},
-            [*self.outputs.values(), *fetched.values()],
-        )
+        feeds = {n: held[n] for n in self.feeds}
+        wanted = [*self.outputs.values(), *fetched.values()]
         found = session.run(self.program, feeds, wanted, with_offsets=True)
         held |= {name: session.read(name) for name in self.carried if name not in fetched}
         for (name, value), array in zip(fetched.items(), found[len(self.outputs) :], strict=True):
@@ -49,10 +47,8 @@ class Turn:
 def turns_of(program: Program, received: Collection[str], sent: Collection[int]) -> list[Turn]:
     """`sent` are columns. Their fetches stand where the role may begin to wait."""
     columns = {op: n for n, op in enumerate(fetch_ops(program))}
-    builder, sending = (
-        _TurnBuilder(program, received),
-        {op for op in columns if columns[op] in sent},
-    )
+    builder = _TurnBuilder(program, received)
+    sending = {op for op in columns if columns[op] in sent}
     for ops in _runs(program, received, sending):
         builder.add(ops)
     for op, column in columns.items():
@@ -68,12 +64,12 @@ def fetch_ops(program: Program) -> list[Op]:
 def _runs(program: Program, received: Collection[str], sending: set[Op]) -> Iterator[list[Op]]:
     run, has_sent, awaited = list[Op](), False, set(received)
     for op in program.body.ops:
-        news = awaited.intersection(v.name for v in touched(op) if v.producer is None)
-        if news and has_sent:
+        arriving = awaited.intersection(v.name for v in touched(op) if v.producer is None)
+        if arriving and has_sent:
             yield run
             run, has_sent = [], False
         run.append(op)
-        awaited -= news
+        awaited -= arriving
         has_sent |= op in sending
     yield run
 
@@ -115,13 +111,14 @@ class _TurnBuilder:
         inputs, given = turn.program.inputs, self._given.get(value.cell)
         if value.cell.persistable and (value is given or value in self._places):
             copier.values[value] = stored = copier.value(given or value)
-            inputs += [] if stored in inputs else [stored]
+            if stored not in inputs:
+                inputs.append(stored)
         elif value is given:
             inputs.append(copier.value(value))
-            turn.feeds += (
-                [value.name] if value.form == "dense" and not value.cell.is_parameter else []
-            )
-            turn.awaits |= {value.name}.intersection(self._received)
+            if value.form == "dense" and not value.cell.is_parameter:
+                turn.feeds.append(value.name)
+            if value.name in self._received:
+                turn.awaits.add(value.name)
         elif value in self._places and value.form != "none":
             maker, copies = self._places[value]
             if self._has_names:
