@@ -6,6 +6,7 @@ with Ray's own calls nothing is encrypted, so a cluster that uses TLS does not u
 
 import secrets
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from threading import Thread
 from typing import Any, NamedTuple, get_type_hints
@@ -90,12 +91,14 @@ def connect(endpoint: Endpoint) -> Caller | None:
     socket.plain_password = endpoint.password.encode()
     socket.linger, socket.ipv6 = 0, "[" in endpoint.address
     socket.connect(endpoint.address)
-    socket.send_multipart([b"", b""])
-    if not socket.poll(_CONNECT_MILLISECONDS):
-        socket.close()
-        return None
-    socket.recv()
-    return Caller(socket)
+    # A socket that has been refused already would wait for ever to send.
+    with suppress(zmq.Again):
+        socket.send_multipart([b"", b""], zmq.DONTWAIT)
+        if socket.poll(_CONNECT_MILLISECONDS):
+            socket.recv()
+            return Caller(socket)
+    socket.close()
+    return None
 
 
 @cache

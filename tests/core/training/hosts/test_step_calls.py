@@ -1,8 +1,10 @@
 import socket
+import time
 
 import msgspec
 import numpy as np
 import pytest
+import zmq
 from ml_dtypes import bfloat16
 
 from ampify.core.errors import InputError
@@ -41,6 +43,20 @@ def test_a_peer_without_the_password_or_behind_a_firewall_gets_no_caller(monkeyp
         deaf.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{deaf.getsockname()[1]}"
         assert connect(endpoint._replace(address=address)) is None
+
+
+def test_a_refusal_that_comes_before_the_first_message_is_not_waited_out(monkeypatch):
+    begin_connecting = zmq.Socket.connect
+
+    def on_a_busy_machine(self, address):
+        begin_connecting(self, address)
+        for _ in range(10):
+            time.sleep(0.05)
+            self.get(zmq.EVENTS)  # lets the socket learn of the refusal
+
+    monkeypatch.setattr(zmq.Socket, "connect", on_a_busy_machine)
+    monkeypatch.setattr(step_calls, "_CONNECT_MILLISECONDS", 300)
+    assert connect(listen("127.0.0.1", doubling)._replace(password="another")) is None
 
 
 @pytest.mark.parametrize("array", [("object", [1], bytes(8)), ("float32", [3], bytes(8)), 7])
