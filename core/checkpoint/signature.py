@@ -15,7 +15,7 @@ from ..ir.model import Op, Program, Value
 from ..ir.ports import is_gradient
 from ..options.transforms import Transforms
 from ..partition.hashed.initialisers import initialiser_of
-from ..partition.plan import Placement
+from ..partition.placement import Placement
 from ..partition.split import Split
 from ..partition.unsplitting import joined_main
 from ..passes.masters import master_names
@@ -116,7 +116,7 @@ def signature_of_split(split: Split) -> Signature:
     names = frozenset(started).union(
         (p.name for p in plan.parameters), *map(Program.persistables, mains)
     )
-    steps = [program for name, program in split.programs.items() if "startup" not in name]
+    steps = split.step_programs()
     signature = _signature(mains, trained, names, _settings(steps) & started, startups)
     return replace(signature, transforms=split.transforms)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from ..analysis.scoring import ScoreNames
 from ..checkpoint.job_state import CheckpointPeers
@@ -18,10 +18,11 @@ from ..execution.emulation import is_emulated
 from ..formats.tensors import Array
 from ..ir.model import Cell, Program, Value
 from ..options.train import ReadingOptions
+from ..partition.placement import arrays_of, hash_tables_of
 from ..partition.split import Split
 from ..passes.state import constants
 from ..tables.hash_shard import ShardSettings
-from ..tables.table import arrays_of, hash_tables_of, tables_of
+from ..tables.table import tables_of
 from ..tables.tallies import with_sources
 from .gradients import Gradient
 from .metrics.task_metrics import SampleScores
@@ -43,6 +44,17 @@ class Inputs:
     # Where each party may bring files of its own: its feeds, and the column that lines rows up.
     party_feeds: Mapping[str, list[str]] = field(default_factory=dict)
     id_column: str | None = None
+
+
+class DataRequest(NamedTuple):
+    """What one of the two flags names, to be read in batches."""
+
+    flag: Literal["--data", "--eval-data"]
+    names: Sequence[str]
+    batch_size: int
+    reading: ReadingOptions
+    # The column of `--group`, if the batches are to have it.
+    group: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +81,8 @@ class Job:
     joins_at: Callable[[], int] | None = None
     # Whether the job ends when too few others have data, however much is left here.
     ends_with_others: bool = False
+    # Where the data is not simply the files, as for a party, which keeps only the matched rows.
+    data_opener: Callable[[DataRequest], BatchSource] | None = None
     emulated: bool = False
     seeding: type[Seeds] = Seeds
 
@@ -77,24 +91,24 @@ class Job:
         schema = Schema.of(inputs.feeds, inputs.id_limits, self.main, inputs.paddings)
         return replace(schema, transforms=self.tensors.signature.transforms)
 
-    def open_data(
-        self, names: Sequence[str], size: int, options: ReadingOptions, group: str | None = None
-    ) -> BatchSource:
-        """What `--data` or `--eval-data` names, in batches of that size, with a `group` column."""
-        inputs = self.inputs
+    def open_data(self, request: DataRequest) -> BatchSource:
+        if self.data_opener:
+            return self.data_opener(request)
+        inputs, names, group = self.inputs, request.names, request.group
         schema = self.schema().with_key(group) if group else self.schema()
         if inputs.party_feeds and (places := data_by_party(names, list(inputs.party_feeds))):
             feeds = {party: list(own) for party, own in inputs.party_feeds.items()}
             if group:
                 # The first party has the labels, and so computes the metrics.
                 next(iter(feeds.values())).append(group)
-            return PartyData(places, PartyColumns(schema, feeds, inputs.id_column), size, options)
-        return open_source(names, schema, size, options)
+            columns = PartyColumns(schema, feeds, inputs.id_column)
+            return PartyData(places, columns, request.batch_size, request.reading)
+        return open_source(names, schema, request.batch_size, request.reading)
 
 
 class Batches(Protocol):
-    def batches(self, rank: int, trainers: int, start: int, steps: int | None) -> Reading:
-        """One trainer's, from the step `start` up to `steps`."""
+    def batches(self, rank: int = 0, trainers: int = 1, *, steps: int | None = None) -> Reading:
+        """One trainer's: for that many steps, or to the data's end."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +130,7 @@ class Workload:
 
     def batches(self, rank: int = 0, trainers: int = 1) -> Reading:
         steps = None if self.last is None else max(self.last - self.first, 0)
-        return self.data.batches(rank, trainers, 0, steps)
+        return self.data.batches(rank, trainers, steps=steps)
 
 
 class StartingState(NamedTuple):
@@ -175,14 +189,15 @@ def _whole_tensors(split: Split) -> dict[str, Value]:
     programs = split.startups()
     found = {name: value for program in programs for name, value in program.persistables().items()}
     for parameter in arrays_of(split.plan.parameters):
-        for name in (parameter.name, *parameter.state):
+        for name in parameter.tensors:
             found[name] = Value(Cell(name, True), found[name].dtype, parameter.shape)
     return found
 
 
 def _id_limits(split: Split) -> dict[str, int]:
     """For each feed of ids, the height of the smallest table in which it is looked up."""
-    tables, limits = tables_of(arrays_of(split.plan.parameters)), dict[str, int]()
+    tables = tables_of(arrays_of(split.plan.parameters))
+    limits = dict[str, int]()
     for task, main in zip(split.plan.tasks, split.mains(), strict=True):
         on_servers = ((k.ids, tables[k.table].height) for k in task.lookups if k.table in tables)
         for name, limit in (*id_limits(main).items(), *on_servers):

@@ -17,7 +17,7 @@ from ..options.config_file import recorded_options
 from ..options.convert import ConvertOptions
 from ..options.transforms import Transforms, read_transforms
 from ..partition.hashed.finding import find_hash_tables
-from ..partition.plan import Placement
+from ..partition.placement import Placement
 from ..passes.feature_ops import add_feature_ops
 from ..passes.plain import make_runnable
 from ..passes.rates import last_values
@@ -25,7 +25,7 @@ from ..passes.table_optimizer import adopt_table_optimizer
 
 
 @dataclass(frozen=True)
-class Model:
+class TrainingModel:
     """A main program, with the startup program and the checkpoint that lie beside it."""
 
     path: Path
@@ -44,8 +44,9 @@ class Model:
     def signature(self) -> Signature:
         return signature_of(self.main, self.startup, self.started(), self.transforms)
 
-    def copy(self) -> "Model":
-        main, startup = copy_program(self.main), self.startup and copy_program(self.startup)
+    def copy(self) -> "TrainingModel":
+        main = copy_program(self.main)
+        startup = self.startup and copy_program(self.startup)
         graph = analyse(main)
         assert graph
         return replace(self, main=main, graph=graph, startup=startup)
@@ -59,13 +60,14 @@ class Model:
 
 def load_model(
     model: Path, conversion: ConvertOptions | None = None, features: Transforms | None = None
-) -> Model:
+) -> TrainingModel:
     """An original gets the tables' update and the `features` of the `conversion` that it is to be
     held to."""
     path, main = load_main(model)
     _, startup = find_startup(path, main) or (None, None)
     make_runnable(main, startup)
-    options, transforms = recorded_options(path.parent), read_transforms(path.parent)
+    options = recorded_options(path.parent)
+    transforms = read_transforms(path.parent)
     if features and not transforms:
         add_feature_ops(main, transforms := dict(features))
     # A program that was never converted still gets the lazy Adam that it asks for.
@@ -82,4 +84,4 @@ def load_model(
         arrays = placed_arrays(read_checkpoint(file, stored), signature, file)
         saved |= matching(arrays, stored, file)
     globs = options.update.hash_tables if options else ()
-    return Model(path, main, graph, startup, saved, globs, transforms)
+    return TrainingModel(path, main, graph, startup, saved, globs, transforms)

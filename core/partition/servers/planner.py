@@ -21,7 +21,7 @@ def split_for_servers(trainings: Sequence[TrainingProgram], options: SplitOption
     for training in trainings:
         prepare(training)
     draft = SplitDraft(trainings, options)
-    mode = cast(Mode, draft.estimate.mode if options.mode == "auto" else options.mode)
+    mode = cast(Mode, draft.estimate["mode"] if options.mode == "auto" else options.mode)
     if mode == "geo" and draft.geo_obstacle:
         cause = f"--mode geo does not apply: {draft.geo_obstacle}."
         raise InputError(cause, "Use --mode async or sync.")
@@ -42,7 +42,8 @@ def server_programs(draft: SplitDraft, plan: SplitPlan) -> dict[str, Program]:
     files: dict[str, Program] = {}
     for server in range(plan.servers):
         trained = [p for p in plan.parameters if p.name in draft.trained]
-        shapes, shards = shapes_on(server, trained), shards_made_on(server, plan.parameters)
+        shapes = shapes_on(server, trained)
+        shards = shards_made_on(server, plan.parameters)
         if plan.merges:
             programs = {("main", 0): draft.merge_program(shapes)}
             programs["startup", 0] = draft.startup.part(shards)

@@ -22,7 +22,8 @@ from ...ir.dataflow import upstream
 from ...ir.model import Cell, Program
 from ...partition.hashed.initialisers import initialiser_of
 from ...partition.parties.party_split import PREFIX, PartySplit
-from ...partition.plan import Placement, server_role
+from ...partition.placement import Placement
+from ...partition.plan import server_role
 from ...passes.rates import last_values
 from ...tables.table import Tensors
 from ..hosts.host import Answered, Call, Direct, OneProcess
@@ -194,8 +195,10 @@ class PartyStrategy:
     def _next_header(self, trains: bool) -> BatchHeader:
         leader = self._peers.leader
         begin = self._peers.receive(leader, Begin)
-        # Where the data has ended, the step has not been counted.
-        step = self._step + bool(begin.samples) if trains else None
+        step = None
+        if trains:
+            # Where the data has ended, the step has not been counted.
+            step = self._step + 1 if begin.samples else self._step
         is_scaled = bool(trains and self._plan.loss_scale)
         if begin.step != step or (begin.loss_scale is not None) != is_scaled:
             raise violation(leader, "a batch out of turn")
@@ -224,8 +227,8 @@ class PartyStrategy:
     def _agreed(self, own: Outcome) -> Outcome:
         peers = self._peers
         if not peers.leads:
-            peers.tell(own)
-        heard = peers.hear(Outcome)
+            peers.broadcast(own)
+        heard = peers.gather(Outcome)
         for peer, outcome in heard.items():
             if len(outcome.norms) != len(own.norms) or any(norm < 0 for norm in outcome.norms):
                 raise violation(peer, "other norms than the plan has")
@@ -238,7 +241,7 @@ class PartyStrategy:
             any(outcome.stops for outcome in each),
             [sum(parts) for parts in zip(*(outcome.norms for outcome in each), strict=True)],
         )
-        peers.tell(total)
+        peers.broadcast(total)
         return total
 
     def _norm_feeds(self, totals: Sequence[float]) -> Tensors:

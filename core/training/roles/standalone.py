@@ -16,14 +16,14 @@ from ...formats.tensors import Array, numpy_dtype
 from ...ir.dataflow import touched
 from ...ir.dtypes import FP32, LOW
 from ...ir.model import Op, Program, Value
-from ...partition.plan import Placement
+from ...partition.placement import Placement
 from ...passes.masters import master_names
 from ...passes.scaling import VARIABLES
 from ...passes.state import stored_inputs
 from ...tables.hash_shard import ShardSettings
 from ..gradients import scaled, under_keys
 from ..job import Step
-from ..model_files import Model
+from ..model_files import TrainingModel
 from ..tuning import tuned
 from .evaluator import Evaluator, ScoreFetcher
 from .standalone_tables import StandaloneTables, compactable
@@ -39,7 +39,7 @@ class StandaloneTrainer:
 
     def __init__(
         self,
-        model: Model,
+        model: TrainingModel,
         device: str = "cpu",
         keeps_gradients: bool = False,
         hashed: Sequence[Placement] | None = None,
@@ -138,7 +138,8 @@ class StandaloneTrainer:
             found = self.session.run(
                 program, dict(self._runnable.tensors(feeds.items())), [*fetch, *watched]
             )
-        (loss, *rest), scores = found[: len(fetch)], self._fetcher.scores(found[len(fetch) :])
+        loss, *rest = found[: len(fetch)]
+        scores = self._fetcher.scores(found[len(fetch) :])
         gradients = {n: scaled(g, factor) for n, g in zip(self._gradients, rest, strict=False)}
         flags = rest[len(gradients) :]
         if VARIABLES["found_inf"] in self.stored:

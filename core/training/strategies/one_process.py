@@ -15,13 +15,14 @@ from ...data.position import Cursor
 from ...formats.tensors import Array
 from ...ir.dtypes import FP32, LOW
 from ...partition.embeddings import find_tables
-from ...partition.plan import TRAINER, Placement
+from ...partition.placement import Placement
+from ...partition.plan import TRAINER
 from ...passes.masters import master_names
 from ...passes.state import constants
 from ...tables.sharded import in_this_process
 from ...tables.tallies import with_sources
 from ..job import Batches, Inputs, Job, StartingState, Step, Workload
-from ..model_files import Model
+from ..model_files import TrainingModel
 from ..roles.evaluator import batch_samples
 from ..roles.screening import Screen
 from ..roles.standalone import StandaloneTrainer
@@ -112,7 +113,7 @@ class OneProcessStrategy:
         """Nothing waits between two runs."""
 
     def evaluate(self, data: Batches) -> Iterator[Step | Cursor]:
-        batches = data.batches(0, 1, 0, None)
+        batches = data.batches()
         yield from self._trainer.evaluate(batches)
         yield batches.cursor
 
@@ -124,7 +125,7 @@ class OneProcessStrategy:
         return Summary(warnings=[assumed] if self._trainer.assumed else [])
 
 
-def _weights(model: Model) -> list[Placement]:
+def _weights(model: TrainingModel) -> list[Placement]:
     """The trained parameters, in the order and with the state that a split would give them."""
     owners = {master: name for name, master in master_names(model.main).items()}
     tables, weights = find_tables(model.main, model.graph)[0], {}

@@ -24,14 +24,14 @@ from ...formats.tensors import Array
 from ...ir.dataflow import written
 from ...options.convert import ConvertOptions
 from ...options.train import ReadingOptions, TrainOptions
-from ...partition.plan import Placement
+from ...partition.placement import Placement
 from ...passes.rates import filled_numbers
 from ...passes.schedule import COUNTER, Schedule
 from ...progress import Progress
 from ...tables.sharded import ShardedTable
 from ...training.gradients import aligned, dense, mean
 from ...training.job import Gradients, Job, StartingState, Step, Workload
-from ...training.model_files import Model
+from ...training.model_files import TrainingModel
 from ...training.strategies.strategy import IsStopping
 from .as_arrays import AsArrays
 from .deviations import Deviation, TrainingComparison
@@ -81,7 +81,7 @@ class Subject:
 
     job: Job
     start: Callable[[Workload, StartingState], Stepped]
-    original: Model
+    original: TrainingModel
     given: Mapping[str, Array]
     # Which of a split's main programs was made from the original.
     task: int = 0
@@ -98,7 +98,7 @@ class _SharedBatches:
     def __init__(self, batches: Iterator[Batch]) -> None:
         self.copy = batches
 
-    def batches(self, rank: int, trainers: int, start: int, steps: int | None) -> Reading:
+    def batches(self, rank: int = 0, trainers: int = 1, *, steps: int | None = None) -> Reading:
         self.copy, stream = tee(self.copy)
         own = islice(stream, rank, None, trainers)
         return Reading(Cursor(), ((batch, Cursor()) for batch in own))
@@ -110,7 +110,8 @@ def compare(
     progress: Progress,
     replaying: "type[Replay] | None" = None,
 ) -> TrainingComparison:
-    trainers, shared = len(subject.job.trainers), _SharedBatches(_batches(trial, subject))
+    trainers = len(subject.job.trainers)
+    shared = _SharedBatches(_batches(trial, subject))
     seeds = subject.job.seeding(0)
     workload = Workload(shared, seeds, 0, trial.steps, trial.device, reports_gradients=True)
     strategy = subject.start(workload, StartingState(subject.given))
@@ -206,7 +207,8 @@ class Replay:
                 ends.append({name: reference.get(name) for name in self._counted})
         applied = [step for step in steps if not step.skipped]
         found.losses.append((fmean(s.loss for s in repeated), fmean(s.loss for s in applied)))
-        expected, got = _mean_gradients(repeated), _mean_gradients(applied) if is_geo else joint
+        expected = _mean_gradients(repeated)
+        got = _mean_gradients(applied) if is_geo else joint
         for name in filter(got.__contains__, expected):
             found.gradients[name].add(*aligned(expected[name], got[name]))
 
