@@ -8,7 +8,7 @@ import time
 import numpy as np
 from measure import print_table
 
-from ampify.core.training.strategies.federated.secure_sum import MaskedSum, MaskingClient
+from ampify.core.training.federated_sides.secure_sum import MaskedSum, MaskingClient
 
 CASES = [(3, 10**6), (3, 10**7), (10, 10**6), (30, 10**6), (60, 10**5)]
 

@@ -23,7 +23,7 @@ from .migration import ANY_DATA, generator_position
 from .position import Cursor, GeneratorRecord, Position, Reading, Tracked
 from .readers.npz import checked_batch
 from .schema import Schema
-from .sources import BatchSource, between, without_files, without_parts
+from .sources import BatchSource, up_to, without_files, without_parts
 
 MOST_FEEDS = 10_000
 MOST_BYTES = 2**32
@@ -53,11 +53,9 @@ class Generator(BatchSource):
                 cause = f"--{flag.replace('_', '-')} is for files, and {function} is a function."
                 raise InputError(cause, "Leave the option out.")
 
-    def batches(
-        self, rank: int = 0, trainers: int = 1, start: int = 0, steps: int | None = None
-    ) -> Reading:
+    def batches(self, rank: int = 0, trainers: int = 1, *, steps: int | None = None) -> Reading:
         tracked = self.tracked(rank, trainers, steps is None)
-        return Reading(Cursor(), between(_noting_end(tracked, steps), start, steps))
+        return Reading(Cursor(), up_to(_noting_end(tracked, steps), steps))
 
     def tracked(self, rank: int, trainers: int, ends: bool) -> Tracked:
         record = self.start.generator

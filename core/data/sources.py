@@ -33,14 +33,12 @@ class BatchSource(ABC):
         self.warnings: list[str] = []
         self.notes: Sequence[str] = ()
 
-    def batches(
-        self, rank: int = 0, trainers: int = 1, start: int = 0, steps: int | None = None
-    ) -> Reading:
-        """One trainer's batches from `start` up to `steps`, both counted from where the data is.
+    def batches(self, rank: int = 0, trainers: int = 1, *, steps: int | None = None) -> Reading:
+        """One trainer's batches, at most `steps` of them, from where the data is.
 
         With `steps` and no --epochs, files are read again as often as that takes.
         """
-        return Reading(Cursor(), between(self.tracked(rank, trainers, steps is None), start, steps))
+        return Reading(Cursor(), up_to(self.tracked(rank, trainers, steps is None), steps))
 
     def steps_left(self, trainers: int) -> int | None:
         """Until the epochs end, if that is known and no line is bad."""
@@ -71,11 +69,11 @@ class BatchSource(ABC):
         """Without the samples that `position` has used, under any layout."""
 
 
-def between(tracked: Tracked, start: int, stop: int | None) -> Tracked:
+def up_to(tracked: Tracked, steps: int | None) -> Tracked:
     step = 0
-    while (stop is None or step < stop) and (item := next(tracked, None)):
+    while (steps is None or step < steps) and (item := next(tracked, None)):
         batch, cursor = item
-        yield batch if step >= start else None, cursor
+        yield batch, cursor
         step += batch is not None
 
 

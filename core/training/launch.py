@@ -64,7 +64,7 @@ def launch(
         return train_party(split, options, progress)
     if isinstance(split, FederatedSplit) and options.connection.changed():
         with needing_parties_extra():
-            from .strategies.federated.sides import train_side
+            from .federated_sides.side_job import train_side
 
         return train_side(split, options, progress)
     if host:

@@ -55,7 +55,7 @@ def test_steps_go_round_the_data_unless_the_epochs_end_first(tmp_path):
     uneven_files(tmp_path)
     assert len(list(opened(tmp_path, size=100).batches(steps=7))) == 7
     assert len(list(opened(tmp_path, size=100, epochs=2).batches(steps=7))) == 6
-    assert ids(opened(tmp_path, size=100).batches(start=2, steps=3)) == list(range(200, COUNT))
+    assert ids(opened(tmp_path, size=100).batches(steps=3)) == list(range(COUNT))
 
 
 def test_a_fixed_batch_size_leaves_out_the_short_batch(tmp_path):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ampify.core.training.strategies.federated.secure_sum import (
+from ampify.core.training.federated_sides.secure_sum import (
     RESOLUTION,
     MaskedSum,
     MaskingClient,

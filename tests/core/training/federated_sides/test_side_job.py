@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from ampify import core
+from ampify.core.training.federated_sides import round_messages as messages
+from ampify.core.training.federated_sides.secure_sum import PublicKeys
 from ampify.core.training.hosts.tls_connections import PeerLostError, ProtocolError
-from ampify.core.training.strategies.federated import round_messages as messages
-from ampify.core.training.strategies.federated.secure_sum import PublicKeys
 
 from support.certificates import write_certificate
 from support.federations import (

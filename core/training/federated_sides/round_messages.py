@@ -15,13 +15,13 @@ from typing import Annotated, Literal, NamedTuple
 import numpy as np
 from msgspec import Meta, Struct, structs
 
-from ....errors import CheckError, InputError
-from ....formats.tensors import Array, numpy_dtype
-from ....ir.dtypes import FLOATS
-from ....options.train import TrainOptions
-from ....partition.federated.federated_split import FederatedSplit
-from ....tables.table import Tensors
-from ...hosts.greeting import (
+from ...errors import CheckError, InputError
+from ...formats.tensors import Array, numpy_dtype
+from ...ir.dtypes import FLOATS
+from ...options.train import TrainOptions
+from ...partition.federated.federated_split import FederatedSplit
+from ...tables.table import Tensors
+from ..hosts.greeting import (
     SMALL_BYTES,
     Digest,
     Message,
@@ -29,7 +29,7 @@ from ...hosts.greeting import (
     receive_hello,
     send_hello,
 )
-from ...hosts.tls_connections import Connection
+from ..hosts.tls_connections import Connection
 from .secure_sum import SEALED_BYTES, SECRET_BYTES, WORD, PublicKeys, largest_value, masked_length
 
 # Raised with every change to these messages, or to their order.

@@ -4,25 +4,25 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 
-from ....data.data_files import CLIENT
-from ....data.position import Position, Tracked
-from ....data.schema import Schema
-from ....data.sources import BatchSource
-from ....errors import InputError, RunError, listed
-from ....execution.stopping import stop_request
-from ....options.train import TrainOptions
-from ....partition.federated.federated_split import FederatedSplit
-from ....partition.placement import hash_tables_of
-from ....progress import Progress
-from ...driver import Driver
-from ...hosts.certificates import Credentials
-from ...hosts.host import OneProcess
-from ...job import DataRequest, Job, StartingState, Workload
-from ...result import TrainResult
-from ..strategy import Deployment, Strategy
-from .averaging import Participation, describe_federation
+from ...data.data_files import CLIENT
+from ...data.position import Position, Tracked
+from ...data.schema import Schema
+from ...data.sources import BatchSource
+from ...errors import InputError, RunError, listed
+from ...execution.stopping import stop_request
+from ...options.train import TrainOptions
+from ...partition.federated.federated_split import FederatedSplit
+from ...partition.placement import hash_tables_of
+from ...progress import Progress
+from ..driver import Driver
+from ..hosts.certificates import Credentials
+from ..hosts.host import OneProcess
+from ..job import DataRequest, Job, StartingState, Workload
+from ..result import TrainResult
+from ..strategies.federated.averaging import Participation, describe_federation
+from ..strategies.federated.federation import Federation, Unshared
+from ..strategies.strategy import Deployment, Strategy
 from .client_side import MaskedRounds, RepeatedBatches, ServerConnection
-from .federation import Federation, Unshared
 from .round_messages import SERVER, RoundsHello, SharedSettings, SharedTensors, client_name
 from .server_side import ClientConnections, SecureAveraging
 

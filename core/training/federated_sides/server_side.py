@@ -11,30 +11,30 @@ from typing import Literal, TypeVar, cast
 
 import numpy as np
 
-from ....checkpoint.records import StepRecord
-from ....data.position import Cursor
-from ....errors import InputError, RunError
-from ....formats.tensors import Array
-from ....partition.federated.federated_split import FederatedSplit
-from ....partition.plan import TRAINER
-from ....progress import Progress
-from ....report.units import counted
-from ....tables.table import Tensors
-from ...hosts.certificates import Credentials
-from ...hosts.greeting import Message
-from ...hosts.host import Direct, Handle, OneProcess, ask_all
-from ...hosts.tls_connections import Connection, Listener, PeerLostError, ProtocolError, violation
-from ...job import Batches, StartingState, Step, Workload
-from ...result import Details
-from ...roles.client import ServerClient, Traffic
-from ...roles.pushes import Push
-from ...roles.role_state import RolePrograms
-from ...roles.split_roles import Servers, SplitRoles, server_makers
-from ...roles.trainer import Trainer, WorkerSetup
-from ..strategy import IsStopping, Summary
-from .averaging import Participation, drawn, round_end
-from .federated_client import AveragingServer
-from .federation import Unshared
+from ...checkpoint.records import StepRecord
+from ...data.position import Cursor
+from ...errors import InputError, RunError
+from ...formats.tensors import Array
+from ...partition.federated.federated_split import FederatedSplit
+from ...partition.plan import TRAINER
+from ...progress import Progress
+from ...report.units import counted
+from ...tables.table import Tensors
+from ..hosts.certificates import Credentials
+from ..hosts.greeting import Message
+from ..hosts.host import Direct, Handle, OneProcess, ask_all
+from ..hosts.tls_connections import Connection, Listener, PeerLostError, ProtocolError, violation
+from ..job import Batches, StartingState, Step, Workload
+from ..result import Details
+from ..roles.client import ServerClient, Traffic
+from ..roles.pushes import Push
+from ..roles.role_state import RolePrograms
+from ..roles.split_roles import Servers, SplitRoles, server_makers
+from ..roles.trainer import Trainer, WorkerSetup
+from ..strategies.federated.averaging import Participation, drawn, round_end
+from ..strategies.federated.federated_client import AveragingServer
+from ..strategies.federated.federation import Unshared
+from ..strategies.strategy import IsStopping, Summary
 from .round_messages import (
     SERVER,
     Average,

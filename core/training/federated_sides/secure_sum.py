@@ -25,7 +25,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from msgspec import Struct
 
-from ....formats.tensors import Array
+from ...formats.tensors import Array
 
 # A seed, and each share of one.
 SECRET_BYTES = 16

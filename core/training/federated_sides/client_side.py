@@ -10,24 +10,24 @@ from typing import TypeVar, cast
 
 import numpy as np
 
-from ....checkpoint.records import StepRecord
-from ....data.feeds import Feeds
-from ....data.position import Cursor, Position, Reading
-from ....data.sources import BatchSource
-from ....errors import InputError
-from ....execution.stopping import stop_request
-from ....formats.tensors import Array
-from ....progress import Progress
-from ....report.units import counted
-from ...hosts.certificates import Credentials
-from ...hosts.greeting import Message
-from ...hosts.tls_connections import Connection, dial, violation
-from ...job import Batches, StartingState, Step
-from ...result import Details
-from ..strategy import IsStopping, Summary
-from .averaging import round_end
-from .federated_client import FederatedClient
-from .federation import Federation, Unshared
+from ...checkpoint.records import StepRecord
+from ...data.feeds import Feeds
+from ...data.position import Cursor, Position, Reading
+from ...data.sources import BatchSource
+from ...errors import InputError
+from ...execution.stopping import stop_request
+from ...formats.tensors import Array
+from ...progress import Progress
+from ...report.units import counted
+from ..hosts.certificates import Credentials
+from ..hosts.greeting import Message
+from ..hosts.tls_connections import Connection, dial, violation
+from ..job import Batches, StartingState, Step
+from ..result import Details
+from ..strategies.federated.averaging import round_end
+from ..strategies.federated.federated_client import FederatedClient
+from ..strategies.federated.federation import Federation, Unshared
+from ..strategies.strategy import IsStopping, Summary
 from .round_messages import (
     SERVER,
     Average,
