@@ -26,7 +26,10 @@ def long_sums(forward: ForwardPass) -> Findings:
     """From each long sum on, as far as the values are too large, or their inverses too small."""
     if not forward.may_overflow:
         return
-    candidates = forward.of_kind(lambda op: is_layer(op) or op.kind in _REDUCTIONS)
+    sums = forward.of_kind(lambda op: is_layer(op) or op.kind in _REDUCTIONS)
+    candidates = (
+        op for op in sums if op.kind in _REDUCTIONS or (fan_in(op) or LONG) >= _LEAST_TERMS
+    )
     terms = {op: count for op in candidates if (count := _terms(op, forward)) >= _LEAST_TERMS}
     if not terms:
         return

@@ -2,7 +2,8 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from ...report.schema import Report
 from .job import ConvertJob
 from .rewrite import Rewrite
 
-_BUFFER_BYTES = 2**20
+_BUFFER_BYTES = 2**23
 _DIFF_NAME = "report.diff"
 _REPORTS = (REPORT_NAME, PAGE_NAME, _DIFF_NAME, CONFIG_NAME)
 
@@ -83,12 +84,14 @@ def write_folder(
     read = [*job.originals, *rewrite.read, *copied.values()]
     check_replaceable(target, report["files"], earlier, read)
 
-    with staged(target, earlier) as stage:
+    # A long program reaches the disk while its reports are made.
+    with staged(target, earlier) as stage, ThreadPoolExecutor(1) as disk:
+        writes = [
+            disk.submit(_write_pieces, stage.path(name), program_pieces(program))
+            for name, program in rewrite.programs.items()
+        ]
         for name, data in rewrite.files.items():
             stage.path(name).write_bytes(data)
-        for name, program in rewrite.programs.items():
-            with stage.path(name).open("wb", _BUFFER_BYTES) as file:
-                file.writelines(program_pieces(program))
         stage.path(_DIFF_NAME).write_bytes(_encoded(diff := diff_of()))
         stage.path(CONFIG_NAME).write_bytes(_config(job, report))
         stage.path(REPORT_NAME).write_bytes(_encoded(json_text(report)))
@@ -97,6 +100,13 @@ def write_folder(
             rewrite.stream(stage)
         for name, path in copied.items():
             shutil.copyfile(path, stage.path(name))
+        for write in writes:
+            write.result()
+
+
+def _write_pieces(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
+    with path.open("wb", _BUFFER_BYTES) as file:
+        file.writelines(pieces)
 
 
 def _config(job: ConvertJob, report: Report) -> bytes:

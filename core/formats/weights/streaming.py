@@ -158,8 +158,6 @@ def write_weights(
             places[record.name] = _Place(path, head, end + len(head))
             end += len(head) + record.size * ITEM_SIZE[dtype]
         ends[path] = end
-    for path, end in ends.items():
-        os.truncate(path, end)
     low_types = {dtype: numpy_dtype(dtype) for dtype in set(dtypes.values())}
 
     def rounded(record: Record, values: Array) -> Array:
