@@ -98,10 +98,7 @@ def _choose(
     if setting.fused and category(op) != "white":
         return _LOW, Reason("fused", f"the runtime fuses it into {setting.fused}")
     if assignment.is_white(op):
-        whose = "your" if setting.listed else "the"
-        return _LOW, Reason(
-            "white-list", setting.why_listed or f"{op.type} is on {whose} white list"
-        )
+        return _LOW, _white_listed(op.type, bool(setting.listed), setting.why_listed)
     sources = flow.sources[op]
     read = list(map(precisions.get, sources))
     high, has_low = read.count(_HIGH), _LOW in read
@@ -115,6 +112,12 @@ def _choose(
     if setting.level == "O2" and not setting.promote and gains:
         return _LOW, Reason("level", "O2 lowers every op that has a kernel")
     return _HIGH, reads_fp32(sources[read.index(_HIGH)])
+
+
+@cache
+def _white_listed(op_type: str, is_users: bool, why: str | None) -> Reason:
+    whose = "your" if is_users else "the"
+    return Reason("white-list", why or f"{op_type} is on {whose} white list")
 
 
 @cache

@@ -3,13 +3,14 @@
 import math
 import os
 import struct
-from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 from google.protobuf.message import DecodeError
+from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from ..errors import InputError
@@ -33,8 +34,7 @@ def numpy_dtype(dtype: str) -> np.dtype[Any]:
     return np.dtype(dtype)
 
 
-@dataclass(frozen=True)
-class Record:
+class Record(Struct, frozen=True, eq=False):
     name: str
     path: Path
     dtype: str
@@ -44,8 +44,8 @@ class Record:
     data_start: int
     # A pass's changes, made as the tensor is read: elements that replace those on disk, and
     # factors, each of which multiplies an equal run of the elements.
-    held: Array | None = field(default=None, compare=False)
-    factors: Array | None = field(default=None, compare=False)
+    held: Array | None = None
+    factors: Array | None = None
     # Whether each slice along the first axis is a filter, to be rounded so that its errors cancel.
     is_balanced: bool = False
 

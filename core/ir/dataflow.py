@@ -1,18 +1,20 @@
 """Who reads each value, and which values must share a dtype."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 
 from .conventions import conventions
 from .model import Block, Cell, Op, Program, Value
 from .ports import CARRIERS, compute_inputs, compute_outputs
 
 
-def readers(program: Program) -> dict[Value, list[Op]]:
-    """The ops that read each value, in program order. Any value may be looked up."""
+def readers(program: Program, of: Container[Value] | None = None) -> dict[Value, list[Op]]:
+    """The ops that read each value, or each one `of` these, in order. Any may be looked up."""
     found: dict[Value, list[Op]] = defaultdict(list)
     for op in program.walk():
         for value in op.operands():
+            if of is not None and value not in of:
+                continue
             ops = found[value]
             if not ops or ops[-1] is not op:
                 ops.append(op)

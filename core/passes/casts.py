@@ -125,11 +125,9 @@ class _Rewriter:
 
     def _operand(self, op: Op, port: str, value: Value, is_low: bool) -> Value:
         port_role = self.plan.role(op, port)
-        if is_low and port_role == "compute" and value.dtype == FP32:
-            return self._as(value, self.plan.dtype)
-        if value not in self.plan.low_values or port_role == "any":
-            return value
         if is_low and port_role == "compute":
+            return self._as(value, self.plan.dtype) if value.dtype == FP32 else value
+        if value not in self.plan.low_values or port_role == "any":
             return value
         if op.kind == "fetch" and not self.plan.keeps_io:
             for result in op.results():

@@ -7,6 +7,8 @@ bias already, by an identity that runtimes remove. So every op keeps its number.
 from collections.abc import Mapping
 from dataclasses import replace
 
+from msgspec import structs
+
 from ..amp.hazards.statistics import saved_spread
 from ..amp.planner import is_converted
 from ..amp.policy import settings
@@ -126,5 +128,5 @@ class _Folder:
         if key not in self.made:
             new = self.builder.input(f"{old.name}.folded", FP32, record.shape, persistable=True)
             new.cell.is_parameter = old.cell.is_parameter
-            self.records[new.name], self.made[key] = replace(record, name=new.name), new
+            self.records[new.name], self.made[key] = structs.replace(record, name=new.name), new
         return self.made[key]

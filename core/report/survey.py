@@ -130,7 +130,8 @@ def _casts(
     lines: Mapping[Op, int],
     reasons: Mapping[Op, Reason],
 ) -> list[CastEntry]:
-    read_by, previous = readers(program), None
+    results = {value for op in lines if op.kind == "cast" for value in op.results()}
+    read_by, previous = readers(program, results), None
     casts: list[CastEntry] = []
     for op, line in lines.items():
         if op.kind == "cast":

@@ -7,7 +7,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from ...analysis.graph import is_training
 from ...errors import CheckError
 from ...files.locks import sole_writer
 from ...files.overwriting import check_target
@@ -130,7 +129,7 @@ def _converted(job: ConvertJob, folder: Path, is_dry: bool) -> ConvertResult:
 
 
 def _rewritten(job: ConvertJob) -> Rewrite:
-    if not is_training(job.main):
+    if not job.trains:
         return convert_inference(job)
     # Imported on demand, since a small inference model converts in less time than these load.
     if job.options.split.splits:

@@ -4,6 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec import structs
+
 from ...amp.plan import Context
 from ...amp.planner import make_plan, overruling_worst_cases
 from ...amp.weight_sums import WeightSums
@@ -91,11 +93,12 @@ def _with_balanced_filters(program: Program, weights: Weights) -> Weights:
     layers = (op for op in program.walk() if "filter" in op.inputs)
     plain = (op for op in layers if not op.kind.endswith("_transpose"))
     filters = {value.name for op in plain for value in op.inputs["filter"]}
-    records = {
-        name: replace(record, is_balanced=True) if name in filters and record.shape else record
+    balanced = {
+        name: structs.replace(record, is_balanced=True)
         for name, record in weights.records.items()
+        if name in filters and record.shape
     }
-    return replace(weights, records=records)
+    return replace(weights, records=weights.records | balanced)
 
 
 def _calibration(

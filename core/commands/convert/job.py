@@ -30,6 +30,7 @@ class ConvertJob:
     progress: Progress
     # About options in the config file that have no effect on these programs.
     warnings: list[str]
+    trains: bool
     # The folder of several models that this one is in.
     collection: Path | None = None
     # What --target auto has settled on. The options are then those of that conversion.
@@ -95,6 +96,7 @@ def read_job(
         options.resolved(),
         progress,
         warnings,
+        trains="training" in kinds,
     )
 
 

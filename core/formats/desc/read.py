@@ -35,20 +35,21 @@ class OpSource(Struct):
 
 
 class Declared(NamedTuple):
-    """A variable's type, in the order of a Value's fields."""
+    """A variable's type. `code` is ProgramDesc's own number for its form."""
 
     dtype: str | None
     shape: tuple[int, ...] | None
     form: Form
     lod_level: int = 0
+    code: int | None = None
 
 
 class VarSource(Struct, eq=False):
-    message: Any
     block: int
     type: Declared
-    # Its name, and whether it is persistable and a parameter.
-    traits: tuple[str, bool, bool] | None = None
+    name: str = ""
+    persistable: bool = False
+    is_parameter: bool = False
     used: bool = False
 
 
@@ -102,7 +103,7 @@ class _Reader:
         # Early Fluid left the optimizer's state declared, and saved only what the ops read.
         for cell in () if self.is_early_fluid else self.persistent.values():
             if not cell.source.used and cell.source.type.form != "other":
-                self.inputs.append(Value(cell, *cell.source.type))
+                self.inputs.append(self._write(cell))
         unreached = {n: ops for n, ops in enumerate(self.ops) if n not in self.reached}
         source = ProgramSource(self.message, self.declared, self.reached, unreached)
         program = Program("desc", body, self.inputs, source)
@@ -126,10 +127,11 @@ class _Reader:
         if persistable and name in self.persistent:
             return self.persistent[name]
         # Most variables share their type with many others.
-        spelt, traits = var.type.SerializeToString(), (name, persistable, var.is_parameter)
+        spelt, is_parameter = var.type.SerializeToString(), var.is_parameter
         if spelt not in self.types:
             self.types[spelt] = _declared(name, var.type)
-        cell = Cell(*traits, VarSource(var, index, self.types[spelt], traits))
+        source = VarSource(index, self.types[spelt], name, persistable, is_parameter)
+        cell = Cell(name, persistable, is_parameter, source)
         if persistable:
             self.persistent[name] = cell
         return cell
@@ -167,7 +169,7 @@ class _Reader:
         # A DataLoader's queue lives in the process that built the program, and is not declared.
         if name != EMPTY_NAME and port != "blocking_queue":
             raise MalformedError(f"an op uses {name!r}, which the program does not declare")
-        return Cell(name, source=VarSource(None, -1, Declared(None, None, "none")))
+        return Cell(name, source=VarSource(-1, Declared(None, None, "none")))
 
     def _read(self, cell: Cell) -> Value:
         if (value := self.current.get(cell)) is None:
@@ -177,7 +179,7 @@ class _Reader:
         return value
 
     def _write(self, cell: Cell) -> Value:
-        dtype, shape, form, lod_level = cell.source.type
+        dtype, shape, form, lod_level, _ = cell.source.type
         value = self.current[cell] = Value(cell, dtype, shape, form, lod_level)
         return value
 
@@ -285,12 +287,12 @@ class _Reader:
 def _declared(name: str, var_type: Any) -> Declared:
     form = FORMS.get(var_type.type)
     if form is None:
-        return Declared(None, None, "other")
+        return Declared(None, None, "other", code=var_type.type)
     tensor = tensor_of(var_type)
     if len(tensor.dims) > RANK:
         raise MalformedError(f"{name!r} has more than {RANK} dimensions")
     dtype = DTYPES.get(tensor.data_type) if tensor.HasField("data_type") else None
-    return Declared(dtype, tuple(tensor.dims), form, var_type.lod_tensor.lod_level)
+    return Declared(dtype, tuple(tensor.dims), form, var_type.lod_tensor.lod_level, var_type.type)
 
 
 def referenced_blocks(attrs: Any) -> list[int]:

@@ -184,8 +184,9 @@ class _Writer:
     def _update_var(self, var: Any, cell: Cell) -> None:
         source: VarSource = cell.source
         value, old = self.types[cell], source.type
-        if (cell.name, cell.persistable, cell.is_parameter) != source.traits:
+        if cell.name != source.name:
             var.name = cell.name
+        if (cell.persistable, cell.is_parameter) != (source.persistable, source.is_parameter):
             _set_flags(var, cell)
         if value.form == "other":
             return
@@ -197,7 +198,7 @@ class _Writer:
         if cell in self.feeds:
             var.need_check_feed = True
         if (value := self.types[cell]).form == "other":
-            var.type.type = cell.source.message.type.type if cell.source else RAW
+            var.type.type = cell.source.type.code if cell.source else RAW
         else:
             _set_type(var, value)
 
@@ -226,8 +227,8 @@ def _var_type(dtype: str | None, shape: tuple[int, ...] | None, form: Form, lod_
 
 def _is_gone(cell: Cell) -> bool:
     """Whether a declared tensor that the IR no longer has was ever in it."""
-    is_tensor = cell.source.message.type.type in FORM_CODES.values()
-    return is_tensor and (cell.source.used or cell.source.message.persistable)
+    is_tensor = cell.source.type.form in FORM_CODES
+    return is_tensor and (cell.source.used or cell.source.persistable)
 
 
 def _set_ports(ports: Any, values: Ports, renames: Mapping[str, str]) -> None:

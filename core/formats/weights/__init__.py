@@ -117,12 +117,9 @@ def _expect_end(path: Path, left: int) -> None:
 
 
 def _matching(record: Record, value: Value) -> Record:
-    def squeezed(shape: tuple[int, ...]) -> list[int]:
-        return [dim for dim in shape if dim != 1]
-
     # Exporters leave the shapes of some state undeclared, and store quantised weights as int8.
     same_shape = value.shape == record.shape or (
-        not value.size or not value.shape or squeezed(value.shape) == squeezed(record.shape)
+        not value.size or not value.shape or _squeezed(value.shape) == _squeezed(record.shape)
     )
     if not same_shape or record.dtype not in (value.dtype, "int8"):
         raise InputError(
@@ -131,3 +128,7 @@ def _matching(record: Record, value: Value) -> Record:
             _MISMATCH,
         )
     return record
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [dim for dim in shape if dim != 1]

@@ -18,7 +18,7 @@ def vocabulary_names(program: Program) -> set[str]:
     if program.format != "desc" or program.source is None:
         return set()
     cells = (cell for block in program.source.declared for cell in block if cell.persistable)
-    return {cell.name for cell in cells if cell.source.message.type.type == VOCAB}
+    return {cell.name for cell in cells if cell.source.type.code == VOCAB}
 
 
 def read_vocabulary(file: BinaryIO, path: Path, file_size: int, name: str) -> Record:
