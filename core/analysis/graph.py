@@ -1,9 +1,9 @@
 """What a saved training program is made of: loss, passes, parameters and optimizers."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ..ir.dataflow import touched, upstream, with_blocks, written
 from ..ir.model import Cell, Op, Program, Value

@@ -58,7 +58,8 @@ def test_a_workspace_may_be_declared_in_any_dtype():
 def test_a_tensor_that_nothing_defines_is_found():
     program = program_of("x = feed([4])\ny = relu(x)\nz = tanh(y)\nfetch(z)")
     del program.body.ops[1]
-    program.body.ops[1].input("x").producer = None
+    program.inputs.append(unwritten := program.body.ops[1].input("x"))
+    unwritten.producer = None
     assert [value.name for value in undefined_values(program)] == ["y"]
 
 
