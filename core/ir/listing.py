@@ -1,5 +1,6 @@
 """A program as text, one op a line."""
 
+from collections.abc import Iterator
 from functools import cache, lru_cache
 
 from .dtypes import SHORT
@@ -24,21 +25,19 @@ def listing(program: Program, types: bool = True) -> str:
     return "".join(f"{line}\n" for _, line in lines(program, types))
 
 
-def lines(program: Program, types: bool = True) -> list[tuple[Op | Value, str]]:
+def lines(program: Program, types: bool = True) -> Iterator[tuple[Op | Value, str]]:
     """Each line of the listing, with the op or the input that it shows."""
-    found: list[tuple[Op | Value, str]] = []
     for value in program.inputs if types else ():
         word = "stored" if value.cell.persistable else "input"
-        found.append((value, printable(f"{word} {_typed(value)}")))
+        yield value, printable(f"{word} {_typed(value)}")
+    yield from _block_lines(program.body, "", types)
 
-    def add(block: Block, indent: str) -> None:
-        for op in block.ops:
-            found.append((op, indent + printable(_op_line(op, types))))
-            for inner in op.blocks:
-                add(inner, indent + "    ")
 
-    add(program.body, "")
-    return found
+def _block_lines(block: Block, indent: str, types: bool) -> Iterator[tuple[Op, str]]:
+    for op in block.ops:
+        yield op, indent + printable(_op_line(op, types))
+        for inner in op.blocks:
+            yield from _block_lines(inner, indent + "    ", types)
 
 
 def _op_line(op: Op, types: bool) -> str:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from ...errors import InputError
@@ -26,7 +27,7 @@ class Weights:
     records: dict[str, Record]
     combined: Path | None
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return sum(record.nbytes for record in self.records.values())
 
