@@ -17,6 +17,7 @@ from ..data.feeds import Feeds
 from ..data.generators import Generator
 from ..data.position import Position
 from ..data.schema import Schema
+from ..data.slot_map import SlotMap
 from ..data.sources import BatchSource, Files
 from ..errors import InputError
 from ..execution.session import load_paddle
@@ -54,11 +55,11 @@ class JobReader:
         source: BatchSource
         if slots is not None:
             source = Files(names, schema, batch_size, replace(options, slots=slots))
-            flag = f"--slots {','.join(slots)}" if slots else "--data-format"
-            note = (
-                f"ampify's own reader was used, as it gives all the samples of {self.file.name}; "
-                f"{flag} would spare the time of comparing them"
-            )
+            note = f"ampify's own reader was used, as it gives all the samples of {self.file.name}"
+            # Slots that were found without a rare one would drop it from other data.
+            if not any(entry.startswith("=") for entry in slots):
+                flag = f"--slots {','.join(slots)}" if slots else "--data-format"
+                note += f"; {flag} would spare the time of comparing them"
         else:
             if options.shuffle or options.max_bad_lines:
                 flag = "--shuffle" if options.shuffle else "--max-bad-lines"
@@ -251,7 +252,7 @@ def _equivalent_slots(dataset: _Dataset, max_bad_lines: int) -> tuple[str, ...] 
         try:
             wanted = dataset.batch(chunk)
             if own is None:
-                slots = _renamed_slots(dataset.paths[0], wanted)
+                slots = _renamed_slots(dataset.paths[0], wanted, schema)
                 options = ReadingOptions(slots=slots, epochs=1, max_bad_lines=max_bad_lines)
                 own = Files(list(map(str, dataset.paths)), schema, _CHUNK, options).batches()
             if not _is_same(next(own, {}), wanted, schema):
@@ -264,8 +265,11 @@ def _equivalent_slots(dataset: _Dataset, max_bad_lines: int) -> tuple[str, ...] 
     return None
 
 
-def _renamed_slots(path: Path, batch: Batch) -> tuple[str, ...]:
-    """For lines of `slot:value`, the one slot whose values each feed got, as SLOT=FEED."""
+def _renamed_slots(path: Path, batch: Batch, schema: Schema) -> tuple[str, ...]:
+    """For lines of `slot:value`, the one slot whose values each feed got, as SLOT=FEED.
+
+    A feed that got nothing but padding is =FEED.
+    """
     columns: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
     with path.open(encoding="utf-8", errors="replace") as file:
         for number, line in enumerate(islice(file, _CHUNK)):
@@ -274,11 +278,14 @@ def _renamed_slots(path: Path, batch: Batch) -> tuple[str, ...]:
             for word in line.split():
                 slot, _, value = word.partition(":")
                 columns[slot][number].append(value)
+    may_lack = set(SlotMap((), schema).needed).difference(schema.labels, columns)
     pairs = []
     for name, rows in batch.items():
         found = [slot for slot, lines in columns.items() if _holds(lines, rows)]
         if name not in found and len(found) == 1:
             pairs.append(f"{found[0]}={name}")
+        elif name in may_lack and not found and len(np.unique(rows)) == 1:
+            pairs.append(f"={name}")
     return tuple(pairs)
 
 

@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import numpy as np
@@ -130,6 +131,14 @@ def test_a_reader_that_leaves_out_the_last_sample_is_obeyed(model):
     day = model.with_name("day")
     day.write_text("click:1 user:1 ad:1 site:1 dense:1 dense:0 dense:0\n" * 4097)
     assert trained(model, data=day, batch_size=512, epochs=1)[0].samples == 4096
+
+
+def test_a_day_without_a_rare_slot_can_be_shuffled(model):
+    day = model.with_name("day")
+    day.write_text(re.sub(r" site:\d+", "", (ADS / "day2" / "part-0").read_text()))
+    result, weights = trained(model, data=day, shuffle=True)
+    assert "--slots" not in " ".join(result.notes)
+    assert equal(weights, trained(model, data=day, shuffle=True, slots=f"{SLOTS},=site_id")[1])
 
 
 def test_a_change_of_reader_trains_no_file_twice(model, tmp_path):
