@@ -5,8 +5,8 @@ import inspect
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
-from copy import copy, deepcopy
+from contextlib import AbstractContextManager
+from copy import copy
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
@@ -54,8 +54,7 @@ class Generator(BatchSource):
                 raise InputError(cause, "Leave the option out.")
 
     def batches(self, rank: int = 0, trainers: int = 1, *, steps: int | None = None) -> Reading:
-        tracked = self.tracked(rank, trainers, steps is None)
-        return Reading(Cursor(), up_to(_noting_end(tracked, steps), steps))
+        return Reading(Cursor(), _ending_at(self.tracked(rank, trainers, steps is None), steps))
 
     def tracked(self, rank: int, trainers: int, ends: bool) -> Tracked:
         record = self.start.generator
@@ -201,18 +200,10 @@ def _checksum(batch: Feeds, before: int) -> int:
     return before
 
 
-def _noting_end(tracked: Tracked, steps: int | None) -> Tracked:
-    """Looks behind the last of the `steps`, so that data which ends just there is finished."""
-    for number, (batch, cursor) in enumerate(tracked, 1):
-        if number != steps:
-            yield batch, cursor
-            continue
-        # The function may write its next batch into the same arrays.
-        last, has_ended = deepcopy(batch), cursor.has_ended
-        with suppress(InputError, StopIteration):
-            has_ended = next(tracked)[1].has_ended
-        yield last, replace(cursor, has_ended=has_ended)
-        return
+def _ending_at(tracked: Tracked, steps: int | None) -> Tracked:
+    """--steps is how an endless generator ends, so a later run owes its data nothing."""
+    for number, (batch, cursor) in enumerate(up_to(tracked, steps), 1):
+        yield batch, replace(cursor, has_ended=True) if number == steps else cursor
 
 
 def _interleaved(streams: Sequence[Iterator[object]]) -> Iterator[object]:

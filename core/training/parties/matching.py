@@ -38,7 +38,10 @@ def _load_psi() -> Any:
         return import_module("private_set_intersection.python")
     except ImportError as error:
         cause = f"matching rows needs openmined-psi, which does not load: {error}."
-        raise RunError(cause, "Install ampify with its `parties` extra.") from error
+        remedy = "Install ampify with its `parties` extra."
+        if os.name == "nt":
+            remedy = "It has no build for Windows. Run this party on Linux, or in WSL."
+        raise RunError(cause, remedy) from error
 
 
 def read_own_rows(

@@ -92,15 +92,22 @@ def run_on(request, tmp_path, monkeypatch):
 
 def test_a_resumed_generator_must_give_the_batches_that_were_used(run_on, tmp_path):
     run_on("1 2 3 4", steps=2)
-    for batches, cause in (("5 6 7 8", "--skip-unfinished"), ("1 9 2 3 4", "first 2 batches")):
-        with pytest.raises(InputError, match=cause):
-            run_on(batches)
+    with pytest.raises(InputError, match="first 2 batches"):
+        run_on("1 9 2 3 4")
     assert history(tmp_path / "run") == [(2, "finished")]
     resumed = run_on("1 2 3 4")[1]
     assert equal(resumed, run_on("1 2 3 4", checkpoint=None, resume=False)[1])
 
 
-@pytest.mark.parametrize("steps", [None, 2])
-def test_a_new_day_follows_one_that_has_ended(steps, run_on):
-    run_on("1 2", steps)
+def test_a_failed_day_is_dropped_only_on_purpose(run_on):
+    with pytest.raises(InputError, match="oops"):
+        run_on("1 2 3 4 5 6 7 8 oops", checkpoint_every=4)
+    with pytest.raises(InputError, match="--skip-unfinished"):
+        run_on("11 12 13 14")
+    assert run_on("11 12 13 14", skip_unfinished=True)[0].steps == 4
+
+
+@pytest.mark.parametrize(("batches", "steps"), [("1 2", None), ("1 2 unread", 2)])
+def test_a_new_day_follows_one_that_has_ended(batches, steps, run_on):
+    run_on(batches, steps)
     assert run_on("3 4 5 6")[0].steps == 4
