@@ -1,12 +1,15 @@
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 from string import Template
 
 import numpy as np
 import pytest
 
-from support.command import ampify
+from support.certificates import free_address, write_certificate
+from support.command import ampify, ended
 from support.manual import commands
 from support.paths import ROOT
 
@@ -58,3 +61,33 @@ def test_a_split_is_verified_and_trains_on_ray():
     succeed(f"verify {ADS}/desc split --inputs {ADS}/day1")
     done = succeed(f"train split --data {ADS}/day1 --steps 3 --checkpoint run --json")
     assert len(done.json["losses"]) == 3
+
+
+def started(line):
+    command = [sys.executable, "-c", "from ampify.cli.main import main; main()", *line.split()]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def test_a_federation_trains_over_tls(checkout):
+    convert_ads("desc", "-o federation --servers 1 --trainers 2 --mode federated --k-steps 2")
+    address = free_address()
+    own = {"server": f"--listen {address}"}
+    for rank in range(2):
+        own["server"] += f" --peer-cert client-{rank}=client-{rank}.pem"
+        own[f"client-{rank}"] = (
+            f"--client {rank} --data {ADS}/day1/part-{rank} "
+            f"--peer server={address} --peer-cert server=server.pem"
+        )
+    for side in own:
+        write_certificate(checkout, side)
+    running = [
+        started(
+            f"train federation --steps 4 --cert {side}.pem --key {side}.key {flags} "
+            f"--checkpoint {side}-run --save {side}.npz"
+        )
+        for side, flags in own.items()
+    ]
+    outcomes = list(map(ended, running))
+    assert [done.code for done in outcomes] == [0, 0, 0], "\n".join(done.err for done in outcomes)
+    with np.load("server.npz") as server, np.load("client-1.npz") as client:
+        assert np.array_equal(server["fc2.weight"], client["fc2.weight"])
