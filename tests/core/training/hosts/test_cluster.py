@@ -21,7 +21,7 @@ pytestmark = [
 TABLE = "embedding.weight"
 PENDING_ACTORS = """
 import ray, time
-ray.init("auto")
+ray.init("auto", log_to_driver=False)
 while not ray._private.state.actors():
     time.sleep(0.2)
 time.sleep(2)
