@@ -99,7 +99,8 @@ def summed_norms(parts: Sequence[Tensors]) -> Tensors:
 
 def narrowed(array: Array, dtype: str) -> Array:
     """A copy in the dtype in which it travels."""
-    return nearest(array, numpy_dtype(dtype))
+    with np.errstate(over="ignore"):
+        return nearest(array, numpy_dtype(dtype))
 
 
 def narrowed_push(push: Push, wires: Mapping[str, str]) -> Push:
