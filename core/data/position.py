@@ -75,8 +75,8 @@ class Position:
     bad_lines: Count = 0
     # By the key of each file of earlier runs: how many epochs have included it.
     earlier_files: dict[str, Count] = field(default_factory=dict)
-    # The latest of those files in full, oldest first, so that one is known after it was mended.
-    recent_files: tuple[FileRecord, ...] = ()
+    # The last of those at each path, in full, so that it is known after it was mended.
+    other_files: tuple[FileRecord, ...] = ()
     generator: GeneratorRecord = field(default_factory=GeneratorRecord)
     # Of each party or client that has data of its own.
     parts: "dict[str, Position]" = field(default_factory=dict)

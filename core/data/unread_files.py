@@ -10,9 +10,6 @@ from .position import FileRecord, Position
 from .ranges import Ranges
 from .readers import PROBED_ROWS, DataFile
 
-# Each adds half a kilobyte to every checkpoint.
-_MOST_RECENT_FILES = 2000
-
 
 def continued(
     position: Position,
@@ -41,8 +38,7 @@ def continued(
         for key, file in files.items()
     )
     paths = {record.path for record in records}
-    others = (r for r in (*position.recent_files, *position.files) if r.path not in paths)
-    recent = [record for record in others if record.epochs and record.key not in new_keys]
+    others = (r for r in (*position.other_files, *position.files) if r.path not in paths)
     is_same_data = before and (unfinished or len(before) == len(files))
     return replace(
         position,
@@ -52,14 +48,14 @@ def continued(
         slots=options.slots,
         bad_lines=position.bad_lines if is_same_data else 0,
         earlier_files={key: count for key, count in epochs.items() if key not in files},
-        recent_files=tuple(recent[-_MOST_RECENT_FILES:]),
+        other_files=tuple(r for r in others if r.epochs and r.key not in new_keys),
     )
 
 
 def _earlier_records(position: Position, files: Mapping[str, DataFile]) -> dict[str, FileRecord]:
     """By its present key, what was last known of each file. It may have been changed since."""
     found = {record.key: record for record in position.files if record.key in files}
-    known = (*position.recent_files, *position.files)
+    known = (*position.other_files, *position.files)
     gone = {record.path: record for record in known if record.key not in files}
     in_use = {key for epoch in position.unfinished for key in epoch.files}
     # A mended copy may lie elsewhere. Any other file at a new path is new data.

@@ -104,6 +104,15 @@ def test_an_earlier_day_that_was_mended_or_has_grown_is_not_used_again(job, tmp_
     assert job.run(tmp_path) == list(range(200, 220))
 
 
+def test_a_mended_file_is_known_however_many_have_come_since(job, tmp_path):
+    job.run(write(tmp_path / "first", range(20)))
+    for n in range(2100):
+        write(tmp_path / "later" / str(n), [100 + n])
+    job.run(tmp_path / "later")
+    job.run(write(tmp_path / "last", [50]))
+    assert job.run(write(tmp_path / "first", [*range(5), 60, *range(6, 20)])) == []
+
+
 def test_a_new_day_under_the_old_name_is_new(job, tmp_path):
     job.run(write(tmp_path / "today", range(20)))
     assert job.run(write(tmp_path / "today", range(20, 40))) == list(range(20, 40))
