@@ -9,7 +9,7 @@ from .agreement import Score, Scores
 from .answers import MetricChoice, parse_metric
 
 # These lie between what the two dtypes do to trained models. float16 changes under 1% of their
-# answers, nearly all in near ties, and bfloat16 10% or more. docs/benchmarks.md has the figures.
+# answers, nearly all in near ties, and bfloat16 often 10%. docs/benchmarks.md has the figures.
 DEFAULT_AGREEMENT = 0.99
 HANDFUL = 3
 # How often chance may fail a conversion that changes just the share of answers that is allowed.
