@@ -129,7 +129,7 @@ class ClientConnections:
         for rank, message in messages.items():
             self.present[rank].send(message)
 
-    def hear(
+    def gather(
         self,
         ranks: Collection[int],
         kind: type[_Message],
@@ -195,18 +195,20 @@ def secure_sum(
     if len(roster) < total.needed:
         return None
     clients.send(dict.fromkeys(roster, Roster(dict(roster))))
-    sealed = dict(clients.hear(roster, Sealed, shared.small_bytes, check_sealed))
+    sealed = dict(clients.gather(roster, Sealed, shared.small_bytes, check_sealed))
     if len(sealed) < total.needed:
         return None
     for rank in sealed:
         shares = {other: sealed[other].shares[rank] for other in sealed if other != rank}
         clients.send({rank: Sealed(shares)})
-    for _ in clients.hear(sealed, Masked, shared.masked_bytes, lambda r, m: total.add(r, m.words)):
+    for _ in clients.gather(
+        sealed, Masked, shared.masked_bytes, lambda r, m: total.add(r, m.words)
+    ):
         pass
     if len(total.survivors) < total.needed:
         return None
     clients.send(dict.fromkeys(total.survivors, Survivors(total.survivors)))
-    revealed = dict(clients.hear(total.survivors, Revealed, shared.small_bytes, check_revealed))
+    revealed = dict(clients.gather(total.survivors, Revealed, shared.small_bytes, check_revealed))
     if len(revealed) < total.needed:
         return None
     values = total.unmasked({rank: message.shares for rank, message in revealed.items()})
@@ -268,7 +270,7 @@ class SecureAveraging:
             clients.admit(self._step, self._fewest, self._progress)
             clients.require(self._fewest)
             self.announce("running")
-            dict(clients.hear(clients.present, Ready, self._shared.small_bytes, may_be_busy=True))
+            dict(clients.gather(clients.present, Ready, self._shared.small_bytes, may_be_busy=True))
             yield from self._round(round_end(self._step, self._plan.k_steps or 1, until))
 
     def announce(self, status: Literal["running", "finished", "stopped"]) -> None:
@@ -368,7 +370,7 @@ class SecureAveraging:
             asked, spare = spare[: size - trained], spare[size - trained :]
             clients.send(dict.fromkeys(asked, begin))
             kind, limit = cast(type[Keys | Declined], Keys | Declined), self._shared.small_bytes
-            for rank, answer in clients.hear(asked, kind, limit, _check_keys, may_be_busy=True):
+            for rank, answer in clients.gather(asked, kind, limit, _check_keys, may_be_busy=True):
                 if isinstance(answer, Keys):
                     roster[rank] = answer.keys
                 if isinstance(answer, Keys) or answer.has_data:
